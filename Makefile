@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := flows kernels storage tasks trainer
+NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/* trainer/csrc/*)
+
+.PHONY: install demo test test-slow lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/halograph demo
+
+test: install
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+# mypy needs the folders under their installed names, which the link gives them.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typing && ln -sfn ../.. build/typing/halograph
+	$(BIN)/mypy $(PACKAGES:%=-p halograph.%)

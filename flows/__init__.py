@@ -1,0 +1,1 @@
+"""Prefect flows, the command line, job and site files, and MLflow tracking."""

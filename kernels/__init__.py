@@ -1,0 +1,1 @@
+"""Graphs, fused operators and layers."""

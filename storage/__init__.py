@@ -1,0 +1,1 @@
+"""Stored formats, atomic publishing, and the types that the other packages share."""

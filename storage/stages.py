@@ -1,0 +1,124 @@
+"""Stage folders: named by a hash of what they were made from, and visible only once they are whole."""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from halograph.storage.errors import InputError
+from halograph.storage.files import locked, read_json, sync, write_json
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+def fingerprint(value: Any) -> str:
+    """A stable 128-bit hash of JSON values and dataclasses."""
+    text = json.dumps(value, sort_keys=True, default=dataclasses.asdict)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def check_format(stored: Mapping[str, Any], where: Path | str) -> None:
+    """Refuse what a later release wrote, rather than misread it."""
+    if stored["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{where} has format version {stored['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade Halograph."
+        )
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest: dict[str, Any] = read_json(folder / MANIFEST)
+    check_format(manifest, folder)
+    return manifest
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A finished stage folder."""
+
+    name: str
+    key: str
+    folder: Path
+    manifest: dict[str, Any]
+    reused: bool
+
+
+class StageStore:
+    """The stages of one workspace. Those handed out are safe from `remove` until the store is closed."""
+
+    def __init__(self, workspace: Path) -> None:
+        self.root = workspace.absolute() / "stages"
+        self._leases = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._leases.close()
+
+    def build(self, name: str, inputs: Mapping[str, Any], write: Callable[[Path], Mapping[str, Any]]) -> Stage:
+        """Reuse the stage made from `inputs`, or call `write(folder)` and publish what it wrote.
+
+        `inputs` holds all that decides the output: content fingerprints, settings and an algorithm version.
+        `write` returns the manifest's own entries. Its folder is renamed afterwards, so it stores no absolute path.
+        """
+        key = fingerprint({"format_version": FORMAT_VERSION, **inputs})
+        folder = self.root / name / key
+        self._leases.enter_context(locked(self._lock(folder, "lease"), shared=True))
+        with locked(self._lock(folder, "build")):
+            reused = is_whole(folder)
+            if reused:
+                (folder / MANIFEST).touch()  # the time of last use, which `halograph gc` goes by
+            else:
+                self._publish(folder, name, write)
+        return Stage(name, key, folder, read_manifest(folder), reused)
+
+    def folders(self) -> Iterator[Path]:
+        """Every stage folder, those that a dead run left half written included."""
+        return (folder for folder in sorted(self.root.glob("*/*")) if folder.is_dir())
+
+    def remove(self, folder: Path) -> bool:
+        """Delete a stage folder unless a run is using it, and say whether it went."""
+        with locked(self._lock(folder, "lease"), wait=False) as free:
+            if free:
+                (folder / MANIFEST).unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)
+            return free
+
+    def _lock(self, folder: Path, kind: str) -> Path:
+        key = folder.name.partition(".")[0]
+        return self.root.parent / "locks" / f"{folder.parent.name}-{key}.{kind}"
+
+    def _publish(self, folder: Path, name: str, write: Callable[[Path], Mapping[str, Any]]) -> None:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # Each attempt has its own draft, as Dask work from a killed run may still be writing into an older one.
+        draft = folder.with_name(f"{folder.name}.{uuid.uuid4().hex[:8]}.draft")
+        for stale in folder.parent.glob(f"{folder.name}*"):
+            shutil.rmtree(stale, ignore_errors=True)
+        draft.mkdir()
+        try:
+            entries = write(draft)
+            files = sorted(path for path in draft.rglob("*") if path.is_file())
+            for path in files:
+                sync(path)
+            sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
+            write_json(draft / MANIFEST, {"format_version": FORMAT_VERSION, "stage": name, **entries, "files": sizes})
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether the manifest is there, and every file it lists has the size it was written with."""
+    try:
+        sizes = read_json(folder / MANIFEST)["files"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError):
+        return False

@@ -1,0 +1,45 @@
+"""A graph's edges as plain arrays."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Topology:
+    """In-edges in CSR form: node v hears from `sources[offsets[v]:offsets[v + 1]]`, each source once."""
+
+    offsets: NDArray[np.int64]  # [nodes + 1]; 64 bits, as edges may pass 2^31 where nodes do not
+    sources: NDArray[np.int32]  # [edges]
+    weights: NDArray[np.float32] | None = None  # [edges]
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def num_edges(self) -> int:
+        return len(self.sources)
+
+    def in_degrees(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        np.save(folder / "offsets.npy", self.offsets)
+        np.save(folder / "sources.npy", self.sources)
+        if self.weights is not None:
+            np.save(folder / "weights.npy", self.weights)
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Map the arrays read-only, so that all processes on a machine share one copy."""
+        weights = folder / "weights.npy"
+        return cls(
+            np.load(folder / "offsets.npy", mmap_mode="r"),
+            np.load(folder / "sources.npy", mmap_mode="r"),
+            np.load(weights, mmap_mode="r") if weights.exists() else None,
+        )

@@ -1,0 +1,1 @@
+"""What one rank runs. Nothing here imports Prefect, Dask or MLflow."""
