@@ -1,0 +1,131 @@
+"""Differentiable aggregation and attention on a `Graph`: what the layers are made of.
+
+Per-edge tensors come in the caller's edge order. With `loops="one"` (see `Topology`) they go on with a row for each
+added loop, and the rows of the caller's own loops are ignored.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+import halograph.kernels.ops  # noqa: F401  (registers the operators)
+from halograph.kernels import checks, dgl_backend, reference
+from halograph.kernels.backend import Attention, accumulation_dtype
+from halograph.kernels.graph import Graph
+
+_ops = torch.ops.halograph
+
+
+def _index(graph: Graph, name: str, loops: str, shape: list[int]) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _ops.index(graph._handle, name, loops, shape, graph.device)
+    return graph._topology.index(name, loops)
+
+
+def _edge_count(graph: Graph, loops: str) -> int:
+    if loops == "given":
+        return graph.num_edges
+    added = min(graph.num_src, graph.num_dst) if loops == "one" else 0
+    return graph.num_edges - graph._topology.num_loops + added
+
+
+def edge_list(graph: Graph, loops: str) -> tuple[Tensor, Tensor]:
+    """The edge_index in PyG's order (the caller's edges, then added loops), and those edges' ids. Not to be written to."""
+    count = _edge_count(graph, loops)
+    return _index(graph, "edge_index", loops, [2, count]), _index(graph, "listed_edges", loops, [count])
+
+
+def last_loops(graph: Graph) -> Tensor:
+    """For each destination the id of its last self loop, or `num_edges` if it has none."""
+    return _index(graph, "last_loops", "given", [graph.num_dst])
+
+
+def _in_slot_order(graph: Graph, values: Tensor, loops: str) -> Tensor:
+    if loops == "given" and graph._topology.order is None:
+        return values
+    return values.index_select(0, _index(graph, "slot_edges", loops, [_edge_count(graph, loops)]))
+
+
+def spmm(
+    graph: Graph,
+    x: Tensor,
+    kind: str = "sum",
+    *,
+    loops: str = "given",
+    values: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """A @ x + bias, where A has the edge `values`, or else is the graph's constant matrix `kind` (see `Topology.matrix`)."""
+    checks.features("x", x, graph.num_src, "source node", graph.device)
+    wide = accumulation_dtype(x.dtype)
+    if values is not None:
+        values = _in_slot_order(graph, values.to(wide), loops)
+    if bias is not None:
+        checks.vector("bias", bias, x.shape[1], "channel", graph.device)
+        bias = bias.to(wide)
+    if graph.backend == "dgl":
+        return dgl_backend.spmm(graph._topology, x, kind, loops, values, bias)
+    return _ops.spmm(x, values, bias, graph._handle, kind, loops, False, graph.num_dst, graph.backend)
+
+
+def aggregate(graph: Graph, x: Tensor, reduce: str) -> Tensor:
+    """The "sum", "mean", "min" or "max" of each destination's sources; 0 where it has none."""
+    if reduce in ("sum", "mean"):
+        return spmm(graph, x, reduce)
+    if reduce not in ("min", "max"):
+        raise ValueError(f"unknown aggregation {reduce!r}: choose sum, mean, min or max")
+    checks.features("x", x, graph.num_src, "source node", graph.device)
+    if graph.backend == "dgl":
+        return dgl_backend.extreme(graph._topology, x, reduce)
+    return _ops.extreme(x, graph._handle, reduce == "max", graph.num_dst, graph.backend)[0]
+
+
+def dropout_stream(graph: Graph, p: float) -> Tensor | None:
+    """The stream for one use of attention dropout: the graph's, or else one from torch's generator."""
+    if p == 0:
+        return None
+    return torch.randint(2**62, (), device="cpu") if graph._stream is None else graph._stream
+
+
+def _with_kernel_dtypes(problem: Attention) -> Attention:
+    """Under autocast the inputs come in a mix of dtypes; `value` decides."""
+    wide = accumulation_dtype(problem.value.dtype)
+    dtype = wide if problem.score == "gat" else problem.value.dtype
+    return Attention(
+        problem.score,
+        problem.value,
+        None if problem.source is None else problem.source.to(dtype),
+        problem.destination.to(dtype),
+        None if problem.edge is None else problem.edge.to(dtype),
+        None if problem.att is None else problem.att.to(wide),
+        float(problem.negative_slope),
+    )
+
+
+def attention(
+    graph: Graph, problem: Attention, *, loops: str = "given", p: float = 0.0, stream: Tensor | None = None
+) -> Tensor:
+    """[num_dst, H, C]. With a `stream` from `dropout_stream`, weights are dropped with probability p."""
+    problem = _with_kernel_dtypes(problem)
+    edge = None if problem.edge is None else _in_slot_order(graph, problem.edge, loops)
+    if graph.backend == "dgl":
+        mask = None if stream is None else halograph.kernels.ops.edge_mask(graph._handle, stream, p)
+        return dgl_backend.attention(graph._topology.pattern(loops), replace(problem, edge=edge, mask=mask))
+    tensors = (problem.value, problem.source, problem.destination, edge, problem.att)
+    settings = (problem.score, loops, problem.negative_slope, p, graph.backend)
+    return _ops.attention(*tensors, graph._handle, stream, *settings)[0]
+
+
+def attention_weights(
+    graph: Graph, problem: Attention, *, loops: str = "given", p: float = 0.0, stream: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The edge_index and the weights [edges, H] that `attention` used, computed again in plain, differentiable torch."""
+    edge_index, ids = edge_list(graph, loops)
+    problem = _with_kernel_dtypes(problem)
+    if problem.edge is not None:
+        problem = replace(problem, edge=problem.edge.index_select(0, ids))
+    weights, _ = reference.softmax_weights(problem, edge_index[0], edge_index[1])
+    if stream is not None:
+        weights = weights * _ops.edge_factors(edge_index, graph._handle, stream, p, weights.shape[1], weights.dtype)
+    return edge_index.clone(), weights.to(problem.value.dtype)

@@ -1,0 +1,208 @@
+"""`Graph`: edges that are checked once and keep what the kernels derive from them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halograph.kernels import checks, indexing
+from halograph.kernels.backend import BACKENDS
+from halograph.kernels.csr import Csr
+from halograph.kernels.topology import Topology, WholeGraph, handle_of
+
+__all__ = ["Graph", "WholeGraph"]
+
+
+class Graph:
+    """Directed edges from `num_src` sources to `num_dst` destinations; messages flow from source to destination.
+
+    Build one with `from_edge_index`, `from_dgl` or `from_csr`, and reuse it: it keeps its transpose, normalisation and
+    schedules. It copies its inputs and never changes. Where the two sides differ (a block), destination i is source i.
+    """
+
+    def __init__(
+        self, topology: Topology, backend: str = "native", stream: Tensor | None = None, handle: Tensor | None = None
+    ) -> None:
+        self._topology = topology
+        self._handle = handle_of(topology) if handle is None else handle
+        self._backend = backend
+        self._stream = stream  # a tensor, so that a new value does not make torch.compile start again
+
+    @classmethod
+    def from_edge_index(
+        cls,
+        edge_index: Tensor,
+        num_nodes: int | tuple[int, int] | None = None,
+        *,
+        weights: Tensor | None = None,
+        keys: Tensor | None = None,
+    ) -> Graph:
+        """From PyG's [2, num_edges] tensor of sources and destinations.
+
+        `num_nodes` is a count, or (num_src, num_dst) for a block; by default it is the largest index plus one.
+        `weights` [num_edges] is what GCNConv uses when it is given no `edge_weight`. `keys` int64[num_src] names the
+        nodes, for dropout masks and ties that do not depend on the numbering; by default a node's key is its index.
+        """
+        checks.index_tensor("edge_index", edge_index)
+        if edge_index.dim() != 2 or edge_index.shape[0] != 2:
+            raise ValueError(
+                f"edge_index must have shape [2, num_edges], not {list(edge_index.shape)}; "
+                "for a list of pairs, pass edge_index.T"
+            )
+        if num_nodes is None:
+            num_nodes = max(0, int(edge_index.max()) + 1) if edge_index.numel() else 0
+        sizes = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
+        if len(sizes) != 2:
+            raise ValueError(f"num_nodes must be a count or (num_src, num_dst), not {num_nodes!r}")
+        num_src, num_dst = (checks.node_count("num_nodes", size) for size in sizes)
+        sources, destinations = edge_index.as_subclass(Tensor).long().contiguous()
+        checks.in_range("edge_index[0]", sources, num_src, "source")
+        checks.in_range("edge_index[1]", destinations, num_dst, "destination")
+        with torch.inference_mode(False):
+            offsets, columns, order = indexing.compress(destinations, sources, num_dst)
+            return cls._assemble(Csr(offsets, columns, num_src), order, weights, keys, None)
+
+    @classmethod
+    def from_csr(
+        cls,
+        offsets: Tensor,
+        sources: Tensor,
+        num_src: int,
+        *,
+        weights: Tensor | None = None,
+        keys: Tensor | None = None,
+        whole: WholeGraph | None = None,
+    ) -> Graph:
+        """From edges grouped by destination: those into i come from `sources[offsets[i]:offsets[i + 1]]`."""
+        num_src = checks.node_count("num_src", num_src)
+        checks.compressed_rows(offsets, sources)
+        checks.in_range("sources", sources, num_src, "source")
+        with torch.inference_mode(False):
+            layout = torch.contiguous_format
+            offsets = offsets.to(torch.int64, copy=True, memory_format=layout)
+            sources = sources.to(torch.int32, copy=True, memory_format=layout)
+            return cls._assemble(Csr(offsets, sources, num_src), None, weights, keys, whole)
+
+    @classmethod
+    def from_dgl(cls, graph: Any, *, weights: Tensor | None = None, keys: Tensor | None = None) -> Graph:
+        """From a DGL graph or block with one edge type. Per-edge tensors follow DGL's edge ids."""
+        if not is_dgl_graph(graph):
+            raise TypeError(f"from_dgl needs a DGL graph or block, not {type(graph).__name__}")
+        if len(graph.canonical_etypes) != 1:
+            raise ValueError(
+                f"the DGL graph has {len(graph.canonical_etypes)} edge types and a Graph has one: "
+                f"select one, as in graph[{graph.canonical_etypes[0]!r}], or use dgl.to_homogeneous"
+            )
+        source_type, _, destination_type = graph.canonical_etypes[0]
+        sizes = (graph.num_src_nodes(source_type), graph.num_dst_nodes(destination_type))
+        return cls.from_edge_index(torch.stack(graph.edges(order="eid")), sizes, weights=weights, keys=keys)
+
+    @classmethod
+    def _assemble(
+        cls, csr: Csr, order: Tensor | None, weights: Tensor | None, keys: Tensor | None, whole: WholeGraph | None
+    ) -> Graph:
+        device, num_src, num_dst = csr.offsets.device, csr.num_columns, csr.num_rows
+        if num_dst > num_src and (keys is not None or whole is not None):
+            raise ValueError(
+                f"keys and whole describe a block, whose destinations are its first sources, "
+                f"but this graph has {num_dst} destinations and only {num_src} sources"
+            )
+        if weights is not None:
+            checks.vector("weights", weights, csr.num_edges, "edge", device)
+            # Weights that are being learned stay the caller's tensor, and nothing derived from them is kept.
+            weights = weights if weights.requires_grad else weights.clone()
+        if keys is None:
+            keys = torch.arange(max(num_src, num_dst), device=device)
+        else:
+            checks.keys(keys, num_src, "source", device)
+            keys = keys.clone(memory_format=torch.contiguous_format)
+        if whole is not None:
+            checks.vector("whole.degrees", whole.degrees, num_src, "source", device)
+            parts = {"whole.loop_weights": whole.loop_weights, "whole.sampling_scale": whole.sampling_scale}
+            for name, part in parts.items():
+                if part is not None:
+                    checks.vector(name, part, num_dst, "destination", device)
+        return cls(Topology(csr, order, indexing.count_loops(csr.offsets, csr.columns), keys, weights, whole))
+
+    @property
+    def num_src(self) -> int:
+        return self._topology.csr.num_columns
+
+    @property
+    def num_dst(self) -> int:
+        return self._topology.csr.num_rows
+
+    @property
+    def num_edges(self) -> int:
+        return self._topology.csr.num_edges
+
+    @property
+    def device(self) -> torch.device:
+        return self._topology.keys.device
+
+    @property
+    def weights(self) -> Tensor | None:
+        return self._topology.weights
+
+    @property
+    def keys(self) -> Tensor:
+        return self._topology.keys[: self.num_src]
+
+    @property
+    def whole(self) -> WholeGraph | None:
+        return self._topology.whole
+
+    @property
+    def backend(self) -> str:
+        return self._backend
+
+    def to(self, device: torch.device | str | int) -> Graph:
+        """The same graph on `device`: itself if it is there already."""
+        old = self._topology
+        with torch.inference_mode(False):
+            keys = old.keys.to(device)
+            if keys is old.keys:
+                return self
+            target = keys.device
+            csr = Csr(old.csr.offsets.to(target), old.csr.columns.to(target), self.num_src)
+            order, weights = (None if part is None else part.to(target) for part in (old.order, old.weights))
+            whole = None if old.whole is None else old.whole.to(target)
+        return Graph(Topology(csr, order, old.num_loops, keys, weights, whole), self._backend, self._stream)
+
+    def with_stream(self, stream: int) -> Graph:
+        """A view on which attention dropout is a hash of `stream`, both endpoints' keys and the head."""
+        value = torch.tensor(checks.stream(stream), dtype=torch.int64, device="cpu")
+        return Graph(self._topology, self._backend, value, self._handle)
+
+    def with_backend(self, backend: str) -> Graph:
+        """A view on which layers run on "native" (C++ or Triton), "reference" (plain torch) or "dgl" operators."""
+        if backend not in (*BACKENDS, "gpu"):
+            raise ValueError(f"unknown back end {backend!r}: choose one of {', '.join(BACKENDS)}")
+        return Graph(self._topology, backend, self._stream, self._handle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy gets a handle of its own, and derives its caches again."""
+        old = self._topology
+        arrays = (old.csr.offsets, old.csr.columns, self.num_src)
+        return _restore, (
+            arrays,
+            (old.order, old.num_loops, old.keys, old.weights, old.whole),
+            self._backend,
+            self._stream,
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Graph(num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges}, device={self.device})"
+        )
+
+
+def _restore(arrays: tuple[Any, ...], rest: tuple[Any, ...], backend: str, stream: Tensor | None) -> Graph:
+    return Graph(Topology(Csr(*arrays), *rest), backend, stream)
+
+
+def is_dgl_graph(value: object) -> bool:
+    """Decided without importing DGL."""
+    return any(kind.__name__ == "DGLGraph" for kind in type(value).__mro__)

@@ -1,0 +1,54 @@
+"""The dense part of the layers."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def glorot_(weight: Tensor) -> None:
+    """Uniform, scaled by the last two dimensions only, as in PyG."""
+    bound = math.sqrt(6 / (weight.shape[-2] + weight.shape[-1]))
+    torch.nn.init.uniform_(weight, -bound, bound)
+
+
+class Linear(torch.nn.Linear):
+    """torch's layer, with PyG's choice of initial values and errors that name the cause."""
+
+    glorot = False
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.glorot:
+            glorot_(self.weight)
+
+    def check(self, x: Tensor) -> None:
+        if x.shape[-1] != self.weight.shape[1]:
+            raise ValueError(f"the layer was built for {self.weight.shape[1]} input channels but got {x.shape[-1]}")
+        if x.device != self.weight.device:
+            raise ValueError(f"the layer is on {self.weight.device} but its input is on {x.device}: use .to(device)")
+        if x.dtype != self.weight.dtype and not torch.is_autocast_enabled(x.device.type):
+            raise TypeError(f"the layer is {self.weight.dtype} but its input is {x.dtype}: convert one with .to(dtype)")
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.check(x)
+        return torch.nn.functional.linear(x, self.weight, self.bias)
+
+    def without_bias(self, x: Tensor) -> Tensor:
+        self.check(x)
+        return torch.nn.functional.linear(x, self.weight)
+
+
+class _LazyLinear(torch.nn.LazyLinear, Linear):
+    """Learns its input width from the first call or from a state_dict, and then becomes a `Linear`."""
+
+    cls_to_become = Linear  # type: ignore[assignment]
+
+
+def linear(in_channels: int, out_channels: int, *, bias: bool, glorot: bool = False) -> Linear:
+    """A layer that is lazy if `in_channels` is -1. Its owner must call `reset_parameters`."""
+    if not isinstance(in_channels, int) or in_channels == 0 or in_channels < -1:
+        raise ValueError(f"the input channels must be a positive integer, or -1 to infer them, not {in_channels!r}")
+    layer = _LazyLinear(out_channels, bias) if in_channels == -1 else Linear(in_channels, out_channels, bias)
+    layer.glorot = glorot
+    return layer

@@ -1,0 +1,97 @@
+"""The Graph Transformer layer (Shi et al. 2021)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halograph.kernels import checks, functional
+from halograph.kernels.backend import Attention
+from halograph.kernels.nn.arguments import (
+    Attended,
+    Channels,
+    Edges,
+    Features,
+    both_sides,
+    edge_features,
+    positive,
+    refuse_unsupported,
+    resolve,
+)
+from halograph.kernels.nn.linear import Linear, linear
+
+
+class TransformerConv(torch.nn.Module):
+    """PyG's TransformerConv. As there, the returned weights are those before dropout."""
+
+    def __init__(
+        self,
+        in_channels: Channels,
+        out_channels: int,
+        heads: int = 1,
+        concat: bool = True,
+        beta: bool = False,
+        dropout: float = 0.0,
+        edge_dim: int | None = None,
+        bias: bool = True,
+        root_weight: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        refuse_unsupported(self, kwargs)
+        self.in_channels = in_channels
+        self.out_channels = positive("out_channels", out_channels)
+        self.heads = positive("heads", heads)
+        self.concat = concat
+        self.beta = beta and root_weight
+        self.dropout = checks.probability("dropout", dropout)
+        self.edge_dim = edge_dim
+        self.root_weight = root_weight
+        source, destination = both_sides(in_channels)
+        inner = heads * out_channels
+        outer = inner if concat else out_channels
+        self.lin_key = linear(source, inner, bias=bias)
+        self.lin_query = linear(destination, inner, bias=bias)
+        self.lin_value = linear(source, inner, bias=bias)
+        self.lin_edge = None if edge_dim is None else linear(edge_dim, inner, bias=False)
+        self.lin_skip = linear(destination, outer, bias=bias)  # PyG's state_dict has it even without root_weight
+        self.lin_beta = linear(3 * outer, 1, bias=False) if self.beta else None
+
+    def reset_parameters(self) -> None:
+        for layer in self.children():
+            if isinstance(layer, Linear):
+                layer.reset_parameters()
+
+    def forward(
+        self,
+        x: Features,
+        edge_index: Edges,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Attended:
+        x_src, x_dst, graph = resolve(x, edge_index)
+        if x_dst is None:
+            raise ValueError("TransformerConv needs the destinations' features: pass (x_src, x_dst)")
+        shape = (self.heads, self.out_channels)
+        edge = edge_features(edge_attr, self.edge_dim, graph)
+        if self.lin_edge is not None:
+            if edge is None:
+                raise ValueError(f"this TransformerConv was built with edge_dim={self.edge_dim}, so it needs edge_attr")
+            edge = self.lin_edge(edge).unflatten(1, shape)
+        value, key = self.lin_value(x_src).unflatten(1, shape), self.lin_key(x_src).unflatten(1, shape)
+        problem = Attention("dot", value, key, self.lin_query(x_dst).unflatten(1, shape), edge)
+
+        p = checks.probability("dropout", self.dropout) if self.training else 0.0
+        out = functional.attention(graph, problem, p=p, stream=functional.dropout_stream(graph, p))
+        out = out.flatten(1) if self.concat or self.heads == 1 else out.mean(1)
+        if self.root_weight:
+            root = self.lin_skip(x_dst)
+            if self.lin_beta is None:
+                out = out + root
+            else:
+                share = self.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
+                out = share * root + (1 - share) * out
+        return (out, functional.attention_weights(graph, problem)) if return_attention_weights else out
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, heads={self.heads}"

@@ -1,0 +1,24 @@
+"""Dropout whose mask follows the nodes, wherever and in whatever order their rows are held."""
+
+import torch
+from torch import Tensor
+
+import halograph.kernels.ops  # noqa: F401  (registers the operators)
+from halograph.kernels import checks
+
+
+def dropout(x: Tensor, keys: Tensor, p: float, stream: int, *, backend: str = "native") -> Tensor:
+    """Zeroes each element of x [rows, channels] with probability p, and scales the others by 1 / (1 - p).
+
+    Element (i, c) is decided by a hash of `stream`, `keys[i]` and c alone, in every dtype and back end. No mask is
+    stored: the backward pass draws it again.
+    """
+    if not isinstance(x, Tensor) or x.dim() != 2:
+        raise ValueError("x must be a tensor of shape [rows, channels]")
+    checks.floating("x", x, x.device)
+    checks.keys(keys, x.shape[0], "row of x", x.device)
+    p, stream = checks.probability("p", p), checks.stream(stream)
+    if p == 0:
+        return x
+    # DGL has no operator for this, and its models should not be slowed by the lack.
+    return torch.ops.halograph.dropout(x, keys, p, stream, "native" if backend == "dgl" else backend)
