@@ -11,3 +11,4 @@ find_package(OpenMP REQUIRED)
 
 add_subdirectory(kernels/cpu/csrc)
 add_subdirectory(trainer/csrc)
+add_subdirectory(tasks/csrc)

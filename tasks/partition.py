@@ -1,0 +1,148 @@
+"""The partition stage: renumber the nodes by owner and order, and write what the ranks read."""
+
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.storage import partition as layout
+from halograph.storage.graph import StoredGraph
+from halograph.storage.mapping import Mapping
+from halograph.storage.stages import Stage, StageStore
+from halograph.storage.topology import Topology
+from halograph.tasks import _graph  # type: ignore[attr-defined]
+from halograph.tasks.mapping.adjacency import appending, offsets_of, row_ranges
+from halograph.tasks.mapping.limits import require_disk, require_memory
+from halograph.tasks.reorder import load_order, positions_of
+
+VERSION = 1
+BYTES_PER_NODE = 64
+CHUNK_EDGES = 1 << 20  # NumPy takes about 40 bytes of temporaries for each
+POSITIONS = "positions.npy"  # by stored index; only the stage's own tasks need it
+
+
+def partition(
+    graph: StoredGraph, mapping_stage: Stage, reorder_stage: Stage, method: str, store: StageStore, pool: Executor
+) -> Stage:
+    """Write a `PartitionedGraph`, with each part in the order that `method` names."""
+    if method not in reorder_stage.manifest["seconds"]:
+        raise ValueError(f"the reorder stage has no {method!r} ordering")
+    inputs = {
+        "version": VERSION,
+        "topology": graph.fingerprints.topology,
+        "features": graph.fingerprints.features,
+        "mapping": mapping_stage.key,
+        # Not the reorder stage's key, which also depends on the orderings that were not chosen.
+        "order": [method, reorder_stage.manifest["version"]],
+    }
+
+    def write(folder: Path) -> dict[str, Any]:
+        size = 4 * graph.num_edges * (1 + graph.weighted) + (44 + 4 * graph.raw_width) * graph.num_nodes
+        require_disk("Writing the partition", graph, folder, size)
+        (folder / layout.TOPOLOGY).mkdir()
+        layout.feature_files(folder, 0)[0].parent.mkdir()
+        bounds = pool.submit(_renumber, graph, mapping_stage.folder, reorder_stage.folder, method, folder).result()
+        futures: list[Future[Any]] = [pool.submit(_write_topology, graph, bounds, folder)]
+        futures += [pool.submit(_write_features, graph, piece, folder) for piece in range(len(graph.feature_pieces))]
+        try:
+            parts, *_ = [future.result() for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
+        (folder / POSITIONS).unlink()
+        return {
+            "bounds": bounds,
+            "order": method,
+            "raw_width": graph.raw_width,
+            "feature_pieces": len(graph.feature_pieces),
+            "quality": _quality(graph, parts, mapping_stage.manifest["shares"]),
+        }
+
+    return store.build("partition", inputs, write)
+
+
+def _renumber(graph: StoredGraph, mapping_folder: Path, reorder_folder: Path, method: str, folder: Path) -> list[int]:
+    require_memory("Writing the partition", graph, BYTES_PER_NODE * graph.num_nodes)
+    mapping, order = Mapping.open(mapping_folder), load_order(reorder_folder, method)
+    nodes = order[np.argsort(mapping.owner[order], kind="stable")]
+    np.save(folder / layout.NODES, nodes)
+    np.save(folder / POSITIONS, positions_of(nodes))
+    return offsets_of(np.bincount(mapping.owner, minlength=mapping.num_parts)).tolist()
+
+
+def _write_features(graph: StoredGraph, piece: int, folder: Path) -> None:
+    positions = np.load(folder / POSITIONS, mmap_mode="r")[slice(*graph.feature_pieces[piece])]
+    rows = np.argsort(positions)
+    positions_file, values_file = layout.feature_files(folder, piece)
+    np.save(positions_file, positions[rows])
+    np.save(values_file, graph.read_features(piece).take(rows, axis=0))
+
+
+def _write_topology(graph: StoredGraph, bounds: list[int], folder: Path) -> list[dict[str, int]]:
+    """Write the renumbered edges and GCN's degrees in one pass, and return each part's counts."""
+    stored, keys = graph.topology(), graph.keys()
+    nodes, positions = np.load(folder / layout.NODES), np.load(folder / POSITIONS)
+    offsets = offsets_of(stored.in_degrees()[nodes])
+    degrees, loops = np.empty(graph.num_nodes), np.empty(graph.num_nodes)
+    parts = []
+    with ExitStack() as stack:
+        sources_file = stack.enter_context(appending(folder / layout.TOPOLOGY / "sources.npy", np.int32))
+        if graph.weighted:
+            weights_file = stack.enter_context(appending(folder / layout.TOPOLOGY / "weights.npy", np.float32))
+        for first, last in pairwise(bounds):
+            in_halo, cut = np.zeros(graph.num_nodes, bool), 0
+            for start, stop in row_ranges(offsets[first : last + 1], CHUNK_EDGES):
+                rows = slice(first + start, first + stop)
+                chunk = _permuted(stored, nodes[rows], positions, keys)
+                sources_file.write(chunk.sources.data)
+                if chunk.weights is not None:
+                    weights_file.write(chunk.weights.data)
+                degrees[rows], loops[rows] = _gcn_terms(chunk, rows.start)
+                remote = chunk.sources[(chunk.sources < first) | (chunk.sources >= last)]
+                in_halo[remote] = True
+                cut += len(remote)
+            edges = int(offsets[last] - offsets[first])
+            parts.append({"nodes": last - first, "edges": edges, "halo_rows": int(in_halo.sum()), "cut": cut})
+    np.save(folder / layout.TOPOLOGY / "offsets.npy", offsets)
+    np.save(folder / layout.KEYS, keys[nodes])
+    np.save(folder / layout.GCN_DEGREES, degrees)
+    if (loops != 1).any():
+        np.save(folder / layout.LOOP_WEIGHTS, loops)
+    return parts
+
+
+def _permuted(
+    stored: Topology, rows: NDArray[np.int32], positions: NDArray[np.int32], keys: NDArray[np.int64]
+) -> Topology:
+    offsets = offsets_of(stored.offsets[1:][rows] - stored.offsets[rows])
+    sources = np.empty(offsets[-1], np.int32)
+    weights = None if stored.weights is None else np.empty(offsets[-1], np.float32)
+    _graph.permute_rows(stored.offsets, stored.sources, stored.weights, rows, positions, keys, sources, weights)
+    return Topology(offsets, sources, weights)
+
+
+def _gcn_terms(chunk: Topology, start: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The degrees and loop weights of the rows from position `start`."""
+    row = np.repeat(np.arange(chunk.num_nodes, dtype=np.int32), chunk.in_degrees())
+    is_loop = chunk.sources == row + start
+    loops = np.ones(chunk.num_nodes)
+    if chunk.weights is None:
+        others = chunk.in_degrees() - np.bincount(row[is_loop], minlength=chunk.num_nodes)
+    else:
+        loops[row[is_loop]] = chunk.weights[is_loop]
+        others = np.bincount(row, np.where(is_loop, 0, chunk.weights), chunk.num_nodes)
+    return others + loops, loops
+
+
+def _quality(graph: StoredGraph, parts: list[dict[str, int]], shares: list[float]) -> dict[str, Any]:
+    """`imbalance` is the largest ratio of a part's nodes to its share of them, so 1 is perfect."""
+    return {
+        "edge_cut": sum(part["cut"] for part in parts) / max(graph.num_edges, 1),
+        "halo_rows": sum(part["halo_rows"] for part in parts),
+        "imbalance": max(part["nodes"] / (share * graph.num_nodes) for part, share in zip(parts, shares, strict=True)),
+        "parts": [{name: part[name] for name in ("nodes", "edges", "halo_rows")} for part in parts],
+    }
