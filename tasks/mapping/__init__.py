@@ -17,8 +17,8 @@ from halograph.storage.mapping import OWNER
 from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.mapping.adjacency import Undirected, undirected
 from halograph.tasks.mapping.coarsen import Level
-from halograph.tasks.mapping.cut import cut
 from halograph.tasks.mapping.limits import require_memory
+from halograph.tasks.mapping.multilevel import cut
 from halograph.tasks.mapping.quotas import Quotas
 
 VERSION = 1
