@@ -1,0 +1,5 @@
+"""The ingest stage: a user's files become a `halograph.storage.graph.StoredGraph`."""
+
+from halograph.tasks.ingest.stage import ingest
+
+__all__ = ["ingest"]

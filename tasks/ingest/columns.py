@@ -1,0 +1,207 @@
+"""Which column plays which role."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from halograph.storage.data_settings import AUTO, EdgeSettings, NodeSettings
+from halograph.storage.errors import InputError
+from halograph.tasks.ingest import names
+from halograph.tasks.ingest.readers.tables import Table
+from halograph.tasks.ingest.values import NUMBER, NUMBER_LIST, fits, is_list, is_numeric, is_text, without_gaps
+
+# Row numbers that pandas and R write, and Neo4j's and Gremlin's node types.
+_BOOKKEEPING = re.compile(r"__index_level_\d+__|Unnamed: \d+|column_\d+|index|.*:IGNORE|:LABEL|~label")
+
+
+@dataclass(frozen=True)
+class EdgeColumns:
+    src: str
+    dst: str
+    weight: str | None
+
+    @property
+    def used(self) -> list[str]:
+        return [self.src, self.dst] + ([self.weight] if self.weight else [])
+
+
+@dataclass(frozen=True)
+class NodeColumns:
+    id: str
+    label: str | None
+    split: str | None
+    masks: tuple[str | None, ...]  # train, val and test, where there is no split column
+    time: str | None
+    features: tuple[str, ...]
+    categories: frozenset[str]
+
+    @property
+    def used(self) -> list[str]:
+        roles = (self.id, self.label, self.split, *self.masks, self.time, *self.features)
+        return list(dict.fromkeys(name for name in roles if name is not None))
+
+
+def expected_names(settings: EdgeSettings | NodeSettings) -> frozenset[str]:
+    """The names that a job gives. Finding one in a file's first row shows that row to be a header."""
+    if isinstance(settings, EdgeSettings):
+        given: list[object] = [settings.src, settings.dst, settings.weight]
+    else:
+        given = [settings.id, settings.label, settings.split, settings.split_time, *_listed(settings.features)]
+    return frozenset(names.plain(name) for name in given if isinstance(name, str) and re.search(r"[^\W\d]", name)) - {
+        AUTO
+    }
+
+
+def edge_columns(table: Table, settings: EdgeSettings) -> EdgeColumns:
+    weight = None if settings.weight is None else _one(table, settings.weight, "weight")
+    src = _endpoint(table, settings.src, "src", names.SOURCES)
+    dst = _endpoint(table, settings.dst, "dst", names.TARGETS)
+    rest = [name for name in table.columns if name not in (src, dst, weight)]
+    if table.named:
+        rest = [name for name in rest if not _BOOKKEEPING.fullmatch(name)]
+    missing = [src, dst].count(None)
+    if len(rest) < missing or (table.named and missing and len(rest) > missing):
+        raise InputError(
+            f"{table.name} has the columns {names.listing(table.columns)}, and it is unclear which hold an edge's "
+            "ends. Set data.edges.src and data.edges.dst"
+            + (", or data.edges.separator if these are several columns." if len(table.columns) == 1 else ".")
+        )
+    src = src or rest.pop(0)
+    dst = dst or rest.pop(0)
+    if src == dst:
+        raise InputError(f"data.edges.src and data.edges.dst are both the column {src!r} of {table.name}. Change one.")
+    spaces = [re.search(r"_ID\((.+)\)", name) for name in (src, dst)]
+    if spaces[0] and spaces[1] and spaces[0][1] != spaces[1][1] and AUTO in (settings.src, settings.dst):
+        raise InputError(
+            f"{table.name} joins two id spaces, {src!r} and {dst!r}, and Halograph has one. "
+            "If no id occurs in both, name the two columns in data.edges.src and data.edges.dst."
+        )
+    return EdgeColumns(src, dst, weight)
+
+
+def node_columns(table: Table, settings: NodeSettings) -> NodeColumns:
+    node_id = _id_column(table) if settings.id == AUTO else _one(table, settings.id, "id")
+    chosen = None if settings.features == AUTO else _many(table, _listed(settings.features), "features")
+    outright = [name for name in chosen or () if name in _listed(settings.features)]
+    free = [name for name in table.columns if name != node_id and name not in outright]
+
+    def optional(given: str | int | None, key: str, known: Sequence[str]) -> str | None:
+        if given == AUTO:
+            return _known(free, known)
+        return None if given is None else _one(table, given, key)
+
+    label = optional(settings.label, "label", names.LABELS)
+    time = optional(settings.split_time, "split_time", ())
+    split = None if time else optional(settings.split, "split", names.SPLITS)
+    all_masks = tuple(_known(free, known) for known in names.MASKS)
+    masks = all_masks if settings.split == AUTO and not split and not time and all_masks[0] else ()
+    if label == node_id:
+        raise InputError(f"data.nodes.id and data.nodes.label are both the column {label!r} of {table.name}.")
+    categories = _many(table, settings.categories, "categories")
+    taken = {node_id, label, split, time, *all_masks}
+    if chosen is None:
+        # A label or split that this job leaves out must not become a feature.
+        taken |= {_known(free, names.LABELS), _known(free, names.SPLITS)}
+        features = _numeric_columns(table, [name for name in table.columns if name not in taken])
+    else:
+        features = [name for name in chosen if name not in taken or name in outright]
+    features = list(dict.fromkeys(features + [name for name in categories if name not in taken]))
+    return NodeColumns(node_id, label, split, masks, time, tuple(features), frozenset(categories))
+
+
+def looks_numeric(values: pa.Array) -> bool:
+    """Numbers or lists of them. Most is enough: the odd value is then reported, rather than the column left out."""
+    if is_list(values.type):
+        return is_numeric(values.type.value_type)
+    if not is_text(values.type):
+        return is_numeric(values.type)
+    present = without_gaps(values).drop_null()
+    return not len(present) or pc.mean(fits(present, f"(?i){NUMBER}|{NUMBER_LIST}|true|false")).as_py() > 0.5
+
+
+def is_bookkeeping(table: Table, name: str) -> bool:
+    return table.named and _BOOKKEEPING.fullmatch(name) is not None
+
+
+def _numeric_columns(table: Table, free: list[str]) -> list[str]:
+    if named := _known(free, names.FEATURES):
+        return [named]
+    sample = table.sample([name for name in free if not is_bookkeeping(table, name)])
+    return [name for name, values in sample.items() if looks_numeric(values)]
+
+
+def _listed(given: Sequence[str | int] | str) -> Sequence[str | int]:
+    return [given] if isinstance(given, str) else given
+
+
+def _known(columns: Sequence[str], known: Sequence[str]) -> str | None:
+    """The column with the earliest of the known names. `label` comes before Neo4j's `:LABEL`."""
+    ranked = [
+        (known.index(plain), not name[:1].isalpha(), name) for name in columns if (plain := names.plain(name)) in known
+    ]
+    return min(ranked)[2] if ranked else None
+
+
+def _id_column(table: Table) -> str:
+    if marked := [name for name in table.columns if re.search(r":ID\b", name)]:
+        return marked[0]
+    if known := _known(table.columns, names.IDS):
+        return known
+    first = next((name for name in table.columns if not is_bookkeeping(table, name)), "")
+    if first and (not table.named or len(table.columns) == 1 or re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", first)):
+        return first
+    raise InputError(
+        f"{table.name} has the columns {names.listing(table.columns)}, and it is unclear which holds the node ids. "
+        "Set data.nodes.id."
+    )
+
+
+def _endpoint(table: Table, given: str | int, key: str, known: Sequence[str]) -> str | None:
+    if given != AUTO:
+        return _one(table, given, key)
+    found = [name for name in table.columns if names.plain(name) in known]
+    found = [name for name in found if name == key or re.search(r":(START|END)_ID", name)] or found
+    if len(found) > 1:
+        raise InputError(f"{table.name} has {names.listing(found)}, and each could be meant. Set data.edges.{key}.")
+    return found[0] if found else None
+
+
+def _one(table: Table, given: str | int, key: str) -> str:
+    advice = f"Correct {table.key}.{key}."
+    if isinstance(given, str) and re.fullmatch(r"-?\d+", given) and given not in table.columns:
+        given = int(given)
+    if isinstance(given, str):
+        if not table.named:
+            advice = f"It seems to have no header: give {table.key}.{key} as a position, or set {table.key}.header."
+        return table.columns[names.locate(table.columns, given, table.name, advice)]
+    if not -len(table.columns) <= given < len(table.columns):
+        raise InputError(
+            f"{table.name} has no position {given}: its {len(table.columns)} columns count from 0. {advice}"
+        )
+    return table.columns[given]
+
+
+def _many(table: Table, given: Sequence[str | int], key: str) -> list[str]:
+    chosen: list[str] = []
+    present = set(table.columns)
+    for entry in given:
+        if isinstance(entry, str) and entry in present:
+            found = [entry]
+        elif isinstance(entry, str) and ".." in entry:
+            first, last = (table.columns.index(_one(table, end.strip(), key)) for end in entry.split("..", 1))
+            found = list(table.columns[first : last + 1])
+        elif isinstance(entry, str) and re.search(r"[*?\[]", entry):
+            found = [name for name in table.columns if fnmatch.fnmatchcase(name.casefold(), entry.casefold())]
+        else:
+            found = [_one(table, entry, key)]
+        if not found:
+            raise InputError(
+                f"{entry!r} matches no column of {table.name}, which has {names.listing(table.columns)}. "
+                f"Correct {table.key}.{key}."
+            )
+        chosen += found
+    return list(dict.fromkeys(chosen))

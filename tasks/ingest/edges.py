@@ -1,0 +1,294 @@
+"""Edges by external sort: workers map ids and spill sorted runs, and then each merges one range of all the runs.
+
+An edge is one 64-bit code, so that a plain sort orders edges by destination and source, and brings repeats together.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from halograph.storage.data_settings import DataSettings
+from halograph.storage.errors import InputError
+from halograph.storage.graph import add_counts, edge_file, read_edges, write_columns
+from halograph.storage.keys import mix
+from halograph.tasks.ingest import names
+from halograph.tasks.ingest.columns import EdgeColumns
+from halograph.tasks.ingest.ids import (
+    IdIndex,
+    clean_ids,
+    distinct_ids,
+    read_arrow,
+    run_starts,
+    type_name,
+    write_arrow,
+)
+from halograph.tasks.ingest.readers.part import Part
+from halograph.tasks.ingest.readers.tables import Table
+from halograph.tasks.ingest.values import to_float32, to_numbers
+from halograph.tasks.ingest.work import run_all
+
+RUN_EDGES = 2 << 20  # in a sorted run, and in a merged piece; a worker needs some 50 bytes for each
+_SAMPLES_A_RUN = 512
+_EXAMPLES = 5
+Codes = NDArray[np.int64]
+Weights = NDArray[np.float32] | None
+
+
+@dataclass
+class _Scan:
+    rows: int = 0
+    runs: list[tuple[Path, Codes]] = field(default_factory=list)  # each with evenly spaced samples
+    dangling: int = 0
+    without_id: int = 0
+    examples: list[str] = field(default_factory=list)  # unknown ids
+    faulty_files: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Merge:
+    given: int  # distinct edges of the user's own
+    loops: int
+    imbalance: int  # a sum of hashes in which an edge and its reverse cancel
+    repeated: list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class StoredEdges:
+    pieces: int
+    digest: str
+    in_degrees: NDArray[np.int64]
+    out_degrees: NDArray[np.int64]
+    report: dict[str, Any]
+
+
+def encode(src: NDArray[np.int32], dst: NDArray[np.int32]) -> Codes:
+    """31 bits of destination, 31 of source, and a low bit that marks an added reverse, which so sorts last."""
+    return (dst.astype(np.int64) << 32) | (src.astype(np.int64) << 1)
+
+
+def decode(codes: Codes) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    return ((codes & 0xFFFFFFFF) >> 1).astype(np.int32), (codes >> 32).astype(np.int32)
+
+
+def named_ids(table: Table, columns: EdgeColumns, scratch: Path, pool: Executor) -> tuple[pa.Array, set[str]]:
+    """The distinct ids in the edge table, and their types."""
+    calls = [(share, columns, scratch / f"named-{number}.arrow") for number, share in enumerate(table.shares())]
+    types = set().union(*run_all(pool, _collect_ids, calls))
+    return _distinct(read_arrow(path)["id"] for _, _, path in calls), types
+
+
+def _collect_ids(parts: list[Part], columns: EdgeColumns, path: Path) -> set[str]:
+    types: set[str] = set()
+
+    def chunks() -> Iterator[pa.Array]:
+        for part in parts:
+            for batch in part.batches([columns.src, columns.dst]):
+                for name, values in batch.items():
+                    types.update(type_name(values, part.is_typed(name)))
+                    yield clean_ids(values, part.origin(name))
+
+    write_arrow(path, pa.table({"id": _distinct(chunks())}))
+    return types
+
+
+def _distinct(chunks: Iterator[pa.Array]) -> pa.Array:
+    """Holds about twice the distinct ids at most, however many there are in all."""
+    held: list[pa.Array] = []
+    for chunk in chunks:
+        held.append(chunk)
+        if sum(map(len, held[1:])) > max(len(held[0]), RUN_EDGES):
+            held = [distinct_ids(held)]
+    return distinct_ids(held)
+
+
+def store_edges(
+    table: Table, columns: EdgeColumns, data: DataSettings, ids: pa.Array, scratch: Path, folder: Path, pool: Executor
+) -> StoredEdges:
+    """Write the edge pieces. `scratch` holds the `IdIndex` of `ids`."""
+    calls = [(share, columns, data.edges.undirected, scratch, number) for number, share in enumerate(table.shares())]
+    scans = run_all(pool, _scan, calls)
+    rows, dangling, without_id = (sum(getattr(s, key) for s in scans) for key in ("rows", "dangling", "without_id"))
+    examples = sorted({example for scan in scans for example in scan.examples})[:_EXAMPLES]
+    if (dangling or without_id) and (data.dangling == "error" or dangling + without_id == rows):
+        files = list(dict.fromkeys(name for scan in scans for name in scan.faulty_files))
+        raise InputError(_dangling_message(files, rows, dangling, without_id, examples, ids))
+
+    runs = [path for scan in scans for path, _ in scan.runs]
+    bounds = _piece_bounds([samples for scan in scans for _, samples in scan.runs])
+    weighted = columns.weight is not None
+    pieces = range(len(bounds) - 1)
+    merges = run_all(pool, _merge, [(runs, weighted, bounds[at : at + 2], edge_file(folder, at)) for at in pieces])
+    for path in scratch.glob("run-*"):
+        path.unlink()
+
+    digests = {name: hashlib.sha256() for name in ("src", "dst", "weight")}
+    in_degrees, out_degrees = np.zeros(len(ids), np.int64), np.zeros(len(ids), np.int64)
+    for edges in read_edges(folder, pieces):
+        for name, values in edges.items():
+            digests[name].update(values.data)
+        add_counts(in_degrees, edges["dst"])
+        np.add.at(out_degrees, edges["src"], 1)
+    given = sum(merge.given for merge in merges)
+    repeated = [pair for merge in merges for pair in merge.repeated][:_EXAMPLES]
+    report = {
+        "rows": rows,
+        "repeats": rows - dangling - without_id - given,
+        "repeat_examples": [[ids[src].as_py(), ids[dst].as_py()] for src, dst in repeated],
+        "dangling": dangling,
+        "dangling_examples": examples,
+        "without_id": without_id,
+        "self_loops": sum(merge.loops for merge in merges),
+        "reverses_added": int(in_degrees.sum()) - given,
+        "symmetric": sum(merge.imbalance for merge in merges) % 2**64 == 0,
+    }
+    digest = "".join(digest.hexdigest() for digest in digests.values())
+    return StoredEdges(len(pieces), digest, in_degrees, out_degrees, report)
+
+
+def _dangling_message(
+    files: list[str], rows: int, dangling: int, without_id: int, examples: list[str], ids: pa.Array
+) -> str:
+    where = files[0] + (f" and {len(files) - 1:,} more files" if len(files) > 1 else "")
+    faults = [f"{dangling:,} with an id that is not among the nodes, such as {names.listing(examples)}"] * (
+        dangling > 0
+    )
+    faults += [f"{without_id:,} with a null or empty id"] * (without_id > 0)
+    if dangling + without_id == rows:
+        advice = f"That leaves none. Node ids look like {names.listing(ids[:3].to_pylist())}; check the id columns."
+    else:
+        advice = "Correct the data, or set data.dangling to drop."
+    return f"{where}: of {rows:,} edges, there are {' and '.join(faults)}. {advice}"
+
+
+def _scan(parts: list[Part], columns: EdgeColumns, undirected: bool, scratch: Path, number: int) -> _Scan:
+    index, scan = IdIndex.open(scratch), _Scan()
+    held: list[tuple[Codes, Weights]] = []
+
+    def spill() -> None:
+        codes, weights = _sort(held)
+        path = scratch / f"run-{number}-{len(scan.runs)}"
+        codes.tofile(path)
+        if weights is not None:
+            weights.tofile(path.with_suffix(".weights"))
+        scan.runs.append((path, codes[:: _stride()].copy()))
+
+    for part in parts:
+        for batch in part.batches(columns.used):
+            ends = [clean_ids(batch[name], part.origin(name)) for name in (columns.src, columns.dst)]
+            src, dst = index.find(ends[0]), index.find(ends[1])
+            weights = _weights(batch[columns.weight], part, columns.weight) if columns.weight else None
+            scan.rows += len(src)
+            kept = (src | dst) >= 0
+            if not kept.all():
+                _count_faults(scan, ends, src, dst, part.file.name)
+                src, dst, weights = src[kept], dst[kept], None if weights is None else weights[kept]
+            if weights is not None:
+                _check_weights(weights, part, columns, [end.filter(kept) for end in ends])
+            held.append((encode(src, dst), weights))
+            if undirected:
+                held.append((encode(dst, src) | 1, weights))
+            if sum(len(codes) for codes, _ in held) >= RUN_EDGES:
+                spill()
+    if any(len(codes) for codes, _ in held):
+        spill()
+    return scan
+
+
+def _stride() -> int:
+    return max(RUN_EDGES // _SAMPLES_A_RUN, 1)
+
+
+def _weights(values: pa.Array, part: Part, name: str) -> NDArray[np.float32]:
+    return to_float32(to_numbers(values, part.origin(name)))
+
+
+def _check_weights(weights: NDArray[np.float32], part: Part, columns: EdgeColumns, ends: list[pa.Array]) -> None:
+    bad = np.flatnonzero(~((weights >= 0) & (weights < np.inf)))
+    if len(bad):
+        raise InputError(
+            f"{part.origin(str(columns.weight))} has a weight that is missing, negative or infinite: {weights[bad[0]]} "
+            f"on the edge from {ends[0][bad[0]].as_py()!r} to {ends[1][bad[0]].as_py()!r}. "
+            "Correct it, or leave out data.edges.weight."
+        )
+
+
+def _count_faults(scan: _Scan, ends: list[pa.Array], src: NDArray[np.int32], dst: NDArray[np.int32], file: str) -> None:
+    nulls = np.logical_or(*(end.is_null().to_numpy(zero_copy_only=False) for end in ends))
+    scan.without_id += int(nulls.sum())
+    scan.dangling += int((((src | dst) < 0) & ~nulls).sum())
+    for end, nodes in zip(ends, (src, dst), strict=True):
+        unknown = end.filter((nodes < 0) & ~nulls).unique().cast(pa.large_string()).sort()[:_EXAMPLES]
+        scan.examples = sorted({*scan.examples, *unknown.to_pylist()})[:_EXAMPLES]
+    if file not in scan.faulty_files:
+        scan.faulty_files.append(file)
+
+
+def _sort(held: list[tuple[Codes, Weights]]) -> tuple[Codes, Weights]:
+    """Empties `held`."""
+    codes = np.concatenate([codes for codes, _ in held])
+    weights = [weights for _, weights in held if weights is not None]
+    held.clear()
+    if not weights:
+        codes.sort()
+        return codes, None
+    order = np.argsort(codes)
+    return codes[order], np.concatenate(weights)[order]
+
+
+def _piece_bounds(samples: list[Codes]) -> list[int]:
+    """Codes that cut the runs into pieces of about equal size. A cut may fall within a hub's edges."""
+    rising = np.sort(np.concatenate([np.empty(0, np.int64), *samples])) & ~1
+    step = max(RUN_EDGES // _stride(), 1)
+    return [0, *sorted(set(rising[step::step].tolist()) - {0}), 2**63 - 1]
+
+
+def _merge(runs: list[Path], weighted: bool, bounds: list[int], target: Path) -> _Merge:
+    held: list[tuple[Codes, Weights]] = [(np.empty(0, np.int64), np.empty(0, np.float32) if weighted else None)]
+    for path in runs:
+        run = np.memmap(path, np.int64, "r")
+        start, stop = np.searchsorted(run, bounds)
+        weights = (
+            np.fromfile(path.with_suffix(".weights"), np.float32, stop - start, offset=4 * start) if weighted else None
+        )
+        held.append((np.array(run[start:stop]), weights))
+    codes, weights = _sort(held)
+
+    starts = run_starts(codes)
+    repeats = codes[~starts]
+    repeated = decode(np.unique(repeats[repeats & 1 == 0][: 1 << 16])[:_EXAMPLES])
+    if weights is not None and len(repeats):
+        weights = _add_repeats(weights, starts)
+    codes = codes[starts]
+    wanted = run_starts(codes >> 1)  # drops each added reverse that the user gave as well
+    codes = codes[wanted]
+    src, dst = decode(codes)
+    write_columns(target, {"src": src, "dst": dst} | ({} if weights is None else {"weight": weights[wanted]}))
+    return _Merge(
+        given=len(codes) - int(np.count_nonzero(codes & 1)),
+        loops=int(np.count_nonzero(src == dst)),
+        imbalance=_hash_sum(src, dst) - _hash_sum(dst, src),
+        repeated=list(zip(repeated[0].tolist(), repeated[1].tolist(), strict=True)),
+    )
+
+
+def _add_repeats(weights: NDArray[np.float32], starts: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """Each edge's weights add from the smallest up, so that the order of the rows cannot change the rounding."""
+    # The bits of floats that are not negative sort as the floats do.
+    ordered = np.sort((np.cumsum(starts) << 32) | weights.view(np.int32)).astype(np.int32).view(np.float32)
+    sums = to_float32(np.add.reduceat(ordered, np.flatnonzero(starts), dtype=np.float64))
+    if np.isinf(sums).any():
+        raise InputError("The weights of a repeated edge add up to more than float32 holds. Scale data.edges.weight.")
+    return sums
+
+
+def _hash_sum(src: NDArray[np.int32], dst: NDArray[np.int32]) -> int:
+    step = 1 << 16
+    blocks = (encode(src[at : at + step], dst[at : at + step]) for at in range(0, len(src), step))
+    return sum(int(mix(codes.view(np.uint64)).sum()) for codes in blocks)

@@ -1,0 +1,165 @@
+"""One batch of a feature column as a float32 block: numbers, lists of numbers, or categories."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from halograph.storage.errors import InputError
+from halograph.tasks.ingest.limits import MAX_CATEGORIES, check_width
+from halograph.tasks.ingest.values import (
+    NUMBER,
+    NUMBER_LIST,
+    NotNumbers,
+    Origin,
+    first_where,
+    fits,
+    is_list,
+    is_text,
+    to_float32,
+    to_numbers,
+    without_gaps,
+)
+
+Block = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a column held in one batch, or in all of them."""
+
+    kind: str  # number, list, category, or gaps where a batch held nothing that tells
+    width: int
+    file: str
+    categories: tuple[str, ...] = ()  # the block holds indices into these
+
+    def __str__(self) -> str:
+        if self.kind == "category":
+            return f"words such as {self.categories[0]!r}"
+        return f"lists of {self.width:,} numbers" if self.kind == "list" else "numbers"
+
+
+def read_column(values: pa.Array, origin: Origin, ids: pa.Array, categorical: bool) -> tuple[Block, Layout]:
+    if categorical:
+        if pa.types.is_nested(values.type):
+            raise InputError(f"{origin} holds {values.type} values, which cannot be data.nodes.categories.")
+        if pa.types.is_floating(values.type):
+            values = pc.if_else(pc.is_nan(values), None, values)
+        return _categories(values.cast(pa.string()), origin, "category")
+    if _is_spark_vector(values.type):
+        values = _spark_vectors(values)
+    if is_list(values.type):
+        return _lists(values, origin, ids)
+    try:
+        numbers = to_float32(to_numbers(values, origin))
+    except NotNumbers as error:
+        return _not_numbers(values, origin, ids, error)
+    if np.isnan(numbers).all():  # `NA` is a gap among numbers but a word among words, which other batches will tell
+        return _categories(values if is_text(values.type) else pa.nulls(len(values), pa.string()), origin, "gaps")
+    return numbers[:, None], Layout("number", 1, origin.file)
+
+
+def _not_numbers(text: pa.Array, origin: Origin, ids: pa.Array, error: NotNumbers) -> tuple[Block, Layout]:
+    present = without_gaps(text)
+    if pc.all(fits(present, NUMBER_LIST)).as_py():
+        items = pc.utf8_trim(present, "[](){} \t\n,;")
+        items = pc.if_else(pc.equal(items, ""), None, items)
+        return _lists(pc.split_pattern_regex(items, r"[\s,;|]+"), replace(origin, decimal="."), ids)
+    listed = fits(present, NUMBER_LIST)
+    if first_where(present, pc.and_(listed, pc.match_substring_regex(present, r"^[\[({]"))) is not None:
+        odd = first_where(present, pc.invert(listed))
+        raise InputError(f"{origin} holds lists of numbers, but also {odd[:80]!r}. Correct the value.")
+    if first_where(present, fits(present, NUMBER)) is not None:
+        node = first_where(ids, pc.equal(present, error.value))
+        raise InputError(
+            f"{error} It is at node {node!r}. If these are categories, add the column to data.nodes.categories."
+        )
+    return _categories(text, origin, "category")
+
+
+def _categories(text: pa.Array, origin: Origin, kind: str) -> tuple[Block, Layout]:
+    encoded = pc.if_else(pc.equal(text, ""), None, text).dictionary_encode()
+    _check_count(len(encoded.dictionary), origin.file, origin.column)
+    codes = to_float32(encoded.indices.to_numpy(zero_copy_only=False))
+    return codes[:, None], Layout(
+        kind if len(encoded.dictionary) else "gaps", 1, origin.file, tuple(encoded.dictionary.to_pylist())
+    )
+
+
+def _check_count(count: int, file: str, column: str) -> None:
+    if count > MAX_CATEGORIES:
+        raise InputError(
+            f"{file}, column {column!r}, has at least {count:,} different values, and a category may have "
+            f"{MAX_CATEGORIES:,}. Leave it out of data.nodes.features, or turn it into numbers."
+        )
+
+
+def _lists(lists: pa.Array, origin: Origin, ids: pa.Array) -> tuple[Block, Layout]:
+    """A null or empty list is a row of gaps."""
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    present = np.flatnonzero(lengths)
+    if not len(present):
+        return np.full((len(lists), 1), np.nan, np.float32), Layout("gaps", 1, origin.file)
+    width = int(lengths[present[0]])
+    check_width(origin.file, width)
+    odd = present[lengths[present] != width]
+    if len(odd):
+        raise InputError(
+            f"{origin} has lists of different lengths: {width:,} at node {ids[present[0]].as_py()!r} and "
+            f"{lengths[odd[0]]:,} at node {ids[odd[0]].as_py()!r}. Give every node as many values."
+        )
+    block = to_float32(to_numbers(lists.flatten(), origin)).reshape(-1, width)
+    if len(present) < len(lists):
+        filled, block = block, np.full((len(lists), width), np.nan, np.float32)
+        block[present] = filled
+    return block, Layout("list" if width > 1 else "number", width, origin.file)
+
+
+def _is_spark_vector(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and [field.name for field in kind] == ["type", "size", "indices", "values"]
+
+
+def _spark_vectors(vectors: pa.Array) -> pa.Array:
+    """Spark ML's vectors as plain lists. Type 0 is sparse and type 1 dense."""
+    kind, size, indices, values = vectors.flatten()
+    sparse = kind.fill_null(1).to_numpy() == 0
+    counts = pc.list_value_length(values).fill_null(0).to_numpy()
+    offsets = np.concatenate([[0], np.cumsum(np.where(sparse, size.fill_null(0).to_numpy(), counts))])
+    rows = np.repeat(np.arange(len(vectors)), counts)
+    places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    places[sparse[rows]] = indices.filter(sparse).flatten().to_numpy()
+    dense = np.zeros(offsets[-1])
+    dense[offsets[rows] + places] = values.flatten().to_numpy(zero_copy_only=False)
+    return pa.LargeListArray.from_arrays(offsets, dense)
+
+
+def agree(name: str, layouts: Sequence[Layout]) -> Layout:
+    """The whole column's layout, from those of its batches."""
+    telling = [layout for layout in layouts if layout.kind != "gaps"]
+    if not telling:
+        return Layout("number", 1, layouts[0].file)
+    first = telling[0]
+    for other in telling:
+        if (other.kind, other.width) != (first.kind, first.width):
+            advice = ", or add it to data.nodes.categories" if "category" in (first.kind, other.kind) else ""
+            raise InputError(
+                f"Column {name!r} holds {first} in {first.file}, but {other} in {other.file}. Correct it{advice}."
+            )
+    if first.kind != "category":
+        return first
+    categories = sorted({value for layout in layouts for value in layout.categories})
+    _check_count(len(categories), first.file, name)
+    return replace(first, categories=tuple(categories))
+
+
+def conform(block: Block, had: Layout, agreed: Layout) -> NDArray[Any]:
+    """A batch's block in the whole column's layout."""
+    if agreed.kind == "category":
+        index = {value: code for code, value in enumerate(agreed.categories)}
+        codes = np.array([index[value] for value in had.categories] + [np.nan], np.float32)
+        return codes[np.nan_to_num(block, nan=-1).astype(np.int64)]
+    return np.full((len(block), agreed.width), np.nan, np.float32) if had.kind == "gaps" else block

@@ -1,0 +1,197 @@
+"""Features, from the order of the files to the order of the nodes, without ever being whole in one process.
+
+Each spilled chunk is sorted by node index. A stored piece is then one slice of every chunk.
+"""
+
+import hashlib
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from halograph.storage.graph import feature_file, write_columns
+from halograph.storage.stages import fingerprint
+from halograph.tasks.ingest.feature_columns import Block, Layout, agree, conform
+from halograph.tasks.ingest.limits import check_width
+from halograph.tasks.ingest.nodes import Chunk, Nodes
+from halograph.tasks.ingest.work import run_all
+
+PIECE_BYTES = 64_000_000
+DEGREE_COLUMN = "(degrees)"
+_DEGREE_BANDS = 14  # in-degrees 0, 1, 2 to 3, 4 to 7, and so on up to 4,096 and more
+_CHUNKS_A_CALL = 8
+_LEAK_ROWS = 2000  # labelled rows at a time, in the search for a copy of the label
+
+
+@dataclass(frozen=True)
+class StoredFeatures:
+    columns: list[dict[str, Any]]
+    pieces: list[tuple[int, int]]
+    digest: str
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """Of one piece. The arrays have an entry for each place in a row."""
+
+    digest: str
+    gaps: NDArray[np.int64]
+    first_gap: NDArray[np.int64]  # a node index, where there is a gap
+    low: Block
+    high: Block
+    by_class: dict[int, dict[int, float]]  # for each place that the label seems to decide, its value in each class
+
+
+def store_features(
+    names: tuple[str, ...],
+    chunks: list[Chunk],
+    order: NDArray[np.int64],
+    nodes: Nodes,
+    scratch: Path,
+    folder: Path,
+    pool: Executor,
+) -> StoredFeatures:
+    layouts = [agree(name, [chunk.layouts[at] for chunk in chunks]) for at, name in enumerate(names)]
+    width = sum(layout.width for layout in layouts)
+    check_width(chunks[0].file, width)
+    ranks = np.empty(len(order), np.int32)
+    ranks[order] = np.arange(len(order), dtype=np.int32)
+    np.save(scratch / "ranks.npy", ranks)
+    np.save(scratch / "labels.npy", nodes.labels)
+    placed = list(zip(chunks, np.cumsum([0] + [chunk.rows for chunk in chunks[:-1]]).tolist(), strict=True))
+    groups = [placed[at : at + _CHUNKS_A_CALL] for at in range(0, len(placed), _CHUNKS_A_CALL)]
+    run_all(pool, _sort_chunks, [(group, layouts, scratch / f"sorted-{at}") for at, group in enumerate(groups)])
+    for chunk in chunks:
+        chunk.path.with_suffix(".npy").unlink()
+
+    pieces = _pieces(len(order), width)
+    runs = [scratch / f"sorted-{at}" for at in range(len(groups))]
+    calls = [(runs, piece, width, feature_file(folder, at)) for at, piece in enumerate(pieces)]
+    return _describe(names, layouts, pieces, run_all(pool, _write_piece, calls), nodes)
+
+
+def store_degree_features(
+    in_degrees: NDArray[np.int64], out_degrees: NDArray[np.int64], nodes: Nodes, folder: Path
+) -> StoredFeatures:
+    """The logarithms of both degrees, and a one-hot band, which still tells nodes apart after row normalisation."""
+    width = 2 + _DEGREE_BANDS
+    pieces, summaries = _pieces(len(in_degrees), width), []
+    for at, (start, stop) in enumerate(pieces):
+        rows = np.zeros((stop - start, width), np.float32)
+        rows[:, 0], rows[:, 1] = np.log1p(in_degrees[start:stop]), np.log1p(out_degrees[start:stop])
+        rows[np.arange(len(rows)), 2 + np.minimum(np.frexp(in_degrees[start:stop])[1], _DEGREE_BANDS - 1)] = 1
+        summaries.append(_store(rows, start, np.full(len(rows), -1, np.int32), feature_file(folder, at)))
+    return _describe((DEGREE_COLUMN,), [Layout("list", width, "")], pieces, summaries, nodes)
+
+
+def _pieces(count: int, width: int) -> list[tuple[int, int]]:
+    step = max(PIECE_BYTES // (4 * width), 1)
+    return [(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _sort_chunks(chunks: list[tuple[Chunk, int]], layouts: list[Layout], run: Path) -> None:
+    """Write several chunks, each given with its first row, as one run in node order."""
+    all_ranks = np.load(run.with_name("ranks.npy"), mmap_mode="r")
+    ranks = np.concatenate([all_ranks[first : first + chunk.rows] for chunk, first in chunks])
+    order = np.argsort(ranks)
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    rows = np.empty((len(ranks), sum(layout.width for layout in layouts)), np.float32)
+    done = 0
+    for chunk, _ in chunks:
+        block = np.load(chunk.path.with_suffix(".npy"))
+        if any(layout.kind in ("category", "gaps") for layout in chunk.layouts):
+            blocks = np.split(block, np.cumsum([layout.width for layout in chunk.layouts])[:-1], axis=1)
+            block = np.hstack([conform(*column) for column in zip(blocks, chunk.layouts, layouts, strict=True)])
+        rows[places[done : done + chunk.rows]] = block
+        done += chunk.rows
+    rows.tofile(run)
+    ranks[order].tofile(run.with_suffix(".ranks"))
+
+
+def _write_piece(runs: list[Path], piece: tuple[int, int], width: int, target: Path) -> _Summary:
+    start, stop = piece
+    rows = np.empty((stop - start, width), np.float32)
+    for run in runs:
+        ranks = np.memmap(run.with_suffix(".ranks"), np.int32, "r")
+        first, last = np.searchsorted(ranks, np.array(piece, np.int32)).tolist()
+        values = np.fromfile(run, np.float32, (last - first) * width, offset=4 * first * width)
+        rows[ranks[first:last] - start] = values.reshape(-1, width)
+    return _store(rows, start, np.load(runs[0].with_name("labels.npy"), mmap_mode="r")[start:stop], target)
+
+
+def _store(rows: Block, start: int, labels: NDArray[np.int32], target: Path) -> _Summary:
+    write_columns(target, {"value": pa.array(rows.reshape(-1))})
+    low, high = rows.min(axis=0), rows.max(axis=0)
+    gaps, first_gap = np.zeros((2, rows.shape[1]), np.int64)
+    if not (np.isfinite(low) & np.isfinite(high)).all():
+        finite = np.isfinite(rows)
+        gaps, first_gap = len(rows) - finite.sum(axis=0), start + finite.argmin(axis=0)
+        low, high = rows.min(axis=0, where=finite, initial=np.inf), rows.max(axis=0, where=finite, initial=-np.inf)
+    return _Summary(hashlib.sha256(rows.data).hexdigest(), gaps, first_gap, low, high, _by_class(rows, labels))
+
+
+def _by_class(rows: Block, labels: NDArray[np.int32]) -> dict[int, dict[int, float]]:
+    """The places whose value is the same throughout each class."""
+    labelled = np.flatnonzero(labels >= 0)
+    classes, firsts, inverse = np.unique(labels[labelled], return_index=True, return_inverse=True)
+    typical = rows[labelled[firsts]]
+    places = np.arange(rows.shape[1])
+    if len(classes) > 1:
+        places = np.flatnonzero((np.diff(np.sort(typical, axis=0), axis=0) > 0).all(axis=0))
+    for at in range(0, len(labelled), _LEAK_ROWS):  # nearly every place drops out in the first round
+        span = slice(at, at + _LEAK_ROWS)
+        same = rows[np.ix_(labelled[span], places)] == typical[np.ix_(inverse[span], places)]
+        places = places[same.all(axis=0)]
+    return {int(place): dict(zip(classes.tolist(), typical[:, place].tolist(), strict=True)) for place in places}
+
+
+def _copies_of_label(summaries: list[_Summary], nodes: Nodes) -> list[int]:
+    """The places whose values and the classes match one to one, over all labelled nodes."""
+    count = len(nodes.classes.values)
+    if count < 2 or np.count_nonzero(nodes.labels >= 0) < 2 * count:
+        return []
+    copies = []
+    for place in sorted(set.intersection(*(set(summary.by_class) for summary in summaries))):
+        pairs = {pair for summary in summaries for pair in summary.by_class[place].items()}
+        if len(pairs) == len({value for _, value in pairs}) == count:
+            copies.append(place)
+    return copies
+
+
+def _describe(
+    names: tuple[str, ...],
+    layouts: list[Layout],
+    pieces: list[tuple[int, int]],
+    summaries: list[_Summary],
+    nodes: Nodes,
+) -> StoredFeatures:
+    gaps = np.array([summary.gaps for summary in summaries])
+    first_gaps = np.array([summary.first_gap for summary in summaries])
+    low = np.min([summary.low for summary in summaries], axis=0)
+    high = np.max([summary.high for summary in summaries], axis=0)
+    largest = np.where(low <= high, np.maximum(np.abs(low), np.abs(high)), 0)
+    copies = _copies_of_label(summaries, nodes)
+    columns, leaks, constant, start = [], [], [], 0
+    for name, layout in zip(names, layouts, strict=True):
+        span = slice(start, start + layout.width)
+        column: dict[str, Any] = {"name": name, "kind": layout.kind, "width": layout.width}
+        column |= {"gaps": int(gaps[:, span].sum()), "largest": float(largest[span].max())}
+        if layout.kind == "category":
+            column["categories"] = list(layout.categories)
+        if column["gaps"]:
+            column["gap_example"] = nodes.ids[first_gaps[:, span][gaps[:, span] > 0].min()].as_py()
+        leaks += [f"{name}[{at - start}]" if layout.width > 1 else name for at in copies if start <= at < span.stop]
+        if (low[span] >= high[span]).all() and name != DEGREE_COLUMN:
+            constant.append(name)
+        columns.append(column)
+        start = span.stop
+    described = [[column["name"], column["width"], column.get("categories")] for column in columns]
+    digest = fingerprint([described, [summary.digest for summary in summaries]])
+    report = {"from_degrees": names == (DEGREE_COLUMN,), "constant": constant, "equal_to_label": leaks}
+    return StoredFeatures(columns, pieces, digest, report)

@@ -1,0 +1,190 @@
+"""Node ids: their text decides who is who, and their sorted order gives each node its index."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from halograph.storage.errors import InputError
+from halograph.storage.keys import GOLDEN, mix, node_keys
+from halograph.tasks.ingest.values import Origin, first_where, fits, is_text
+
+TEXT = pa.large_string()
+UNTYPED = "untyped"  # the type of a column in delimited text
+_ROWS_AT_ONCE = 1 << 16
+
+
+def clean_ids(values: pa.Array, origin: Origin) -> pa.Array:
+    """int64 where that loses nothing, and otherwise text. An empty or NaN id becomes null."""
+    kind = values.type
+    if pa.types.is_floating(kind):  # what pandas makes of integers with a gap
+        numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        exact = 2.0 ** {16: 11, 32: 24, 64: 53}[kind.bit_width]
+        odd = ~np.isnan(numbers) & ((numbers != np.floor(numbers)) | (np.abs(numbers) >= exact))
+        if odd.any():
+            raise InputError(
+                f"{origin} holds the id {numbers[odd][0]}, a float that is fractional or too large to be exact. "
+                "Export the ids as integers or text."
+            )
+        return pa.array(np.nan_to_num(numbers).astype(np.int64), mask=np.isnan(numbers))
+    if pa.types.is_null(kind) or (pa.types.is_integer(kind) and kind != pa.uint64()):
+        return values.cast(pa.int64())
+    if not (is_text(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_binary(kind)):
+        raise InputError(f"{origin} holds {kind} values, but ids are integers or text. Name another column.")
+    text = values if is_text(kind) else values.cast(TEXT)
+    if pc.min(pc.binary_length(text)).as_py() == 0:
+        text = pc.if_else(pc.equal(text, ""), None, text)
+    integers = as_integers(text)
+    return text.cast(TEXT) if integers is None else integers
+
+
+def as_integers(text: pa.Array) -> pa.Array | None:
+    """The integers that print as exactly this text, if there are such for all of it."""
+    try:
+        text.slice(0, 64).cast(pa.int64())  # a cast that fails is slow, so most fail here
+        integers = text.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return None
+    return integers if integers.cast(text.type).equals(text) else None
+
+
+def type_name(values: pa.Array, typed: bool) -> set[str]:
+    """What a column says about the user's type; nothing, if it is all null."""
+    if values.null_count == len(values):
+        return set()
+    if not typed:
+        return {UNTYPED}
+    kind = values.type
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return {str(kind)}
+    return {"double" if pa.types.is_floating(kind) else UNTYPED if pa.types.is_decimal(kind) else "string"}
+
+
+def join_ids(chunks: Sequence[pa.Array]) -> pa.Array:
+    kind = TEXT if any(chunk.type == TEXT for chunk in chunks) else pa.int64()
+    return pa.concat_arrays([chunk.cast(kind) for chunk in chunks] or [pa.array([], kind)])
+
+
+def distinct_ids(chunks: Sequence[pa.Array]) -> pa.Array:
+    ids = join_ids(chunks).drop_null()
+    if ids.type == TEXT:
+        return ids.unique()
+    rising = np.sort(ids.to_numpy())  # several times faster than hashing
+    return pa.array(rising[run_starts(rising)])
+
+
+def run_starts(rising: NDArray[Any]) -> NDArray[np.bool_]:
+    """Marks the first of each run of equal values."""
+    starts = np.ones(len(rising), bool)
+    np.not_equal(rising[1:], rising[:-1], out=starts[1:])
+    return starts
+
+
+def sort_order(ids: pa.Array) -> NDArray[np.int64]:
+    """Numeric order where all ids are integers, and otherwise that of their UTF-8 bytes."""
+    if ids.type != TEXT:
+        return np.argsort(ids.to_numpy())
+    if first_where(ids, pc.invert(fits(ids, r"0|-?[1-9]\d{0,37}"))) is None:
+        ids = ids.cast(pa.decimal128(38))
+    order: NDArray[np.int64] = pc.sort_indices(ids).to_numpy().view(np.int64)
+    return order
+
+
+def in_user_type(ids: pa.Array, types: Iterable[str]) -> pa.Array:
+    """Ids as the files typed them. Delimited text has no types, and gives integers if all its ids are."""
+    declared = set(types) - {UNTYPED, "double"}
+    if "string" not in declared:
+        if len(declared) == 1 and (ids.type != TEXT or set(types) == {"uint64"}):
+            try:
+                return ids.cast(pa.type_for_alias(declared.pop()))
+            except pa.ArrowInvalid:
+                pass  # untyped files hold larger ids than the typed ones could
+        if ids.type != TEXT:
+            return ids
+    text = ids.cast(TEXT)
+    return text.cast(pa.string()) if text.nbytes < 2**31 else text
+
+
+def write_arrow(path: Path, table: pa.Table) -> None:
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+
+
+def read_arrow(path: Path, *, mapped: bool = False) -> dict[str, pa.Array]:
+    with pa.memory_map(str(path)) if mapped else pa.OSFile(str(path)) as source:
+        table = pa.ipc.open_file(source).read_all()
+    return {
+        name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+
+
+@dataclass(frozen=True)
+class IdIndex:
+    """From id to node index: an open-addressed hash table in files, which a machine's workers share by mapping.
+
+    With shuffled ids, binary search misses the cache some twenty times a lookup, and this about twice.
+    """
+
+    slots: NDArray[np.int32]  # node index, or -1; a power of two long, and at most a third full
+    words: NDArray[np.uint64]  # [nodes]: the id itself, or the key of a text id
+    text: pa.Array | None
+
+    @classmethod
+    def write(cls, folder: Path, ids: pa.Array, keys: NDArray[np.int64]) -> None:
+        words = (keys if ids.type == TEXT else ids.to_numpy()).view(np.uint64)
+        slots = np.full(1 << (3 * len(ids)).bit_length(), -1, np.int32)
+        for start in range(0, len(ids), _ROWS_AT_ONCE):
+            nodes = np.arange(start, min(start + _ROWS_AT_ONCE, len(ids)), dtype=np.int32)
+            places = _home(words[nodes], len(slots))
+            while len(nodes):
+                free = slots[places] < 0
+                slots[places[free]] = nodes[free]  # of several that want one slot, one gets it
+                lost = slots[places] != nodes
+                nodes, places = nodes[lost], (places[lost] + 1) & (len(slots) - 1)
+        np.save(folder / "slots.npy", slots)
+        np.save(folder / "words.npy", words)
+        if ids.type == TEXT:
+            write_arrow(folder / "text.arrow", pa.table({"id": ids}))
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        text = folder / "text.arrow"
+        slots, words = (np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in ("slots", "words"))
+        return cls(slots, words, read_arrow(text, mapped=True)["id"] if text.exists() else None)
+
+    def find(self, ids: pa.Array) -> NDArray[np.int32]:
+        """The index of each id as `clean_ids` gives it, or -1 for one that is null or unknown."""
+        if self.text is not None:
+            ids = ids.cast(TEXT)
+            nodes = self._probe(node_keys(ids.fill_null("")).view(np.uint64))
+            same = pc.equal(self.text.take(np.maximum(nodes, 0)), ids)  # an unknown id may share a node's key
+            nodes[~same.fill_null(False).to_numpy(zero_copy_only=False)] = -1
+            return nodes
+        if ids.type == TEXT:
+            wide = pc.if_else(fits(ids, r"0|-?[1-9]\d{0,18}"), ids, None).cast(pa.decimal128(38))
+            ids = pc.if_else(pc.equal(wide.cast(pa.int64(), safe=False).cast(TEXT), ids), ids, None).cast(pa.int64())
+        nodes = self._probe((ids.fill_null(0) if ids.null_count else ids).to_numpy().view(np.uint64))
+        if ids.null_count:
+            nodes[ids.is_null().to_numpy(zero_copy_only=False)] = -1
+        return nodes
+
+    def _probe(self, words: NDArray[np.uint64]) -> NDArray[np.int32]:
+        found = np.empty(len(words), np.int32)
+        for start in range(0, len(words), _ROWS_AT_ONCE):
+            wanted = words[start : start + _ROWS_AT_ONCE]
+            rows, places = np.arange(start, start + len(wanted)), _home(wanted, len(self.slots))
+            while len(rows):
+                found[rows] = nodes = self.slots.take(places)
+                other = np.flatnonzero((self.words.take(nodes) != wanted) & (nodes >= 0))
+                rows, wanted, places = rows[other], wanted[other], (places[other] + 1) & (len(self.slots) - 1)
+        return found
+
+
+def _home(words: NDArray[np.uint64], slots: int) -> NDArray[np.int64]:
+    return (mix(words + GOLDEN) & np.uint64(slots - 1)).view(np.int64)

@@ -1,0 +1,157 @@
+"""The node table: workers spill it in chunks, and only ids, labels and splits are gathered in one process."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from halograph.storage.data_settings import NodeSettings
+from halograph.storage.errors import InputError
+from halograph.storage.graph import NO_SPLIT
+from halograph.storage.keys import check_distinct, node_keys
+from halograph.tasks.ingest import labels
+from halograph.tasks.ingest.columns import NodeColumns
+from halograph.tasks.ingest.feature_columns import Layout, read_column
+from halograph.tasks.ingest.ids import clean_ids, join_ids, read_arrow, sort_order, type_name, write_arrow
+from halograph.tasks.ingest.readers.part import Part
+from halograph.tasks.ingest.readers.tables import Table
+from halograph.tasks.ingest.values import Origin
+from halograph.tasks.ingest.work import run_all
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A batch of rows in scratch files: `.arrow` has ids, labels and splits, and `.npy` the features."""
+
+    path: Path
+    file: str
+    rows: int
+    id_types: set[str]
+    label_types: set[str]
+    layouts: tuple[Layout, ...]
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """In index order."""
+
+    ids: pa.Array  # int64 or large text
+    id_types: set[str]
+    keys: NDArray[np.int64]
+    labels: NDArray[np.int32]
+    splits: NDArray[np.int8]
+    classes: labels.Classes = field(default_factory=lambda: labels.Classes((), "int64", {}))
+    report: dict[str, Any] = field(default_factory=lambda: {"split_by": None, "unlabelled_in_split": 0})
+
+    @classmethod
+    def unlabelled(cls, sorted_ids: pa.Array, id_types: set[str]) -> Self:
+        keys = node_keys(sorted_ids)
+        check_distinct(sorted_ids, keys)
+        return cls(sorted_ids, id_types, keys, np.full(len(keys), -1, np.int32), np.zeros(len(keys), np.int8))
+
+
+def scan_nodes(table: Table, columns: NodeColumns, scratch: Path, pool: Executor) -> list[Chunk]:
+    calls = [(share, columns, scratch, number) for number, share in enumerate(table.shares())]
+    chunks = [chunk for chunks in run_all(pool, _scan, calls) for chunk in chunks]
+    if not chunks:
+        raise InputError(f"{table.name} has no rows. Export it again, or leave out data.nodes.")
+    return chunks
+
+
+def _scan(parts: list[Part], columns: NodeColumns, scratch: Path, number: int) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    for part in parts:
+        for batch in part.batches(columns.used):
+            chunks.append(_spill(batch, part, columns, scratch / f"nodes-{number}-{len(chunks)}"))
+    return chunks
+
+
+def _spill(batch: dict[str, pa.Array], part: Part, columns: NodeColumns, path: Path) -> Chunk:
+    ids = clean_ids(batch[columns.id], part.origin(columns.id))
+    if ids.null_count:
+        at = int(np.argmax(ids.is_null().to_numpy(zero_copy_only=False)))
+        after = f", as in the row after node {ids[at - 1].as_py()!r}" if at else ""
+        raise InputError(f"{part.origin(columns.id)} has null or empty ids{after}. Give each row an id, or remove it.")
+    small: dict[str, Any] = {"id": ids}
+    label_types = set()
+    if columns.label:
+        values = labels.one_a_node(batch[columns.label], part.origin(columns.label))
+        small["label"] = labels.label_text(values, part.origin(columns.label))
+        label_types = type_name(values, part.is_typed(columns.label))
+    if columns.split:
+        small["split"] = labels.read_splits(batch[columns.split], part.origin(columns.split))
+    elif columns.masks:
+        masks = [(batch[name], part.origin(name)) if name else None for name in columns.masks]
+        small["split"] = labels.read_masks(masks, ids)
+    elif columns.time:
+        small["time"] = labels.read_times(batch[columns.time], part.origin(columns.time))
+    write_arrow(path.with_suffix(".arrow"), pa.table(small))
+
+    read = [read_column(batch[name], part.origin(name), ids, name in columns.categories) for name in columns.features]
+    if read:
+        np.save(path.with_suffix(".npy"), read[0][0] if len(read) == 1 else np.hstack([block for block, _ in read]))
+    # Equal layouts become one object, which keeps the result of a table with thousands of columns small.
+    shared: dict[Layout, Layout] = {}
+    layouts = tuple(shared.setdefault(layout, layout) for _, layout in read)
+    id_types = type_name(batch[columns.id], part.is_typed(columns.id))
+    return Chunk(path, part.file.name, len(ids), id_types, label_types, layouts)
+
+
+def gather_nodes(
+    table: Table, columns: NodeColumns, settings: NodeSettings, chunks: list[Chunk]
+) -> tuple[Nodes, NDArray[np.int64]]:
+    """The nodes, and for each the row that it came from, counted through all the chunks."""
+    small = [read_arrow(chunk.path.with_suffix(".arrow")) for chunk in chunks]
+    ids = join_ids([piece.pop("id") for piece in small])
+    order = sort_order(ids)
+    ids = ids.take(order)
+    _check_unique(ids, order, chunks)
+    bare = Nodes.unlabelled(ids, set().union(*(chunk.id_types for chunk in chunks)))
+    if not columns.label:
+        return bare, order
+
+    texts = [piece["label"].dictionary.to_pylist() for piece in small]
+    types = set().union(*(chunk.label_types for chunk in chunks))
+    origin = Origin(table.name, columns.label, table.key)
+    classes = labels.find_classes([text for some in texts for text in some], types, settings.unlabelled, origin)
+    recoded = [
+        labels.recode(piece.pop("label"), [classes.codes.get(text, -1) for text in some], -1)
+        for piece, some in zip(small, texts, strict=True)
+    ]
+    codes = np.concatenate(recoded)[order]
+    labelled, splits, lost = codes >= 0, bare.splits, 0
+    if "split" in small[0]:
+        rule, splits = "column", np.concatenate([piece["split"].to_numpy() for piece in small])[order]
+        lost = int(np.count_nonzero(splits[~labelled]))
+    elif columns.time:
+        rule, times = "time", np.concatenate([piece["time"].to_numpy() for piece in small])[order]
+        undated = np.flatnonzero(labelled & np.isnan(times))
+        if len(undated):
+            raise InputError(
+                f"{table.name}, column {columns.time!r}, has no time for {len(undated):,} labelled nodes, such as "
+                f"{ids[undated[0]].as_py()!r}. Give them one, or leave out data.nodes.split_time."
+            )
+        if labelled.any():
+            splits[labelled] = labels.split_by_time(times[labelled], settings.split_shares)
+    else:
+        rule, splits = "hash", labels.split_by_hash(bare.keys, settings.split_shares)
+    splits[~labelled] = NO_SPLIT
+    report = {"split_by": rule, "unlabelled_in_split": lost}
+    return Nodes(ids, bare.id_types, bare.keys, codes, splits, classes, report), order
+
+
+def _check_unique(ids: pa.Array, order: NDArray[np.int64], chunks: list[Chunk]) -> None:
+    repeats = np.flatnonzero(pc.equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False))
+    if len(repeats):
+        at = int(repeats[0])
+        holders = np.searchsorted(np.cumsum([chunk.rows for chunk in chunks]), order[at : at + 2], side="right")
+        files = " and ".join(sorted({chunks[holder].file for holder in holders}))
+        raise InputError(
+            f"The node id {ids[at].as_py()!r} has more than one row, in {files}; repeated rows in all: "
+            f"{len(repeats):,}. Keep one row for each node."
+        )

@@ -1,0 +1,1 @@
+"""Every input format, read as batches of Arrow columns. `tables.open_tables` is the way in."""

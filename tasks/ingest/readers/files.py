@@ -1,0 +1,204 @@
+"""Finding, opening and hashing input files, local or remote."""
+
+import bz2
+import gzip
+import hashlib
+import lzma
+import os
+import posixpath
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import unquote
+
+import fsspec
+import pyarrow as pa
+
+from halograph.storage.errors import InputError
+
+_OGB_FILE = re.compile(
+    r"raw/(edge|num-node-list|num-edge-list|node-feat|node-label)\.csv(\.gz)?|split/[^/]+/\w+\.csv(\.gz)?"
+)
+_COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"\xfd7zXZ\x00": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x04\x22\x4d\x18": "lz4",
+    b"PK\x03\x04": "zip",
+}
+_DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: str  # a local path or a URL
+    name: str  # what messages call it
+    size: int
+    partition: tuple[tuple[str, str | None], ...] = ()  # from `key=value` folders, which Spark writes for a column
+    ogb_name: str | None = None  # its place in an OGB folder
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.path
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn a library's complaint about a file into a message that names it."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except PermissionError as error:
+        raise InputError(f"{name} may not be read: {error}. Check its permissions, or the credentials.") from None
+    except FileNotFoundError:
+        raise InputError(f"{name} was not found. Every worker must reach it under this path.") from None
+    except _DAMAGE as error:
+        reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
+        raise InputError(f"{name} cannot be read: {reason}. If it is cut short or damaged, export it again.") from None
+
+
+def list_files(path: str, key: str) -> list[InputFile]:
+    """The data files at a file, folder or pattern, in order of name. `key` is the setting that gave the path."""
+    try:
+        system, root = _file_system(path)
+        base, found = _find(system, root.rstrip("/") or "/")
+    except ImportError as error:
+        advice = "Install halograph[s3]." if path.startswith("s3") else ""
+        raise InputError(f"{key} is {path}, which needs another package: {error}. {advice}".strip()) from None
+    except Exception as error:  # each remote file system has errors of its own
+        raise InputError(f"{key} is {path}, which cannot be listed: {error}") from None
+    if any("/_delta_log/" in name or "/.hoodie/" in name for name in found):
+        raise InputError(f"{path} is a Delta or Hudi table, which keeps deleted rows. Export it as plain Parquet.")
+    relative = {name: name[len(base) :].lstrip("/") for name in sorted(found)}
+    is_ogb = any(name.startswith("raw/num-node-list.csv") for name in relative.values())
+    files = []
+    for name, inner in relative.items():
+        if _OGB_FILE.fullmatch(inner) if is_ogb else name == root or not _is_marker(inner):
+            full = system.unstrip_protocol(name) if "://" in path and not path.startswith("file://") else name
+            files.append(InputFile(full, full, found[name], _partition(inner), inner if is_ogb else None))
+    if not files:
+        raise InputError(f"{key} is {path}, but no such file exists, or it matches no data files. Correct the path.")
+    if not any(file.size for file in files):
+        raise InputError(f"{path} is empty: it has 0 bytes. Export it again.")
+    return [file for file in files if file.size]  # Spark writes empty text parts
+
+
+def _file_system(path: str) -> tuple[Any, str]:
+    if "://" not in path:
+        return fsspec.filesystem("file"), os.path.abspath(path)
+    system, root = fsspec.core.url_to_fs(path)
+    system.invalidate_cache()  # a scheduled job's process outlives any listing
+    return system, root
+
+
+def _find(system: Any, root: str) -> tuple[str, dict[str, int]]:
+    """The folder that names are relative to, and the size of every file."""
+    if system.isfile(root):
+        return posixpath.dirname(root), {root: system.size(root) or 0}
+    if system.isdir(root):
+        if posixpath.basename(root) == "raw" and any(
+            system.exists(f"{root}/num-node-list.csv{z}") for z in ("", ".gz")
+        ):
+            parent = posixpath.dirname(root)
+            return parent, _sizes(system, root) | _sizes(system, f"{parent}/split")
+        return root, _sizes(system, root)
+    found: dict[str, int] = {}
+    for match in system.glob(root):
+        found |= _sizes(system, match)
+    return posixpath.dirname(re.split(r"[*?\[]", root)[0]), found
+
+
+def _sizes(system: Any, root: str) -> dict[str, int]:
+    sizes = {}
+    for name, details in system.find(root, detail=True).items():
+        if details.get("islink") or "size" not in details:
+            sizes |= _sizes(system, f"{name}/") if system.isdir(name) else {name: system.size(name)}
+        else:
+            sizes[name] = details["size"]
+    return sizes
+
+
+def _is_marker(inner: str) -> bool:
+    """`_SUCCESS`, checksums, and whatever else writers leave beside the data."""
+    return any(part.startswith((".", "_")) and "=" not in part for part in inner.split("/"))
+
+
+def _partition(inner: str) -> tuple[tuple[str, str | None], ...]:
+    pairs = (unquote(folder).partition("=") for folder in inner.split("/")[:-1] if "=" in folder)
+    return tuple((key, None if value == "__HIVE_DEFAULT_PARTITION__" else value) for key, _, value in pairs)
+
+
+def open_raw(file: InputFile) -> IO[bytes]:
+    if file.is_local:
+        return open(file.path, "rb")
+    system, path = _file_system(file.path)
+    stream: IO[bytes] = system.open(path, "rb")
+    return stream
+
+
+def compression_of(head: bytes) -> str | None:
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):
+        return "bz2"
+    return next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
+
+
+@contextmanager
+def open_bytes(file: InputFile) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The file's content, decompressed, and the stored stream beneath it. An npz archive is left as it is."""
+    with reading(file.name), ExitStack() as stack:
+        raw = stack.enter_context(open_raw(file))
+        compression = compression_of(raw.read(10))
+        raw.seek(0)
+        stream: Any = raw
+        if compression == "zip":
+            archive = stack.enter_context(zipfile.ZipFile(raw))
+            members = [name for name in archive.namelist() if not name.endswith("/") and not _is_marker(name)]
+            if any(name.endswith(".npy") for name in members):
+                raw.seek(0)
+            elif len(members) == 1:
+                stream = stack.enter_context(archive.open(members[0]))
+            else:
+                kind = "a spreadsheet" if "[Content_Types].xml" in members else f"an archive of {len(members)} files"
+                raise InputError(f"{file.name} is {kind}. Save the table as a file of its own, in CSV or Parquet.")
+        elif compression in ("zstd", "lz4"):
+            stream = stack.enter_context(pa.CompressedInputStream(raw, compression))
+        elif compression:
+            openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+            stream = stack.enter_context(openers[compression](raw))
+        yield stream, raw
+
+
+def plain_copy(file: InputFile, target: Path) -> Path:
+    """A local, uncompressed path to the content, for libraries that seek or map. It is `target` if a copy is needed."""
+    with open_bytes(file) as (stream, raw):
+        if file.is_local and stream is raw:
+            return Path(file.path)
+        with target.open("wb") as copy:
+            shutil.copyfileobj(stream, copy, 1 << 20)
+    return target
+
+
+def content_hash(file: InputFile) -> str:
+    with reading(file.name), open_raw(file) as stream:
+        digest = hashlib.sha256()
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def version_of(file: InputFile) -> str:
+    """What the file system knows of the last write. It shows a change that was undone, which a hash would miss."""
+    with reading(file.name):
+        if file.is_local:
+            status = os.stat(file.path)
+            return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+        system, path = _file_system(file.path)
+        details = system.info(path)
+        return str([details.get(key) for key in ("size", "ETag", "etag", "LastModified", "mtime", "generation")])

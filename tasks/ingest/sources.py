@@ -1,0 +1,66 @@
+"""A job's input: its files, what identifies their content, and the tables in them."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from halograph.storage.data_settings import DataSettings, NodeSettings
+from halograph.storage.errors import InputError
+from halograph.storage.stages import StageStore
+from halograph.tasks.ingest.columns import expected_names
+from halograph.tasks.ingest.readers.dgl_graphs import SCHEME
+from halograph.tasks.ingest.readers.files import InputFile, content_hash, version_of
+from halograph.tasks.ingest.readers.tables import EDGES, NODES, Table, find_files, open_tables
+from halograph.tasks.ingest.work import run_all
+
+_FILES_A_CALL = 16
+State = tuple[str, str]  # a file's version and the hash of its content
+
+
+@dataclass(frozen=True)
+class Sources:
+    data: DataSettings
+    files: dict[str, list[InputFile]]  # under EDGES, and perhaps NODES
+
+    @classmethod
+    def find(cls, data: DataSettings, store: StageStore) -> Self:
+        paths = {EDGES: data.edges.path}
+        if data.nodes or data.edges.path.startswith(SCHEME):
+            paths[NODES] = (data.nodes or data.edges).path
+        return cls(data, {key: find_files(path, key, store) for key, path in paths.items()})
+
+    @property
+    def node_settings(self) -> NodeSettings:
+        return self.data.nodes or NodeSettings(path=self.data.edges.path)
+
+    def states(self, pool: Executor) -> dict[InputFile, State]:
+        files = list(dict.fromkeys(file for files in self.files.values() for file in files))
+        step = min(len(files) // 8 + 1, _FILES_A_CALL)
+        found = run_all(pool, _states, [(files[at : at + step],) for at in range(0, len(files), step)])
+        return dict(zip(files, (state for states in found for state in states), strict=True))
+
+    def content(self, states: dict[InputFile, State]) -> dict[str, Any]:
+        """All that the files say, and nothing of where they are. Folder names can be data, as in `year=2024`."""
+        return {
+            key: [(states[file][1], file.partition, file.ogb_name) for file in files]
+            for key, files in self.files.items()
+        }
+
+    def check_unchanged(self, before: dict[InputFile, State], store: StageStore, pool: Executor) -> None:
+        after = self.find(self.data, store).states(pool)
+        changed = sorted(file.name for file in before.keys() | after.keys() if before.get(file) != after.get(file))
+        if changed:
+            raise InputError(f"{changed[0]} changed while it was being read. Run again once the export has finished.")
+
+    def open(self, scratch: Path, pool: Executor) -> tuple[Table, Table | None]:
+        """The edge table, and the node table if there is one."""
+        edges, nodes = self.data.edges, self.node_settings
+        tables = open_tables(self.files[EDGES], EDGES, edges, expected_names(edges), scratch, pool)
+        if NODES in self.files and not (NODES in tables and self.files[NODES] == self.files[EDGES]):
+            tables[NODES] = open_tables(self.files[NODES], NODES, nodes, expected_names(nodes), scratch, pool)[NODES]
+        return tables[EDGES], tables.get(NODES)
+
+
+def _states(files: list[InputFile]) -> list[State]:
+    return [(version_of(file), content_hash(file)) for file in files]

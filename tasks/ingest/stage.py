@@ -1,0 +1,169 @@
+"""The steps of ingestion, in order."""
+
+import hashlib
+import shutil
+from concurrent.futures import Executor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from halograph.storage.data_settings import DataSettings
+from halograph.storage.errors import InputError
+from halograph.storage.graph import EDGE_TYPE, NODE_TYPE, NODES_FILE, TEST, TRAIN, VAL, StoredGraph, write_columns
+from halograph.storage.stages import Stage, StageStore, fingerprint
+from halograph.tasks.ingest import limits
+from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns
+from halograph.tasks.ingest.edges import StoredEdges, named_ids, store_edges
+from halograph.tasks.ingest.features import StoredFeatures, store_degree_features, store_features
+from halograph.tasks.ingest.ids import IdIndex, in_user_type, sort_order
+from halograph.tasks.ingest.nodes import Nodes, gather_nodes, scan_nodes
+from halograph.tasks.ingest.readers.tables import Table
+from halograph.tasks.ingest.sources import Sources
+from halograph.tasks.ingest.values import is_list, is_text
+
+ALGORITHM_VERSION = 1
+
+
+def ingest(data: DataSettings, store: StageStore, pool: Executor) -> Stage:
+    """Store the job's graph, or find it stored. The pool's workers must reach the files and the workspace."""
+    sources = Sources.find(data, store)
+    states = sources.states(pool)
+
+    def write(folder: Path) -> dict[str, Any]:
+        try:
+            entries = _write_graph(sources, folder, pool)
+        except InputError:
+            sources.check_unchanged(states, store, pool)  # a file that is still being written explains most faults
+            raise
+        sources.check_unchanged(states, store, pool)
+        return entries
+
+    inputs = {
+        "version": ALGORITHM_VERSION,
+        "content": sources.content(states),
+        "edges": asdict(data.edges) | {"path": None},
+        "nodes": asdict(sources.node_settings) | {"path": None},
+        "dangling": data.dangling,
+    }
+    stage = store.build("ingest", inputs, write)
+    StoredGraph.open(stage.folder).topology()  # once here, rather than by every worker that next needs it
+    pa.default_memory_pool().release_unused()
+    return stage
+
+
+def _write_graph(sources: Sources, folder: Path, pool: Executor) -> dict[str, Any]:
+    data, scratch = sources.data, folder / "scratch"
+    scratch.mkdir()
+    edge_table, node_table = sources.open(scratch, pool)
+    ends = edge_columns(edge_table, data.edges)
+    roles = node_columns(node_table, sources.node_settings) if node_table else None
+    _check_size(edge_table, ends, node_table, roles, data, folder)
+
+    if node_table and roles:
+        chunks = scan_nodes(node_table, roles, scratch, pool)
+        nodes, order = gather_nodes(node_table, roles, sources.node_settings, chunks)
+    else:
+        ids, id_types = named_ids(edge_table, ends, scratch, pool)
+        if not len(ids):
+            raise InputError(f"{edge_table.name} has no edges, and there is no node table. Export it again.")
+        limits.check_size(edge_table.name, folder, nodes=len(ids))
+        nodes = Nodes.unlabelled(ids.take(sort_order(ids)), id_types)
+    IdIndex.write(scratch, nodes.ids, nodes.keys)
+    pa.default_memory_pool().release_unused()
+
+    edges = store_edges(edge_table, ends, data, nodes.ids, scratch, folder, pool)
+    if roles and roles.features:
+        features = store_features(roles.features, chunks, order, nodes, scratch, folder, pool)
+    else:
+        features = store_degree_features(edges.in_degrees, edges.out_degrees, nodes, folder)
+    user_ids = in_user_type(nodes.ids, nodes.id_types)
+    write_columns(
+        folder / NODES_FILE, {"id": user_ids, "key": nodes.keys, "label": nodes.labels, "split": nodes.splits}
+    )
+    shutil.rmtree(scratch)
+
+    report = _report(nodes, edges, features)
+    report["edges"] |= _table_report(edge_table, ends.used) | {"columns": asdict(ends)}
+    report["nodes"] |= _table_report(node_table, roles.used if roles else [])
+    report["nodes"]["columns"] = {key: getattr(roles, key, None) for key in ("id", "label", "split", "time")}
+    return _manifest(nodes, edges, features, weighted=ends.weight is not None) | {"report": report}
+
+
+def _check_size(
+    edges: Table, ends: EdgeColumns, nodes: Table | None, roles: NodeColumns | None, data: DataSettings, folder: Path
+) -> None:
+    count = width = id_bytes = 0
+    if nodes and roles:
+        sample = nodes.sample([roles.id, *roles.features], rows=100)
+        count, ids = nodes.rows, sample[roles.id]
+        id_bytes = int(pc.mean(pc.binary_length(ids)).as_py() or 0) if is_text(ids.type) else 0
+        for values in (sample[name] for name in roles.features):
+            width += (pc.max(pc.list_value_length(values)).as_py() or 1) if is_list(values.type) else 1
+    name = edges.name if nodes is None or nodes.name == edges.name else f"{nodes.name} with {edges.name}"
+    rows = edges.rows * (2 if data.edges.undirected else 1)
+    limits.check_size(name, folder, nodes=count, id_bytes=id_bytes, width=width, edges=rows, weights=bool(ends.weight))
+
+
+def _manifest(nodes: Nodes, edges: StoredEdges, features: StoredFeatures, *, weighted: bool) -> dict[str, Any]:
+    def digest(values: Any) -> str:
+        return hashlib.sha256(values.data).hexdigest()
+
+    # By their text, so that the integer 7 and the text `7` are one class, as they are one id.
+    classes = [str(int(value) if isinstance(value, float) else value) for value in nodes.classes.values]
+    node_entry = {
+        "count": len(nodes.ids),
+        "classes": nodes.classes.values,
+        "label_type": nodes.classes.type,
+        "columns": features.columns,
+        "feature_pieces": features.pieces,
+    }
+    edge_entry = {"count": int(edges.in_degrees.sum()), "weighted": weighted, "pieces": edges.pieces}
+    return {
+        "nodes": {NODE_TYPE: node_entry},
+        "edges": {EDGE_TYPE: {"from": NODE_TYPE, "to": NODE_TYPE, **edge_entry}},
+        "fingerprints": {
+            "topology": fingerprint([digest(nodes.keys), edges.digest]),
+            "features": features.digest,
+            "labels": fingerprint([classes, digest(nodes.labels), digest(nodes.splits)]),
+        },
+    }
+
+
+def _table_report(table: Table | None, used: list[str]) -> dict[str, Any]:
+    unused = set(table.columns).difference(used) if table else set()
+    return {"unused_columns": sorted(unused), "title_lines": table.titles[:5] if table else []}
+
+
+def _report(nodes: Nodes, edges: StoredEdges, features: StoredFeatures) -> dict[str, Any]:
+    """Counts and examples. It names no file, as the stage is reused wherever the same content turns up."""
+    isolated = np.flatnonzero((edges.in_degrees == 0) & (edges.out_degrees == 0))
+    labelled = nodes.labels >= 0
+    by_split = np.bincount(nodes.labels[labelled] * 4 + nodes.splits[labelled], minlength=4 * len(nodes.classes.values))
+    counts = by_split.reshape(-1, 4)  # [class, split]
+    degrees = {
+        side: {
+            "min": int(values.min()),
+            "median": float(np.median(values)),
+            "mean": float(values.mean()),
+            "max": int(values.max()),
+            "max_at": nodes.ids[int(values.argmax())].as_py(),
+        }
+        for side, values in (("in", edges.in_degrees), ("out", edges.out_degrees))
+    }
+    splits = {"train": TRAIN, "val": VAL, "test": TEST}
+    return {
+        "nodes": {"isolated": len(isolated), "isolated_examples": nodes.ids.take(isolated[:5]).to_pylist()},
+        "edges": dict(edges.report),
+        "degrees": degrees,
+        "features": features.report,
+        "labels": {
+            "labelled": int(labelled.sum()),
+            "counts": counts.sum(axis=1).tolist(),
+            "splits": {name: counts[:, split].tolist() for name, split in splits.items()},
+            **nodes.report,
+        },
+    }
