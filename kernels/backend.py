@@ -106,6 +106,8 @@ def select(name: str, device: torch.device) -> Backend:
     """The primitives for tensors on `device`. The name "gpu" forces Triton, whose interpreter takes CPU tensors."""
     if name == "gpu" or (name == "native" and device.type == "cuda"):
         module = "gpu.backend"
+    elif name == "native" and device.type == "cpu":
+        module = "cpu.backend"
     else:
         module = "reference"
     return cast(Backend, importlib.import_module(f"halograph.kernels.{module}"))

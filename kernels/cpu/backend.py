@@ -1,0 +1,176 @@
+"""The primitives of `halograph.kernels.backend.Backend` on the C++ kernels.
+
+The kernels work on whole vectors of channels, so inputs that are too narrow for them are padded with zeros here.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halograph.kernels.backend import STORAGE_DTYPES, Attention, AttentionGradients, accumulation_dtype
+from halograph.kernels.cpu import native
+from halograph.kernels.cpu.native import address, empty, module
+from halograph.kernels.csr import Csr, Matrix
+from halograph.kernels.hashing import Mask
+
+_DTYPES = {dtype: module.Dtype[str(dtype).removeprefix("torch.")] for dtype in STORAGE_DTYPES}
+_VECTOR: int = module.VECTOR_WIDTH
+
+
+def _run(x: Tensor) -> tuple[bool, Any, int]:
+    return native.instruction_set() == "avx2", _DTYPES[x.dtype], torch.get_num_threads()
+
+
+def _schedule(csr: Csr) -> Any:
+    return csr.cache.get(
+        "cpu_schedule", lambda: module.Schedule(native.rows(csr.offsets, csr.columns), csr.num_columns)
+    )
+
+
+def _whole_vectors(width: int) -> int:
+    return max(1, -(-width // _VECTOR)) * _VECTOR
+
+
+def _resized(x: Tensor, width: int) -> Tensor:
+    """x with its last dimension cut, or padded with zeros."""
+    if x.shape[-1] == width:
+        return x
+    if x.shape[-1] > width:
+        return x[..., :width].clone(memory_format=torch.contiguous_format)
+    return torch.nn.functional.pad(x, (0, width - x.shape[-1]))
+
+
+def _mask(mask: Mask | None, first_size: int, second_size: int) -> tuple[int, int, int, float]:
+    if mask is None:
+        return 0, 0, 0, 1.0
+    words = address(mask.first, torch.int32, first_size), address(mask.second, torch.int32, second_size)
+    return *words, mask.threshold, mask.scale
+
+
+def spmm(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
+    csr, real, width = matrix.csr, accumulation_dtype(x.dtype), max(x.shape[1], _VECTOR)
+    padded, bias = _resized(x, width), None if bias is None else _resized(bias, width)
+    out = empty(x.dtype, csr.num_rows, width)
+    module.spmm(
+        _run(x),
+        _schedule(csr),
+        width,
+        address(padded, x.dtype, csr.num_columns, width),
+        address(matrix.values, real, csr.num_edges),
+        address(matrix.row_scale, real, csr.num_rows),
+        address(matrix.column_scale, real, csr.num_columns),
+        address(matrix.diagonal, real, min(csr.num_rows, csr.num_columns)),
+        address(bias, real, width),
+        out.data_ptr(),
+    )
+    return _resized(out, x.shape[1])
+
+
+def edge_dot(csr: Csr, by_row: Tensor, by_column: Tensor) -> Tensor:
+    dtype, width = by_row.dtype, _whole_vectors(by_row.shape[1])
+    by_row, by_column = _resized(by_row, width), _resized(by_column, width)
+    out = empty(accumulation_dtype(dtype), csr.num_edges)
+    inputs = address(by_row, dtype, csr.num_rows, width), address(by_column, dtype, csr.num_columns, width)
+    module.edge_dot(_run(by_row), _schedule(csr), width, *inputs, out.data_ptr())
+    return out
+
+
+def extreme(csr: Csr, x: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
+    """A winner is a source: the backward pass goes by winner, not by edge, so parallel edges cannot count twice."""
+    width = max(x.shape[1], _VECTOR)
+    padded = _resized(x, width)
+    out, winners = empty(x.dtype, csr.num_rows, width), empty(torch.int32, csr.num_rows, width)
+    source = address(padded, x.dtype, csr.num_columns, width)
+    module.extreme(_run(x), _schedule(csr), width, largest, source, out.data_ptr(), winners.data_ptr())
+    return _resized(out, x.shape[1]), _resized(winners, x.shape[1])
+
+
+def extreme_backward(csr: Csr, grad: Tensor, winners: Tensor) -> Tensor:
+    width = grad.shape[1]
+    out = empty(accumulation_dtype(grad.dtype), csr.num_columns, width)
+    inputs = address(grad, grad.dtype, csr.num_rows, width), address(winners, torch.int32, csr.num_rows, width)
+    module.extreme_backward(_run(grad), _schedule(csr), width, *inputs, out.data_ptr())
+    return out.to(grad.dtype)
+
+
+class _PaddedAttention:
+    """A problem's five tensors with the channels in whole vectors."""
+
+    def __init__(self, csr: Csr, problem: Attention) -> None:
+        self.csr, self.problem = csr, problem
+        self.dtype, self.real = problem.value.dtype, accumulation_dtype(problem.value.dtype)
+        self.heads, self.channels = problem.value.shape[1], _whole_vectors(problem.value.shape[2])
+        self.given = (problem.value, problem.source, problem.destination, problem.edge, problem.att)
+        if (problem.source is None) != (problem.score == "gatv2") or (problem.att is None) == (
+            problem.score == "gatv2"
+        ):
+            raise ValueError("gatv2 scores need att and no source, and the other scores a source and no att")
+        vectors = (self.heads, self.channels)
+        dtype, operand = (self.real, (self.heads,)) if problem.score == "gat" else (self.dtype, vectors)
+        self.layouts = (
+            (self.dtype, (csr.num_columns, *vectors)),
+            (dtype, (csr.num_columns, *operand)),
+            (dtype, (csr.num_rows, *operand)),
+            (dtype, (csr.num_edges, *operand)),
+            (self.real, vectors),
+        )
+        self.tensors = [
+            None if tensor is None else _resized(tensor, shape[-1])
+            for tensor, (_, shape) in zip(self.given, self.layouts, strict=True)
+        ]
+
+    def addresses(self, tensors: list[Tensor | None]) -> tuple[int, ...]:
+        return tuple(address(x, dtype, *shape) for x, (dtype, shape) in zip(tensors, self.layouts, strict=True))
+
+    def result_address(self, x: Tensor) -> int:
+        return address(x, self.dtype, self.csr.num_rows, self.heads, self.channels)
+
+    def arguments(self, out: Tensor, log_sum: Tensor) -> tuple[Any, ...]:
+        problem, csr = self.problem, self.csr
+        return (
+            module.Score[problem.score],
+            self.heads,
+            self.channels,
+            1 / math.sqrt(max(1, problem.value.shape[2])) if problem.score == "dot" else problem.negative_slope,
+            self.addresses(self.tensors),
+            _mask(problem.mask, csr.num_columns, csr.num_rows),
+            self.result_address(out),
+            address(log_sum, self.real, csr.num_rows, self.heads),
+        )
+
+
+def attention(csr: Csr, problem: Attention) -> tuple[Tensor, Tensor]:
+    padded = _PaddedAttention(csr, problem)
+    out = empty(padded.dtype, csr.num_rows, padded.heads, padded.channels)
+    log_sum = empty(padded.real, csr.num_rows, padded.heads)
+    module.attention(_run(out), _schedule(csr), padded.arguments(out, log_sum))
+    return _resized(out, problem.value.shape[2]), log_sum
+
+
+def attention_backward(csr: Csr, problem: Attention, out: Tensor, log_sum: Tensor, grad: Tensor) -> AttentionGradients:
+    padded = _PaddedAttention(csr, problem)
+    out, grad = _resized(out, padded.channels), _resized(grad, padded.channels)
+    slots = None if problem.edge is None else csr.transposed_slots
+    grads = [None if x is None else empty(x.dtype, *x.shape) for x in padded.tensors]
+    module.attention_backward(
+        _run(out),
+        _schedule(csr),
+        _schedule(csr.transposed),
+        padded.arguments(out, log_sum),
+        padded.result_address(grad),
+        address(slots, torch.int64, csr.num_edges),
+        padded.addresses(grads),
+    )
+    cut: list[Any] = [
+        None if d is None or x is None else _resized(d, x.shape[-1]) for d, x in zip(grads, padded.given, strict=True)
+    ]
+    return AttentionGradients(*cut)
+
+
+def dropout(x: Tensor, mask: Mask) -> Tensor:
+    rows, width = x.shape[0], max(x.shape[1], _VECTOR)
+    padded, out = _resized(x, width), empty(x.dtype, rows, width)
+    module.dropout(_run(x), rows, width, address(padded, x.dtype, rows, width), _mask(mask, rows, rows), out.data_ptr())
+    return _resized(out, x.shape[1])

@@ -1,0 +1,121 @@
+// What the module asks of each instruction set. Plain data only: an inline function shared between the two builds
+// could be linked in its AVX2 form and then run on a CPU without AVX2.
+//
+// "Stored" arrays have the call's dtype, and "real" ones the type in which it accumulates. kernels/backend.py has the
+// meaning of every argument.
+#pragma once
+
+#include <cstdint>
+
+namespace halograph {
+
+enum class Dtype { float32, float64, bfloat16, float16 };
+enum class Score { gat, gatv2, dot };
+
+// A row with more edges is a hub, and is cut into pieces of this many. It is also about the size of any other task:
+// long enough to hide the cost of handing it out, short enough to share a mini-batch among threads.
+constexpr int64_t piece_edges = 2048;
+
+// Whole light rows, or one piece of a hub. Tasks depend on the pattern alone, so the thread count changes no bit.
+struct Task {
+  int64_t first_row, end_row;
+  int64_t first_slot, end_slot;
+  int64_t piece;  // where a hub's partial result goes, or -1 for light rows
+};
+
+struct Hub {
+  int64_t row, first_piece, num_pieces;
+};
+
+struct Pattern {
+  const int64_t* offsets;
+  const int32_t* columns;
+  int64_t num_rows, num_columns, num_edges;
+  const Task* tasks;
+  const Hub* hubs;
+  int64_t num_tasks, num_hubs, num_pieces;
+};
+
+struct Run {
+  Dtype dtype;
+  int threads;
+};
+
+// Widths are at least `vector_width`; where "whole vectors" is said, a multiple of it. The caller pads.
+constexpr int64_t vector_width = 8;
+
+struct Spmm {
+  int64_t width;
+  const void* x;                                                    // stored
+  const void *values, *row_scale, *column_scale, *diagonal, *bias;  // real, each may be null
+  void* out;                                                        // stored
+};
+
+struct EdgeDot {
+  int64_t width;  // whole vectors
+  const void *by_row, *by_column;
+  void* out;  // real
+};
+
+struct Extreme {
+  int64_t width;
+  bool largest;
+  const void* x;
+  void* out;
+  int32_t* winners;  // the winning column, or -1
+};
+
+struct ExtremeBackward {
+  int64_t width;  // any
+  const void* grad;
+  const int32_t* winners;
+  void* out;  // real
+};
+
+struct Mask {
+  const uint32_t *first, *second;  // null for no dropout
+  int32_t threshold;
+  double scale;
+};
+
+struct Dropout {
+  int64_t rows, width;
+  const void* x;
+  Mask mask;
+  void* out;
+};
+
+struct Attention {
+  Score score;
+  int64_t heads, channels;  // channels in whole vectors
+  double factor;            // leaky's negative slope, or for dot scores 1 / sqrt(channels before padding)
+  const void *value, *source, *destination, *edge, *att;
+  Mask mask;
+  void *out, *log_sum;  // written by the forward pass, read by the backward pass
+};
+
+struct AttentionBackward {
+  const void* grad;
+  const int64_t* transposed_slots;  // null without edge features
+  void *value, *source, *destination, *edge, *att;
+};
+
+#define HALOGRAPH_DECLARE_KERNELS(set)                                                                 \
+  namespace set {                                                                                      \
+  void spmm(Run, const Pattern&, const Spmm&);                                                         \
+  void edge_dot(Run, const Pattern&, const EdgeDot&);                                                  \
+  void extreme(Run, const Pattern&, const Extreme&);                                                   \
+  void extreme_backward(Run, const Pattern&, const ExtremeBackward&);                                  \
+  void dropout(Run, const Dropout&);                                                                   \
+  void attention(Run, const Pattern&, const Attention&);                                               \
+  void attention_backward(Run, const Pattern&, const Pattern& transposed, const Attention&,            \
+                          const AttentionBackward&);                                                   \
+  }
+
+HALOGRAPH_DECLARE_KERNELS(portable)
+HALOGRAPH_DECLARE_KERNELS(avx2)
+
+// Uninitialised memory, aligned to a cache line, to be given to free(). Throws std::bad_alloc.
+void* allocate(int64_t bytes);
+
+}  // namespace halograph

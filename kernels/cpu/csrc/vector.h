@@ -1,0 +1,244 @@
+// Vectors of the instruction set being compiled, on the vector extension of GCC and Clang.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+// For loops over arrays that must live in registers.
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace halograph::INSTRUCTION_SET {
+
+#ifdef __AVX2__
+constexpr int vector_bytes = 32;
+#else
+constexpr int vector_bytes = 16;
+#endif
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+template <class Stored>
+using RealOf = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+
+template <class Element, int count>
+struct Packed {
+  typedef Element type __attribute__((vector_size(count * sizeof(Element))));
+};
+
+template <class Real>
+constexpr int lanes = vector_bytes / sizeof(Real);
+template <class Real>
+using Vector = typename Packed<Real, lanes<Real>>::type;
+// What comparing two vectors gives: integers as wide as Real.
+template <class Real>
+using Flags = decltype(Vector<Real>{} < Vector<Real>{});
+template <class Real>
+using Words = typename Packed<uint32_t, lanes<Real>>::type;
+template <class Real>
+using Indices = typename Packed<int32_t, lanes<Real>>::type;
+
+template <class T>
+INLINE T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class To>
+INLINE To read(const void* from) {
+  To value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class From>
+INLINE void write(void* to, From value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class Real>
+INLINE Vector<Real> splat(Real value) {
+  return value - Vector<Real>{};
+}
+
+INLINE float widen(float x) { return x; }
+INLINE double widen(double x) { return x; }
+INLINE float widen(Bfloat16 x) {
+  const uint32_t bits = uint32_t{x.bits} << 16;
+  return read<float>(&bits);
+}
+INLINE float widen(Float16 x) {
+#ifdef __AVX2__
+  return _cvtsh_ss(x.bits);
+#else
+  const uint32_t exponent = x.bits >> 10 & 31, fraction = x.bits & 1023;
+  const uint32_t bits = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
+  const float size = exponent ? read<float>(&bits) : fraction * 0x1p-24f;
+  return x.bits & 0x8000 ? -size : size;
+#endif
+}
+
+// Rounds to nearest, ties to even.
+INLINE uint16_t half_bits(float x) {
+  const uint32_t bits = read<uint32_t>(&x), sign = bits >> 16 & 0x8000, size = bits & 0x7FFFFFFF;
+  if (size > 0x7F800000) return sign | 0x7E00;
+  if (size >= 0x47800000) return sign | 0x7C00;
+  if (size >= 0x38800000) return sign | (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+  // Subnormal: beside 0.5, a float's last place is the half's last place, so the addition does the rounding.
+  const float shifted = read<float>(&size) + 0.5f;
+  return sign | (read<uint32_t>(&shifted) & 0x7FF);
+}
+
+template <class Stored>
+INLINE Vector<RealOf<Stored>> load(const Stored* from) {
+  using V = Vector<RealOf<Stored>>;
+  if constexpr (std::is_floating_point_v<Stored>) {
+    return read<V>(from);
+  } else {
+#ifdef __AVX2__
+    const __m128i halves = read<__m128i>(from);
+    if constexpr (std::is_same_v<Stored, Float16>) return (V)_mm256_cvtph_ps(halves);
+    return (V)_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
+#else
+    return V{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};
+#endif
+  }
+}
+
+template <class Stored>
+INLINE void store(Stored* to, Vector<RealOf<Stored>> value) {
+  if constexpr (std::is_floating_point_v<Stored>) {
+    write(to, value);
+  } else if constexpr (std::is_same_v<Stored, Bfloat16>) {
+    const auto bits = (Words<float>)value;
+    const Words<float> rounded = value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : Words<float>{} + 0x7FC0;
+    write(to, __builtin_convertvector(rounded, typename Packed<uint16_t, lanes<float>>::type));
+  } else {
+#ifdef __AVX2__
+    write(to, _mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT));
+#else
+    for (int lane = 0; lane < lanes<float>; ++lane) to[lane].bits = half_bits(value[lane]);
+#endif
+  }
+}
+
+template <class F>
+INLINE bool any(F flags) {
+#ifdef __AVX2__
+  return _mm256_movemask_epi8((__m256i)flags) != 0;
+#else
+  const auto halves = (Packed<uint64_t, 2>::type)flags;
+  return (halves[0] | halves[1]) != 0;
+#endif
+}
+
+// Lane l of the result is the sum of the lanes of parts[l].
+template <class Real>
+INLINE Vector<Real> sum_each(const Vector<Real> (&parts)[lanes<Real>]) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<Real, float>) {
+    const auto pairs = [](__m256 a, __m256 b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD); };
+    const __m256 low = pairs(pairs(parts[0], parts[1]), pairs(parts[2], parts[3]));
+    const __m256 high = pairs(pairs(parts[4], parts[5]), pairs(parts[6], parts[7]));
+    return _mm256_blend_ps(low, high, 0xF0) + _mm256_permute2f128_ps(low, high, 0x21);
+  } else {
+    const __m256d low = _mm256_hadd_pd(parts[0], parts[1]), high = _mm256_hadd_pd(parts[2], parts[3]);
+    return _mm256_blend_pd(low, high, 0xC) + _mm256_permute2f128_pd(low, high, 0x21);
+  }
+#else
+  Vector<Real> sums{};
+  UNROLL for (int part = 0; part < lanes<Real>; ++part) {
+    UNROLL for (int lane = 0; lane < lanes<Real>; ++lane) sums[part] += parts[part][lane];
+  }
+  return sums;
+#endif
+}
+
+template <class Real>
+INLINE Real sum_of(Vector<Real> x) {
+  Real parts[lanes<Real>];
+  write(parts, x);
+  UNROLL for (int half = lanes<Real> / 2; half > 0; half /= 2) {
+    UNROLL for (int lane = 0; lane < half; ++lane) parts[lane] += parts[lane + half];
+  }
+  return parts[0];
+}
+
+template <class Real>
+INLINE Real largest_of(Vector<Real> x) {
+  Real largest = x[0];
+  UNROLL for (int lane = 1; lane < lanes<Real>; ++lane) largest = x[lane] > largest ? x[lane] : largest;
+  return largest;
+}
+
+constexpr double inverse_factorial(int n) { return n == 0 ? 1 : inverse_factorial(n - 1) / n; }
+
+template <class Real, int term, int last>
+INLINE Vector<Real> exp_series(Vector<Real> x) {
+  constexpr Real coefficient = inverse_factorial(term);
+  if constexpr (term == last) return splat(coefficient);
+  else return coefficient + x * exp_series<Real, term + 1, last>(x);
+}
+
+// e^x for x up to about 80, within two units in the last place, as 2^n e^r with |r| <= ln(2) / 2.
+// Results so small that their products would be subnormal, and so slow on some CPUs, are 0. NaN stays NaN.
+template <class Real>
+INLINE Vector<Real> exp(Vector<Real> x) {
+  constexpr bool single = std::is_same_v<Real, float>;
+  constexpr Real floor = single ? -64 : -600;
+  constexpr Real rounder = single ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;  // leaves n + bias in the low bits of a sum
+  constexpr Real ln2_high = single ? 0x1.62ep-1 : 0x1.62e42feep-1;      // short, so that n * ln2_high is exact
+  constexpr Real ln2_low = single ? 0x1.0bfbe8e7bcd5ep-15 : 0x1.a39ef35793c76p-33;
+  using Bits = typename Packed<std::conditional_t<single, uint32_t, uint64_t>, lanes<Real>>::type;
+  const Vector<Real> shifted = x * Real(1.4426950408889634) + rounder, n = shifted - rounder;
+  const Vector<Real> r = x - n * ln2_high - n * ln2_low;
+  const auto power = (Vector<Real>)((Bits)shifted << (single ? 23 : 52));
+  const Vector<Real> result = exp_series<Real, 0, single ? 7 : 13>(r) * power;
+  return x < floor ? Vector<Real>{} : result;
+}
+
+INLINE float log(float x) { return __builtin_logf(x); }
+INLINE double log(double x) { return __builtin_log(x); }
+
+// Which lanes dropout keeps. The draw equals `draw` in kernels/hashing.py.
+template <class Real>
+INLINE Flags<Real> kept(Words<Real> first, Words<Real> second, Words<Real> counter, int32_t threshold) {
+  Words<Real> x = first + counter * 0x9E3779B9u;
+  x = (x ^ x >> 17) * 0xED5AD4BBu ^ second;
+  x = (x ^ x >> 11) * 0xAC4C1B51u;
+  x = (x ^ x >> 15) * 0x31848BABu;
+  return __builtin_convertvector((Indices<Real>)(x >> 8) >= threshold, Flags<Real>);
+}
+
+template <class Real>
+INLINE Indices<Real> lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  return read<Indices<Real>>(numbers);
+}
+
+INLINE void prefetch(const void* start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(start) + at);
+}
+
+// Calls body with a value of the C++ type that stores dtype.
+template <class Body>
+void with_dtype(Dtype dtype, Body body) {
+  switch (dtype) {
+    case Dtype::float32: return body(float{});
+    case Dtype::float64: return body(double{});
+    case Dtype::bfloat16: return body(Bfloat16{});
+    case Dtype::float16: return body(Float16{});
+  }
+}
+
+}  // namespace halograph::INSTRUCTION_SET
