@@ -87,7 +87,7 @@ class FeatureTransform:
                 rows /= scale
             elif self.normalize == "row":
                 total = np.abs(rows).sum(axis=1, keepdims=True)
-                rows = rows / np.where(total > 0, total, 1)
+                rows = np.divide(rows, np.where(total > 0, total, 1), dtype=np.float32)
             return rows
 
         return apply

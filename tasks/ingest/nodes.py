@@ -18,6 +18,7 @@ from halograph.tasks.ingest import labels
 from halograph.tasks.ingest.columns import NodeColumns
 from halograph.tasks.ingest.feature_columns import Layout, read_column
 from halograph.tasks.ingest.ids import clean_ids, join_ids, read_arrow, sort_order, type_name, write_arrow
+from halograph.tasks.ingest.labels import Classes
 from halograph.tasks.ingest.readers.part import Part
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import Origin
@@ -45,7 +46,7 @@ class Nodes:
     keys: NDArray[np.int64]
     labels: NDArray[np.int32]
     splits: NDArray[np.int8]
-    classes: labels.Classes = field(default_factory=lambda: labels.Classes((), "int64", {}))
+    classes: Classes = field(default_factory=lambda: Classes((), "int64", {}))
     report: dict[str, Any] = field(default_factory=lambda: {"split_by": None, "unlabelled_in_split": 0})
 
     @classmethod

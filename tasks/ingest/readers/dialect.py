@@ -148,7 +148,7 @@ class _Sample:
         return sum(names.plain(cell) in self.known for cell in cells[:50] + cells[50:][-10:])
 
     def choose_separator(self, usual: str | None) -> str:
-        scores = {}
+        scores: dict[str, tuple[bool, bool, float, bool, int, int]] = {}
         for rank, separator in enumerate((*_SEPARATORS, SPACE)):
             rows = self.rows(separator) if separator in self.text else []
             width = _usual_width(rows) if rows else 0

@@ -116,7 +116,7 @@ def _find(system: Any, root: str) -> tuple[str, dict[str, int]]:
 
 
 def _sizes(system: Any, root: str) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for name, details in system.find(root, detail=True).items():
         if details.get("islink") or "size" not in details:
             sizes |= _sizes(system, f"{name}/") if system.isdir(name) else {name: system.size(name)}
