@@ -38,11 +38,11 @@ def accumulation_dtype(storage: torch.dtype) -> torch.dtype:
 class Attention:
     """One attention problem, with H heads of C channels. For the edge e from source j to destination i, in one head:
 
-    | score | the edge's score                                | its message        | source, destination, edge        |
-    |-------|-------------------------------------------------|--------------------|----------------------------------|
-    | gat   | leaky(source[j] + destination[i] + edge[e])     | value[j]           | [*, H], accumulation dtype       |
-    | gatv2 | att . leaky(value[j] + destination[i] + edge[e]) | value[j]          | no source; [*, H, C], storage    |
-    | dot   | destination[i] . (source[j] + edge[e]) / sqrt(C) | value[j] + edge[e] | [*, H, C], storage              |
+    | score | the edge's score                                 | its message        | source, destination, edge     |
+    |-------|--------------------------------------------------|--------------------|-------------------------------|
+    | gat   | leaky(source[j] + destination[i] + edge[e])      | value[j]           | [*, H], accumulation dtype    |
+    | gatv2 | att . leaky(value[j] + destination[i] + edge[e]) | value[j]           | no source; [*, H, C], storage |
+    | dot   | destination[i] . (source[j] + edge[e]) / sqrt(C) | value[j] + edge[e] | [*, H, C], storage            |
 
     out[i] is the sum of the messages, each times the softmax of the scores over row i and then times its dropout factor.
     """
@@ -88,7 +88,7 @@ class Backend(Protocol):
         """[num_columns, width]: each element of `grad` added to its one winner."""
 
     def attention(self, csr: Csr, problem: Attention) -> tuple[Tensor, Tensor]:
-        """out [num_rows, H, C] in the storage dtype, and the scores' log-sum-exp [num_rows, H]; both 0 if a row is empty."""
+        """out [num_rows, H, C] and the scores' log-sum-exp [num_rows, H]. Both are 0 in an empty row."""
 
     def attention_backward(
         self, csr: Csr, problem: Attention, out: Tensor, log_sum: Tensor, grad: Tensor

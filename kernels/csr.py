@@ -84,7 +84,7 @@ class Csr:
 class Matrix:
     """diag(row_scale) @ A @ diag(column_scale) + diag(diagonal), where A has `values` on the pattern `csr`.
 
-    A missing factor is all ones, and a missing diagonal is zero. All four are contiguous and have the accumulation dtype.
+    A missing factor is all ones, and a missing diagonal is zero. All are contiguous, in the accumulation dtype.
     """
 
     csr: Csr

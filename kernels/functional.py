@@ -9,8 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-import halograph.kernels.ops  # noqa: F401  (registers the operators)
-from halograph.kernels import checks, dgl_backend, reference
+from halograph.kernels import checks, dgl_backend, ops, reference
 from halograph.kernels.backend import Attention, accumulation_dtype
 from halograph.kernels.graph import Graph
 
@@ -31,7 +30,7 @@ def _edge_count(graph: Graph, loops: str) -> int:
 
 
 def edge_list(graph: Graph, loops: str) -> tuple[Tensor, Tensor]:
-    """The edge_index in PyG's order (the caller's edges, then added loops), and those edges' ids. Not to be written to."""
+    """The edge_index in PyG's order (the caller's edges, then added loops), and their ids. Read only."""
     count = _edge_count(graph, loops)
     return _index(graph, "edge_index", loops, [2, count]), _index(graph, "listed_edges", loops, [count])
 
@@ -56,7 +55,7 @@ def spmm(
     values: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """A @ x + bias, where A has the edge `values`, or else is the graph's constant matrix `kind` (see `Topology.matrix`)."""
+    """A @ x + bias, where A has the edge `values`, or else is the constant `Topology.matrix` of that `kind`."""
     checks.features("x", x, graph.num_src, "source node", graph.device)
     wide = accumulation_dtype(x.dtype)
     if values is not None:
@@ -110,7 +109,7 @@ def attention(
     problem = _with_kernel_dtypes(problem)
     edge = None if problem.edge is None else _in_slot_order(graph, problem.edge, loops)
     if graph.backend == "dgl":
-        mask = None if stream is None else halograph.kernels.ops.edge_mask(graph._handle, stream, p)
+        mask = None if stream is None else ops.edge_mask(graph._handle, stream, p)
         return dgl_backend.attention(graph._topology.pattern(loops), replace(problem, edge=edge, mask=mask))
     tensors = (problem.value, problem.source, problem.destination, edge, problem.att)
     settings = (problem.score, loops, problem.negative_slope, p, graph.backend)
@@ -120,7 +119,7 @@ def attention(
 def attention_weights(
     graph: Graph, problem: Attention, *, loops: str = "given", p: float = 0.0, stream: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The edge_index and the weights [edges, H] that `attention` used, computed again in plain, differentiable torch."""
+    """The edge_index and the weights [edges, H] that `attention` used, computed again in differentiable torch."""
     edge_index, ids = edge_list(graph, loops)
     problem = _with_kernel_dtypes(problem)
     if problem.edge is not None:

@@ -166,7 +166,7 @@ def inverse_root(degrees: Tensor) -> Tensor:
 
 
 # An operator's arguments must be tensors and numbers, so a topology travels as a tensor that holds a serial number.
-# The table owns nothing: the handle's storage keeps the topology alive, also where only a compiled backward pass has it.
+# The table owns nothing: the handle's storage keeps the topology alive, even if only a compiled backward pass has it.
 _LIVE: weakref.WeakValueDictionary[int, Topology] = weakref.WeakValueDictionary()
 _SERIALS = itertools.count()
 

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from halograph.kernels.backend import STORAGE_DTYPES, Attention, AttentionGradients, accumulation_dtype
 from halograph.kernels.cpu import native
-from halograph.kernels.cpu.native import address, empty, module
+from halograph.kernels.cpu.native import address, empty
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.hashing import Mask
 
+module = native.load()
 _DTYPES = {dtype: module.Dtype[str(dtype).removeprefix("torch.")] for dtype in STORAGE_DTYPES}
 _VECTOR: int = module.VECTOR_WIDTH
 

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.cpu import native
-from halograph.kernels.cpu.native import address, empty, module
+from halograph.kernels.cpu.native import address, empty
+
+module = native.load()
 
 
 def _new_rows(rows: int, edges: int, with_slots: bool) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[int, int, int]]:

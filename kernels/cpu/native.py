@@ -1,5 +1,6 @@
 """The compiled module, and the one place where tensors become the addresses that it takes."""
 
+import functools
 import importlib
 import math
 import os
@@ -8,15 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Imported after torch, so that both use one OpenMP runtime.
-module: Any = importlib.import_module("halograph.kernels.cpu._native")
+HUGE_BYTES = 4 << 20  # from this size on, memory holds a whole huge page wherever it starts
 
-_HUGE_PAGE_BYTES = 2 << 20
+
+@functools.cache
+def load() -> Any:
+    """The module, imported on first use: after torch, so that both share one OpenMP runtime, and never for a GPU."""
+    return importlib.import_module("halograph.kernels.cpu._native")
 
 
 def instruction_set() -> str:
     """The kernels in use: "avx2" where the CPU has it, unless HALOGRAPH_CPU=portable is set."""
-    return "avx2" if module.has_avx2() and os.environ.get("HALOGRAPH_CPU") != "portable" else "portable"
+    return "avx2" if load().has_avx2() and os.environ.get("HALOGRAPH_CPU") != "portable" else "portable"
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
@@ -35,8 +39,8 @@ def empty(dtype: torch.dtype, *shape: int) -> Tensor:
     """An ordinary tensor, on huge pages if it is large and the system gives them on request."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     size = math.prod(shape) * dtype.itemsize
-    if size >= 2 * _HUGE_PAGE_BYTES:
-        module.advise_huge_pages(tensor.data_ptr(), size)
+    if size >= HUGE_BYTES:
+        load().advise_huge_pages(tensor.data_ptr(), size)
     return tensor
 
 

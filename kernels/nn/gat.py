@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import checks, functional
+from halograph.kernels import checks, dense, functional
 from halograph.kernels.backend import Attention, accumulation_dtype
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.arguments import (
@@ -107,9 +107,9 @@ class _GraphAttention(torch.nn.Module):
         out = functional.attention(graph, problem, loops=loops, p=p, stream=stream)
         out = out.flatten(1) if self.concat or self.heads == 1 else out.mean(1)
         if self.res is not None and x_dst is not None:
-            out = out + self.res(x_dst)
+            out = dense.add(out, self.res(x_dst))
         if self.bias is not None:
-            out = out + self.bias.to(out.dtype)
+            out = dense.add(out, self.bias)
         if with_weights:
             return out, functional.attention_weights(graph, problem, loops=loops, p=p, stream=stream)
         return out
@@ -123,7 +123,7 @@ def _head_scores(x: Tensor, vectors: Tensor) -> Tensor:
     heads, wide = vectors.shape[1], accumulation_dtype(x.dtype)
     blocks = (torch.eye(heads, dtype=wide, device=x.device)[:, :, None] * vectors.to(wide)).flatten(1)
     with torch.autocast(x.device.type, enabled=False):  # a score's rounding error is exponentiated
-        return torch.nn.functional.linear(x.to(wide), blocks)
+        return dense.linear(x.to(wide), blocks)
 
 
 class GATConv(_GraphAttention):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from halograph.kernels import checks, functional
+from halograph.kernels import checks, dense, functional
 from halograph.kernels.backend import accumulation_dtype
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.arguments import Edges, Features, positive, refuse_unsupported, resolve
@@ -71,7 +71,7 @@ class GCNConv(torch.nn.Module):
         values = None if edge_weight is None else self._values(graph, edge_weight.to(accumulation_dtype(x.dtype)))
         if x.shape[1] < self.out_channels:  # the product commutes, so aggregate at the narrower width
             out = self.lin(functional.spmm(graph, x, kind, loops=loops, values=values))
-            return out if self.bias is None else out + self.bias.to(out.dtype)
+            return out if self.bias is None else dense.add(out, self.bias)
         return functional.spmm(graph, self.lin(x), kind, loops=loops, values=values, bias=self.bias)
 
     def _check(self, graph: Graph, edge_weight: Tensor | None) -> None:

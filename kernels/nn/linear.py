@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from halograph.kernels import dense
+
 
 def glorot_(weight: Tensor) -> None:
     """Uniform, scaled by the last two dimensions only, as in PyG."""
@@ -32,11 +34,11 @@ class Linear(torch.nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x)
-        return torch.nn.functional.linear(x, self.weight, self.bias)
+        return dense.linear(x, self.weight, self.bias)
 
     def without_bias(self, x: Tensor) -> Tensor:
         self.check(x)
-        return torch.nn.functional.linear(x, self.weight)
+        return dense.linear(x, self.weight)
 
 
 class _LazyLinear(torch.nn.LazyLinear, Linear):

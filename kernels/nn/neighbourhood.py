@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import functional
+from halograph.kernels import dense, functional
 from halograph.kernels.nn.arguments import (
     Channels,
     Edges,
@@ -62,7 +62,7 @@ class SAGEConv(torch.nn.Module):
         else:
             out = self.lin_l(functional.aggregate(graph, x_src, self.aggr))
         if self.lin_r is not None and x_dst is not None:
-            out = out + self.lin_r(x_dst)
+            out = dense.add(out, self.lin_r(x_dst))
         return torch.nn.functional.normalize(out, dim=-1) if self.normalize else out
 
     def _project_first(self, num_src: int, num_dst: int, num_edges: int) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import checks, functional
+from halograph.kernels import checks, dense, functional
 from halograph.kernels.backend import Attention
 from halograph.kernels.nn.arguments import (
     Attended,
@@ -87,7 +87,7 @@ class TransformerConv(torch.nn.Module):
         if self.root_weight:
             root = self.lin_skip(x_dst)
             if self.lin_beta is None:
-                out = out + root
+                out = dense.add(out, root)
             else:
                 share = self.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
                 out = share * root + (1 - share) * out

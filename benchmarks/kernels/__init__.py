@@ -1,0 +1,1 @@
+"""The CPU layers against DGL and PyG. Run `python -m benchmarks.kernels --help`."""

@@ -1,0 +1,125 @@
+"""Halograph's CPU layers against DGL and PyG, with equal threads. Writes kernels.md and kernels.png.
+
+Results are merged into those already in the output folder, a cell (one study, graph, layer and width) at a time,
+and all libraries of a cell are always measured in the same run.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import machine
+from benchmarks.kernels import graphs, report
+from benchmarks.kernels.cases import LARGE_EDGES, LAYERS, STUDIES, Case, Limits, contenders_of, measure_here
+
+SIDE_WIDTH = 64
+CELL = ("study", "graph", "layer", "width", "threads", "huge_pages")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
+    add = parser.add_argument
+    add("--graphs", nargs="+", help="names under $HALOGRAPH_DATA/graphs (default: all), or Parquet or CSV edge files")
+    add("--studies", nargs="*", choices=STUDIES, default=list(STUDIES), help="name none to only write the report")
+    add("--layers", nargs="+", choices=LAYERS, default=LAYERS)
+    add("--widths", nargs="+", type=int, default=[64, 256], help="of the `layers` study; the others use 64")
+    add("--libraries", nargs="+", choices=["halograph", "dgl", "pyg", "torch"], help="for tuning; nothing is saved")
+    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--seconds", type=float, default=0.3, help="how long to repeat each measurement")
+    add("--memory-gb", type=float, default=12, help="a library that needs more is reported as out of memory")
+    add("--compiled", action="store_true", help="also try PyG's attention layers under torch.compile")
+    add("--huge-pages", action="store_true", help="run every library with torch's THP_MEM_ALLOC_ENABLE=1")
+    add("--out", type=Path, default=Path("build/benchmarks"))
+    options = parser.parse_args()
+    options.graphs = options.graphs or graphs.known_graphs()
+    if not options.graphs and options.studies:
+        parser.error("set HALOGRAPH_DATA to the folder of real graphs, or name edge files with --graphs")
+    return options
+
+
+def measure_apart(case, limits):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        try:
+            return pool.submit(measure_here, case, limits).result()
+        except BrokenProcessPool:
+            return {"failure": "crashed"}
+
+
+def verify(case, sample, expected):
+    """A time counts only if the library computed what we did. Rounding flips a few maxima and leaky ReLU signs."""
+    error = np.linalg.norm(sample - expected) / np.linalg.norm(expected)
+    if not error < 1e-2:
+        raise SystemExit(f"{case} differs from Halograph's result by {error:.1e}")
+
+
+def measure_cell(cases, limits):
+    """`cases` maps a label to a case, ours first."""
+    runs, expected = [], None
+    for label, case in cases.items():
+        result = measure_apart(case, limits)
+        sample = result.pop("sample", None)
+        if case.library == "halograph":
+            expected = sample
+        elif sample is not None and expected is not None:
+            verify(case, sample, expected)
+        runs.append({"library": case.library, "config": label[1], **result})
+    return runs
+
+
+def cells_of(name, options, scratch):
+    """Yields each cell's description and its cases."""
+    edges_file, nodes = graphs.save_edges(name, scratch)
+    edges, table_shape = np.load(edges_file, mmap_mode="r").shape[1], graphs.node_table_shape(name)
+    for study in options.studies:
+        if (study == "epochs" and table_shape is None) or (study not in ("layers", "epochs") and edges < LARGE_EDGES):
+            continue
+        files = graphs.save_orderings(edges_file, nodes, scratch) if study == "orderings" else {None: edges_file}
+        for width, layer in itertools.product(options.widths if study == "layers" else [SIDE_WIDTH], options.layers):
+            cases = {
+                (library, ordering or config): Case(study, layer, width, library, config, file, nodes, table_shape)
+                for library, config in contenders_of(study, layer, options.compiled)
+                for ordering, file in files.items()
+                if options.libraries is None or library in options.libraries
+            }
+            if cases:
+                yield {"study": study, "graph": name, "layer": layer, "width": width, "edges": edges}, cases
+
+
+def main():
+    options = parse_arguments()
+    # The measuring processes are forked from one that has imported the libraries but has started no threads.
+    os.environ.update(OMP_NUM_THREADS=str(options.threads), THP_MEM_ALLOC_ENABLE=str(int(options.huge_pages)))
+    multiprocessing.set_forkserver_preload(["benchmarks.kernels.measure"])
+    limits = Limits(options.threads, options.seconds, options.memory_gb)
+    shared = {
+        "threads": options.threads,
+        "huge_pages": options.huge_pages,
+        "machine": machine.summary("halograph", "torch", "dgl", "torch-geometric"),
+    }
+    options.out.mkdir(parents=True, exist_ok=True)
+    saved = options.out / "kernels.json"
+    cells = {tuple(cell[key] for key in CELL): cell for cell in json.loads(saved.read_text())} if saved.exists() else {}
+
+    for name in options.graphs if options.studies else ():
+        with tempfile.TemporaryDirectory() as scratch:
+            for cell, cases in cells_of(name, options, Path(scratch)):
+                cell |= shared | {"runs": measure_cell(cases, limits)}
+                print(report.progress_line(cell), file=sys.stderr, flush=True)
+                if options.libraries is None:
+                    cells[tuple(cell[key] for key in CELL)] = cell
+                    saved.write_text(json.dumps(list(cells.values()), indent=1))
+    if options.libraries is None:
+        print(report.write(list(cells.values()), options.out))
+
+
+if __name__ == "__main__":
+    main()
