@@ -1,6 +1,7 @@
 """The partition stage: renumber the nodes by owner and order, and write what the ranks read."""
 
-from concurrent.futures import Executor, Future
+import operator
+from concurrent.futures import Executor
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
@@ -15,6 +16,7 @@ from halograph.storage.mapping import Mapping
 from halograph.storage.stages import Stage, StageStore
 from halograph.storage.topology import Topology
 from halograph.tasks import _graph  # type: ignore[attr-defined]
+from halograph.tasks.ingest.work import run_all
 from halograph.tasks.mapping.adjacency import appending, offsets_of, row_ranges
 from halograph.tasks.mapping.limits import require_disk, require_memory
 from halograph.tasks.reorder import load_order, positions_of
@@ -46,13 +48,8 @@ def partition(
         (folder / layout.TOPOLOGY).mkdir()
         layout.feature_files(folder, 0)[0].parent.mkdir()
         bounds = pool.submit(_renumber, graph, mapping_stage.folder, reorder_stage.folder, method, folder).result()
-        futures: list[Future[Any]] = [pool.submit(_write_topology, graph, bounds, folder)]
-        futures += [pool.submit(_write_features, graph, piece, folder) for piece in range(len(graph.feature_pieces))]
-        try:
-            parts, *_ = [future.result() for future in futures]
-        finally:
-            for future in futures:
-                future.cancel()
+        writes = [(_write_features, graph, piece, folder) for piece in range(len(graph.feature_pieces))]
+        parts, *_ = run_all(pool, operator.call, [(_write_topology, graph, bounds, folder), *writes])
         (folder / POSITIONS).unlink()
         return {
             "bounds": bounds,

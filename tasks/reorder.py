@@ -16,6 +16,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.settings import ORDERINGS
 from halograph.storage.stages import Stage, StageStore, read_manifest
 from halograph.tasks import _graph  # type: ignore[attr-defined]
+from halograph.tasks.ingest.work import run_all
 from halograph.tasks.mapping.adjacency import Adjacency, Undirected, undirected
 from halograph.tasks.mapping.coarsen import Level
 from halograph.tasks.mapping.limits import require_memory
@@ -48,8 +49,8 @@ def reorder(graph: StoredGraph, methods: Sequence[str], store: StageStore, pool:
         if wanted:
             edges = undirected(graph, store, pool)
             (folder / "scratch").mkdir()
-            futures = {method: pool.submit(_write_order, edges, method, folder) for method in wanted}
-            seconds |= {method: future.result() for method, future in futures.items()}
+            costs = run_all(pool, _write_order, [(edges, method, folder) for method in wanted])
+            seconds.update(zip(wanted, costs, strict=True))
             shutil.rmtree(folder / "scratch")
         return {"version": VERSION, "nodes": graph.num_nodes, "seconds": seconds}
 

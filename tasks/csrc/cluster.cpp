@@ -7,6 +7,13 @@
 namespace halograph {
 namespace {
 
+// The finaliser of SplitMix64.
+uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+  return x ^ (x >> 31);
+}
+
 class Clustering {
  public:
   Clustering(const Csr& graph, Loads loads, const int64_t* limits)

@@ -32,13 +32,6 @@ struct Rows {
   std::vector<int32_t> weights;
 };
 
-// The finaliser of SplitMix64.
-inline uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
-  return x ^ (x >> 31);
-}
-
 // Sums edge weights by the group at the far end, and resets in time proportional to the groups seen.
 class Tally {
  public:
@@ -72,7 +65,6 @@ class Tally {
 };
 
 // rows.cpp
-bool is_symmetric(const Csr& graph);
 void add_out_degrees(const Csr& graph, int64_t* degrees);
 Rows undirected_rows(const Csr& graph, const int64_t* degrees, int32_t start, int32_t stop);
 Rows contracted_rows(const Csr& graph, const int32_t* cluster, const Csr& members, int32_t start, int32_t stop);

@@ -46,9 +46,6 @@ nb::tuple to_numpy(Rows&& rows) {
 }  // namespace
 
 NB_MODULE(_graph, m) {
-  m.def("is_symmetric", [](Longs offsets, Ints sources) {
-    return unlocked([&] { return is_symmetric(csr(offsets, sources)); });
-  });
   m.def(
       "add_out_degrees",
       [](Longs offsets, Ints sources, Vector<int64_t> degrees) {

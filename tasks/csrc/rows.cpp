@@ -7,18 +7,6 @@
 
 namespace halograph {
 
-// Compares 64-bit hashes of the edge set and of its reverse, which takes one sequential pass and no memory.
-bool is_symmetric(const Csr& graph) {
-  uint64_t difference = 0;
-  for (int32_t v = 0; v < graph.nodes; ++v) {
-    for (int64_t e = graph.offsets[v]; e < graph.offsets[v + 1]; ++e) {
-      const uint64_t a = graph.neighbours[e], b = v;
-      difference += mix(a << 32 | b) - mix(b << 32 | a);
-    }
-  }
-  return difference == 0;
-}
-
 void add_out_degrees(const Csr& graph, int64_t* degrees) {
   for (int64_t e = 0; e < graph.offsets[graph.nodes]; ++e) ++degrees[graph.neighbours[e]];
 }

@@ -113,10 +113,10 @@ def undirected(graph: StoredGraph, store: StageStore, pool: Executor) -> Undirec
 def _symmetrise(graph: StoredGraph, folder: Path) -> dict[str, Any]:
     chunk = max(2 * CHUNK_EDGES, 2 * graph.num_edges // MOST_SCANS)
     require_memory("Making the edges undirected", graph, 48 * graph.num_nodes + 4 * min(chunk, 2 * graph.num_edges))
-    topology = graph.topology()
-    offsets, sources = topology.offsets, topology.sources
-    if _graph.is_symmetric(offsets, sources):
+    topology = graph.topology()  # its first use writes the mapped arrays, which is best done by one task
+    if graph.report["edges"]["symmetric"]:
         return {"symmetric": True}
+    offsets, sources = topology.offsets, topology.sources
     require_disk("Making the edges undirected", graph, folder, 8 * (graph.num_nodes + graph.num_edges))
     degrees = topology.in_degrees()
     _graph.add_out_degrees(offsets, sources, degrees)

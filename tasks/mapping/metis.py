@@ -1,12 +1,9 @@
 """METIS in a process of its own: pymetis holds the GIL throughout, and ends its process on an internal error.
 
-The child runs this file as a script, so it imports nothing from Halograph at the top.
+The child runs this file as a script, which spares it the imports of the rest of the package.
 """
 
-import ctypes
-import os
 import signal
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,10 +12,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from halograph.storage.errors import RunError
+from halograph.tasks.processes import log_tail, spawn_python
+
 if TYPE_CHECKING:
     from halograph.tasks.mapping.adjacency import Adjacency
 
-PR_SET_PDEATHSIG = 1
 # METIS keeps the best of several attempts. They are worth their time while all together cover this many entries.
 ATTEMPT_ENTRIES = 2_000_000
 MOST_ATTEMPTS = 8
@@ -28,8 +27,6 @@ def metis(
     graph: "Adjacency", weights: NDArray[np.int64], shares: NDArray[np.float64], scratch: Path
 ) -> NDArray[np.int32]:
     """A part for each node, with few edges cut. Parts may be empty or far from `shares`: the caller checks."""
-    from halograph.storage.errors import RunError
-
     if graph.num_nodes <= len(shares):
         return np.arange(graph.num_nodes, dtype=np.int32)
     with tempfile.TemporaryDirectory(dir=scratch) as name:
@@ -43,11 +40,9 @@ def metis(
             weights=weights,
             shares=shares / shares.sum(),
         )
-        # The child dies with the thread that started it, which is why this call blocks.
-        command = [sys.executable, "-P", __file__, name, str(os.getpid())]
-        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-        if child.returncode != 0:
-            cause = signal.strsignal(-child.returncode) if child.returncode < 0 else child.stderr.strip()[-500:]
+        status = spawn_python([__file__, name], folder / "log").wait()
+        if status != 0:
+            cause = signal.strsignal(-status) if status < 0 else log_tail(folder / "log", 3)
             raise RunError(
                 f"METIS failed on {graph.num_nodes:,} nodes and {graph.num_entries // 2:,} edges: {cause}. "
                 "Check the worker's free memory; `mapping.strategy: random` does without METIS."
@@ -55,10 +50,7 @@ def metis(
         return np.load(folder / "parts.npy")
 
 
-def _child(folder: Path, parent: int) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        sys.exit("the parent ended before METIS started")
+def _child(folder: Path) -> None:
     import pymetis
 
     with np.load(folder / "graph.npz") as arrays:
@@ -82,4 +74,4 @@ def _child(folder: Path, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    _child(Path(sys.argv[1]), int(sys.argv[2]))
+    _child(Path(sys.argv[1]))

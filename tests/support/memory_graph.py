@@ -39,6 +39,11 @@ class MemoryGraph:
         return Fingerprints(topology, _digest(self.features), _digest(self.seeds))
 
     @property
+    def report(self):
+        pairs = set(zip(self.src, self.dst, strict=True))
+        return {"edges": {"symmetric": all((dst, src) in pairs for src, dst in pairs)}}
+
+    @property
     def feature_pieces(self):
         step = -(-self.num_nodes // 3)
         return tuple((start, min(start + step, self.num_nodes)) for start in range(0, self.num_nodes, step))

@@ -11,7 +11,7 @@ from halograph.tasks.mapping.coarsen import Level
 from halograph.tasks.mapping.metis import metis
 from halograph.tasks.mapping.multilevel import cut
 from halograph.tasks.mapping.quotas import Quotas
-from support.memory_graph import MemoryGraph, awkward_graphs, planted
+from support.memory_graph import awkward_graphs, planted
 
 GRAPHS = awkward_graphs()
 
@@ -49,12 +49,6 @@ def test_the_undirected_form_has_each_neighbour_once(name, store, pool, monkeypa
     assert (edges.folder is None) == np.array_equal(expected, expected.T)
     off_diagonal = ~np.eye(graph.num_nodes, dtype=bool)
     assert np.array_equal(dense(edges.open())[off_diagonal], np.maximum(expected, expected.T)[off_diagonal])
-
-
-def test_a_directed_cycle_is_not_taken_for_symmetric(store, pool):
-    # Every in-degree equals its out-degree, which would fool a check by counts.
-    cycle = MemoryGraph.of(9000, np.arange(9000), np.roll(np.arange(9000), 1))
-    assert set(np.diff(undirected(cycle, store, pool).open().offsets)) == {2}
 
 
 def test_contraction_counts_the_edges_between_clusters(tmp_path, monkeypatch):

@@ -1,0 +1,54 @@
+"""Run a command and sample the memory of all its processes together."""
+
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Watched:
+    output: str
+    seconds: float
+    samples: list[tuple[float, int]]  # (Unix time, bytes)
+
+    def peak(self, start=0.0, end=float("inf")):
+        """The most bytes between two times. The samples on either side count, so a short span has a value too."""
+        first = max((when for when, _ in self.samples if when <= start), default=start)
+        last = min((when for when, _ in self.samples if when >= end), default=end)
+        return max(size for when, size in self.samples if first <= when <= last)
+
+
+def proportional_size(process):
+    """PSS: a page shared by several processes counts once in the sum, and mapped files count too."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines():
+            if line.startswith("Pss:"):
+                return int(line.split()[1]) * 1024
+    return 0
+
+
+def watch(command):
+    samples, seen = [], set()
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started = time.time()
+        with psutil.Popen([str(word) for word in command], stdout=output, stderr=errors) as root:
+            while root.poll() is None:
+                spent = time.process_time()
+                with suppress(psutil.Error):
+                    seen.update([root, *root.children(recursive=True)])  # kept, in case one outlives its parent
+                seen = {process for process in seen if process.is_running()}
+                samples.append((time.time(), sum(map(proportional_size, seen))))
+                # Reading page tables takes CPU from what is measured, so it gets a tenth of a core at most.
+                with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+                    root.wait(max(0.1, 9 * (time.process_time() - spent)))
+        seconds = time.time() - started
+        output.seek(0)
+        errors.seek(0)
+        if root.returncode:
+            raise RuntimeError(f"{command} ended with {root.returncode}:\n{errors.read()[-4000:]}")
+        return Watched(output.read(), seconds, samples)
