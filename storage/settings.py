@@ -119,6 +119,9 @@ class TrainSettings:
             positive = all(0 < weight < math.inf for weight in self.class_weights.values())
             require(positive, "train.class_weights", self.class_weights, "above 0")
 
+    def fanouts_for(self, layers: int) -> tuple[int, ...]:
+        return (10,) * layers if self.fanouts is None else tuple(self.fanouts)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings:
@@ -159,4 +162,4 @@ class Job:
 
     @property
     def fanouts(self) -> tuple[int, ...]:
-        return (10,) * self.model.layers if self.train.fanouts is None else self.train.fanouts
+        return self.train.fanouts_for(self.model.layers)

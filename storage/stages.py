@@ -63,17 +63,24 @@ class StageStore:
     def __exit__(self, *error: object) -> None:
         self._leases.close()
 
-    def build(self, name: str, inputs: Mapping[str, Any], write: Callable[[Path], Mapping[str, Any]]) -> Stage:
+    def build(
+        self,
+        name: str,
+        inputs: Mapping[str, Any],
+        write: Callable[[Path], Mapping[str, Any]],
+        stands: Callable[[Path], bool] = lambda folder: True,
+    ) -> Stage:
         """Reuse the stage made from `inputs`, or call `write(folder)` and publish what it wrote.
 
         `inputs` holds all that decides the output: content fingerprints, settings and an algorithm version.
         `write` returns the manifest's own entries. Its folder is renamed afterwards, so it stores no absolute path.
+        `stands` can reject a finished stage that depends on more than its inputs, as a measurement does.
         """
         key = fingerprint({"format_version": FORMAT_VERSION, **inputs})
         folder = self.root / name / key
         self._leases.enter_context(locked(self._lock(folder, "lease"), shared=True))
         with locked(self._lock(folder, "build")):
-            reused = is_whole(folder)
+            reused = is_whole(folder) and stands(folder)
             if reused:
                 (folder / MANIFEST).touch()  # the time of last use, which `halograph gc` goes by
             else:

@@ -1,0 +1,107 @@
+"""Small jobs on disk, and their stages without Prefect, Dask or MLflow."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+
+from halograph.flows.job_file import load_job
+from halograph.storage.assignment import Assignment
+from halograph.storage.graph import StoredGraph
+from halograph.storage.profile import ClusterProfile, WorkerProfile
+from halograph.storage.stages import StageStore
+from halograph.tasks.cache import plan_cache
+from halograph.tasks.ingest import ingest
+from halograph.tasks.mapping import map_nodes
+from halograph.tasks.model_card import draft_card
+from halograph.tasks.partition import partition
+from halograph.tasks.reorder import reorder
+from halograph.trainer.work import carry_out
+from support.ranks import on_ranks
+
+CLASSES = ("ant", "bee", "cat")
+
+
+def write_job(folder, *, nodes=240, classes=3, seed=0, weighted=False, clustered_seeds=False, **sections):
+    """A directed graph with communities, a hub, self loops, repeated edges, isolated and unlabelled nodes.
+
+    Node i is called `n{i}`. With `clustered_seeds`, all training nodes lie in the first community.
+    """
+    random = np.random.default_rng(seed)
+    community = np.arange(nodes) * 3 // nodes
+    label = np.where(random.random(nodes) < 0.8, community, random.integers(3, size=nodes)) % classes
+    src = random.integers(nodes - 5, size=nodes * 6)
+    near = community[src] * (nodes // 3) + random.integers(nodes // 3 - 5, size=len(src))
+    dst = np.where(random.random(len(src)) < 0.9, near, random.integers(nodes - 5, size=len(src)))
+    dst[:60] = 3
+    split = random.choice(["train", "val", "test"], nodes, p=[0.5, 0.25, 0.25])
+    if clustered_seeds:
+        split[(split == "train") & (community > 0)] = "test"
+    features = (random.normal(size=(nodes, 12)) + np.eye(12)[label]).astype(np.float32)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    ids = pa.array([f"n{number}" for number in range(nodes)])
+    edges = {"src": ids.take(src), "dst": ids.take(dst), "w": random.uniform(0.5, 2, len(src))}
+    labels = pa.array([CLASSES[index] for index in label], mask=np.arange(nodes) % 17 == 0)
+    pq.write_table(pa.table(edges), folder / "edges.parquet")
+    pq.write_table(
+        pa.table({"id": ids, "features": list(features), "label": labels, "split": split}), folder / "nodes.parquet"
+    )
+    job = {
+        "name": "tiny",
+        "data": {
+            "edges": {"path": "edges.parquet", "weight": "w" if weighted else None},
+            "nodes": {"path": "nodes.parquet"},
+        },
+        "model": {"hidden": 8, **sections.pop("model", {})},
+        "train": {"epochs": 10, "batch_size": 32, **sections.pop("train", {})},
+        **sections,
+    }
+    (folder / "job.yaml").write_text(yaml.safe_dump(job))
+    return folder / "job.yaml"
+
+
+def assign(job_file, workers, overrides=None, workspace=None, **changes):
+    """Go through the stages before training, for `workers` equal workers."""
+    job = load_job(job_file, overrides)
+    workspace = workspace or job_file.parent / "workspace"
+    names = [f"w{rank}" for rank in range(workers)]
+    cluster = ClusterProfile(tuple(WorkerProfile(name, 1e-7, 1e-8, 0, 8 << 30, 1) for name in names), ())
+    ordering = job.reorder.replace("auto", "none")
+    with StageStore(workspace) as store, ThreadPoolExecutor(2) as pool:
+        graph = StoredGraph.open(ingest(job.data, store, pool).folder)
+        card = draft_card(job, graph, pool)
+        strategy = job.mapping.strategy.replace("auto", "equal")
+        mapping = map_nodes(graph, dict.fromkeys(names, 1.0), strategy, store, pool, balance_seeds=False)
+        parts = partition(graph, mapping, reorder(graph, [ordering], store, pool), ordering, store, pool)
+        cache = plan_cache(job, graph, card.transform.width, parts, cluster, store, pool)
+    out = workspace / "out" / uuid.uuid4().hex
+    card.save(out / "model")
+    assignment = Assignment(
+        graph=graph.folder,
+        partition=parts.folder,
+        model=out / "model",
+        scores=out / "scores",
+        backend=job.train.backend,
+        embeddings=job.predict.embeddings,
+        train=job.train,
+        cache=cache.folder,
+    )
+    return replace(assignment, **changes)
+
+
+def account_of(assignment, workers):
+    """Rank 0's account of an assignment."""
+    return on_ranks(workers, _carry_out, assignment)[0]
+
+
+def losses(account):
+    return [record["loss"] for record in account["history"]]
+
+
+def _carry_out(transport, assignment):
+    return carry_out(assignment, transport)

@@ -1,0 +1,119 @@
+"""Batches, stopping, class weights and checkpoints."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from halograph.storage.checkpoints import latest_checkpoint
+from halograph.storage.graph import TRAIN, VAL, StoredGraph
+from halograph.storage.partition import PartitionedGraph
+from halograph.trainer import inference
+from halograph.trainer.optimiser import Optimiser
+from halograph.trainer.part import Part
+from halograph.trainer.work import prepare
+from support.jobs import account_of, assign, losses, write_job
+from support.ranks import on_ranks
+
+
+def prepared(transport, assignment):
+    part = Part(StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition), transport, "native")
+    return part, *prepare(assignment, assignment.train, part)
+
+
+def test_each_seed_is_used_once_an_epoch_in_even_steps_on_all_ranks(tmp_path):
+    def seeds_by_step(transport, assignment):
+        part, _, mode = prepared(transport, assignment)
+        return [[part.keys[step.seeds].tolist() for step in mode.steps(epoch)] for epoch in (0, 1)]
+
+    job = write_job(tmp_path, clustered_seeds=True, train={"mode": "sampled"})
+    graph = StoredGraph.open(assign(job, 1).graph)
+    training = sorted(graph.keys()[graph.splits() == TRAIN])
+    by_rank = on_ranks(3, seeds_by_step, assign(job, 3, {"train.batch_size": len(training) - 1}))
+    epochs = [[sum(step, []) for step in zip(*ranks, strict=True)] for ranks in zip(*by_rank, strict=True)]  # noqa: RUF017
+    for first, second in epochs:
+        assert sorted(first + second) == training
+        assert abs(len(first) - len(second)) <= 1
+    assert sorted(epochs[0][0]) != sorted(epochs[1][0])
+
+
+def test_inference_in_many_chunks_equals_the_whole_graph_at_once(tmp_path):
+    def both(transport, assignment):
+        inference.CHUNK_EDGES = 50  # fewer than the hub has
+        part, network, mode = prepared(transport, assignment)
+        targets = part.owned_in(VAL)
+        return inference.infer(network, part, mode.features, targets)[0].numpy(), mode.exact_logits(targets).numpy()
+
+    for chunked, whole in on_ranks(3, both, assign(write_job(tmp_path, model={"layers": 3}), 3)):
+        np.testing.assert_allclose(chunked, whole, atol=1e-6)
+
+
+@pytest.mark.parametrize("setting", ["balanced", {"bee": 7}])
+def test_class_weights_give_torchs_weighted_mean(tmp_path, setting):
+    def loss_and_inputs(transport, assignment):
+        part, network, mode = prepared(transport, assignment)
+        step = next(mode.steps(0))
+        return (
+            Optimiser(network, part, assignment.train).backward(step)[0],
+            step.logits.detach(),
+            part.labels[step.seeds],
+        )
+
+    import torch
+
+    found, logits, labels = zip(
+        *on_ranks(2, loss_and_inputs, assign(write_job(tmp_path), 2, {"train.class_weights": setting})), strict=True
+    )
+    labels = torch.tensor(np.concatenate(labels)).long()
+    weights = 1 / labels.bincount() if setting == "balanced" else torch.tensor([1.0, 7, 1])
+    assert (
+        found[0]
+        == found[1]
+        == pytest.approx(torch.nn.functional.cross_entropy(torch.cat(logits), labels, weights).item())
+    )
+
+
+def test_patience_stops_that_many_epochs_after_the_best(tmp_path):
+    account = account_of(assign(write_job(tmp_path, train={"epochs": 500, "patience": 3, "lr": 0.1}), 2), 2)
+    accuracies = [record["val"]["accuracy"] for record in account["history"]]
+    assert len(accuracies) == account["best_epoch"] + 4 < 500
+    assert account["val"]["accuracy"] == max(accuracies)
+
+
+def test_two_class_jobs_keep_the_epoch_with_the_best_roc_auc(tmp_path):
+    account = account_of(assign(write_job(tmp_path, classes=2, train={"epochs": 30, "lr": 0.1}), 2), 2)
+    assert account["val"]["roc_auc"] == pytest.approx(max(record["val"]["roc_auc"] for record in account["history"]))
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
+    with pytest.raises(AssertionError, match=r"FloatingPointError: the \w+ loss is (nan|inf)"):
+        account_of(assign(write_job(tmp_path, train={"lr": 1e30}), 2), 2)
+
+
+@pytest.mark.parametrize(("mode", "precision"), [("full", "float32"), ("sampled", "float32"), ("full", "float16")])
+def test_two_epochs_and_two_resumed_equal_four(tmp_path, mode, precision):
+    job = write_job(tmp_path, train={"mode": mode, "epochs": 4, "checkpoint_seconds": 0, "precision": precision})
+    straight = assign(job, 2)
+    expected = account_of(straight, 2)
+    account_of(assign(job, 2, {"train.epochs": 3}, checkpoints=tmp_path / "checkpoints"), 2)
+    newest = latest_checkpoint(tmp_path / "checkpoints")
+    newest.write_bytes(newest.read_bytes()[:-10])
+    resume = latest_checkpoint(tmp_path / "checkpoints")
+    assert resume.name.startswith("epoch-00000002")
+
+    same = assign(job, 2, resume=resume)
+    assert losses(account_of(same, 2)) == losses(expected)
+    assert (same.model / "weights.safetensors").read_bytes() == (straight.model / "weights.safetensors").read_bytes()
+    np.testing.assert_allclose(losses(account_of(assign(job, 3, resume=resume), 3)), losses(expected), rtol=1e-3)
+
+
+def test_a_warm_start_begins_where_its_model_ended_and_a_champion_is_rescored(tmp_path):
+    job = write_job(tmp_path, train={"epochs": 30})
+    first = assign(job, 1)
+    before = account_of(first, 1)
+    second = assign(job, 2, {"train.epochs": 1, "train.lr": 1e-12}, warm_start=first.model, champion=first.model)
+    after = account_of(second, 2)
+    assert after["val"] == pytest.approx(before["val"], rel=1e-5)
+    assert after["champion"]["val"] == pytest.approx(before["val"], rel=1e-5)
+    broken = account_of(replace(second, champion=tmp_path), 2)
+    assert "model.json" in broken["champion"]["error"]

@@ -1,0 +1,47 @@
+"""How likely each node's features are to be needed in a step, and which rows a cache should therefore hold."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.storage.topology import Topology
+
+CHUNK_EDGES = 4 << 20
+ALMOST_ONE = 1 - 1e-9  # keeps logarithms finite
+
+
+def affinity(topology: Topology, seed_chance: NDArray[np.float64], fanouts: Sequence[int]) -> NDArray[np.float64]:
+    """Each node's chance of being in a step's input layer, given its chance of being a seed.
+
+    It treats the paths to a node as independent: exact for one hop from independent seeds, and somewhat high after.
+    """
+    degrees = np.maximum(topology.in_degrees(), 1)
+    chance = np.minimum(seed_chance, ALMOST_ONE)
+    for fanout in fanouts:
+        edge_chance = chance if fanout < 0 else chance * np.minimum(1, fanout / degrees)
+        log_missed = np.log1p(-chance) + sum_over_out_edges(topology, np.log1p(-edge_chance))
+        chance = np.minimum(-np.expm1(log_missed), ALMOST_ONE)
+    return chance
+
+
+def sum_over_out_edges(topology: Topology, values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each node, the sum of `values` over the destinations of its edges."""
+    offsets = topology.offsets
+    total = np.zeros(topology.num_nodes)
+    inner = np.searchsorted(offsets, np.arange(CHUNK_EDGES, topology.num_edges, CHUNK_EDGES))
+    cuts = [0, *inner, topology.num_nodes]
+    for start, stop in pairwise(cuts):
+        by_edge = np.repeat(values[start:stop], np.diff(offsets[start : stop + 1]))
+        total += np.bincount(topology.sources[offsets[start] : offsets[stop]], by_edge, len(total))
+    return total
+
+
+def most_valuable(value: NDArray[np.float64], owned: slice, capacity: int) -> NDArray[np.int32]:
+    """Up to `capacity` remote rows of the highest value, ascending. A row worth nothing is never held."""
+    remote = value > 0
+    remote[owned] = False
+    candidates = np.flatnonzero(remote)
+    best = np.argsort(-value[candidates], kind="stable")[:capacity]
+    return np.sort(candidates[best]).astype(np.int32)

@@ -1,0 +1,50 @@
+"""All that training needs to continue. No generator state is among it, as every draw is a hash of its step."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from halograph.storage.checkpoints import write_checkpoint
+from halograph.storage.stages import FORMAT_VERSION, check_format
+from halograph.trainer.network import Network
+from halograph.trainer.optimiser import Optimiser
+
+
+@dataclass
+class Progress:
+    history: list[dict[str, Any]] = field(default_factory=list)  # one record for each finished epoch
+    best_epoch: int = 0
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+
+
+def save_checkpoint(folder: Path, network: Network, optimiser: Optimiser, progress: Progress) -> None:
+    groups = {"model": network.weights(), "best": progress.best_weights}
+    groups |= {f"adam.{index}": state for index, state in optimiser.adam.state_dict()["state"].items()}
+    tensors = {f"{group}/{name}": t.cpu().contiguous() for group, named in groups.items() for name, t in named.items()}
+    record = {
+        "format_version": FORMAT_VERSION,
+        "history": progress.history,
+        "best_epoch": progress.best_epoch,
+        "scaler": optimiser.scaler.state_dict(),
+    }
+    write_checkpoint(folder, len(progress.history), safetensors.torch.save(tensors, {"record": json.dumps(record)}))
+
+
+def restore_checkpoint(path: Path, network: Network, optimiser: Optimiser) -> Progress:
+    groups: dict[str, dict[str, Tensor]] = {}
+    with safetensors.safe_open(path, "pt") as stored:
+        record = json.loads(stored.metadata()["record"])
+        check_format(record, path)
+        for key in stored.keys():  # noqa: SIM118 (the handle is not iterable)
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = stored.get_tensor(key).clone()
+    network.model.load_state_dict(groups.pop("model"))
+    best_weights = groups.pop("best")
+    moments = {int(group.removeprefix("adam.")): state for group, state in groups.items()}
+    optimiser.adam.load_state_dict({**optimiser.adam.state_dict(), "state": moments})
+    optimiser.scaler.load_state_dict(record["scaler"])
+    return Progress(record["history"], record["best_epoch"], best_weights)

@@ -1,0 +1,46 @@
+"""How a rank tells its supervisor what it is doing: one JSON object a line."""
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class Events:
+    """Sends events, and counts the progress that heartbeats report. With no sink, events go nowhere."""
+
+    def __init__(self, sink: TextIO | None = None) -> None:
+        self._sink = sink
+        self._lock = threading.Lock()
+        self._progress = 0
+        self._waiting = False
+
+    def send(self, kind: str, **details: Any) -> None:
+        if self._sink is not None:
+            with self._lock:
+                print(json.dumps({"kind": kind, **details}), file=self._sink, flush=True)
+
+    def advance(self) -> None:
+        self._progress += 1
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Mark time spent waiting for peers: when all ranks stand still, the one not waiting is the cause."""
+        self._waiting = True
+        try:
+            yield
+        finally:
+            self._waiting = False
+            self.advance()
+
+    def start_heartbeat(self) -> None:
+        def beat() -> None:
+            while True:
+                self.send("beat", progress=self._progress, waiting=self._waiting)
+                time.sleep(HEARTBEAT_SECONDS)
+
+        threading.Thread(target=beat, name="heartbeat", daemon=True).start()

@@ -1,0 +1,92 @@
+"""Moves rows from their owners to the ranks that need them."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halograph.trainer.part import Part
+
+
+@dataclass(frozen=True)
+class Route:
+    """Which owned rows go to which rank, agreed once and usable for rows of any width."""
+
+    part: Part
+    send_rows: Tensor  # offsets within the part, grouped by receiving rank
+    send: list[int]
+    receive: list[int]
+
+    @classmethod
+    def request(cls, part: Part, wanted: NDArray[np.int32]) -> Self:
+        """Ask the owners for `wanted`, which is ascending. A collective."""
+        receive = part.count_by_owner(wanted)
+        with part.meter.phase("fetch"):
+            send = part.transport.exchange_counts(receive)
+            asked = part.transport.exchange(torch.from_numpy(wanted), receive, send)
+        return cls(part, (asked - part.start).to(part.device, torch.int64), send, receive)
+
+    def pull(self, owned: Tensor) -> Tensor:
+        """The wanted rows, given each rank's owned ones."""
+        with self.part.meter.phase("fetch"):
+            return self.part.transport.exchange(owned.index_select(0, self.send_rows), self.send, self.receive)
+
+    def push_back(self, gradient: Tensor, owned_gradient: Tensor) -> None:
+        """The adjoint of `pull`: add the wanted rows' gradients to their owners'."""
+        with self.part.meter.phase("fetch"):
+            returned = self.part.transport.exchange(gradient, self.receive, self.send)
+            owned_gradient.index_add_(0, self.send_rows, returned)
+
+    def with_halo(self, owned: Tensor) -> Tensor:
+        """The owned rows followed by the wanted ones, differentiably."""
+        return owned if self.part.transport.size == 1 else _WithHalo.apply(owned, self)
+
+
+class _WithHalo(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owned: Tensor, route: Route) -> Tensor:
+        ctx.route, ctx.num_owned = route, len(owned)
+        return torch.cat([owned, route.pull(owned)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        owned_gradient = gradient[: ctx.num_owned].clone()
+        ctx.route.push_back(gradient[ctx.num_owned :], owned_gradient)
+        return owned_gradient, None
+
+
+class RowTable:
+    """A table with a row for every node, of which each rank holds its own and a cache of others'."""
+
+    def __init__(self, part: Part, held: Tensor, cached: NDArray[np.int32] | None = None) -> None:
+        """`held` is the owned rows, then room for those of `cached`, which is ascending. A collective."""
+        self.width = held.shape[1]
+        self.row_bytes = self.width * held.element_size()
+        self.hits = self.misses = 0  # remote rows only
+        self._part = part
+        self._held = held
+        self._slot_of = np.full(part.topology.num_nodes, -1, np.int32)
+        self._slot_of[part.start : part.stop] = np.arange(len(part.owned))
+        if cached is not None:
+            held[len(part.owned) :] = Route.request(part, cached).pull(held)
+            self._slot_of[cached] = np.arange(len(part.owned), len(held))
+
+    def fetch(self, nodes: NDArray[np.int32]) -> Tensor:
+        """The rows of `nodes`. A collective."""
+        part = self._part
+        with part.meter.phase("fetch"):
+            slots = self._slot_of[nodes]
+            absent = np.flatnonzero(slots < 0)
+            absent = absent[np.argsort(nodes[absent])]
+            self.hits += int(np.count_nonzero(slots >= len(part.owned)))
+            self.misses += len(absent)
+            received = Route.request(part, nodes[absent]).pull(self._held)
+            if len(absent) == len(nodes):
+                rows = self._held.new_empty((len(nodes), self.width))
+            else:
+                # Absent rows first read row 0, which stays in the CPU's cache: cheaper than a gather and a scatter.
+                rows = self._held.index_select(0, part.tensor(np.maximum(slots, 0)))
+            return rows.index_copy_(0, part.tensor(absent), received)

@@ -1,0 +1,103 @@
+"""The epoch loop. Every decision in it rests on values that all ranks share, so they stay in step."""
+
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halograph.storage.graph import VAL
+from halograph.storage.settings import TrainSettings
+from halograph.trainer.checkpoint import Progress, restore_checkpoint, save_checkpoint
+from halograph.trainer.meter import PHASES, peak_memory
+from halograph.trainer.metrics import evaluate
+from halograph.trainer.modes import Mode
+from halograph.trainer.network import Network
+from halograph.trainer.optimiser import Optimiser
+from halograph.trainer.part import Part
+
+STEP_REPORT_SECONDS = 0.5
+
+
+def fit(
+    network: Network, part: Part, mode: Mode, train: TrainSettings, checkpoints: Path | None, resume: Path | None
+) -> Progress:
+    """Train, and leave the network with the weights of its best validation epoch."""
+    optimiser = Optimiser(network, part, train)
+    progress = restore_checkpoint(resume, network, optimiser) if resume else Progress()
+    first_rank, events = part.transport.rank == 0, part.transport.events
+    for record in progress.history if first_rank else ():
+        events.send("epoch", **record)
+
+    saved_at = time.monotonic()
+    validation = part.owned_in(VAL)
+    while not _finished(progress, train):
+        record = _epoch(part, mode, optimiser, len(progress.history))
+        record["val"] = evaluate(part, validation, mode.exact_logits(validation), network.card.classes)
+        _require_finite(record["val"].get("loss", 0.0), "validation", record["epoch"])
+        progress.history.append(record)
+        best = progress.history[progress.best_epoch]
+        if record is best or not record["val"] or _merit(record["val"]) > _merit(best["val"]):
+            progress.best_epoch, progress.best_weights = record["epoch"], network.weights()
+        if first_rank:
+            due = time.monotonic() - saved_at >= train.checkpoint_seconds or _finished(progress, train)
+            if checkpoints and due:
+                save_checkpoint(checkpoints, network, optimiser, progress)
+                saved_at = time.monotonic()
+            events.send("epoch", **record)
+    network.model.load_state_dict(progress.best_weights)
+    return progress
+
+
+def _finished(progress: Progress, train: TrainSettings) -> bool:
+    done = len(progress.history)
+    return done >= train.epochs or (train.patience is not None and done - 1 - progress.best_epoch >= train.patience)
+
+
+def _merit(metrics: Mapping[str, float]) -> tuple[float, float]:
+    """Accuracy on a few hundred nodes often ties, and the loss then decides."""
+    return metrics.get("roc_auc", metrics["accuracy"]), -metrics["loss"]
+
+
+def _require_finite(loss: float, kind: str, epoch: int) -> None:
+    if not math.isfinite(loss):
+        raise FloatingPointError(
+            f"the {kind} loss is {loss} in epoch {epoch + 1}. Lower train.lr, or set data.normalize"
+        )
+
+
+def _epoch(part: Part, mode: Mode, optimiser: Optimiser, epoch: int) -> dict[str, Any]:
+    """Train one epoch, and return its loss with what it cost each rank."""
+    transport, features = part.transport, mode.features
+    transport.bytes_to[:] = transport.bytes_reduced = features.hits = features.misses = 0
+    part.meter.restart()
+    loss_sum = weight_sum = 0.0
+    reported_at = time.monotonic()
+    for done, step in enumerate(mode.steps(epoch), start=1):
+        loss, weight = optimiser.backward(step)
+        _require_finite(loss, "training", epoch)
+        optimiser.update()
+        loss_sum, weight_sum = loss_sum + loss * weight, weight_sum + weight
+        transport.events.advance()
+        if transport.rank == 0 and time.monotonic() - reported_at >= STEP_REPORT_SECONDS:
+            transport.events.send("step", epochs=epoch + done / mode.steps_per_epoch)
+            reported_at = time.monotonic()
+
+    seconds = part.meter.seconds()
+    costs = {
+        **{f"{phase}_seconds": seconds[phase] for phase in PHASES},
+        "bytes_sent": transport.bytes_to.sum() + transport.bytes_reduced,
+        "cache_hits": features.hits,
+        "cache_misses": features.misses,
+        "peak_memory_bytes": peak_memory(part.device),
+    }
+    table = transport.gather(torch.tensor([[*costs.values(), *transport.bytes_to]], dtype=torch.float64))
+    return {
+        "epoch": epoch,
+        "loss": loss_sum / weight_sum,
+        "seconds": table[:, : len(PHASES)].sum(1).max().item(),
+        "ranks": {name: table[:, column].tolist() for column, name in enumerate(costs)},
+        "row_bytes": table[:, len(costs) :].tolist(),  # [sender][receiver], without the gradient's all-reduce
+    }

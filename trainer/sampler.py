@@ -1,0 +1,76 @@
+"""Cuts blocks out of the whole graph: some destinations, their chosen in-edges, and the sources of those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch  # noqa: F401  (first, so that the native module shares torch's OpenMP runtime)
+from numpy.typing import NDArray
+
+from halograph.storage.topology import Topology
+from halograph.trainer import _sampler  # type: ignore[attr-defined]
+from halograph.trainer.streams import stream
+
+ALL_NEIGHBOURS = -1
+
+
+@dataclass(frozen=True)
+class Block:
+    """One layer's edges in CSR form. Its destinations are the first `num_dst` of `nodes`."""
+
+    nodes: NDArray[np.int32]  # [sources] each source's number in the whole graph
+    offsets: NDArray[np.int64]  # [destinations + 1]
+    sources: NDArray[np.int32]  # [edges] indices into `nodes`
+    weights: NDArray[np.float32] | None  # [edges]
+    sampling_scale: NDArray[np.float64] | None  # [destinations] in-degree / sampled; None if no edge was left out
+
+    @property
+    def num_dst(self) -> int:
+        return len(self.offsets) - 1
+
+    def with_sorted_sources(self) -> "Block":
+        """The same block with the sources after the destinations in ascending order, and so grouped by owner."""
+        order = np.concatenate([np.arange(self.num_dst), self.num_dst + np.argsort(self.nodes[self.num_dst :])])
+        moved_to = np.empty(len(order), np.int32)
+        moved_to[order] = np.arange(len(order), dtype=np.int32)
+        return Block(self.nodes[order], self.offsets, moved_to[self.sources], self.weights, self.sampling_scale)
+
+
+class Sampler:
+    """Samples without replacement. Each row of `topology` must list its sources in key order. Not thread-safe."""
+
+    def __init__(self, topology: Topology, keys: NDArray[np.int64]) -> None:
+        self._topology = topology
+        self._keys = keys
+        self._slots = np.full(topology.num_nodes, -1, np.int32)
+
+    def block(self, targets: NDArray[np.int32], fanout: int = ALL_NEIGHBOURS, stream: int = 0) -> Block:
+        """At most `fanout` in-edges of each of `targets`, which are distinct."""
+        whole = self._topology
+        targets = np.ascontiguousarray(targets, np.int32)
+        if len(targets) and not 0 <= targets.min() <= targets.max() < whole.num_nodes:
+            raise IndexError(f"targets must be between 0 and {whole.num_nodes - 1}")
+        degrees = whole.offsets[targets + 1] - whole.offsets[targets]
+        counts = degrees if fanout == ALL_NEIGHBOURS else np.minimum(degrees, fanout)
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+
+        edges = np.empty(offsets[-1], np.int64)
+        _sampler.pick_edges(whole.offsets, self._keys, targets, offsets, stream, edges)
+        sources = np.empty(len(edges), np.int32)
+        nodes = np.empty(len(targets) + min(len(edges), whole.num_nodes), np.int32)
+        count = _sampler.renumber(whole.sources, edges, targets, self._slots, sources, nodes)
+
+        weights = None if whole.weights is None else np.asarray(whole.weights[edges])
+        scale = None if len(edges) == degrees.sum() else np.maximum(degrees, 1) / np.maximum(counts, 1)
+        return Block(nodes[:count], offsets, sources, weights, scale)
+
+    def blocks(self, seeds: NDArray[np.int32], fanouts: Sequence[int], seed: int, step: int) -> list[Block]:
+        """One block a layer, input layer first.
+
+        Every hop expands the whole frontier again. Expanding only new nodes would make a node's sample depend on
+        who else is in the batch, and so on the partition.
+        """
+        blocks: list[Block] = []
+        for hop, fanout in enumerate(fanouts):
+            blocks.append(self.block(blocks[-1].nodes if blocks else seeds, fanout, stream(seed, "sample", step, hop)))
+        return blocks[::-1]

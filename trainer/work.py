@@ -1,0 +1,92 @@
+"""One rank's whole assignment: train if asked to, then score every node it owns."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from halograph.storage.assignment import Assignment
+from halograph.storage.cache_plan import CachePlan
+from halograph.storage.files import replacing
+from halograph.storage.graph import TEST, VAL, StoredGraph
+from halograph.storage.model import WEIGHTS
+from halograph.storage.partition import PartitionedGraph
+from halograph.storage.predictions import save_scores
+from halograph.storage.settings import TrainSettings
+from halograph.trainer.exchange import RowTable
+from halograph.trainer.inference import infer
+from halograph.trainer.loop import fit
+from halograph.trainer.metrics import evaluate
+from halograph.trainer.modes import FullGraph, Mode, Sampled, load_features
+from halograph.trainer.network import Network
+from halograph.trainer.part import Part
+from halograph.trainer.transport import Transport
+
+
+def carry_out(assignment: Assignment, transport: Transport) -> dict[str, Any]:
+    """Return the metrics by split, with `best_epoch` and `history` after training and `champion` if one was given."""
+    stored = StoredGraph.open(assignment.graph)
+    part = Part(stored, PartitionedGraph.open(assignment.partition), transport, assignment.backend)
+    if assignment.train is None:
+        network = Network.load(assignment.model, part.device)
+        return _score(assignment, network, part, RowTable(part, load_features(network, part)))
+    result = _train(assignment, assignment.train, part)
+    if assignment.champion:
+        result["champion"] = _rescore(assignment.champion, part)
+    return result
+
+
+def prepare(assignment: Assignment, train: TrainSettings, part: Part) -> tuple[Network, Mode]:
+    """The network at its initial weights, with its features loaded and remote rows fetched."""
+    network = Network(assignment.card(), part.device, train.seed)
+    if assignment.warm_start:
+        network.load_weights(assignment.warm_start)
+    for tensor in network.model.state_dict().values():
+        part.transport.copy_from_first(tensor)  # unlike processors may round the same seeded draw differently
+    if train.mode == "full":
+        return network, FullGraph(network, part)
+    cached = CachePlan.open(assignment.cache).cached(part.transport.rank) if assignment.cache else np.empty(0, np.int32)
+    return network, Sampled(network, part, train, train.fanouts_for(len(network.layers)), cached)
+
+
+def _train(assignment: Assignment, train: TrainSettings, part: Part) -> dict[str, Any]:
+    network, mode = prepare(assignment, train, part)
+    progress = fit(network, part, mode, train, assignment.checkpoints, assignment.resume)
+    scores = _score(assignment, network, part, mode.features)
+    if part.transport.rank == 0:
+        with replacing(assignment.model / WEIGHTS) as scratch:
+            scratch.write_bytes(safetensors.torch.save(progress.best_weights))
+    return {**scores, "best_epoch": progress.best_epoch, "history": progress.history}
+
+
+def _score(assignment: Assignment, network: Network, part: Part, features: RowTable) -> dict[str, Any]:
+    logits, last_inputs = infer(network, part, features, part.owned)
+    if not logits.isfinite().all():
+        raise FloatingPointError("the model gives scores that are not finite. Lower train.lr, or set data.normalize")
+    save_scores(assignment.scores, "probabilities", part.transport.rank, logits.softmax(1).cpu().numpy())
+    if assignment.embeddings:
+        embeddings = last_inputs.fetch(part.owned).to("cpu", network.exact_dtype)
+        save_scores(assignment.scores, "embedding", part.transport.rank, embeddings.numpy())
+    metrics = {}
+    for name, split in (("val", VAL), ("test", TEST)):
+        nodes = part.owned_in(split)
+        chosen = logits[part.tensor(nodes - part.start)]
+        metrics[name] = evaluate(part, nodes, chosen, network.card.classes) if part.stored.classes else {}
+    return metrics
+
+
+def _rescore(champion: Path, part: Part) -> dict[str, Any]:
+    """The champion's validation metrics, or the reason that it has none. An outdated champion fails no run."""
+    reason = ""
+    try:
+        network = Network.load(champion, part.device)
+        features = load_features(network, part)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+    if part.transport.max(bool(reason)):
+        return {"error": reason or "it could not be loaded on every worker"}
+    validation = part.owned_in(VAL)
+    logits, _ = infer(network, part, RowTable(part, features), validation)
+    return {"val": evaluate(part, validation, torch.nan_to_num(logits), network.card.classes)}
