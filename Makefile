@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := flows kernels storage tasks trainer
-NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/* trainer/csrc/*)
+NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/* tasks/csrc/* trainer/csrc/*)
 
 .PHONY: install demo test test-slow lint
 

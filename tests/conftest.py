@@ -9,6 +9,9 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
 )
+# No test may write to the servers of whoever runs it.
+for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +21,19 @@ def real_data():
     if not folder:
         pytest.skip("set HALOGRAPH_DATA to the folder of real graphs")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    """One server for the whole session, as each takes many seconds to start."""
+    from support.servers import PrefectServer
+
+    with PrefectServer(tmp_path_factory.mktemp("prefect")) as server:
+        yield server
+
+
+@pytest.fixture
+def prefect(prefect_server, monkeypatch):
+    """Runs started by this test report to the session's server."""
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server.url)
+    return prefect_server

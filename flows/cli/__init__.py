@@ -1,0 +1,31 @@
+"""The `halograph` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import os
+import sys
+
+import typer
+
+from halograph.flows.cli import data, jobs, services
+from halograph.storage.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Retrain graph neural networks on a schedule, on the machines you have.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (jobs.demo, data.init, data.validate, jobs.plan, jobs.run, jobs.predict, services.worker):
+    app.command()(command)
+
+
+def main() -> None:
+    """Exit 2 for bad input or settings and 1 for any other failure. Only a fault in Halograph shows a traceback."""
+    from halograph.tasks.processes import NO_TELEMETRY
+
+    os.environ.update(NO_TELEMETRY)
+    try:
+        app()
+    except (InputError, RunError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

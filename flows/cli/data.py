@@ -1,0 +1,61 @@
+"""The commands that look at data. They need neither Prefect nor MLflow."""
+
+import json
+import shlex
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from halograph.flows.cli.options import AsJson, Date, JobFile, Overrides, Scheduler, SiteFile, Workers, WorkspaceOption
+
+
+def init(
+    edges: Annotated[str, Argument(metavar="EDGES", help="The edge table: a file, folder, pattern or URL.")],
+    nodes: Annotated[str | None, Argument(metavar="[NODES]", help="The node table, with features and labels.")] = None,
+    output: Annotated[Path, Option(metavar="FILE", help="The job file to write.")] = Path("job.yaml"),
+) -> None:
+    """Look at the files, and write a short job file for them."""
+    from halograph.flows.init import write_job
+
+    job = shlex.quote(str(write_job(edges, nodes, output)))
+    print(f"Wrote {job}. Check the data with `halograph validate {job}`, and train with `halograph run {job}`.")
+
+
+def validate(
+    job: JobFile,
+    workspace: WorkspaceOption = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    site: SiteFile = None,
+    overrides: Overrides = None,
+    date: Date = None,
+    as_json: AsJson = False,
+) -> None:
+    """Ingest the job's data, and print a report on it."""
+    from halograph.flows.data_report import report_markdown, report_warnings
+    from halograph.flows.request import Request
+    from halograph.flows.results import graph_counts
+    from halograph.flows.workspace import Workspace
+    from halograph.storage.graph import StoredGraph
+    from halograph.storage.stages import StageStore
+    from halograph.storage.transform import FeatureTransform
+    from halograph.tasks.cluster import open_cluster
+    from halograph.tasks.ingest import ingest
+
+    request = Request.of(job, overrides, date, workspace, workers, scheduler, site)
+    data, place = request.load_job().data, request.load_site()
+    home = Workspace.create(place)
+    with open_cluster(place, home.logs) as cluster, StageStore(home.root) as store:
+        cluster.check()
+        start = time.monotonic()
+        with redirect_stdout(sys.stderr):
+            stage = ingest(data, store, cluster.pool)
+        stages = {"ingest": {"reused": stage.reused, "seconds": round(time.monotonic() - start, 3)}}
+        graph = StoredGraph.open(stage.folder)
+        result = {"graph": graph_counts(graph), "stages": stages, "report": graph.report}
+        print(json.dumps({**result, "warnings": report_warnings(graph)}) if as_json else report_markdown(graph))
+        cluster.pool.submit(FeatureTransform.fit, graph, data).result()  # after the report, which shows what it refuses

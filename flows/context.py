@@ -1,0 +1,192 @@
+"""One run of a flow: its cluster, stores and records, opened and closed so that its status is always true."""
+
+import concurrent.futures
+import json
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from distributed import KilledWorker
+from prefect.logging import get_run_logger
+from prefect.runtime import flow_run
+from prefect.states import State
+
+from halograph.flows import presentation, records, results
+from halograph.flows.artifacts import Artifacts
+from halograph.flows.lost_runs import close_lost_runs, open_record
+from halograph.flows.request import CALLER, Caller, Request
+from halograph.flows.terminal import Display
+from halograph.flows.tracking import Tracker
+from halograph.flows.workspace import Workspace
+from halograph.storage.errors import RunError
+from halograph.storage.settings import Job
+from halograph.storage.site import Site
+from halograph.storage.stages import StageStore
+from halograph.tasks.cluster import Cluster, RanksLost, open_cluster
+from halograph.tasks.gang import Event, Launcher
+from halograph.tasks.prefect_task import run_as_task
+
+T = TypeVar("T")
+
+
+@dataclass
+class Run:
+    job: Job
+    site: Site
+    workspace: Workspace
+    folder: Path
+    tracker: Tracker
+    display: Display
+    artifacts: Artifacts
+    store: StageStore
+    code_paths: list[str]  # where a user's model may be imported from
+    cluster: Cluster = field(init=False)
+    result: dict[str, Any] = field(default_factory=lambda: {"graph": {}, "stages": {}})
+    _last_task: State[Any] | None = None
+    _epochs_logged: int = 0
+    _warnings: list[str] = field(default_factory=list)
+
+    @property
+    def launcher(self) -> Launcher:
+        logs = self.folder / "logs"
+        return Launcher(self.cluster, logs, self.job.train.timeout, tuple(self.code_paths), self._on_event)
+
+    def stage(self, name: str, work: Callable[[], T]) -> T:
+        """Do a stage's work as one Prefect task, and tell everyone how it went."""
+        self.display.stage_started(name)
+        self._mark(name, "start")
+        start, outcome = time.monotonic(), "failed"
+        try:
+            value, self._last_task = run_as_task(name, _explaining(work), self._last_task)
+            outcome = "reused" if getattr(value, "reused", False) else "done"
+        finally:
+            seconds = time.monotonic() - start
+            self._mark(name, "end")
+            self.display.stage_ended(name, seconds, outcome)
+        self.result["stages"][name] = {"reused": outcome == "reused", "seconds": round(seconds, 3)}
+        self.tracker.metrics({f"stage/{name}_seconds": seconds, f"stage/{name}_reused": outcome == "reused"})
+        return value
+
+    def with_restarts(self, work: Callable[[], T]) -> T:
+        """If ranks die or stick, do `work` again on the workers that are there then, a bounded number of times."""
+        limit = self.job.train.restarts
+        for restart in range(1, limit + 1):
+            try:
+                return work()
+            except RanksLost as error:
+                self._last_task = None
+                try:
+                    self.cluster.survey()
+                    self.cluster.check()
+                except Exception as further:
+                    raise RunError(f"{error}\n{further}") from error
+                names = ", ".join(member.name for member in self.cluster.members)
+                self.warn(f"{error} Restarting on {names} ({restart} of at most {limit}).")
+                self.tracker.metrics({"restarts": restart}, step=restart)
+        return work()
+
+    def warn(self, message: str) -> None:
+        if message not in self._warnings:  # every rank may say the same
+            self._warnings.append(message)
+            self.display.warn(message)
+            get_run_logger().warning(message)
+            self.tracker.tags({"warnings": "\n".join(self._warnings)[: records.TAG_LENGTH]})
+            self.result["warnings"] = self._warnings
+
+    def _on_event(self, event: Event) -> None:
+        match event["kind"]:
+            case "warning":
+                self.warn(event["message"])
+            case "resume":
+                self.tracker.tags({"resumed_from": event["checkpoint"]})
+            case "step":
+                self._show_progress(event["epochs"], None)
+            case "epoch":
+                done = event["epoch"] + 1
+                self._show_progress(done, results.epoch_note(event, self.job.train.epochs))
+                if done > self._epochs_logged:  # restarted ranks tell their history again
+                    self._epochs_logged = done
+                    self.tracker.metrics(results.epoch_metrics(event), step=event["epoch"])
+
+    def _show_progress(self, epochs: float, note: str | None) -> None:
+        self.display.trained(epochs, self.job.train.epochs, note)
+        self.artifacts.progress(epochs / self.job.train.epochs, note)
+
+    def _mark(self, stage: str, event: str) -> None:
+        """A timeline that outside monitors can follow."""
+        with suppress(OSError), (self.folder / "stages.jsonl").open("a") as timeline:
+            print(json.dumps({"stage": stage, "event": event, "time": time.time()}), file=timeline)
+
+
+@contextmanager
+def open_run(command: str, request: Request) -> Iterator[Run]:
+    """Within a flow. `result` is complete only after the block, when MLflow has had its say."""
+    job = request.load_job()
+    with closing(Artifacts(job.name)) as artifacts:
+        with _tracked_run(command, request, job, artifacts) as run:
+            yield run
+        _add_mlflow_outcome(run)
+        presentation.show_result(run)
+
+
+@contextmanager
+def _tracked_run(command: str, request: Request, job: Job, artifacts: Artifacts) -> Iterator[Run]:
+    site, caller = request.load_site(), CALLER.get() or Caller()
+    workspace = Workspace.create(site)
+    folder = workspace.new_run()
+    tracker = Tracker(workspace, folder, site.tracking_uri or workspace.tracking_uri)
+    with open_record(workspace, folder, tracker), tracker, StageStore(workspace.root) as store:
+        code_paths = [str(Path(request.job).parent)]
+        run = Run(job, site, workspace, folder, tracker, caller.display, artifacts, store, code_paths)
+        tags = {"command": command, "prefect.flow_run_id": str(flow_run.id), **caller.tags}
+        tracker.start(job.name, flow_run.name or folder.name, tags)
+        try:
+            records.log_job(tracker, job, folder)
+            for warning in close_lost_runs(workspace):
+                run.warn(warning)
+            with ExitStack() as stack:
+                stack.callback(shutil.rmtree, folder / "scratch", ignore_errors=True)
+                run.cluster = stack.enter_context(open_cluster(site, folder / "logs"))
+                run.cluster.check()
+                records.log_workers(tracker, run.cluster.members, folder)
+                yield run
+        except BaseException as error:
+            cancelled = not isinstance(error, Exception)  # Ctrl-C, or the signal by which Prefect cancels
+            tracker.tags({"error": (str(error) or type(error).__name__)[: records.TAG_LENGTH]})
+            tracker.end("KILLED" if cancelled else "FAILED")
+            if cancelled:
+                tracker.try_once()
+            raise
+        tracker.end("FINISHED")
+
+
+def _add_mlflow_outcome(run: Run) -> None:
+    state = run.tracker.state
+    run.result["mlflow"] = {"tracking_uri": records.without_password(state["uri"]), "run_id": state["run_id"]}
+    if "model" in state:
+        run.result["model"] = state["model"]
+    for message in run.tracker.rejected:
+        run.warn(f"MLflow refused a record: {message}")
+    if run.tracker.problem:
+        run.warn(
+            f"MLflow has not taken all of this run's records ({run.tracker.problem}). "
+            "They are kept in the workspace, and the next run delivers them."
+        )
+
+
+def _explaining(work: Callable[[], T]) -> Callable[[], T]:
+    """Dask's ways of saying that its workers are gone, in a user's terms."""
+
+    def explained() -> T:
+        try:
+            return work()
+        except KilledWorker as error:
+            raise RunError("Every worker that took up this stage died. Did they run out of memory?") from error
+        except concurrent.futures.CancelledError as error:
+            raise RunError("The last worker, or the Dask scheduler, went away during this stage.") from error
+
+    return explained

@@ -1,0 +1,49 @@
+"""Job files and site files."""
+
+import datetime
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from halograph.flows.settings_file import build, located, read_mapping, with_overrides
+from halograph.storage.errors import InputError
+from halograph.storage.settings import Job
+from halograph.storage.site import Site
+
+
+def load_job(path: str | Path, overrides: Mapping[str, Any] | None = None, date: str | None = None) -> Job:
+    """The job in a file, with dotted `overrides`, absolute paths, and `date` (default today) put for `{date}`."""
+    path = Path(path).absolute()
+    name = re.sub(r"[^\w -]+", "-", path.stem).strip("- ")[:100] or "job"
+    tree = with_overrides({"name": name, **read_mapping(path)}, overrides or {})
+    day = checked_date(date)
+    return build(Job, tree, path.name, lambda value: located(path.parent, value.replace("{date}", day)))
+
+
+def checked_date(date: str | None) -> str:
+    try:
+        return (datetime.date.fromisoformat(date) if date else datetime.date.today()).isoformat()
+    except ValueError:
+        raise InputError(f"The date is {date!r}, but must be like 2031-05-24.") from None
+
+
+def load_site(
+    path: str | Path | None = None,
+    workspace: str | Path | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Site:
+    """The site file, if there is one, under the options given beside it and over the environment."""
+    source = Path(path).absolute() if path else None
+    tree: dict[str, Any] = {
+        "workspace": os.path.abspath(Site().workspace),
+        "tracking_uri": os.environ.get("MLFLOW_TRACKING_URI") or None,
+        "prefect_url": os.environ.get("PREFECT_API_URL") or None,
+        **(read_mapping(source) if source else {}),
+    }
+    options = {"workspace": workspace and os.path.abspath(workspace), "workers": workers, "scheduler": scheduler}
+    tree |= {key: value for key, value in options.items() if value is not None}
+    folder = source.parent if source else Path.cwd()
+    return build(Site, tree, source.name if source else "options", lambda value: located(folder, value))

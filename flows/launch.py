@@ -1,0 +1,54 @@
+"""Starts a flow from this process, with a Prefect server for it to report to."""
+
+import importlib
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+from halograph.flows.job_file import load_site
+from halograph.flows.prefect_server import prefect_api
+from halograph.flows.request import CALLER, Caller, Request
+from halograph.flows.settings_file import flatten
+from halograph.flows.workspace import Workspace
+
+Command = Literal["run", "plan", "predict"]
+
+
+def launch(command: Command, request: Request, caller: Caller | None = None, **parameters: Any) -> dict[str, Any]:
+    request.load_job()  # a mistake in it should not wait for a server
+    with serving(request):
+        return call_flow(command, request, caller, **parameters)
+
+
+@contextmanager
+def serving(request: Request) -> Iterator[None]:
+    with prefect_api(request.load_site(), meanwhile=lambda: importlib.import_module("halograph.flows.pipeline")):
+        yield
+
+
+def call_flow(command: Command, request: Request, caller: Caller | None = None, **parameters: Any) -> dict[str, Any]:
+    """Run one flow, within `serving`."""
+    from halograph.flows.pipeline import FLOWS
+
+    token = CALLER.set(caller)
+    try:
+        result: dict[str, Any] = FLOWS[command](**asdict(request), **parameters)
+        return result
+    finally:
+        CALLER.reset(token)
+
+
+@contextmanager
+def tables_of(graph: Any, site: str | Path | None, workspace: str | Path | None) -> Iterator[dict[str, Any]]:
+    """The overrides that point a job at a graph in memory, written where the workers can read it."""
+    if graph is None:
+        yield {}
+        return
+    from halograph.tasks.ingest.memory import export_graph
+
+    root = Workspace.create(load_site(site, workspace)).root
+    with tempfile.TemporaryDirectory(dir=root, prefix=".graph-") as folder:
+        yield flatten(export_graph(graph, Path(folder)), "data.")

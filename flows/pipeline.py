@@ -1,0 +1,109 @@
+"""The flows: ingest -> reorder -> profile -> map -> partition -> cache -> train -> predict."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect import Flow, flow
+from prefect.runtime import flow_run
+
+from halograph.flows import planning, training
+from halograph.flows.context import Run, open_run
+from halograph.flows.planning import Plan
+from halograph.flows.request import Request
+from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
+from halograph.storage.stages import Stage
+
+
+def retrain(run: Run) -> None:
+    graph = planning.ingest(run)
+    draft = training.draft_model(run, graph, to_train=True)
+    orderings = planning.reorder(run, graph)
+    with training.checkpoints(run, graph, draft) as checkpoints:
+        trained = run.with_restarts(
+            lambda: training.train(run, graph, draft, fit_to_cluster(run, graph, draft.card, orderings), checkpoints)
+        )
+        training.predict(run, trained.assignment)
+        training.register(run, graph, trained)
+
+
+def fit_to_cluster(run: Run, graph: StoredGraph, card: ModelCard, orderings: Stage) -> Plan:
+    """The stages that depend on the workers, and so are gone through again when one is lost."""
+    measured = planning.profile(run, graph, orderings)
+    mapping = planning.map_nodes(run, graph, measured)
+    parts = planning.partition(run, graph, mapping, orderings, measured)
+    cache = planning.cache(run, graph, card, parts, measured)
+    return Plan(parts, cache)
+
+
+def plan(run: Run) -> None:
+    graph = planning.ingest(run)
+    draft = training.draft_model(run, graph, to_train=False)
+    orderings = planning.reorder(run, graph)
+    run.with_restarts(lambda: fit_to_cluster(run, graph, draft.card, orderings))
+
+
+def score(run: Run, reference: str) -> None:
+    graph = planning.ingest(run, to_score=True)
+    card, model = training.adopt_model(run, graph, reference)
+    orderings = planning.reorder(run, graph)
+    run.with_restarts(
+        lambda: training.score_and_predict(run, graph, fit_to_cluster(run, graph, card, orderings), model)
+    )
+
+
+def _run_name() -> str:
+    started = flow_run.scheduled_start_time.astimezone()
+    return f"{Path(flow_run.parameters['job']).stem} {started:%Y-%m-%d %H.%M.%S}".translate(dict.fromkeys(b"/%&><"))
+
+
+@flow(name="halograph-run", flow_run_name=_run_name, persist_result=False)
+def run_flow(
+    job: str,
+    overrides: list[str] | None = None,
+    date: str | None = None,
+    workspace: str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    site: str | None = None,
+) -> dict[str, Any]:
+    """Train a model on a job's tables, score every node, and register the model."""
+    with open_run("run", Request.of(job, overrides, date, workspace, workers, scheduler, site)) as run:
+        retrain(run)
+    return run.result
+
+
+@flow(name="halograph-plan", flow_run_name=_run_name, persist_result=False)
+def plan_flow(
+    job: str,
+    overrides: list[str] | None = None,
+    date: str | None = None,
+    workspace: str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    site: str | None = None,
+) -> dict[str, Any]:
+    """Go through every stage before training."""
+    with open_run("plan", Request.of(job, overrides, date, workspace, workers, scheduler, site)) as run:
+        plan(run)
+    return run.result
+
+
+@flow(name="halograph-predict", flow_run_name=_run_name, persist_result=False)
+def predict_flow(
+    job: str,
+    model: str,
+    overrides: list[str] | None = None,
+    date: str | None = None,
+    workspace: str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    site: str | None = None,
+) -> dict[str, Any]:
+    """Score a job's tables with a registered model."""
+    with open_run("predict", Request.of(job, overrides, date, workspace, workers, scheduler, site)) as run:
+        score(run, model)
+    return run.result
+
+
+FLOWS: dict[str, Flow[..., dict[str, Any]]] = {"run": run_flow, "plan": plan_flow, "predict": predict_flow}

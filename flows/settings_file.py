@@ -1,0 +1,174 @@
+"""Reads a YAML file into settings dataclasses, and says exactly what is wrong with one that does not fit."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import MISSING, fields, is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import pydantic
+import yaml
+
+from halograph.storage.errors import InputError
+from halograph.storage.text import decode_text
+
+T = TypeVar("T")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: `1e-3` is a number, `no` and `007` and dates are text, and a key is set once."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {}
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces, not tabs." if "\\t" in (error.problem or "") else ""
+        hint += " Put a path that holds {date} in quotes." if "{date}" in text else ""
+        raise InputError(f"{source}{line}: {error.problem}.{hint}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not YAML: {error}") from error
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    tree = parse_yaml(decode_text(raw, str(path)), str(path))
+    if tree is not None and not isinstance(tree, dict):
+        raise InputError(f"{path} must hold `key: value` lines.")
+    return tree or {}
+
+
+def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts as dotted keys and YAML values."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set takes KEY=VALUE, as in train.lr=0.003, not {assignment!r}.")
+        is_dated_path = value.strip().startswith("{date}")  # YAML would take it for the start of a mapping
+        overrides[key.strip()] = value.strip() if is_dated_path else parse_yaml(value, f"--set {key}")
+    return overrides
+
+
+def with_overrides(tree: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(tree)
+    for key, value in overrides.items():
+        head, dot, rest = key.partition(".")
+        inner = merged.get(head)
+        merged[head] = with_overrides(inner if isinstance(inner, Mapping) else {}, {rest: value}) if dot else value
+    return merged
+
+
+def build(kind: type[T], tree: Mapping[str, Any], source: str, locate: Callable[[str], str]) -> T:
+    """Validate `tree` as a `kind`, passing each path through `locate`."""
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(_prepared(kind, kind, tree, "", locate))
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    except pydantic.ValidationError as error:
+        raise InputError("\n".join(f"{source}: {line}" for line in _explain(kind, error))) from None
+
+
+def located(folder: Path, path: str) -> str:
+    """A path from a file in `folder`, made independent of the working directory."""
+    return path if "://" in path else os.path.join(folder, os.path.expanduser(path))
+
+
+def section_of(annotation: Any) -> type | None:
+    """The settings dataclass that a field holds, if it holds one."""
+    return next((kind for kind in (annotation, *get_args(annotation)) if is_dataclass(kind)), None)  # type: ignore[return-value]
+
+
+def dotted_keys(kind: type, prefix: str = "") -> Iterator[str]:
+    for name, annotation in get_type_hints(kind).items():
+        yield prefix + name
+        if section := section_of(annotation):
+            yield from dotted_keys(section, f"{prefix}{name}.")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        nested = isinstance(value, Mapping) and key != "class_weights"
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def _prepared(root: type, kind: type, tree: Any, prefix: str, locate: Callable[[str], str]) -> dict[str, Any]:
+    if not isinstance(tree, Mapping):
+        example = fields(kind)[0].name
+        raise InputError(f"{prefix[:-1]} is {tree!r}, but must hold keys, as in `{prefix[:-1]}: {{{example}: ...}}`.")
+    known, annotations = {field.name: field for field in fields(kind)}, get_type_hints(kind)
+    prepared = {}
+    for key, value in tree.items():
+        if key not in known:
+            raise InputError(f"Unknown key {prefix}{key}. {_suggestion(root, prefix, str(key), list(known))}")
+        annotation, section = annotations[key], section_of(annotations[key])
+        if section and value is None and known[key].default is not MISSING:
+            continue  # a heading with nothing under it
+        if section:
+            value = _prepared(root, section, value, f"{prefix}{key}.", locate)
+        elif known[key].metadata["path"] and isinstance(value, str | os.PathLike):
+            value = locate(os.fspath(value))
+        elif isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise InputError(f"{prefix}{key} is {str(value).lower()}, but is not a switch.")  # it would pass as 0 or 1
+        elif isinstance(value, int) and annotation is str:
+            value = str(value)
+        elif isinstance(value, str) and any(get_origin(a) is tuple for a in (annotation, *get_args(annotation))):
+            value = value if str in get_args(annotation) else [value]
+        prepared[key] = value
+    return prepared
+
+
+def _suggestion(root: type, prefix: str, key: str, siblings: list[str]) -> str:
+    close = [prefix + name for name in difflib.get_close_matches(key.lower(), siblings, 1)]
+    elsewhere = [dotted for dotted in dotted_keys(root) if dotted.rpartition(".")[2] == key.lower()]
+    if prefix + key in dotted_keys(root):
+        return "Nest the keys in a file; dots are for --set."
+    return f"Did you mean {(elsewhere or close)[0]}?" if close or elsewhere else f"The keys are: {', '.join(siblings)}."
+
+
+def _explain(kind: type, error: pydantic.ValidationError) -> list[str]:
+    keys = set(dotted_keys(kind))
+    lines: dict[str, str] = {}
+    for found in error.errors():
+        # Beyond the key, a location names list items and the members of a union.
+        prefixes = (".".join(map(str, found["loc"][:length])) for length in range(len(found["loc"]), 0, -1))
+        key = next((prefix for prefix in prefixes if prefix in keys), "")
+        if isinstance(cause := found.get("ctx", {}).get("error"), InputError):
+            lines[key] = str(cause)
+        elif found["type"] == "missing":
+            lines[key] = f"{key} is missing."
+        else:
+            expected = found["msg"].removeprefix("Input should be ").partition(", unable")[0].replace("tuple", "list")
+            lines[key] = (
+                f"{lines[key][:-1]}, or {expected}."
+                if key in lines
+                else f"{key} is {found['input']!r}, but must be {expected}."
+            )
+    return list(lines.values())

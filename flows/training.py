@@ -1,0 +1,172 @@
+"""The steps of a run that concern its model: settling it, training it, scoring with it and registering it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from halograph.flows import presentation, records, registry, results
+from halograph.flows.context import Run
+from halograph.flows.planning import Plan
+from halograph.flows.pyfunc import package_model
+from halograph.flows.tracking import mlflow_client
+from halograph.storage.assignment import Assignment
+from halograph.storage.files import write_json
+from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
+from halograph.tasks import model_card
+from halograph.tasks import predict as predict_stage
+from halograph.tasks import train as train_stage
+from halograph.tasks.ingest.guard import row_counts
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model that has yet to be trained."""
+
+    card: ModelCard
+    warm_start: Path | None
+
+
+@dataclass(frozen=True)
+class Trained:
+    assignment: Assignment
+    verdict: registry.Verdict
+
+
+def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
+    """Everything that can be refused about the model is refused here, before any rank starts."""
+    warm = None
+    if to_train:
+        model_card.check_trainable(run.job, graph)
+        warm = _warm_start(run)
+    card = model_card.draft_card(run.job, graph, run.cluster.pool, ModelCard.open(warm) if warm else None)
+    _check_code_and_destination(run, card)
+    return Draft(card, warm)
+
+
+def adopt_model(run: Run, graph: StoredGraph, reference: str) -> tuple[ModelCard, Path]:
+    """Fetch a registered model, whose settings replace the job's."""
+    model = _fetch(run, reference, "model")
+    card = ModelCard.open(model.folder)
+    # Inference goes chunk by chunk as sampled mode's does, and fetches each row too seldom for a cache to help.
+    train = replace(run.job.train, mode="sampled", fanouts=None, precision=card.precision)  # type: ignore[arg-type]
+    run.job = replace(run.job, model=card.settings, train=train, cache=replace(run.job.cache, policy="none"))
+    run.code_paths.insert(0, str(model.code))
+    run.result["model"] = {"name": model.name, "version": int(model.version)}
+    run.tracker.tags({"model": f"{model.name}/{model.version}"})
+    run.cluster.pool.submit(model_card.check_scorable, card, graph).result()
+    _check_code_and_destination(run, card)
+    return card, model.folder
+
+
+@contextmanager
+def checkpoints(run: Run, graph: StoredGraph, draft: Draft) -> Iterator[Path]:
+    identity = train_stage.training_identity(run.job, graph, draft.card, draft.warm_start)
+    with train_stage.checkpoint_folder(run.workspace.checkpoints / identity, _scratch(run, "checkpoints")) as folder:
+        yield folder
+
+
+def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: Path) -> Trained:
+    champion, unreachable = _champion(run)
+    assignment = replace(
+        _scoring(run, graph, plan, _scratch(run, "model")),
+        train=run.job.train,
+        cache=plan.cache.folder,
+        checkpoints=checkpoints,
+        warm_start=draft.warm_start,
+        champion=champion.folder if champion else None,
+    )
+    draft.card.save(assignment.model)
+    account = run.stage("train", lambda: train_stage.train(assignment, run.launcher))
+    run.result["loss"] = [record["loss"] for record in account["history"]]
+    _record_metrics(run, account)
+    records.log_json(run.tracker, run.folder / "history.json", account["history"])
+    presentation.show_training(run, account["history"])
+    rescored = unreachable or account.get("champion")
+    against = champion.version if champion else None
+    return Trained(assignment, registry.judge(account["val"], rescored, against, run.job.registry.tolerance))
+
+
+def predict(run: Run, assignment: Assignment) -> None:
+    run.stage("predict", lambda: _deliver_predictions(run, assignment))
+
+
+def score_and_predict(run: Run, graph: StoredGraph, plan: Plan, model: Path) -> None:
+    assignment = _scoring(run, graph, plan, model)
+
+    def work() -> None:
+        _record_metrics(run, predict_stage.score(assignment, run.launcher))
+        _deliver_predictions(run, assignment)
+
+    run.stage("predict", work)
+
+
+def register(run: Run, graph: StoredGraph, trained: Trained) -> None:
+    source = model_card.model_source(run.job.model)
+    package_model(trained.assignment.model, run.folder / "model", source, Path(run.code_paths[0]))
+    write_json(run.workspace.last_good(run.job.name), row_counts(graph))
+    run.tracker.artifact(run.folder / "model")
+    run.tracker.register(run.job.name, trained.verdict)
+
+
+def _scratch(run: Run, name: str) -> Path:
+    return run.folder / "scratch" / name
+
+
+def _scoring(run: Run, graph: StoredGraph, plan: Plan, model: Path) -> Assignment:
+    return Assignment(
+        graph=graph.folder,
+        partition=plan.partition.folder,
+        model=model,
+        scores=_scratch(run, "scores"),
+        backend=run.job.train.backend,
+        embeddings=run.job.predict.embeddings,
+    )
+
+
+def _check_code_and_destination(run: Run, card: ModelCard) -> None:
+    for warning in model_card.check_code(card, run.job.train.backend, run.code_paths):
+        run.warn(warning)
+    if run.job.predict.path:
+        predict_stage.check_destination(run.job.predict.path)
+
+
+def _fetch(run: Run, reference: str, purpose: str) -> registry.Registered:
+    client = mlflow_client(run.workspace, run.tracker.state["uri"])
+    return registry.fetch(client, reference, _scratch(run, purpose))
+
+
+def _warm_start(run: Run) -> Path | None:
+    reference = run.job.train.warm_start
+    try:
+        return _fetch(run, reference, "warm").folder if reference else None
+    except registry.NotRegistered:
+        if reference != f"{run.job.name}@{registry.CHAMPION}":
+            raise
+    run.warn(f"There is no {reference} yet, so training starts afresh.")  # a nightly job's first night
+    return None
+
+
+def _champion(run: Run) -> tuple[registry.Registered | None, dict[str, str] | None]:
+    """The champion, if there is one, or else why that could not be found out. Training goes on either way."""
+    try:
+        client = mlflow_client(run.workspace, run.tracker.state["uri"])
+        return registry.fetch_champion(client, run.job.name, _scratch(run, "champion")), None
+    except Exception as error:
+        return None, {"error": f"it could not be fetched from MLflow ({str(error)[:200]})"}
+
+
+def _record_metrics(run: Run, account: dict[str, Any]) -> None:
+    run.result["metrics"] = results.final_metrics(account)
+    run.tracker.metrics(run.result["metrics"])
+
+
+def _deliver_predictions(run: Run, assignment: Assignment) -> None:
+    path, destination = run.folder / "predictions.parquet", run.job.predict.path
+    predict_stage.gather_predictions(assignment, path, run.cluster.pool)
+    if destination:
+        predict_stage.publish(path, destination)
+    run.result["predictions"] = destination or str(path)
+    run.tracker.tags({"predictions": records.without_password(run.result["predictions"])})

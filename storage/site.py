@@ -1,0 +1,34 @@
+"""A site file: where jobs run and are recorded, as opposed to what they compute."""
+
+from dataclasses import dataclass
+
+from halograph.storage.setting import require, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TlsSettings:
+    ca: str = setting(doc="The certificate authority that signed the scheduler's and workers' certificates.", path=True)
+    cert: str = setting(doc="This machine's certificate.", path=True)
+    key: str | None = setting(None, doc="Its private key, unless that is in the certificate's file.", path=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    workspace: str = setting(
+        ".halograph", doc="The folder for stages, runs and records. All workers must reach it at this path.", path=True
+    )
+    workers: int | None = setting(
+        None,
+        doc="Size of the local cluster; default one per GPU, else one. With `scheduler`, how many workers to wait for.",
+    )
+    scheduler: str | None = setting(None, doc="Address of a Dask scheduler, used in place of a local cluster.")
+    tls: TlsSettings | None = setting(None, doc="Certificates for a `tls://` scheduler.")
+    tracking_uri: str | None = setting(
+        None, doc="MLflow's address. Default: `MLFLOW_TRACKING_URI`, else SQLite in the workspace."
+    )
+    prefect_url: str | None = setting(
+        None, doc="Prefect's API address. Default: `PREFECT_API_URL`, else the workspace's own server."
+    )
+
+    def __post_init__(self) -> None:
+        require(self.workers is None or self.workers >= 1, "workers", self.workers, "at least 1")

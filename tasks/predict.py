@@ -1,0 +1,67 @@
+"""The predict stage: the ranks' scores become one Parquet file under the user's ids."""
+
+import shutil
+import uuid
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from halograph.storage.assignment import Assignment
+from halograph.storage.errors import InputError, RunError
+from halograph.storage.files import replacing
+from halograph.storage.graph import StoredGraph
+from halograph.storage.partition import PartitionedGraph
+from halograph.storage.predictions import write_predictions
+from halograph.tasks.gang import Launcher
+
+
+def score(assignment: Assignment, launcher: Launcher) -> dict[str, Any]:
+    """Score every node with a model that is already trained, and return the metrics on any labelled splits."""
+    shutil.rmtree(assignment.scores, ignore_errors=True)
+    account: dict[str, Any] = launcher.run("predict", {"assignment": assignment.to_json()})[0]
+    return account
+
+
+def gather_predictions(assignment: Assignment, path: Path, pool: Executor) -> None:
+    pool.submit(_write, assignment, path).result()
+    shutil.rmtree(assignment.scores, ignore_errors=True)
+
+
+def check_destination(url: str) -> None:
+    """Refuse now what would otherwise fail after the training."""
+    try:
+        system, path = fsspec.url_to_fs(url)
+        if url.endswith("/") or system.isdir(path):
+            raise InputError(f"predict.path is the folder {url}. Name a file, such as predictions.parquet.")
+        if isinstance(system, LocalFileSystem):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+        trial = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
+        system.pipe_file(trial, b"")
+        system.rm_file(trial)
+    except InputError:
+        raise
+    except Exception as error:  # each file system has exceptions of its own
+        raise InputError(f"predict.path: cannot write {url}: {error}") from error
+
+
+def publish(predictions: Path, url: str) -> None:
+    """Copy to where the user wants it. A reader there sees the earlier file or the new one, never a part."""
+    system, path = fsspec.url_to_fs(url)
+    try:
+        if isinstance(system, LocalFileSystem):
+            with replacing(Path(path)) as scratch:
+                shutil.copyfile(predictions, scratch)
+        else:
+            draft = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
+            system.put_file(str(predictions), draft)
+            system.mv(draft, path)
+    except Exception as error:
+        raise RunError(f"Cannot write {url}: {error}. The predictions are kept in {predictions}") from error
+
+
+def _write(assignment: Assignment, path: Path) -> None:
+    graph, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
+    write_predictions(graph, parts, assignment.card(), assignment.scores, path)
