@@ -19,7 +19,6 @@ from halograph.flows import presentation, records, results
 from halograph.flows.artifacts import Artifacts
 from halograph.flows.lost_runs import close_lost_runs, open_record
 from halograph.flows.request import CALLER, Caller, Request
-from halograph.flows.terminal import Display
 from halograph.flows.tracking import Tracker
 from halograph.flows.workspace import Workspace
 from halograph.storage.errors import RunError
@@ -40,7 +39,7 @@ class Run:
     workspace: Workspace
     folder: Path
     tracker: Tracker
-    display: Display
+    caller: Caller
     artifacts: Artifacts
     store: StageStore
     code_paths: list[str]  # where a user's model may be imported from
@@ -57,7 +56,7 @@ class Run:
 
     def stage(self, name: str, work: Callable[[], T]) -> T:
         """Do a stage's work as one Prefect task, and tell everyone how it went."""
-        self.display.stage_started(name)
+        self.caller.display.stage_started(name)
         self._mark(name, "start")
         start, outcome = time.monotonic(), "failed"
         try:
@@ -66,7 +65,7 @@ class Run:
         finally:
             seconds = time.monotonic() - start
             self._mark(name, "end")
-            self.display.stage_ended(name, seconds, outcome)
+            self.caller.display.stage_ended(name, seconds, outcome)
         self.result["stages"][name] = {"reused": outcome == "reused", "seconds": round(seconds, 3)}
         self.tracker.metrics({f"stage/{name}_seconds": seconds, f"stage/{name}_reused": outcome == "reused"})
         return value
@@ -92,7 +91,7 @@ class Run:
     def warn(self, message: str) -> None:
         if message not in self._warnings:  # every rank may say the same
             self._warnings.append(message)
-            self.display.warn(message)
+            self.caller.display.warn(message)
             get_run_logger().warning(message)
             self.tracker.tags({"warnings": "\n".join(self._warnings)[: records.TAG_LENGTH]})
             self.result["warnings"] = self._warnings
@@ -113,7 +112,7 @@ class Run:
                     self.tracker.metrics(results.epoch_metrics(event), step=event["epoch"])
 
     def _show_progress(self, epochs: float, note: str | None) -> None:
-        self.display.trained(epochs, self.job.train.epochs, note)
+        self.caller.display.trained(epochs, self.job.train.epochs, note)
         self.artifacts.progress(epochs / self.job.train.epochs, note)
 
     def _mark(self, stage: str, event: str) -> None:
@@ -141,7 +140,7 @@ def _tracked_run(command: str, request: Request, job: Job, artifacts: Artifacts)
     tracker = Tracker(workspace, folder, site.tracking_uri or workspace.tracking_uri)
     with open_record(workspace, folder, tracker), tracker, StageStore(workspace.root) as store:
         code_paths = [str(Path(request.job).parent)]
-        run = Run(job, site, workspace, folder, tracker, caller.display, artifacts, store, code_paths)
+        run = Run(job, site, workspace, folder, tracker, caller, artifacts, store, code_paths)
         tags = {"command": command, "prefect.flow_run_id": str(flow_run.id), **caller.tags}
         tracker.start(job.name, flow_run.name or folder.name, tags)
         try:

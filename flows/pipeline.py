@@ -8,11 +8,7 @@ from prefect.runtime import flow_run
 
 from halograph.flows import planning, training
 from halograph.flows.context import Run, open_run
-from halograph.flows.planning import Plan
 from halograph.flows.request import Request
-from halograph.storage.graph import StoredGraph
-from halograph.storage.model import ModelCard
-from halograph.storage.stages import Stage
 
 
 def retrain(run: Run) -> None:
@@ -21,26 +17,19 @@ def retrain(run: Run) -> None:
     orderings = planning.reorder(run, graph)
     with training.checkpoints(run, graph, draft) as checkpoints:
         trained = run.with_restarts(
-            lambda: training.train(run, graph, draft, fit_to_cluster(run, graph, draft.card, orderings), checkpoints)
+            lambda: training.train(
+                run, graph, draft, planning.fit_to_cluster(run, graph, draft.card, orderings), checkpoints
+            )
         )
         training.predict(run, trained.assignment)
         training.register(run, graph, trained)
-
-
-def fit_to_cluster(run: Run, graph: StoredGraph, card: ModelCard, orderings: Stage) -> Plan:
-    """The stages that depend on the workers, and so are gone through again when one is lost."""
-    measured = planning.profile(run, graph, orderings)
-    mapping = planning.map_nodes(run, graph, measured)
-    parts = planning.partition(run, graph, mapping, orderings, measured)
-    cache = planning.cache(run, graph, card, parts, measured)
-    return Plan(parts, cache)
 
 
 def plan(run: Run) -> None:
     graph = planning.ingest(run)
     draft = training.draft_model(run, graph, to_train=False)
     orderings = planning.reorder(run, graph)
-    run.with_restarts(lambda: fit_to_cluster(run, graph, draft.card, orderings))
+    run.with_restarts(lambda: planning.fit_to_cluster(run, graph, draft.card, orderings))
 
 
 def score(run: Run, reference: str) -> None:
@@ -48,7 +37,7 @@ def score(run: Run, reference: str) -> None:
     card, model = training.adopt_model(run, graph, reference)
     orderings = planning.reorder(run, graph)
     run.with_restarts(
-        lambda: training.score_and_predict(run, graph, fit_to_cluster(run, graph, card, orderings), model)
+        lambda: training.score_and_predict(run, graph, planning.fit_to_cluster(run, graph, card, orderings), model)
     )
 
 

@@ -1,6 +1,7 @@
 """The stages before training, each as one step of a run: do it as a Prefect task, and record what it found."""
 
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from halograph.flows import presentation, records
 from halograph.flows.context import Run
@@ -19,6 +20,7 @@ from halograph.tasks import mapping as map_stage
 from halograph.tasks import partition as partition_stage
 from halograph.tasks import profile as profile_stage
 from halograph.tasks import reorder as reorder_stage
+from halograph.tasks.cluster import Member
 from halograph.tasks.ingest.guard import check_shrinkage
 from halograph.tasks.model_card import without_labels
 from halograph.tasks.profile import Measurements
@@ -28,8 +30,27 @@ from halograph.tasks.profile import Measurements
 class Plan:
     """What the ranks need of the stages before them."""
 
+    members: tuple[Member, ...]  # the workers that take part, in rank order
     partition: Stage
     cache: Stage
+
+    def assignment_fields(self) -> dict[str, Any]:
+        return {"partition": self.partition.folder, "cache": self.cache.folder}
+
+
+def fit_to_cluster(run: Run, graph: StoredGraph, card: ModelCard, orderings: Stage) -> Plan:
+    """The stages that depend on the workers, and so are gone through again when one is lost."""
+    measured = profile(run, graph, orderings)
+    mapping = map_nodes(run, graph, measured)
+    parts = partition(run, graph, mapping, orderings, measured)
+    return Plan(run.cluster.members, parts, cache(run, graph, card, parts, measured))
+
+
+def compare_with_plan(run: Run, plan: Plan) -> None:
+    """Record how far the plan's predictions were from what training measured."""
+    predicted, measured = run.result["plan"]["predicted_hit_rate"], run.result["metrics"].get("cache_hit_rate")
+    if predicted is not None and measured is not None:
+        run.tracker.metrics({"plan/cache_hit_rate_error": predicted - measured})
 
 
 def ingest(run: Run, *, to_score: bool = False) -> StoredGraph:

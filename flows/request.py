@@ -53,6 +53,7 @@ class Caller:
 
     display: Display = field(default_factory=Display)
     tags: Mapping[str, str] = field(default_factory=dict)  # for the MLflow run
+    promote: bool = True  # False for an experiment, which moves no champion and publishes no predictions
 
 
 CALLER: ContextVar[Caller | None] = ContextVar("caller", default=None)

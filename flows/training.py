@@ -8,7 +8,7 @@ from typing import Any
 
 from halograph.flows import presentation, records, registry, results
 from halograph.flows.context import Run
-from halograph.flows.planning import Plan
+from halograph.flows.planning import Plan, compare_with_plan
 from halograph.flows.pyfunc import package_model
 from halograph.flows.tracking import mlflow_client
 from halograph.storage.assignment import Assignment
@@ -69,21 +69,23 @@ def checkpoints(run: Run, graph: StoredGraph, draft: Draft) -> Iterator[Path]:
 
 
 def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: Path) -> Trained:
-    champion, unreachable = _champion(run)
+    champion, unreachable = _champion(run) if run.caller.promote else (None, None)
     assignment = replace(
         _scoring(run, graph, plan, _scratch(run, "model")),
         train=run.job.train,
-        cache=plan.cache.folder,
         checkpoints=checkpoints,
         warm_start=draft.warm_start,
         champion=champion.folder if champion else None,
     )
     draft.card.save(assignment.model)
-    account = run.stage("train", lambda: train_stage.train(assignment, run.launcher))
+    account = run.stage("train", lambda: train_stage.train(assignment, run.launcher, plan.members))
     run.result["loss"] = [record["loss"] for record in account["history"]]
     _record_metrics(run, account)
     records.log_json(run.tracker, run.folder / "history.json", account["history"])
+    compare_with_plan(run, plan)
     presentation.show_training(run, account["history"])
+    if not run.caller.promote:
+        return Trained(assignment, registry.Verdict(False, "it was trained for a comparison", None))
     rescored = unreachable or account.get("champion")
     against = champion.version if champion else None
     return Trained(assignment, registry.judge(account["val"], rescored, against, run.job.registry.tolerance))
@@ -97,7 +99,7 @@ def score_and_predict(run: Run, graph: StoredGraph, plan: Plan, model: Path) -> 
     assignment = _scoring(run, graph, plan, model)
 
     def work() -> None:
-        _record_metrics(run, predict_stage.score(assignment, run.launcher))
+        _record_metrics(run, predict_stage.score(assignment, run.launcher, plan.members))
         _deliver_predictions(run, assignment)
 
     run.stage("predict", work)
@@ -106,7 +108,8 @@ def score_and_predict(run: Run, graph: StoredGraph, plan: Plan, model: Path) -> 
 def register(run: Run, graph: StoredGraph, trained: Trained) -> None:
     source = model_card.model_source(run.job.model)
     package_model(trained.assignment.model, run.folder / "model", source, Path(run.code_paths[0]))
-    write_json(run.workspace.last_good(run.job.name), row_counts(graph))
+    if run.caller.promote:
+        write_json(run.workspace.last_good(run.job.name), row_counts(graph))
     run.tracker.artifact(run.folder / "model")
     run.tracker.register(run.job.name, trained.verdict)
 
@@ -118,18 +121,18 @@ def _scratch(run: Run, name: str) -> Path:
 def _scoring(run: Run, graph: StoredGraph, plan: Plan, model: Path) -> Assignment:
     return Assignment(
         graph=graph.folder,
-        partition=plan.partition.folder,
         model=model,
         scores=_scratch(run, "scores"),
         backend=run.job.train.backend,
         embeddings=run.job.predict.embeddings,
+        **plan.assignment_fields(),
     )
 
 
 def _check_code_and_destination(run: Run, card: ModelCard) -> None:
     for warning in model_card.check_code(card, run.job.train.backend, run.code_paths):
         run.warn(warning)
-    if run.job.predict.path:
+    if run.job.predict.path and run.caller.promote:
         predict_stage.check_destination(run.job.predict.path)
 
 
@@ -164,7 +167,7 @@ def _record_metrics(run: Run, account: dict[str, Any]) -> None:
 
 
 def _deliver_predictions(run: Run, assignment: Assignment) -> None:
-    path, destination = run.folder / "predictions.parquet", run.job.predict.path
+    path, destination = run.folder / "predictions.parquet", run.job.predict.path if run.caller.promote else None
     predict_stage.gather_predictions(assignment, path, run.cluster.pool)
     if destination:
         predict_stage.publish(path, destination)

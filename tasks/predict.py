@@ -2,6 +2,7 @@
 
 import shutil
 import uuid
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,14 @@ from halograph.storage.files import replacing
 from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import write_predictions
+from halograph.tasks.cluster import Member
 from halograph.tasks.gang import Launcher
 
 
-def score(assignment: Assignment, launcher: Launcher) -> dict[str, Any]:
+def score(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> dict[str, Any]:
     """Score every node with a model that is already trained, and return the metrics on any labelled splits."""
     shutil.rmtree(assignment.scores, ignore_errors=True)
-    account: dict[str, Any] = launcher.run("predict", {"assignment": assignment.to_json()})[0]
+    account: dict[str, Any] = launcher.run("predict", {"assignment": assignment.to_json()}, members)[0]
     return account
 
 

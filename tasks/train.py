@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.model import WEIGHTS, ModelCard
 from halograph.storage.settings import Job
 from halograph.storage.stages import fingerprint
+from halograph.tasks.cluster import Member
 from halograph.tasks.gang import Launcher
 from halograph.tasks.model_card import model_source
 
@@ -42,11 +43,13 @@ def checkpoint_folder(shared: Path, private: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def train(assignment: Assignment, launcher: Launcher) -> dict[str, Any]:
+def train(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> dict[str, Any]:
     """Rank 0's account of the training. The ranks also score their nodes, as they hold the features already."""
     resume = assignment.checkpoints and latest_checkpoint(assignment.checkpoints)
     if resume:
         launcher.on_event({"kind": "resume", "checkpoint": str(resume)})
     shutil.rmtree(assignment.scores, ignore_errors=True)  # a failed attempt's may be of another partition
-    account: dict[str, Any] = launcher.run("train", {"assignment": replace(assignment, resume=resume).to_json()})[0]
+    account: dict[str, Any] = launcher.run(
+        "train", {"assignment": replace(assignment, resume=resume).to_json()}, members
+    )[0]
     return account
