@@ -52,6 +52,7 @@ def map_nodes(
     }
 
     def write(folder: Path) -> dict[str, Any]:
+        pool.submit(_check_size, graph).result()  # before any edge is read
         edges = undirected(graph, store, pool) if method == "metis" else None
         (folder / "scratch").mkdir()
         pool.submit(_write_owners, graph, edges, fractions, balance_seeds, folder).result()
@@ -75,10 +76,14 @@ def _fractions(shares: Mapping[str, float], strategy: str) -> list[float]:
     return [float(f"{speed / sum(shares.values()):.12g}") for speed in shares.values()]
 
 
+def _check_size(graph: StoredGraph) -> None:
+    require_memory("Mapping", graph, BYTES_PER_NODE * graph.num_nodes)
+
+
 def _write_owners(
     graph: StoredGraph, edges: Undirected | None, fractions: list[float], balance_seeds: bool, folder: Path
 ) -> None:
-    require_memory("Mapping", graph, BYTES_PER_NODE * graph.num_nodes)
+    _check_size(graph)
     seeds = graph.splits() == TRAIN if balance_seeds else np.zeros(graph.num_nodes, bool)
     quotas = Quotas.of(np.array(fractions), graph.num_nodes, int(seeds.sum()))
     kinds = np.stack([seeds, ~seeds], axis=1) if seeds.any() else ~seeds[:, None]
