@@ -29,18 +29,22 @@ INLINE void for_tiles(int64_t width, const Body& body) {
   }
 }
 
+// The columns as seen `lookahead` slots early, except in the last rows, where that would read past their end.
+INLINE const int32_t* coming_columns(const Pattern& pattern, int64_t end) {
+  return pattern.columns + (end + lookahead <= pattern.num_edges ? lookahead : 0);
+}
+
 template <class Stored, class T>
-INLINE void prefetch_tile(const Pattern& pattern, int64_t slot, const Stored* x, int64_t width, T tile) {
-  const Stored* row = x + pattern.columns[least(slot + lookahead, pattern.num_edges - 1)] * width;
+INLINE void prefetch_tile(const Stored* row, T tile) {
   constexpr int per_line = 64 / (lanes<RealOf<Stored>> * sizeof(Stored));
   UNROLL for (int vector = 0; vector < T::count; vector += per_line) __builtin_prefetch(row + tile.at(vector));
 }
 
-template <class Stored, bool weighted>
+template <class Stored>
 struct Product {
   using Real = RealOf<Stored>;
   using V = Vector<Real>;
-  static constexpr int tile_vectors = 8;  // two multiply-adds a cycle, four cycles each
+  static constexpr int tile_vectors = 8;  // enough sums for two multiply-adds a cycle, of four cycles each
 
   Pattern pattern;
   int64_t width;
@@ -48,18 +52,30 @@ struct Product {
   const Real *values, *row_scale, *column_scale, *diagonal, *bias;
   Stored* out;
 
+  template <class T, class Weight>
+  INLINE void add_weighted(int64_t begin, int64_t end, T tile, V* sums, const Weight& weight_of) const {
+    const int32_t *columns = pattern.columns, *coming = coming_columns(pattern, end);
+    const Stored* const start = x + tile.first;
+    const T within{0, tile.last - tile.first};
+    for (int64_t slot = begin; slot < end; ++slot) {
+      prefetch_tile(start + coming[slot] * width, within);
+      const Stored* source = start + columns[slot] * width;
+      const Real weight = weight_of(slot, columns[slot]);
+      UNROLL for (int k = 0; k < T::count; ++k) sums[k] += weight * load(source + within.at(k));
+    }
+  }
+
+  // An edge takes only a few cycles, so each kind of weight has a loop of its own.
   template <class T>
   INLINE void add_slots(int64_t begin, int64_t end, T tile, V* sums) const {
-    for (int64_t slot = begin; slot < end; ++slot) {
-      prefetch_tile(pattern, slot, x, width, tile);
-      const int64_t column = pattern.columns[slot];
-      const Stored* source = x + column * width;
-      if constexpr (weighted) {
-        const Real weight = !values ? column_scale[column] : column_scale ? values[slot] * column_scale[column] : values[slot];
-        UNROLL for (int k = 0; k < T::count; ++k) sums[k] += weight * load(source + tile.at(k));
-      } else {
-        UNROLL for (int k = 0; k < T::count; ++k) sums[k] += load(source + tile.at(k));
-      }
+    if (values) {
+      add_weighted(begin, end, tile, sums, [&](int64_t slot, int64_t column) {
+        return column_scale ? values[slot] * column_scale[column] : values[slot];
+      });
+    } else if (column_scale) {
+      add_weighted(begin, end, tile, sums, [&](int64_t, int64_t column) { return column_scale[column]; });
+    } else {
+      add_weighted(begin, end, tile, sums, [](int64_t, int64_t) { return Real(1); });
     }
   }
 
@@ -78,20 +94,19 @@ struct Product {
     UNROLL for (int k = 0; k < T::count; ++k) store(target + tile.at(k), sums[k]);
   }
 
-  INLINE void light(int64_t, int64_t row, Real*) const {
+  // Without a state, writes the finished row.
+  void piece(int64_t, int64_t row, int64_t begin, int64_t end, Real* state) const {
     for_tiles<tile_vectors, lanes<Real>>(width, [&](auto tile) __attribute__((always_inline)) {
-      V sums[tile.count] = {};
-      add_slots(pattern.offsets[row], pattern.offsets[row + 1], tile, sums);
-      write_tile(row, tile, sums);
+      V sums[tile.count];
+      UNROLL for (int k = 0; k < tile.count; ++k) sums[k] = V{};
+      add_slots(begin, end, tile, sums);
+      if (!state) return write_tile(row, tile, sums);
+      UNROLL for (int k = 0; k < tile.count; ++k) store(state + tile.at(k), sums[k]);
     });
   }
 
-  void piece(int64_t, int64_t, int64_t begin, int64_t end, Real* state) const {
-    for_tiles<tile_vectors, lanes<Real>>(width, [&](auto tile) {
-      V sums[tile.count] = {};
-      add_slots(begin, end, tile, sums);
-      UNROLL for (int k = 0; k < tile.count; ++k) store(state + tile.at(k), sums[k]);
-    });
+  INLINE void light(int64_t task, int64_t row, Real*) const {
+    piece(task, row, pattern.offsets[row], pattern.offsets[row + 1], nullptr);
   }
 
   void merge(Real* state, const Real* later) const {
@@ -133,9 +148,10 @@ struct Best {
       best[k] = load(x + pattern.columns[begin] * width + tile.at(k));
       winner[k] = Winners{} + pattern.columns[begin];
     }
-    prefetch_tile(pattern, begin, x, width, tile);
+    const int32_t* coming = coming_columns(pattern, end);
+    prefetch_tile(x + coming[begin] * width, tile);
     for (int64_t slot = begin + 1; slot < end; ++slot) {
-      prefetch_tile(pattern, slot, x, width, tile);
+      prefetch_tile(x + coming[slot] * width, tile);
       const int32_t column = pattern.columns[slot];
       V sum{};
       UNROLL for (int k = 0; k < T::count; ++k) {
@@ -268,14 +284,10 @@ void spmm(Run run, const Pattern& pattern, const Spmm& call) {
     using Stored = decltype(stored);
     using Real = RealOf<Stored>;
     const auto real = [](const void* array) { return static_cast<const Real*>(array); };
-    const auto launch = [&](auto weighted) {
-      const Product<Stored, weighted.value> kernel{
-          pattern,              call.width,           static_cast<const Stored*>(call.x),
-          real(call.values),    real(call.row_scale), real(call.column_scale),
-          real(call.diagonal),  real(call.bias),      static_cast<Stored*>(call.out)};
-      run_rows<Real>(pattern, run.threads, call.width, kernel);
-    };
-    call.values || call.column_scale ? launch(std::true_type{}) : launch(std::false_type{});
+    const Product<Stored> kernel{pattern,             call.width,           static_cast<const Stored*>(call.x),
+                                 real(call.values),   real(call.row_scale), real(call.column_scale),
+                                 real(call.diagonal), real(call.bias),      static_cast<Stored*>(call.out)};
+    run_rows<Real>(pattern, run.threads, call.width, kernel);
   });
 }
 

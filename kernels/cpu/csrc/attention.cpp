@@ -5,7 +5,7 @@ namespace halograph::INSTRUCTION_SET {
 namespace {
 
 // Online softmax. The state is the weighted sum [width], then for each head a vector of partial totals, then for each
-// head the level from which its weights are measured.
+// head the level from which its weights are measured, then room for a group's weights.
 template <class Stored, Score score, bool has_edge>
 struct Forward {
   using E = Edges<Stored, score, has_edge, false>;
@@ -20,11 +20,11 @@ struct Forward {
   Stored* out;
   Real* log_sum;
 
-  int64_t state_size() const { return edges.width + edges.heads * (E::size + 1); }
+  int64_t state_size() const { return edges.width + edges.heads * 3 * E::size; }
   INLINE Real* totals(Real* state, int64_t head) const { return state + edges.width + head * E::size; }
   INLINE Real& level(Real* state, int64_t head) const { return totals(state, edges.heads)[head]; }
 
-  void raise_level(Real* state, int64_t head, Real to) const {
+  __attribute__((noinline)) void raise_level(Real* state, int64_t head, Real to) const {
     const V shrink = exp<Real>(splat(level(state, head) - to));
     for (int64_t at = head * edges.channels; at < (head + 1) * edges.channels; at += E::size) {
       store(state + at, load(state + at) * shrink);
@@ -36,10 +36,12 @@ struct Forward {
   __attribute__((flatten)) void piece(int64_t, int64_t row, int64_t begin, int64_t end, Real* state) const {
     const E e = edges;
     E::clear(state, e.width + e.heads * E::size);
+    Real* const lanes_of = state + e.width + 2 * e.heads * E::size;
     bool first = true;
     const auto visit = [&](const typename E::Group& group) {
+      e.raw_scores(group, lanes_of);
       for (int64_t head = 0; head < e.heads; ++head) {
-        const V scores = group.live ? e.scores(group, head) : splat(-infinity);
+        const V scores = group.live ? e.completed(load(lanes_of + head * E::size)) : splat(-infinity);
         if (first) {
           // A finite level, so that scores of minus infinity get weight 0 and not NaN.
           const Real peak = largest_of<Real>(scores);
@@ -49,9 +51,10 @@ struct Forward {
         }
         const V weights = exp<Real>(scores - level(state, head));
         store(totals(state, head), load(totals(state, head)) + weights);
-        e.add_weighted(head, state, e.dropped(group, head, weights),
-                       [&](int lane, int64_t at) { return e.message(group, lane, at); });
+        store(lanes_of + head * E::size, e.dropped(group, head, weights));
       }
+      const auto messages = e.messages(group);
+      for (int64_t head = 0; head < e.heads; ++head) e.add_weighted(head, state, lanes_of + head * E::size, messages);
       first = false;
     };
     e.walk(row, begin, end, [&](int64_t node) { e.prefetch_source(node); }, visit);
@@ -82,15 +85,9 @@ struct Forward {
   }
 };
 
-// For each destination and head, side by side so that the pass by source finds both in one cache line.
-template <class Real>
-struct RowSummary {
-  Real log_sum;
-  Real correction;  // out . grad, the softmax's term that is common to a row
-};
-
 // One of the two backward passes, each of which writes only its own rows. The state is the gradient of the row's
 // operand (for gat, a vector of partial sums for each head), and by source, before that, the gradient of its value.
+// Room for a group's numbers follows.
 template <class Stored, Score score, bool has_edge, bool by_source>
 struct Backward {
   using E = Edges<Stored, score, has_edge, by_source>;
@@ -102,85 +99,115 @@ struct Backward {
 
   E edges;
   const Stored* grad;
-  const RowSummary<Real>* summaries;
+  const Real* summaries;  // see `summarise`
   const Scratch<Real>* d_att;  // a row for each task by destination
   Stored* d_value;
   Operand *d_operand, *d_edge;
 
   INLINE int64_t operand_start() const { return by_source && has_operand ? edges.width : 0; }
-  INLINE int64_t state_size() const {
+  INLINE int64_t sums_size() const {
     return operand_start() + (score == Score::gat ? edges.heads * E::size : edges.width);
   }
+  int64_t state_size() const { return sums_size() + 3 * edges.heads * E::size; }
 
-  INLINE V gradient(const Group& group, int lane, int64_t at) const {
-    return load(grad + group.destination(lane) * edges.width + at);
-  }
+  // Three arrays with a vector for each head.
+  struct Lanes {
+    Real *raw, *kept, *d_raw;  // scores before their last step; weights after dropout; the gradient of the first
+  };
 
-  INLINE void add_gat(const Group& group, int64_t head, V d_scores, Real* d_own) const {
-    const V d_inner = edges.gat_inner(group, head) > 0 ? d_scores : d_scores * edges.factor;
-    store(d_own + head * E::size, load(d_own + head * E::size) + d_inner);
-    if constexpr (has_edge && !by_source) {
-      for (int lane = 0; lane < group.count; ++lane) d_edge[group.slot[lane] * edges.heads + head] = d_inner[lane];
+  INLINE auto gradients(const Group& group) const { return E::of_destinations(group, grad, edges.width); }
+
+  INLINE void differentiate_softmax(const Group& group, Lanes lanes) const {
+    const int64_t heads = edges.heads;
+    edges.raw_scores(group, lanes.raw);
+    const auto gradient = gradients(group);
+    const auto message = edges.messages(group);
+    for (int64_t head = 0; head < heads; ++head) store(lanes.d_raw + head * E::size, edges.dots(head, gradient, message));
+
+    const auto summary = E::of_destinations(group, summaries, 2 * heads);
+    for (int64_t head = 0; head < heads; ++head) {
+      const V raw = load(lanes.raw + head * E::size), d_kept = load(lanes.d_raw + head * E::size);
+      const V weights = group.live ? exp<Real>(edges.completed(raw) - summary.across(2 * head)) : V{};
+      const V kept = edges.dropped(group, head, weights);
+      V d_raw = kept * d_kept - weights * summary.across(2 * head + 1);
+      if constexpr (score == Score::gat) d_raw = raw > 0 ? d_raw : d_raw * edges.factor;
+      if constexpr (score == Score::dot) d_raw *= edges.factor;
+      store(lanes.kept + head * E::size, kept);
+      store(lanes.d_raw + head * E::size, d_raw);
     }
   }
 
-  INLINE void add_gatv2(const Group& group, int64_t head, V d_scores, Real* d_own, Real* d_vector) const {
-    Real rising[E::size], falling[E::size];
-    E::spill(rising, d_scores);
-    E::spill(falling, d_scores * edges.factor);
-    for (int64_t at = head * edges.channels; at < (head + 1) * edges.channels; at += E::size) {
-      const V att = load(edges.att + at);
-      V sum{}, moment{};
-      UNROLL for (int lane = 0; lane < E::size; ++lane) {
-        const V inner = edges.inner(group, lane, at);
-        const V slope = inner > 0 ? splat(rising[lane]) : splat(falling[lane]);
-        sum += slope;
-        moment += slope * inner;
-        if constexpr (has_edge && !by_source) {
-          if (lane < group.count) store(d_edge + group.slot[lane] * edges.width + at, slope * att);
-        }
+  INLINE void add_gat(const Group& group, Lanes lanes, Real* d_own) const {
+    for (int64_t head = 0; head < edges.heads; ++head) {
+      const Real* d_raw = lanes.d_raw + head * E::size;
+      store(d_own + head * E::size, load(d_own + head * E::size) + load(d_raw));
+      if constexpr (has_edge && !by_source) {
+        for (int lane = 0; lane < group.count; ++lane) d_edge[group.slot[lane] * edges.heads + head] = d_raw[lane];
       }
-      store(d_own + at, load(d_own + at) + sum * att);
-      if constexpr (!by_source) store(d_vector + at, load(d_vector + at) + moment);
     }
   }
 
-  INLINE void add_dot(const Group& group, int64_t head, V d_scores, V kept, Real* d_own) const {
-    const V d_products = d_scores * edges.factor;
-    edges.add_weighted(head, d_own, d_products, [&](int lane, int64_t at) {
-      return by_source ? edges.query(group, lane, at) : edges.key(group, lane, at);
-    });
+  INLINE void add_gatv2(const Group& group, Lanes lanes, Real* d_own, Real* d_vector) const {
+    const auto inners = edges.inners(group);
+    for (int64_t head = 0; head < edges.heads; ++head) {
+      const Real* d_raw = lanes.d_raw + head * E::size;
+      edges.for_channels(head, [&](int64_t at) {
+        const V att = load(edges.att + at);
+        V sums[2] = {}, moments[2] = {};
+        UNROLL for (int lane = 0; lane < E::size; ++lane) {
+          const V inner = inners(lane, at);
+          const V slope = (inner > 0 ? splat(Real(1)) : splat(edges.factor)) * d_raw[lane];
+          sums[lane % 2] += slope;
+          moments[lane % 2] += slope * inner;
+          if constexpr (has_edge && !by_source) {
+            if (lane < group.count) store(d_edge + group.slot[lane] * edges.width + at, slope * att);
+          }
+        }
+        store(d_own + at, load(d_own + at) + (sums[0] + sums[1]) * att);
+        if constexpr (!by_source) store(d_vector + at, load(d_vector + at) + (moments[0] + moments[1]));
+      });
+    }
+  }
+
+  INLINE void add_dot(const Group& group, Lanes lanes, Real* d_own) const {
+    const auto add = [&](const auto& rows) {
+      for (int64_t head = 0; head < edges.heads; ++head) edges.add_weighted(head, d_own, lanes.d_raw + head * E::size, rows);
+    };
+    if constexpr (by_source) add(edges.queries(group));
+    else add(edges.keys(group));
     if constexpr (has_edge && !by_source) {
+      const auto query = edges.queries(group);
+      const auto gradient = gradients(group);
       for (int lane = 0; lane < group.count; ++lane) {
-        for (int64_t at = head * edges.channels; at < (head + 1) * edges.channels; at += E::size) {
-          store(d_edge + group.slot[lane] * edges.width + at,
-                d_products[lane] * edges.query(group, lane, at) + kept[lane] * gradient(group, lane, at));
+        for (int64_t head = 0; head < edges.heads; ++head) {
+          const Real d_raw = lanes.d_raw[head * E::size + lane], kept = lanes.kept[head * E::size + lane];
+          edges.for_channels(head, [&](int64_t at) {
+            store(d_edge + group.slot[lane] * edges.width + at, d_raw * query(0, at) + kept * gradient(0, at));
+          });
         }
       }
     }
   }
 
-  INLINE void add_head(const Group& group, int64_t head, int64_t task, Real* state) const {
-    const auto summary = [&](int lane) { return summaries + group.destination(lane) * edges.heads + head; };
-    const auto gradients = [&](int lane, int64_t at) { return gradient(group, lane, at); };
-    const V log_weights = edges.scores(group, head) - E::gather([&](int lane) { return summary(lane)->log_sum; });
-    const V weights = group.live ? exp<Real>(log_weights) : V{};
-    const V kept = edges.dropped(group, head, weights);
-    const V d_kept = edges.dots(head, gradients, [&](int lane, int64_t at) { return edges.message(group, lane, at); });
-    const V d_scores = kept * d_kept - weights * E::gather([&](int lane) { return summary(lane)->correction; });
-
-    if constexpr (by_source) edges.add_weighted(head, state, kept, gradients);
+  INLINE void add_group(const Group& group, int64_t task, Real* state) const {
+    Real* const room = state + sums_size();
+    const Lanes lanes{room, room + edges.heads * E::size, room + 2 * edges.heads * E::size};
+    differentiate_softmax(group, lanes);
+    if constexpr (by_source) {
+      const auto gradient = gradients(group);
+      for (int64_t head = 0; head < edges.heads; ++head) edges.add_weighted(head, state, lanes.kept + head * E::size, gradient);
+    }
     Real* const d_own = state + operand_start();
-    if constexpr (score == Score::gat) add_gat(group, head, d_scores, d_own);
-    else if constexpr (score == Score::gatv2) add_gatv2(group, head, d_scores, d_own, by_source ? nullptr : (*d_att)[task]);
-    else add_dot(group, head, d_scores, kept, d_own);
+    if constexpr (score == Score::gat) add_gat(group, lanes, d_own);
+    else if constexpr (score == Score::gatv2) add_gatv2(group, lanes, d_own, by_source ? nullptr : (*d_att)[task]);
+    else add_dot(group, lanes, d_own);
   }
 
   INLINE void fetch(int64_t node) const {
     if constexpr (by_source) {
       E::prefetch_row(grad, node, edges.width);
       E::prefetch_row(edges.destination, node, edges.operand_width());
-      E::prefetch_row(summaries, node, edges.heads);
+      E::prefetch_row(summaries, node, 2 * edges.heads);
     } else {
       edges.prefetch_source(node);
     }
@@ -188,15 +215,13 @@ struct Backward {
 
   __attribute__((flatten)) void piece(int64_t task, int64_t row, int64_t begin, int64_t end, Real* state) const {
     const Backward own = *this;
-    E::clear(state, state_size());
-    const auto visit = [&](const Group& group) {
-      for (int64_t head = 0; head < own.edges.heads; ++head) own.add_head(group, head, task, state);
-    };
+    E::clear(state, sums_size());
+    const auto visit = [&](const Group& group) { own.add_group(group, task, state); };
     own.edges.walk(row, begin, end, [&](int64_t node) { own.fetch(node); }, visit);
   }
 
   void merge(Real* state, const Real* later) const {
-    for (int64_t at = 0; at < state_size(); ++at) state[at] += later[at];
+    for (int64_t at = 0; at < sums_size(); ++at) state[at] += later[at];
   }
 
   void finish(int64_t row, const Real* state) const {
@@ -220,8 +245,10 @@ struct Backward {
   }
 };
 
+// For each destination and head, the log-sum-exp and then out . grad, which is the term of the softmax's gradient that
+// is common to a row. They lie side by side so that the pass by source finds both in one cache line.
 template <class Stored, class Real = RealOf<Stored>>
-void summarise(int threads, int64_t rows, const Attention& call, const Stored* grad, RowSummary<Real>* summaries) {
+void summarise(int threads, int64_t rows, const Attention& call, const Stored* grad, Real* summaries) {
   const int64_t count = rows * call.heads, channels = call.channels;
   const auto* out = static_cast<const Stored*>(call.out);
 #pragma omp parallel for schedule(static) num_threads(threads) if (count * channels > parallel_elements)
@@ -230,7 +257,8 @@ void summarise(int threads, int64_t rows, const Attention& call, const Stored* g
     for (int64_t at = index * channels; at < (index + 1) * channels; at += lanes<Real>) {
       sum += load(out + at) * load(grad + at);
     }
-    summaries[index] = {static_cast<const Real*>(call.log_sum)[index], sum_of<Real>(sum)};
+    summaries[2 * index] = static_cast<const Real*>(call.log_sum)[index];
+    summaries[2 * index + 1] = sum_of<Real>(sum);
   }
 }
 
@@ -242,7 +270,7 @@ void backward_as(int threads, const Pattern& pattern, const Pattern& transposed,
   using BySource = Backward<Stored, score, has_edge, true>;
   using Operand = typename BySource::Operand;
   const auto* grad = static_cast<const Stored*>(d.grad);
-  const Scratch<RowSummary<Real>> summaries(1, pattern.num_rows * call.heads);
+  const Scratch<Real> summaries(1, 2 * pattern.num_rows * call.heads);
   summarise(threads, pattern.num_rows, call, grad, summaries[0]);
 
   const int64_t att_size = score == Score::gatv2 ? call.heads * call.channels : 0;

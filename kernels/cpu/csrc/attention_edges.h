@@ -1,6 +1,7 @@
 // What the three attention passes share: a row is walked a group of edges at a time, one edge to a lane. Products run
 // along the channels, and are then summed so that each lane holds one edge's score, which is the layout in which the
-// exponential and the dropout hash want them, whatever the number of heads.
+// exponential and the dropout hash want them, whatever the number of heads. Each step is done for all heads before the
+// next, so that the processor can overlap the heads' long chains of dependent instructions.
 #pragma once
 
 #include "schedule.h"
@@ -96,77 +97,115 @@ struct Edges {
     else return V{element(0), element(1), element(2), element(3), element(4), element(5), element(6), element(7)};
   }
 
+  template <class Body>
+  INLINE void for_channels(int64_t head, const Body& body) const {
+    int64_t at = head * channels;
+    const int64_t end = at + channels;
+    do {
+      // Hiding the counter keeps one index for all the rows of a group. Otherwise the compiler steps a pointer for
+      // each, which takes more instructions than the arithmetic, and more registers than there are.
+      asm("" : "+r"(at));
+      body(at);
+    } while ((at += size) < end);
+  }
+
   // Lane l is the sum over one head's channels of left(l, at) * right(l, at).
   template <class Left, class Right>
   INLINE V dots(int64_t head, const Left& left, const Right& right) const {
-    V sums[size] = {};
-    for (int64_t at = head * channels; at < (head + 1) * channels; at += size) {
+    V sums[size];
+    UNROLL for (int lane = 0; lane < size; ++lane) sums[lane] = V{};
+    for_channels(head, [&](int64_t at) {
       UNROLL for (int lane = 0; lane < size; ++lane) sums[lane] += left(lane, at) * right(lane, at);
-    }
+    });
     return sum_each<Real>(sums);
   }
 
   // Adds to target the sum over the group of weights[l] * vector(l, at), for one head's channels.
   template <class Term>
-  INLINE void add_weighted(int64_t head, Real* target, V weights, const Term& vector) const {
-    Real scalars[size];
-    spill(scalars, weights);
-    for (int64_t at = head * channels; at < (head + 1) * channels; at += size) {
-      V sums[2] = {load(target + at), V{}};
-      UNROLL for (int lane = 0; lane < size; ++lane) sums[lane % 2] += scalars[lane] * vector(lane, at);
+  INLINE void add_weighted(int64_t head, Real* target, const Real* weights, const Term& vector) const {
+    V spread[size];
+    UNROLL for (int lane = 0; lane < size; ++lane) spread[lane] = splat(weights[lane]);
+    for_channels(head, [&](int64_t at) {
+      V sums[2] = {load(target + at) + spread[0] * vector(0, at), spread[1] * vector(1, at)};
+      UNROLL for (int lane = 2; lane < size; ++lane) sums[lane % 2] += spread[lane] * vector(lane, at);
       store(target + at, sums[0] + sums[1]);
+    });
+  }
+
+  // Where the group's rows of one array start. The row's own node has one, which the compiler then loads from once.
+  template <class T, bool shared>
+  struct Rows {
+    const T* start[shared ? 1 : size];
+    INLINE auto operator()(int lane, int64_t at) const { return load(start[shared ? 0 : lane] + at); }
+    INLINE V across(int64_t at) const {
+      return gather([&](int lane) { return widen(start[shared ? 0 : lane][at]); });
+    }
+  };
+
+  template <bool shared, class T>
+  static INLINE Rows<T, shared> rows(const T* array, int64_t row_width, const int64_t* nodes) {
+    Rows<T, shared> result;
+    UNROLL for (int lane = 0; lane < (shared ? 1 : size); ++lane) {
+      result.start[lane] = array + nodes[lane] * row_width;
+      asm("" : "+r"(result.start[lane]));  // or the sum is taken apart again, and done at every load
+    }
+    return result;
+  }
+  template <class T>
+  static INLINE auto of_sources(const Group& group, const T* array, int64_t row_width) {
+    return rows<by_source>(array, row_width, by_source ? &group.row : group.other);
+  }
+  template <class T>
+  static INLINE auto of_destinations(const Group& group, const T* array, int64_t row_width) {
+    return rows<!by_source>(array, row_width, by_source ? group.other : &group.row);
+  }
+
+  // Each of these gives a function of (lane, channel). All but `messages` are for scores other than gat.
+  INLINE auto plus_edges(const Group& group, const Stored* array) const {
+    const auto nodes = of_sources(group, array, width);
+    if constexpr (has_edge) {
+      const auto edges = rows<false>(edge, width, group.slot);
+      return [=](int lane, int64_t at) { return nodes(lane, at) + edges(lane, at); };
+    } else {
+      return nodes;
     }
   }
-
-  // Broadcasting a lane from memory is a plain load, where the shuffles that the compiler prefers compete with the sums.
-  static INLINE void spill(Real (&scalars)[size], V vector) {
-    write(scalars, vector);
-    asm("" : "+m"(scalars));
+  INLINE auto keys(const Group& group) const { return plus_edges(group, source); }
+  INLINE auto queries(const Group& group) const { return of_destinations(group, destination, width); }
+  INLINE auto inners(const Group& group) const {
+    return [key = keys(group), query = queries(group)](int lane, int64_t at) { return key(lane, at) + query(lane, at); };
   }
-
-  INLINE V plus_edge(const Group& group, int lane, int64_t at, V x) const {
-    if constexpr (has_edge) return x + load(edge + group.slot[lane] * width + at);
-    else return x;
-  }
-
-  // These three are for scores other than gat.
-  INLINE V key(const Group& group, int lane, int64_t at) const {
-    return plus_edge(group, lane, at, load(source + group.source(lane) * width + at));
-  }
-  INLINE V query(const Group& group, int lane, int64_t at) const {
-    return load(destination + group.destination(lane) * width + at);
-  }
-  INLINE V inner(const Group& group, int lane, int64_t at) const { return key(group, lane, at) + query(group, lane, at); }
-
-  INLINE V message(const Group& group, int lane, int64_t at) const {
-    const V x = load(value + group.source(lane) * width + at);
-    return score == Score::dot ? plus_edge(group, lane, at, x) : x;
-  }
-
-  INLINE V gat_inner(const Group& group, int64_t head) const {
-    V sum = gather([&](int lane) { return widen(source[group.source(lane) * heads + head]); });
-    if constexpr (has_edge) sum += gather([&](int lane) { return widen(edge[group.slot[lane] * heads + head]); });
-    return sum + gather([&](int lane) { return widen(destination[group.destination(lane) * heads + head]); });
+  INLINE auto messages(const Group& group) const {
+    if constexpr (score == Score::dot) return plus_edges(group, value);
+    else return of_sources(group, value, width);
   }
 
   INLINE V leaky(V x) const { return x > 0 ? x : x * factor; }
 
-  // Every pass must get the same bits here, or a huge score would differ from the saved log-sum-exp by a lot.
-  INLINE V scores(const Group& group, int64_t head) const {
+  // Writes a vector for each head: the scores before their last step, which `completed` takes. Every pass must get
+  // the same bits from the two, or a huge score would differ from the saved log-sum-exp by a lot.
+  INLINE void raw_scores(const Group& group, Real* out) const {
     if constexpr (score == Score::gat) {
-      return leaky(gat_inner(group, head));
+      const auto from = of_sources(group, source, heads);
+      const auto to = of_destinations(group, destination, heads);
+      for (int64_t head = 0; head < heads; ++head) {
+        V sum = from.across(head);
+        if constexpr (has_edge) sum += rows<false>(edge, heads, group.slot).across(head);
+        store(out + head * size, sum + to.across(head));
+      }
     } else if constexpr (score == Score::gatv2) {
-      return dots(
-          head, [&](int, int64_t at) { return load(att + at); },
-          [&](int lane, int64_t at) { return leaky(inner(group, lane, at)); });
+      const auto inner = inners(group);
+      const auto weight = [&](int, int64_t at) { return load(att + at); };
+      const auto active = [&](int lane, int64_t at) { return leaky(inner(lane, at)); };
+      for (int64_t head = 0; head < heads; ++head) store(out + head * size, dots(head, weight, active));
     } else {
-      const V products = dots(
-          head, [&](int lane, int64_t at) { return query(group, lane, at); },
-          [&](int lane, int64_t at) { return key(group, lane, at); });
-      // The selection keeps the compiler from fusing this product with the subtraction that follows it.
-      return group.live ? products * factor : products;
+      const auto query = queries(group);
+      const auto key = keys(group);
+      for (int64_t head = 0; head < heads; ++head) store(out + head * size, dots(head, query, key) * factor);
     }
   }
+
+  INLINE V completed(V raw) const { return score == Score::gat ? leaky(raw) : raw; }
 
   INLINE V dropped(const Group& group, int64_t head, V weights) const {
     if (!mask.first) return weights;
