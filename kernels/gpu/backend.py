@@ -1,0 +1,113 @@
+"""The primitives of `halograph.kernels.backend.Backend` on CUDA: which kernels each call tries, and in what order."""
+
+import itertools
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halograph.kernels.backend import Attention, AttentionGradients
+from halograph.kernels.csr import Csr, Matrix
+from halograph.kernels.gpu import attention as row_attention
+from halograph.kernels.gpu import cusparse, guard, tile_attention, tile_spmm, tiles
+from halograph.kernels.gpu import dropout as row_dropout
+from halograph.kernels.gpu import extreme as row_extreme
+from halograph.kernels.gpu import spmm as row_spmm
+from halograph.kernels.gpu.guard import Path
+from halograph.kernels.gpu.launch import Layout, layout_for
+from halograph.kernels.hashing import Mask
+
+# A smaller product costs about as much as its launches, and the Triton kernel has the bias in the same one.
+CUSPARSE_FEWEST_EDGES = 100_000
+
+
+def _layout(csr: Csr) -> Layout:
+    return layout_for(csr.num_rows, csr.num_edges)
+
+
+def _transposed_layout(csr: Csr) -> Layout:
+    return layout_for(csr.num_columns, csr.num_edges)
+
+
+@cache
+def has_tf32(device: torch.device) -> bool:
+    """From Ampere on. CPU tensors mean the interpreter, which has every instruction."""
+    return device.type == "cpu" or (torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8)
+
+
+def _suits_tiles(csr: Csr, features: Tensor) -> bool:
+    return features.dtype != torch.float64 and has_tf32(features.device) and tiles.is_dense(csr)
+
+
+def _suits_cusparse(matrix: Matrix, x: Tensor) -> bool:
+    """Its copy of the matrix takes a sort, so it waits for a second product: a block or learned weights see only one."""
+    csr = matrix.csr
+    return (
+        x.dtype in (torch.float32, torch.float64)  # torch would round the matrix to a 16-bit type too
+        and CUSPARSE_FEWEST_EDGES <= csr.num_edges <= cusparse.MOST_ENTRIES - csr.num_rows
+        and max(csr.num_rows, csr.num_columns) * x.shape[1] <= cusparse.MOST_ENTRIES
+        and not torch.are_deterministic_algorithms_enabled()
+        and next(matrix.cache.get("gpu products", itertools.count)) > 0
+    )
+
+
+def _attention_suits_tiles(csr: Csr, problem: Attention) -> bool:
+    plain = problem.score == "dot" and problem.edge is None
+    return plain and problem.value.shape[2] <= tile_attention.WIDEST_HEAD and _suits_tiles(csr, problem.value)
+
+
+def spmm_paths(matrix: Matrix, x: Tensor) -> Iterator[Path]:
+    if _suits_tiles(matrix.csr, x):
+        yield tile_spmm.spmm, ()
+    if _suits_cusparse(matrix, x):
+        yield cusparse.spmm, ()
+    yield row_spmm.spmm, (_layout(matrix.csr),)
+
+
+def attention_paths(csr: Csr, problem: Attention) -> Iterator[Path]:
+    if _attention_suits_tiles(csr, problem):
+        yield tile_attention.attention, ()
+    yield row_attention.attention, (_layout(csr),)
+
+
+def attention_backward_paths(csr: Csr, problem: Attention) -> Iterator[Path]:
+    if _attention_suits_tiles(csr, problem) and tiles.is_dense(csr.transposed):
+        yield tile_attention.attention_backward, ()
+    yield row_attention.attention_backward, (_layout(csr), _transposed_layout(csr))
+
+
+def _run(primitive: str, paths: Iterator[Path] | list[Path], csr: Csr, features: Tensor, *arguments: Any) -> Any:
+    """Without edges or channels there is nothing for a kernel to do, and the reference makes the zeros."""
+    return guard.run(primitive, paths if csr.num_edges and features.numel() else (), features, *arguments)
+
+
+def spmm(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
+    return _run("spmm", spmm_paths(matrix, x), matrix.csr, x, matrix, x, bias)
+
+
+def edge_dot(csr: Csr, by_row: Tensor, by_column: Tensor) -> Tensor:
+    return _run("edge_dot", [(row_spmm.edge_dot, (_layout(csr),))], csr, by_row, csr, by_row, by_column)
+
+
+def extreme(csr: Csr, x: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
+    return _run("extreme", [(row_extreme.extreme, (_layout(csr),))], csr, x, csr, x, largest)
+
+
+def extreme_backward(csr: Csr, grad: Tensor, winners: Tensor) -> Tensor:
+    path = (row_extreme.extreme_backward, (_transposed_layout(csr),))
+    return _run("extreme_backward", [path], csr, grad, csr, grad, winners)
+
+
+def attention(csr: Csr, problem: Attention) -> tuple[Tensor, Tensor]:
+    return _run("attention", attention_paths(csr, problem), csr, problem.value, csr, problem)
+
+
+def attention_backward(csr: Csr, problem: Attention, out: Tensor, log_sum: Tensor, grad: Tensor) -> AttentionGradients:
+    paths = attention_backward_paths(csr, problem)
+    return _run("attention_backward", paths, csr, problem.value, csr, problem, out, log_sum, grad)
+
+
+def dropout(x: Tensor, mask: Mask) -> Tensor:
+    return guard.run("dropout", [(row_dropout.dropout, ())] if x.numel() else (), x, x, mask)
