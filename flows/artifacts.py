@@ -27,12 +27,16 @@ class Artifacts:
         self._bar: UUID | None = None
         self._moving: Future[None] | None = None
         self._moved_at = 0.0
+        self._linked: set[str] = set()
 
     def markdown(self, kind: str, text: str) -> None:
         self._poster.submit(self._flow_context.run, create_markdown_artifact, text, f"{self._prefix}-{kind}")
 
     def link(self, kind: str, url: str, text: str) -> None:
-        self._poster.submit(self._flow_context.run, create_link_artifact, url, text, f"{self._prefix}-{kind}")
+        """Only a run's first link of a kind is posted."""
+        if kind not in self._linked:
+            self._linked.add(kind)
+            self._poster.submit(self._flow_context.run, create_link_artifact, url, text, f"{self._prefix}-{kind}")
 
     def progress(self, share: float, note: str | None) -> None:
         idle = self._moving is None or self._moving.done()

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from halograph.flows.cli import data, jobs, services
+from halograph.flows.cli import compare, data, jobs, services, upkeep
 from halograph.storage.errors import InputError, RunError
 
 app = typer.Typer(
@@ -15,7 +15,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (jobs.demo, data.init, data.validate, jobs.plan, jobs.run, jobs.predict, services.worker):
+for command in (
+    *(jobs.demo, data.init, data.validate, jobs.plan, jobs.run, compare.compare, jobs.predict),
+    *(services.schedule, services.ui, services.worker, upkeep.doctor, upkeep.gc),
+):
     app.command()(command)
 
 

@@ -1,0 +1,40 @@
+"""The command that compares settings."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+from typer import Option
+
+from halograph.flows.cli.options import AsJson, Date, JobFile, Overrides, Scheduler, SiteFile, Workers, WorkspaceOption
+
+
+def compare(
+    job: JobFile,
+    vary: Annotated[
+        list[str], Option(metavar="KEY=A,B", help="A job key and its values, as in model.type=gcn,sage. Repeatable.")
+    ],
+    workspace: WorkspaceOption = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    site: SiteFile = None,
+    overrides: Overrides = None,
+    date: Date = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run every combination of some settings, and print a table. The champion and predict.path are left alone."""
+    from halograph.flows import compare as comparison
+    from halograph.flows.request import Request
+    from halograph.flows.terminal import print_table
+
+    variants = comparison.variants_of(Request.of(job, overrides, date, workspace, workers, scheduler, site), vary)
+    with redirect_stdout(sys.stderr):
+        results, failure = comparison.compare(variants)
+    if as_json:
+        print(json.dumps({"runs": results}))
+    else:
+        print()
+        print_table(*comparison.table_of(results))
+    if failure:
+        raise failure

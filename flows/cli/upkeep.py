@@ -1,0 +1,63 @@
+"""The commands that look after a site and its workspace."""
+
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from halograph.flows.cli.options import AsJson, Scheduler, SiteFile, Workers, WorkspaceOption
+from halograph.storage.errors import InputError, RunError
+from halograph.storage.setting import require
+
+
+def doctor(
+    workspace: WorkspaceOption = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    site: SiteFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check each worker: versions, device, network, workspace, one kernel and one collective."""
+    from halograph.flows.doctor import examine, print_report
+    from halograph.flows.job_file import load_site
+
+    report = examine(load_site(site, workspace, workers, scheduler))
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print_report(report)
+    if report["problems"]:
+        raise RunError("\n".join(report["problems"]))
+
+
+def gc(
+    days: Annotated[float, Option(metavar="N", help="Keep the stages and checkpoints used in the last N days.")] = 7,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
+    workspace: WorkspaceOption = None,
+    site: SiteFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Free old stages and checkpoints, and what dead runs left. Models and predictions stay."""
+    from rich.filesize import decimal
+
+    from halograph.flows.garbage import collect
+    from halograph.flows.job_file import load_site
+    from halograph.flows.terminal import print_table
+    from halograph.flows.workspace import Workspace
+
+    require(0 <= days < math.inf, "--days", days, "at least 0")
+    home = Workspace(Path(load_site(site, workspace).workspace))
+    if not (home.runs.is_dir() and home.prefect_home.is_dir()):  # another folder may have `checkpoints` of its own
+        raise InputError(f"{home.root} is not a workspace. Name one with --workspace or --site.")
+    found = collect(home, days, dry_run=dry_run)
+    total = sum(garbage.bytes for garbage in found)
+    if as_json:
+        print(json.dumps({"removed": [asdict(garbage) for garbage in found], "bytes": total, "dry_run": dry_run}))
+    elif found:
+        print_table(["kind", "folder", "size"], [[each.kind, each.path, decimal(each.bytes)] for each in found])
+        print(f"\n{'Would free' if dry_run else 'Freed'} {decimal(total)}.")
+    else:
+        print("Nothing to free.")

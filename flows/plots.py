@@ -1,0 +1,122 @@
+"""Pictures of a training's history. Matplotlib's objects are used without pyplot, which keeps global state."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+History = Sequence[Mapping[str, Any]]
+
+LABELLED_WORKERS = 8  # beyond that, a figure in every cell or a line for every worker is only clutter
+_BYTES = EngFormatter("B", places=1)
+
+
+def figures_of(history: History, workers: Sequence[str], predicted_hit_rate: float | None = None) -> dict[str, Figure]:
+    """By file name. `workers` are those of the last epoch. A picture that would be empty is left out."""
+    # After a restart on other workers, only the epochs since then can be told apart by worker.
+    count = len(history[-1]["row_bytes"])
+    recent = list(itertools.takewhile(lambda record: len(record["row_bytes"]) == count, reversed(history)))[::-1]
+    steady = recent[1:] or recent  # the first epoch warms up
+    names = list(workers) if len(workers) == count else [f"rank {rank}" for rank in range(count)]
+    figures = {"learning-curves": _learning_curves(history), "time-by-worker": _time_by_worker(steady, names)}
+    if count > 1:
+        figures["link-traffic"] = _link_traffic(steady, names)
+    if _lookups(history[-1]).sum():
+        figures["cache"] = _cache(history, recent, names, predicted_hit_rate)
+    return figures
+
+
+def save_figures(figures: Mapping[str, Figure], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, figure in figures.items():
+        figure.savefig(folder / f"{name}.png", dpi=100)
+
+
+def _learning_curves(history: History) -> Figure:
+    scores = [name for name in ("accuracy", "macro_f1", "roc_auc", "pr_auc") if name in history[-1]["val"]]
+    figure = Figure((9 if scores else 5, 3.6), layout="constrained")
+    panels = figure.subplots(1, 2 if scores else 1, squeeze=False)[0]
+    _curve(panels[0], history, [record["loss"] for record in history], "training")
+    if scores:
+        _curve(panels[0], history, [record["val"]["loss"] for record in history], "validation")
+        for name in scores:
+            _curve(panels[1], history, [record["val"].get(name, np.nan) for record in history], name)
+    for axes, title in zip(panels, ("Loss", "Validation scores"), strict=False):
+        _by_epoch(axes, title)
+    return figure
+
+
+def _time_by_worker(history: History, names: list[str]) -> Figure:
+    figure = Figure((7, min(2 + 0.35 * len(names), 20)), layout="constrained")
+    axes, left = figure.subplots(), np.zeros(len(names))
+    for key in (key for key in history[-1]["ranks"] if key.endswith("_seconds")):
+        seconds = np.mean([record["ranks"][key] for record in history], axis=0)
+        axes.barh(range(len(names)), seconds, 0.6, left, label=key.removesuffix("_seconds"))
+        left = left + seconds
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(EngFormatter("s"))
+    axes.set_title(f"Time in an epoch, {_span(history)}")
+    figure.legend(loc="outside lower center", ncols=6, frameon=False)
+    return figure
+
+
+def _link_traffic(history: History, names: list[str]) -> Figure:
+    sent = np.mean([record["row_bytes"] for record in history], axis=0)  # [sender, receiver]
+    side = min(3.4 + 0.4 * len(names), 14)
+    figure = Figure((side + 1.5, side), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(np.ma.masked_where(np.eye(len(names)), sent), cmap="Blues", vmin=0, vmax=max(sent.max(), 1))
+    if len(names) > LABELLED_WORKERS:
+        figure.colorbar(image, format=_BYTES)
+    else:
+        for sender, receiver in itertools.permutations(range(len(names)), 2):
+            colour = "white" if sent[sender, receiver] > sent.max() / 2 else "black"
+            axes.text(receiver, sender, _BYTES(sent[sender, receiver]), ha="center", va="center", color=colour, size=8)
+    axes.set_xticks(range(len(names)), names, rotation=30, ha="right", parse_math=False)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set(xlabel="to", ylabel="from", title=f"Rows sent in an epoch, {_span(history)}")
+    return figure
+
+
+def _cache(history: History, recent: History, names: list[str], predicted: float | None) -> Figure:
+    figure = Figure((7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    with np.errstate(invalid="ignore"):  # a worker that asked for no remote row has no rate
+        overall = [np.sum(record["ranks"]["cache_hits"]) / _lookups(record).sum() for record in history]
+        by_worker = np.array([record["ranks"]["cache_hits"] / _lookups(record) for record in recent]).T
+    _curve(axes, history, overall, "all workers", color="black")
+    for name, rates in zip(names, by_worker, strict=True) if len(names) <= LABELLED_WORKERS else ():
+        _curve(axes, recent, rates, name.replace("$", r"\$"), linewidth=1)
+    if predicted is not None:
+        axes.axhline(predicted, color="grey", linestyle="--", label="predicted")
+    axes.set_ylim(-0.02, 1.02)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _by_epoch(axes, "Remote rows found in the cache")
+    return figure
+
+
+def _lookups(record: Mapping[str, Any]) -> Any:
+    return np.add(record["ranks"]["cache_hits"], record["ranks"]["cache_misses"], dtype=float)
+
+
+def _curve(axes: Axes, history: History, values: Any, label: str, **style: Any) -> None:
+    epochs = [record["epoch"] + 1 for record in history]
+    axes.plot(epochs, values, marker="." if len(epochs) <= 30 else "", label=label, **style)
+
+
+def _by_epoch(axes: Axes, title: str) -> None:
+    axes.set(title=title, xlabel="epoch")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.3)
+    axes.legend()
+
+
+def _span(history: History) -> str:
+    first, last = history[0]["epoch"] + 1, history[-1]["epoch"] + 1
+    return f"epoch {last}" if first == last else f"mean of epochs {first} to {last}"
