@@ -2,10 +2,11 @@
 
 import concurrent.futures
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +32,8 @@ from halograph.tasks.prefect_task import run_as_task
 
 T = TypeVar("T")
 
+RESERVE_BYTES = 8 << 20  # held on disk during a run, so that one which fills the disk can still record its failure
+
 
 @dataclass
 class Run:
@@ -42,8 +45,9 @@ class Run:
     caller: Caller
     artifacts: Artifacts
     store: StageStore
-    code_paths: list[str]  # where a user's model may be imported from
+    job_folder: Path
     cluster: Cluster = field(init=False)
+    code_paths: list[str] = field(default_factory=list)  # where a user's model may be imported from
     result: dict[str, Any] = field(default_factory=lambda: {"graph": {}, "stages": {}})
     _last_task: State[Any] | None = None
     _epochs_logged: int = 0
@@ -70,23 +74,31 @@ class Run:
         self.tracker.metrics({f"stage/{name}_seconds": seconds, f"stage/{name}_reused": outcome == "reused"})
         return value
 
-    def with_restarts(self, work: Callable[[], T]) -> T:
-        """If ranks die or stick, do `work` again on the workers that are there then, a bounded number of times."""
-        limit = self.job.train.restarts
-        for restart in range(1, limit + 1):
+    def attempts(self) -> Iterator[AbstractContextManager[None]]:
+        """One attempt, and a bounded number more for as long as each ends with ranks that died or stuck."""
+        limit, lost = self.job.train.restarts, list[RanksLost]()
+
+        @contextmanager
+        def attempt() -> Iterator[None]:
             try:
-                return work()
+                yield
             except RanksLost as error:
-                self._last_task = None
-                try:
-                    self.cluster.survey()
-                    self.cluster.check()
-                except Exception as further:
-                    raise RunError(f"{error}\n{further}") from error
-                names = ", ".join(member.name for member in self.cluster.members)
-                self.warn(f"{error} Restarting on {names} ({restart} of at most {limit}).")
-                self.tracker.metrics({"restarts": restart}, step=restart)
-        return work()
+                if len(lost) == limit:
+                    raise
+                lost.append(error)
+
+        for number in range(limit + 1):
+            yield attempt()
+            if len(lost) == number:
+                return
+            try:
+                self.cluster.survey()
+                self.cluster.check()
+            except Exception as further:
+                raise RunError(f"{lost[-1]}\n{further}") from lost[-1]
+            names = ", ".join(member.name for member in self.cluster.members)
+            self.warn(f"{lost[-1]}\nRestarting on {names} ({len(lost)} of at most {limit}).")
+            self.tracker.metrics({"restarts": len(lost)}, step=len(lost))
 
     def warn(self, message: str) -> None:
         if message not in self._warnings:  # every rank may say the same
@@ -139,8 +151,7 @@ def _tracked_run(command: str, request: Request, job: Job, artifacts: Artifacts)
     folder = workspace.new_run()
     tracker = Tracker(workspace, folder, site.tracking_uri or workspace.tracking_uri)
     with open_record(workspace, folder, tracker), tracker, StageStore(workspace.root) as store:
-        code_paths = [str(Path(request.job).parent)]
-        run = Run(job, site, workspace, folder, tracker, caller, artifacts, store, code_paths)
+        run = Run(job, site, workspace, folder, tracker, caller, artifacts, store, Path(request.job).parent)
         tags = {"command": command, "prefect.flow_run_id": str(flow_run.id), **caller.tags}
         tracker.start(job.name, flow_run.name or folder.name, tags)
         try:
@@ -149,6 +160,7 @@ def _tracked_run(command: str, request: Request, job: Job, artifacts: Artifacts)
                 run.warn(warning)
             with ExitStack() as stack:
                 stack.callback(shutil.rmtree, folder / "scratch", ignore_errors=True)
+                _reserve(folder / "scratch" / "reserve")
                 run.cluster = stack.enter_context(open_cluster(site, folder / "logs"))
                 run.cluster.check()
                 records.log_workers(tracker, run.cluster.members, folder)
@@ -161,6 +173,12 @@ def _tracked_run(command: str, request: Request, job: Job, artifacts: Artifacts)
                 tracker.try_once()
             raise
         tracker.end("FINISHED")
+
+
+def _reserve(path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as handle:
+        os.posix_fallocate(handle.fileno(), 0, RESERVE_BYTES)
 
 
 def _add_mlflow_outcome(run: Run) -> None:

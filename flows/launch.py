@@ -1,7 +1,10 @@
 """Starts a flow from this process, with a Prefect server for it to report to."""
 
 import importlib
+import signal
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -25,8 +28,24 @@ def launch(command: Command, request: Request, caller: Caller | None = None, **p
 
 @contextmanager
 def serving(request: Request) -> Iterator[None]:
-    with prefect_api(request.load_site(), meanwhile=lambda: importlib.import_module("halograph.flows.pipeline")):
+    with (
+        _unwinding_on_sigterm(),
+        prefect_api(request.load_site(), meanwhile=lambda: importlib.import_module("halograph.flows.pipeline")),
+    ):
         yield
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Prefect passes the signal on to the handler before its own, and the default would end us before our records."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def call_flow(command: Command, request: Request, caller: Caller | None = None, **parameters: Any) -> dict[str, Any]:

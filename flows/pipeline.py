@@ -16,11 +16,10 @@ def retrain(run: Run) -> None:
     draft = training.draft_model(run, graph, to_train=True)
     orderings = planning.reorder(run, graph)
     with training.checkpoints(run, graph, draft) as checkpoints:
-        trained = run.with_restarts(
-            lambda: training.train(
-                run, graph, draft, planning.fit_to_cluster(run, graph, draft.card, orderings), checkpoints
-            )
-        )
+        for attempt in run.attempts():
+            with attempt:  # made again, on the workers that remain, if a rank is lost
+                fitted = planning.fit_to_cluster(run, graph, draft.card, orderings)
+                trained = training.train(run, graph, draft, fitted, checkpoints)
         training.predict(run, trained.assignment)
         training.register(run, graph, trained)
 
@@ -29,16 +28,19 @@ def plan(run: Run) -> None:
     graph = planning.ingest(run)
     draft = training.draft_model(run, graph, to_train=False)
     orderings = planning.reorder(run, graph)
-    run.with_restarts(lambda: planning.fit_to_cluster(run, graph, draft.card, orderings))
+    for attempt in run.attempts():
+        with attempt:
+            planning.fit_to_cluster(run, graph, draft.card, orderings)
 
 
 def score(run: Run, reference: str) -> None:
     graph = planning.ingest(run, to_score=True)
     card, model = training.adopt_model(run, graph, reference)
     orderings = planning.reorder(run, graph)
-    run.with_restarts(
-        lambda: training.score_and_predict(run, graph, planning.fit_to_cluster(run, graph, card, orderings), model)
-    )
+    for attempt in run.attempts():
+        with attempt:
+            fitted = planning.fit_to_cluster(run, graph, card, orderings)
+            training.score_and_predict(run, graph, fitted, model)
 
 
 def _run_name() -> str:

@@ -139,16 +139,23 @@ class Tracker:
         pending = [record for record in self._records[:] if record["number"] >= self.state["delivered"]]
         for group in _groups(pending):
             self._client = self._client or mlflow_client(self._workspace, self.state["uri"])
-            try:
-                self._apply(self._client, group)
-            except MlflowException as error:
-                # Trying again would not help, and would hold back the run's status.
-                if error.error_code != "INVALID_PARAMETER_VALUE" or group[0]["op"] == "start":
-                    raise
-                self.rejected.append(error.message)
+            self._apply_what_fits(self._client, group)
             self.state["delivered"] = group[-1]["number"] + 1
             with suppress(OSError):
                 write_json(self._folder / STATE, self.state)
+
+    def _apply_what_fits(self, client: MlflowClient, group: list[Record]) -> None:
+        """A record that MLflow calls invalid is set aside. Trying it again would only hold back all the others."""
+        try:
+            self._apply(client, group)
+        except MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE" or group[0]["op"] == "start":
+                raise
+            if len(group) == 1:
+                self.rejected.append(error.message)
+            else:
+                self._apply_what_fits(client, group[: len(group) // 2])
+                self._apply_what_fits(client, group[len(group) // 2 :])
 
     def _apply(self, client: MlflowClient, group: list[Record]) -> None:
         """Each of these may be repeated without harm, as an answer can be lost after the server has acted."""

@@ -15,6 +15,7 @@ from halograph.storage.assignment import Assignment
 from halograph.storage.files import write_json
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
+from halograph.storage.settings import MODEL_TYPES
 from halograph.tasks import model_card
 from halograph.tasks import predict as predict_stage
 from halograph.tasks import train as train_stage
@@ -53,7 +54,7 @@ def adopt_model(run: Run, graph: StoredGraph, reference: str) -> tuple[ModelCard
     # Inference goes chunk by chunk as sampled mode's does, and fetches each row too seldom for a cache to help.
     train = replace(run.job.train, mode="sampled", fanouts=None, precision=card.precision)  # type: ignore[arg-type]
     run.job = replace(run.job, model=card.settings, train=train, cache=replace(run.job.cache, policy="none"))
-    run.code_paths.insert(0, str(model.code))
+    run.code_paths.append(str(model.code))
     run.result["model"] = {"name": model.name, "version": int(model.version)}
     run.tracker.tags({"model": f"{model.name}/{model.version}"})
     run.cluster.pool.submit(model_card.check_scorable, card, graph).result()
@@ -70,6 +71,8 @@ def checkpoints(run: Run, graph: StoredGraph, draft: Draft) -> Iterator[Path]:
 
 def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: Path) -> Trained:
     champion, unreachable = _champion(run) if run.caller.promote else (None, None)
+    if champion and champion.code.exists():
+        run.code_paths.append(str(champion.code))
     assignment = replace(
         _scoring(run, graph, plan, _scratch(run, "model")),
         train=run.job.train,
@@ -107,7 +110,7 @@ def score_and_predict(run: Run, graph: StoredGraph, plan: Plan, model: Path) -> 
 
 def register(run: Run, graph: StoredGraph, trained: Trained) -> None:
     source = model_card.model_source(run.job.model)
-    package_model(trained.assignment.model, run.folder / "model", source, Path(run.code_paths[0]))
+    package_model(trained.assignment.model, run.folder / "model", source, run.job_folder)
     if run.caller.promote:
         write_json(run.workspace.last_good(run.job.name), row_counts(graph))
     run.tracker.artifact(run.folder / "model")
@@ -130,6 +133,8 @@ def _scoring(run: Run, graph: StoredGraph, plan: Plan, model: Path) -> Assignmen
 
 
 def _check_code_and_destination(run: Run, card: ModelCard) -> None:
+    if card.settings.type not in MODEL_TYPES:
+        run.code_paths.append(str(run.job_folder))
     for warning in model_card.check_code(card, run.job.train.backend, run.code_paths):
         run.warn(warning)
     if run.job.predict.path and run.caller.promote:

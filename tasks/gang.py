@@ -90,6 +90,7 @@ class _Gang:
             arguments = rank.name, str(self._request), str(rank.log), env, member.host
             meeting["HALOGRAPH_STORE"] = self._cluster.call(member.address, supervisor.launch, *arguments)
             threading.Thread(target=self._poll, args=(number,), name=f"poll-{number}", daemon=True).start()
+        threading.Thread(target=self._watch_members, name="members", daemon=True).start()
 
     def follow(self) -> list[Any]:
         finished, echo, echo_at = 0, None, 0.0
@@ -138,12 +139,25 @@ class _Gang:
             try:
                 events = self._cluster.call(rank.member.address, supervisor.poll, rank.name)
             except Exception:
-                rank.lost = True
-                events = [{"kind": "lost", "reason": "died or stopped answering"}]
+                self._lose(number, "stopped answering")
+                return
             for event in events:
                 self._events.put((number, event))
                 if event["kind"] in ("exit", "lost"):
                     return
+
+    def _watch_members(self) -> None:
+        """The scheduler knows at once that a worker has died, while a poll would go on trying to connect."""
+        while not self._stopping.wait(CAUSE_SECONDS / 3):
+            with suppress(Exception):  # without a scheduler the polls fail too
+                alive = self._cluster.addresses()
+                for number, rank in enumerate(self._ranks):
+                    if rank.member.address not in alive and not rank.lost:
+                        self._lose(number, "died")
+
+    def _lose(self, number: int, reason: str) -> None:
+        self._ranks[number].lost = True
+        self._events.put((number, {"kind": "lost", "reason": reason}))
 
     def _check_progress(self, still_seconds: float) -> None:
         started = all(rank.progress for rank in self._ranks)

@@ -1,17 +1,19 @@
 """What a worker can say of its machine without importing torch."""
 
+import os
 import platform
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-CHECK_SECONDS = 0.05  # several periods of a CPU quota
+CHECK_SECONDS = 0.02
 
 
 def versions() -> dict[str, str]:
@@ -42,10 +44,31 @@ def interface_of(host: str) -> str | None:
 
 
 def quick_check() -> float:
-    """Seconds for a fixed piece of single-threaded work: enough to notice a new quota or a busy neighbour."""
+    """Seconds for a fixed piece of work with all the CPU that this process may have.
+
+    It goes by CPU time and the quota, not the clock: what else happens to run for a moment, the start of this very
+    run included, says nothing of the worker.
+    """
     values = np.random.default_rng(0).random(1 << 14)
-    start, rounds = time.perf_counter(), 0
-    while time.perf_counter() - start < CHECK_SECONDS:
+    start, rounds = time.thread_time(), 0
+    while time.thread_time() - start < CHECK_SECONDS:
         np.sort(values)
         rounds += 1
-    return (time.perf_counter() - start) / rounds
+    return (time.thread_time() - start) / rounds / usable_cores()
+
+
+def usable_cores(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> float:
+    """The cores that this process may run on, or fewer if its control group or one above has a CPU quota."""
+    cores = float(len(os.sched_getaffinity(0)))
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # version 1, or 2
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # not mounted, or `max`
+                words = " ".join((root / controllers / folder / file).read_text() for file in files).split()
+                quota, period = map(int, words)
+                cores = min(cores, quota / period) if quota > 0 else cores
+    return cores

@@ -70,7 +70,7 @@ def check_code(card: ModelCard, backend: str, code_paths: Sequence[str]) -> list
         return []
     from halograph.trainer.models import build_model, partition_warnings
 
-    sys.path[:0] = [path for path in code_paths if path not in sys.path]
+    sys.path += [path for path in code_paths if path not in sys.path]  # last, so that they shadow nothing
     return partition_warnings(build_model(card.transform.width, len(card.classes), card.settings))
 
 

@@ -1,0 +1,46 @@
+"""Which package may import what. A rank that imported Prefect, Dask or MLflow would take seconds longer to start."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PLATFORM = {"prefect", "mlflow", "dask", "distributed"}
+FORBIDDEN = {
+    "kernels": PLATFORM | {"halograph.flows", "halograph.tasks", "halograph.trainer", "halograph.storage"},
+    "storage": PLATFORM | {"halograph.flows", "halograph.tasks", "halograph.trainer", "halograph.kernels", "torch"},
+    "trainer": PLATFORM | {"halograph.flows", "halograph.tasks", "dgl"},
+    "tasks": {"halograph.flows", "mlflow"},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", FORBIDDEN)
+def test_no_package_imports_upwards(package):
+    found = [(str(path), name) for path in (ROOT / package).rglob("*.py") for name in imports(path)]
+    assert found
+    assert [item for item in found if any(f"{item[1]}.".startswith(f"{top}.") for top in FORBIDDEN[package])] == []
+
+
+@pytest.mark.parametrize(
+    ("modules", "heavy"),
+    [
+        ("halograph.trainer.work, halograph.trainer.probe, halograph.kernels", PLATFORM | {"dgl"}),
+        ("halograph.flows, halograph.flows.cli", PLATFORM | {"torch", "pyarrow"}),
+        ("halograph.tasks.cache, halograph.tasks.predict, halograph.tasks.worker", {"torch", "prefect", "mlflow"}),
+    ],
+)
+def test_importing_pulls_in_nothing_heavy(modules, heavy):
+    script = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True).stdout
+    assert heavy & set(loaded.split()) == set()
