@@ -1,6 +1,7 @@
 """What ingestion found, for people: `halograph validate` prints it, and each run attaches it to Prefect."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -114,6 +115,11 @@ def _edge_warnings(graph: StoredGraph) -> Iterator[str]:
         yield "There are no edges, so no node learns from another."
     elif (isolated := graph.report["nodes"]["isolated"]) > graph.num_nodes / 2:
         yield f"{isolated:,} of {graph.num_nodes:,} nodes have no edge. Check that the edge export is whole."
+    if odd := graph.report["nodes"]["odd_ids"]:
+        yield (
+            f"Ids that may have been spoilt on export: {odd:,}, such as "
+            f"{listing(graph.report['nodes']['odd_id_examples'])}. Each is a node of its own, as written."
+        )
     for table in ("edges", "nodes"):
         if titles := graph.report[table]["title_lines"]:
             yield (
@@ -132,8 +138,19 @@ def _feature_warnings(graph: StoredGraph) -> Iterator[str]:
     if gappy := [column["name"] for column in graph.columns if column["gaps"]]:
         total = sum(column["gaps"] for column in graph.columns)
         yield f"Missing or infinite feature values: {total:,}, in {listing(gappy)}. data.fill decides what they become."
+    for column in graph.columns:
+        if alike := _spelt_alike(column.get("categories", ())):
+            yield f"In {column['name']!r}, {listing(alike)} are spelt almost alike, and count as different categories."
     if features["constant"]:
         yield f"The same at every node, and so of no use as a feature: {listing(features['constant'])}."
+
+
+def _spelt_alike(values: Iterable[Any]) -> list[Any]:
+    """The first values that differ only in case, outer spaces, a full stop or Unicode form."""
+    spellings: dict[str, list[Any]] = {}
+    for value in values:
+        spellings.setdefault(unicodedata.normalize("NFKC", str(value)).strip(" \t.").casefold(), []).append(value)
+    return next((alike for alike in spellings.values() if len(alike) > 1), [])
 
 
 def _label_warnings(graph: StoredGraph) -> Iterator[str]:
@@ -146,11 +163,8 @@ def _label_warnings(graph: StoredGraph) -> Iterator[str]:
     blanks = [value for value in classes if str(value).casefold() in (*MISSING, "unknown")]
     if blanks := blanks + [value for value in classes if value == -1 and 0 in classes]:
         yield f"The label {listing(blanks)} counts as a class. If it means no label, add it to data.nodes.unlabelled."
-    spellings: dict[str, list[Any]] = {}
-    for value in classes:
-        spellings.setdefault(str(value).strip().casefold(), []).append(value)
-    if alike := [values for values in spellings.values() if len(values) > 1]:
-        yield f"The labels {listing(alike[0])} differ only in case or spaces, and count as different classes."
+    if alike := _spelt_alike(classes):
+        yield f"The labels {listing(alike)} are spelt almost alike, and count as different classes."
     if min(counts) < _RARE_SHARE * max(counts):
         rarest = classes[counts.index(min(counts))]
         yield (

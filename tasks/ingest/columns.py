@@ -139,9 +139,9 @@ def _listed(given: Sequence[str | int] | str) -> Sequence[str | int]:
 
 
 def _known(columns: Sequence[str], known: Sequence[str]) -> str | None:
-    """The column with the earliest of the known names. `label` comes before Neo4j's `:LABEL`."""
+    """The column with the earliest of the known names. Neo4j's `:LABEL` and Gremlin's `~label` come last."""
     ranked = [
-        (known.index(plain), not name[:1].isalpha(), name) for name in columns if (plain := names.plain(name)) in known
+        (not name[:1].isalpha(), known.index(plain), name) for name in columns if (plain := names.plain(name)) in known
     ]
     return min(ranked)[2] if ranked else None
 

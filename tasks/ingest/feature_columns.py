@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
-from halograph.tasks.ingest.limits import MAX_CATEGORIES, check_width
+from halograph.tasks.ingest.limits import MAX_CATEGORIES, check_memory, check_width
 from halograph.tasks.ingest.values import (
     NUMBER,
     NUMBER_LIST,
@@ -51,7 +51,7 @@ def read_column(values: pa.Array, origin: Origin, ids: pa.Array, categorical: bo
             values = pc.if_else(pc.is_nan(values), None, values)
         return _categories(values.cast(pa.string()), origin, "category")
     if _is_spark_vector(values.type):
-        values = _spark_vectors(values)
+        values = _spark_vectors(values, origin)
     if is_list(values.type):
         return _lists(values, origin, ids)
     try:
@@ -70,7 +70,7 @@ def _not_numbers(text: pa.Array, origin: Origin, ids: pa.Array, error: NotNumber
         items = pc.if_else(pc.equal(items, ""), None, items)
         return _lists(pc.split_pattern_regex(items, r"[\s,;|]+"), replace(origin, decimal="."), ids)
     listed = fits(present, NUMBER_LIST)
-    if first_where(present, pc.and_(listed, pc.match_substring_regex(present, r"^[\[({]"))) is not None:
+    if first_where(present, pc.and_(listed, pc.match_substring_regex(present, r"^[\[{]"))) is not None:
         odd = first_where(present, pc.invert(listed))
         raise InputError(f"{origin} holds lists of numbers, but also {odd[:80]!r}. Correct the value.")
     if first_where(present, fits(present, NUMBER)) is not None:
@@ -123,12 +123,14 @@ def _is_spark_vector(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and [field.name for field in kind] == ["type", "size", "indices", "values"]
 
 
-def _spark_vectors(vectors: pa.Array) -> pa.Array:
+def _spark_vectors(vectors: pa.Array, origin: Origin) -> pa.Array:
     """Spark ML's vectors as plain lists. Type 0 is sparse and type 1 dense."""
     kind, size, indices, values = vectors.flatten()
     sparse = kind.fill_null(1).to_numpy() == 0
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
     offsets = np.concatenate([[0], np.cumsum(np.where(sparse, size.fill_null(0).to_numpy(), counts))])
+    check_width(origin.file, int(np.diff(offsets).max()))
+    check_memory(origin.file, f"sparse vectors that fill {offsets[-1]:,} places a batch", 16 * int(offsets[-1]))
     rows = np.repeat(np.arange(len(vectors)), counts)
     places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
     places[sparse[rows]] = indices.filter(sparse).flatten().to_numpy()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
 from halograph.storage.keys import GOLDEN, mix, node_keys
-from halograph.tasks.ingest.values import Origin, first_where, fits, is_text
+from halograph.tasks.ingest.values import NUMBER, Origin, first_where, fits, is_text
 
 TEXT = pa.large_string()
 UNTYPED = "untyped"  # the type of a column in delimited text
@@ -36,7 +36,10 @@ def clean_ids(values: pa.Array, origin: Origin) -> pa.Array:
         return values.cast(pa.int64())
     if not (is_text(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_binary(kind)):
         raise InputError(f"{origin} holds {kind} values, but ids are integers or text. Name another column.")
-    text = values if is_text(kind) else values.cast(TEXT)
+    try:
+        text = values if is_text(kind) else values.cast(TEXT)
+    except pa.ArrowInvalid:
+        raise InputError(f"{origin} holds raw bytes, but ids are integers or text. Export them as hex.") from None
     if pc.min(pc.binary_length(text)).as_py() == 0:
         text = pc.if_else(pc.equal(text, ""), None, text)
     integers = as_integers(text)
@@ -108,6 +111,16 @@ def in_user_type(ids: pa.Array, types: Iterable[str]) -> pa.Array:
             return ids
     text = ids.cast(TEXT)
     return text.cast(pa.string()) if text.nbytes < 2**31 else text
+
+
+def odd_ids(ids: pa.Array) -> pa.Array:
+    """Text ids that a spreadsheet or data frame may have spoilt: ` 7` anywhere, `7.0` or `NaN` among numbers."""
+    if ids.type != TEXT:
+        return ids[:0]
+    odd = pc.not_equal(pc.utf8_trim_whitespace(ids), ids)
+    if pc.mean(fits(ids[:: max(len(ids) // 1000, 1)], NUMBER)).as_py() > 0.5:
+        odd = pc.invert(fits(ids, r"-?\d+|\d+\.\d*[1-9]\d*"))  # the second, as in arXiv's 0704.0001
+    return ids.filter(odd)
 
 
 def write_arrow(path: Path, table: pa.Table) -> None:

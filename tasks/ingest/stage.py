@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.storage.data_settings import DataSettings
@@ -19,13 +18,14 @@ from halograph.tasks.ingest import limits
 from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns
 from halograph.tasks.ingest.edges import StoredEdges, named_ids, store_edges
 from halograph.tasks.ingest.features import StoredFeatures, store_degree_features, store_features
-from halograph.tasks.ingest.ids import IdIndex, in_user_type, sort_order
+from halograph.tasks.ingest.ids import IdIndex, in_user_type, odd_ids, sort_order
 from halograph.tasks.ingest.nodes import Nodes, gather_nodes, scan_nodes
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.sources import Sources
 from halograph.tasks.ingest.values import is_list, is_text
+from halograph.tasks.ingest.work import release_memory
 
-ALGORITHM_VERSION = 1
+ALGORITHM_VERSION = 2
 
 
 def ingest(data: DataSettings, store: StageStore, pool: Executor) -> Stage:
@@ -51,7 +51,7 @@ def ingest(data: DataSettings, store: StageStore, pool: Executor) -> Stage:
     }
     stage = store.build("ingest", inputs, write)
     StoredGraph.open(stage.folder).topology()  # once here, rather than by every worker that next needs it
-    pa.default_memory_pool().release_unused()
+    release_memory()
     return stage
 
 
@@ -73,7 +73,7 @@ def _write_graph(sources: Sources, folder: Path, pool: Executor) -> dict[str, An
         limits.check_size(edge_table.name, folder, nodes=len(ids))
         nodes = Nodes.unlabelled(ids.take(sort_order(ids)), id_types)
     IdIndex.write(scratch, nodes.ids, nodes.keys)
-    pa.default_memory_pool().release_unused()
+    release_memory()
 
     edges = store_edges(edge_table, ends, data, nodes.ids, scratch, folder, pool)
     if roles and roles.features:
@@ -141,7 +141,7 @@ def _table_report(table: Table | None, used: list[str]) -> dict[str, Any]:
 def _report(nodes: Nodes, edges: StoredEdges, features: StoredFeatures) -> dict[str, Any]:
     """Counts and examples. It names no file, as the stage is reused wherever the same content turns up."""
     isolated = np.flatnonzero((edges.in_degrees == 0) & (edges.out_degrees == 0))
-    labelled = nodes.labels >= 0
+    odd, labelled = odd_ids(nodes.ids), nodes.labels >= 0
     by_split = np.bincount(nodes.labels[labelled] * 4 + nodes.splits[labelled], minlength=4 * len(nodes.classes.values))
     counts = by_split.reshape(-1, 4)  # [class, split]
     degrees = {
@@ -156,7 +156,12 @@ def _report(nodes: Nodes, edges: StoredEdges, features: StoredFeatures) -> dict[
     }
     splits = {"train": TRAIN, "val": VAL, "test": TEST}
     return {
-        "nodes": {"isolated": len(isolated), "isolated_examples": nodes.ids.take(isolated[:5]).to_pylist()},
+        "nodes": {
+            "isolated": len(isolated),
+            "isolated_examples": nodes.ids.take(isolated[:5]).to_pylist(),
+            "odd_ids": len(odd),
+            "odd_id_examples": odd[:5].to_pylist(),
+        },
         "edges": dict(edges.report),
         "degrees": degrees,
         "features": features.report,

@@ -16,6 +16,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest, names
 from halograph.tasks.ingest.columns import edge_columns, is_bookkeeping, looks_numeric, node_columns
+from halograph.tasks.ingest.readers.dialect import UnclearHeader
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.sources import Sources
 from halograph.tasks.ingest.values import is_text, to_numbers, without_gaps
@@ -47,13 +48,24 @@ def survey(edges: str, nodes: str | None) -> Survey:
     """Small inputs are ingested on trial, and large ones judged by their first rows."""
     found = Survey({"path": edges}, {"path": nodes} if nodes else None)
     with tempfile.TemporaryDirectory() as scratch, StageStore(Path(scratch)) as store, ThreadPoolExecutor(1) as pool:
-        edge_table, node_table = Sources.find(found.settings, store).open(Path(scratch), pool)
+        edge_table, node_table = _open(found, store, Path(scratch), pool)
         _guess_edges(found, edge_table)
         if node_table:
             _guess_nodes(found, node_table)
         if sum(part.size for table in (edge_table, node_table) if table for part in table.parts) <= _TRIAL_BYTES:
             _try(found, store, pool)
     return found
+
+
+def _open(found: Survey, store: StageStore, scratch: Path, pool: Executor) -> tuple[Table, Table | None]:
+    """A run refuses to guess whether words are a header. Here the guess is written down for the user to see."""
+    try:
+        return Sources.find(found.settings, store).open(scratch, pool)
+    except UnclearHeader as error:
+        section = error.key.removeprefix("data.")
+        getattr(found, section)["header"] = True
+        found.remarks[f"{section}.header"] = f"{_GUESS}; false if the first row is data"
+        return _open(found, store, scratch, pool)
 
 
 def _reference(table: Table, name: str) -> str | int:

@@ -1,5 +1,6 @@
 """Running a step's calls on the pool."""
 
+import ctypes
 import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, wait
@@ -29,4 +30,11 @@ def _run(call: Callable[[], Result], token: str) -> Result:
     try:
         return call()
     finally:
-        pa.default_memory_pool().release_unused()
+        release_memory()
+
+
+def release_memory() -> None:
+    """Hand freed memory back to the system. Arrow and glibc would each keep it, while later stages go short."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

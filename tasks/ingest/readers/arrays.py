@@ -119,13 +119,10 @@ def unpack_matrix_market(file: InputFile, folder: Path, for_nodes: bool) -> None
     with copy.open("wb") as stream:
         stream.writelines(text_blocks(file, None, "data.edges"))
     with reading(file.name):
-        try:
-            rows, _, entries, *_ = scipy.io.mminfo(copy)
-            limits.check_size(file.name, folder, nodes=rows)
-            limits.check_memory(file.name, f"{entries:,} entries", 48 * entries)
-            matrix = scipy.sparse.coo_array(scipy.io.mmread(copy, spmatrix=False))
-        except OverflowError as error:
-            raise ValueError(error) from None
+        rows, _, entries, *_ = scipy.io.mminfo(copy)
+        limits.check_size(file.name, folder, nodes=rows)
+        limits.check_memory(file.name, f"{entries:,} entries", 48 * entries)
+        matrix = scipy.sparse.coo_array(scipy.io.mmread(copy, spmatrix=False))
         if not for_nodes:
             _write_matrix(folder, matrix, file.name, first_id=1)
         write_nodes(folder, rows, {"features": matrix.tocsr()} if for_nodes else {}, file.name, first_id=1)

@@ -22,7 +22,14 @@ _SEPARATORS = ("\t", ";", "|", ",", "\x01")  # a tie goes to the earlier, as com
 _SAMPLE_RECORDS = 200
 _SAMPLE_CELLS = 20_000
 _TITLE_RECORDS = 30
+_ENOUGH_ROWS = 3
 _NUMERIC = re.compile(NUMBER, re.IGNORECASE)
+
+
+class UnclearHeader(InputError):
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
 
 
 @dataclass(frozen=True)
@@ -57,17 +64,20 @@ def detect_dialect(
     start = 0 if settings.skip_rows is not None else reader.table_start(rows, width)
     top, body = rows[start], [row.fields for row in rows[start + 1 :] if row.fields != rows[start].fields]
 
+    commented = reader.commented_header(separator, top, width)
     header = settings.header
-    if header is None and first is not None:
-        shared = {names.plain(cell) for cell in top.fields} & {names.plain(column) for column in first.columns}
-        header = first.named and len(shared) > len(first.columns) / 2
     if header is None:
         header = reader.is_header(top.fields, body)
+        if first is not None:
+            shared = set(map(names.plain, top.fields)) & set(map(names.plain, first.columns))
+            header = bool(header) or (first.named and len(shared) > len(first.columns) / 2)
+        elif header is None and (commented or (width == 1 and key == "data.edges")):
+            header = not commented  # edges in one column are refused later, for the better reason
     if header is None:
-        raise InputError(
-            f"{name} starts with {top.text[:80]!r}, which could be column names or data. "
-            f"Set {key}.header to true or false."
-        )
+        advice = f"Set {key}.header to true or false."
+        if top.text.lstrip(BLANKS).startswith(marks):
+            advice += f" If it is a comment, set {key}.comment."
+        raise UnclearHeader(f"{name} starts with {top.text[:80]!r}, which could be column names or data. {advice}", key)
     titles = tuple(row.text for row in rows[:start])
     if titles and not header and not all(_is_title(row.fields, top.fields) for row in rows[:start]):
         raise InputError(
@@ -75,21 +85,18 @@ def detect_dialect(
             f"Correct the line, or set {key}.skip_rows to the number of lines above the table."
         )
 
-    cells = top.fields if header else reader.commented_header(separator, top, width)
-    if cells and cells[0][:1] in marks:
-        cells = [cells[0][1:].strip(BLANKS) or cells[0], *cells[1:]]
+    cells = top.fields if header else commented
     if cells:
-        while len(cells) > width and not cells[-1]:
-            cells = cells[:-1]
-        if len(cells) == width - 1 and all(row[-1] for row in body):
-            cells = ["", *cells]  # R writes row names without a name of their own
-        elif not any(cell for row in body for cell in row[len(cells) :]):
-            cells = cells + [""] * (width - len(cells))
-        columns = tuple(cell or names.positional(at) for at, cell in enumerate(cells))
-    elif first is not None:
+        columns = _column_names(cells, body, width, marks)
+    elif first is None:
+        columns = tuple(names.positional(at) for at in range(width))
+    elif separator == first.separator or {separator, first.separator} == {SPACE, "\t"}:
         columns = first.columns
     else:
-        columns = tuple(names.positional(at) for at in range(width))
+        raise InputError(
+            f"{name} has no header, and is not laid out like the table's other files: it starts with "
+            f"{top.text[:80]!r}. Correct it, or narrow {key}.path with a pattern."
+        )
     header_lines = 1 + sum(cell.count("\n") for cell in top.fields) if header else 0
     return Dialect(
         separator=separator,
@@ -102,6 +109,18 @@ def detect_dialect(
         marks_are_sure=settings.comment is not None,
         decimal=settings.decimal or _decimal_mark(body if header else [top.fields, *body], separator),
     )
+
+
+def _column_names(cells: list[str], body: list[list[str]], width: int, marks: tuple[str, ...]) -> tuple[str, ...]:
+    if cells[0][:1] in marks:
+        cells = [cells[0][1:].strip(BLANKS) or cells[0], *cells[1:]]
+    while len(cells) > width and not cells[-1]:
+        cells = cells[:-1]
+    if len(cells) == width - 1 and all(row[-1] for row in body) and _counts_up([row[0] for row in body]):
+        cells = ["", *cells]  # R writes row numbers without a name of their own
+    elif not any(cell for row in body for cell in row[len(cells) :]):
+        cells = cells + [""] * (width - len(cells))
+    return tuple(cell or names.positional(at) for at, cell in enumerate(cells))
 
 
 @dataclass(frozen=True)
@@ -130,13 +149,13 @@ class _Sample:
         unmarked = [row for row in rows if not row.text.lstrip(BLANKS).startswith(self.marks)]
         if not unmarked:
             return rows
-        # `#word` is a comment if it has the wrong width, or if the table below starts with numbers.
+        # `#word` is a comment if it has the wrong width, or if it is all words above a table that starts with numbers.
         width, numbered = _usual_width(unmarked), all(_is_number(row.fields[0]) for row in unmarked[1:])
         return [
             row
             for row in rows
             if not row.text.lstrip(BLANKS).startswith(self.marks)
-            or (len(row.fields) == width and not (numbered and row.line < unmarked[0].line))
+            or (len(row.fields) == width and not (numbered and row.line < unmarked[0].line and _is_prose(row)))
         ]
 
     def _may_be_row(self, record: Record) -> bool:
@@ -154,7 +173,8 @@ class _Sample:
             width = _usual_width(rows) if rows else 0
             if width > 1:
                 start = self.table_start(rows, width)
-                fitting = sum(len(row.fields) == width for row in rows[start:]) / (len(rows) - start)
+                data = [row for at, row in enumerate(rows) if at >= start or row.text.lstrip(BLANKS)[:1].isdigit()]
+                fitting = sum(len(row.fields) == width for row in data) / len(data)
                 named = self.known_names(rows[start].fields) > 0
                 if separator == SPACE and set(scores) - {"\t"} and (not named or any(s[0] for s in scores.values())):
                     continue  # these blanks are padding around another separator, or within its values
@@ -169,7 +189,7 @@ class _Sample:
         """Which row is the header or the first data, below any title."""
 
         def is_full(row: _Row) -> bool:  # spreadsheets pad a title with separators
-            return len(row.fields) >= width and sum(map(bool, row.fields)) >= min(width, 2)
+            return len(row.fields) >= width and (sum(map(bool, row.fields)) >= min(width, 2) or not _is_prose(row))
 
         start = next((at for at, row in enumerate(rows) if is_full(row)), 0)
         best, most = start, 0
@@ -183,13 +203,16 @@ class _Sample:
 
     def is_header(self, top: list[str], body: list[list[str]]) -> bool | None:
         below = {cell for row in body for cell in row}
-        if self.known_names([cell for cell in top if cell not in below]):
-            return True
+        if known := self.known_names([cell for cell in top if cell not in below]):
+            recurs = any(cell in below and not _is_number(cell) for cell in top if cell)
+            return None if recurs and known == 1 else True  # `u,v` above `v,w`
         votes = set()
         for at, cell in enumerate(top):
             column = [row[at] for row in body if at < len(row) and row[at].casefold() not in MISSING]
             if cell.casefold() not in MISSING and all(map(_is_number, column)) and (column or _is_number(cell)):
                 votes.add(not _is_number(cell) and cell not in below)
+            elif len(column) >= _ENOUGH_ROWS and all(re.search(r"[\d@]", value) for value in column):
+                votes.add(not re.search(r"[\d@]", cell))  # `buyer` above `u17`, `u4` and more of their kind
         if not top[0] and top[1:] == [str(at) for at in range(len(top) - 1)]:
             return True  # pandas, for a frame whose columns have no names
         if votes == {False} or (not votes and below.intersection(filter(None, top))):
@@ -216,6 +239,14 @@ def _usual_width(rows: list[_Row]) -> int:
 
 def _is_number(cell: str) -> bool:
     return _NUMERIC.fullmatch(cell) is not None
+
+
+def _counts_up(numbers: list[str]) -> bool:
+    return numbers in ([str(at + first) for at in range(len(numbers))] for first in (0, 1))
+
+
+def _is_prose(row: _Row) -> bool:
+    return not any(map(_is_number, row.fields[1:]))
 
 
 def _is_title(line: list[str], first_row: list[str]) -> bool:

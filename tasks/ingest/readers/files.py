@@ -1,6 +1,7 @@
 """Finding, opening and hashing input files, local or remote."""
 
 import bz2
+import errno
 import gzip
 import hashlib
 import lzma
@@ -8,6 +9,7 @@ import os
 import posixpath
 import re
 import shutil
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -32,7 +34,11 @@ _COMPRESSIONS = {
     b"\x04\x22\x4d\x18": "lz4",
     b"PK\x03\x04": "zip",
 }
-_DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, OverflowError, pa.ArrowException),
+    *(zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError),  # the last: an unknown zip method
+    *(SyntaxError, tokenize.TokenError),  # NumPy parses an array's header as Python
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ def reading(name: str) -> Iterator[None]:
     except FileNotFoundError:
         raise InputError(f"{name} was not found. Every worker must reach it under this path.") from None
     except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise  # the workspace is full, which is no fault of the file
         reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
         raise InputError(f"{name} cannot be read: {reason}. If it is cut short or damaged, export it again.") from None
 
@@ -72,6 +80,8 @@ def list_files(path: str, key: str) -> list[InputFile]:
     except ImportError as error:
         advice = "Install halograph[s3]." if path.startswith("s3") else ""
         raise InputError(f"{key} is {path}, which needs another package: {error}. {advice}".strip()) from None
+    except PermissionError as error:
+        raise InputError(f"{key} is {path}, for which the credentials or permissions were refused: {error}") from None
     except Exception as error:  # each remote file system has errors of its own
         raise InputError(f"{key} is {path}, which cannot be listed: {error}") from None
     if any("/_delta_log/" in name or "/.hoodie/" in name for name in found):

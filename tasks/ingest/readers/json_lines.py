@@ -74,7 +74,7 @@ def _column(values: list[Any]) -> pa.Array:
 def open_json_lines(file: InputFile, key: str, encoding: str | None) -> list[Part]:
     head, scale = text_head(file, encoding, key)
     rows = _parse_in_python(head, file.name, 1)
-    columns = dict.fromkeys(name for row in rows for name in row)
+    columns = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
     if scale > 1 and key == "data.nodes":  # an optional key may first appear anywhere, as null values are left out
         line = 1
         for block in text_blocks(file, encoding, key):

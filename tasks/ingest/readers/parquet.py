@@ -25,6 +25,7 @@ class ParquetPart(Part):
         with _open(self.file) as file:
             for group in self.row_groups:
                 for batch in file.iter_batches(batch_rows, [group], wanted, use_threads=False):
+                    batch.validate(full=True)  # damaged text is not UTF-8, which the reader does not check
                     yield pa.Table.from_batches([batch]).select(wanted)
 
 

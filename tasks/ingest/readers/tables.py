@@ -18,7 +18,7 @@ from halograph.tasks.ingest.readers import arrays, dgl_graphs, ogb
 from halograph.tasks.ingest.readers.delimited import DelimitedPart, open_delimited
 from halograph.tasks.ingest.readers.dialect import Dialect
 from halograph.tasks.ingest.readers.files import InputFile, list_files, open_bytes, plain_copy
-from halograph.tasks.ingest.readers.json_lines import JsonLinesPart, open_json_lines
+from halograph.tasks.ingest.readers.json_lines import open_json_lines
 from halograph.tasks.ingest.readers.parquet import open_parquet
 from halograph.tasks.ingest.readers.part import Part
 from halograph.tasks.ingest.work import run_all
@@ -128,8 +128,6 @@ def _open_table(
     for part in filled:
         if part.all_columns != filled[0].all_columns:
             columns += [name for name in part.all_columns if not names.matches(columns, name)]
-    if all(isinstance(part, JsonLinesPart) for part in filled):
-        columns.sort()  # the keys of an object have no order, and which comes first depends on the first row
     return Table(settings.path, key, tuple(columns), first is None or first.named, tuple(filled))
 
 
