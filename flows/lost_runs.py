@@ -19,28 +19,23 @@ OPEN = "open.json"  # there until MLflow has all of a run's records
 EPITAPH = "The run's process died without a word, as it does when killed or when its machine goes down."
 
 
-def run_lock(workspace: Workspace, folder: Path) -> Path:
-    """Held for as long as the run lives."""
-    return workspace.lock(f"run-{folder.name}")
-
-
 @contextmanager
 def open_record(workspace: Workspace, folder: Path, tracker: Tracker) -> Iterator[None]:
-    with locked(run_lock(workspace, folder)):
+    with locked(workspace.run_lock(folder)):
         write_json(folder / OPEN, {"flow_run_id": flow_run.id})
         try:
             yield
         finally:
             if tracker.ended and tracker.delivered:
                 (folder / OPEN).unlink(missing_ok=True)
-            run_lock(workspace, folder).unlink(missing_ok=True)
+            workspace.run_lock(folder).unlink(missing_ok=True)
 
 
 def close_lost_runs(workspace: Workspace) -> list[str]:
     """Deliver what dead runs left undelivered, and end those that never ended. Returns warnings."""
     warnings = []
     for marker in sorted(workspace.runs.glob(f"*/{OPEN}")):
-        with locked(run_lock(workspace, marker.parent), wait=False) as dead:
+        with locked(workspace.run_lock(marker.parent), wait=False) as dead:
             if not dead or not marker.exists():
                 continue
             try:

@@ -76,6 +76,7 @@ def _start_temporary(workspace: Workspace) -> tuple[subprocess.Popen[bytes], str
     """As Prefect would start its own, except that this one cannot outlive a killed run or lose a race for its port."""
     env = {"PREFECT_UI_ENABLED": "0", "PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1"}
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # uvicorn omits this for an inherited socket
         app = ["--factory", "prefect.server.api.server:create_app", "--log-level", "error", "--lifespan", "on"]
         command = ["-m", "uvicorn", "--fd", str(listener.fileno()), *app]
         server = spawn_python(command, workspace.logs / "prefect.log", env, [listener.fileno()])

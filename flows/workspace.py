@@ -61,6 +61,10 @@ class Workspace:
     def lock(self, name: str) -> Path:
         return self.root / "locks" / name
 
+    def run_lock(self, folder: Path) -> Path:
+        """Held for as long as the run in `folder` lives."""
+        return self.lock(f"run-{folder.name}")
+
     def last_good(self, job_name: str) -> Path:
         """The row counts of the job's last run that finished."""
         return self.root / "jobs" / f"{job_name}.json"

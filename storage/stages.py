@@ -91,6 +91,10 @@ class StageStore:
         """Every stage folder, those that a dead run left half written included."""
         return (folder for folder in sorted(self.root.glob("*/*")) if folder.is_dir())
 
+    def in_use(self, folder: Path) -> bool:
+        with locked(self._lock(folder, "lease"), wait=False) as free:
+            return not free
+
     def remove(self, folder: Path) -> bool:
         """Delete a stage folder unless a run is using it, and say whether it went."""
         with locked(self._lock(folder, "lease"), wait=False) as free:

@@ -204,7 +204,8 @@ def test_an_mlflow_outage_neither_stalls_training_nor_loses_a_metric(team, unhar
     def mlflow_server():
         options = ["--backend-store-uri", team.uri, "--host", "127.0.0.1", "--port", port, "--workers", 1]
         env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_LOGGING_LEVEL": "CRITICAL"}
-        quiet = ["--uvicorn-opts", "--log-level critical"]
+        # With its lifespan on, the server would look for containers of its own on the machine's Docker engine.
+        quiet = ["--uvicorn-opts", "--log-level critical --lifespan off"]
         server = Command("-m", "mlflow", "server", *options, *quiet, program=sys.executable, env=env, cwd=team.folder)
         wait_until(lambda: answers(f"{url}/health"), 240)
         return server

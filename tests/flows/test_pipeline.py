@@ -155,7 +155,8 @@ def test_a_script_with_no_main_guard_warm_starts_on_a_real_dask_cluster(first, p
 import json, halograph.flows
 overrides = {{"train.warm_start": "tiny@champion", "train.lr": 1e-9, "train.epochs": 1}}
 workspace = {str(first.job.parent / ".halograph")!r}
-print(json.dumps(halograph.flows.run({str(first.job)!r}, overrides=overrides, workspace=workspace, scheduler={address!r}, workers=2)))
+cluster = {{"scheduler": {address!r}, "workers": 2}}
+print(json.dumps(halograph.flows.run({str(first.job)!r}, overrides=overrides, workspace=workspace, **cluster)))
 """)
     scheduler = ["-m", "distributed.cli.dask_scheduler", "--host", "127.0.0.1", "--port", port]
     with (

@@ -1,0 +1,32 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from halograph.flows.job_file import load_job
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_reference_describes_the_settings_as_they_are():
+    script = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))
+    page = script["PAGE"].read_text()
+    assert script["rewritten"](page) == page, "run `python docs/write_reference.py`"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
+def test_each_example_is_a_valid_job(path):
+    assert load_job(path).data.nodes is not None
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
