@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels.backend import STORAGE_DTYPES
+from halograph.kernels.backend import BACKENDS, STORAGE_DTYPES
 
 MAX_NODES = 2**31 - 1  # columns are int32
 
@@ -96,6 +96,12 @@ def keys(value: Tensor, size: int, each: str, device: torch.device) -> None:
         raise TypeError(f"keys must be int64, not {value.dtype}; for unsigned keys pass keys.view(torch.int64)")
     _on_device("keys", value, device)
     _one_for_each("keys", value, size, each)
+
+
+def backend(name: str) -> str:
+    if name not in (*BACKENDS, "gpu"):
+        raise ValueError(f"unknown back end {name!r}: choose one of {', '.join(BACKENDS)}")
+    return name
 
 
 def probability(name: str, value: float) -> float:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import checks, indexing
-from halograph.kernels.backend import BACKENDS
 from halograph.kernels.csr import Csr
 from halograph.kernels.topology import Topology, WholeGraph, handle_of
 
@@ -178,9 +177,7 @@ class Graph:
 
     def with_backend(self, backend: str) -> Graph:
         """A view on which layers run on "native" (C++ or Triton), "reference" (plain torch) or "dgl" operators."""
-        if backend not in (*BACKENDS, "gpu"):
-            raise ValueError(f"unknown back end {backend!r}: choose one of {', '.join(BACKENDS)}")
-        return Graph(self._topology, backend, self._stream, self._handle)
+        return Graph(self._topology, checks.backend(backend), self._stream, self._handle)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy gets a handle of its own, and derives its caches again."""

@@ -17,7 +17,7 @@ def dropout(x: Tensor, keys: Tensor, p: float, stream: int, *, backend: str = "n
         raise ValueError("x must be a tensor of shape [rows, channels]")
     checks.floating("x", x, x.device)
     checks.keys(keys, x.shape[0], "row of x", x.device)
-    p, stream = checks.probability("p", p), checks.stream(stream)
+    p, stream, backend = checks.probability("p", p), checks.stream(stream), checks.backend(backend)
     if p == 0:
         return x
     # DGL has no operator for this, and its models should not be slowed by the lack.

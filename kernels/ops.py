@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from halograph.kernels import hashing
+from halograph.kernels import dense, hashing
 from halograph.kernels.backend import Attention, Score, accumulation_dtype, select
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.topology import topology_of
@@ -97,7 +97,7 @@ def _spmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         by_row, by_column = (x, grad) if ctx.transposed else (grad, x)
         d_values = _ops.edge_dot(by_row, by_column, ctx.handle, ctx.loops, values.shape[0], ctx.backend)
     if ctx.needs_input_grad[2]:
-        d_bias = grad.sum(0, dtype=accumulation_dtype(grad.dtype))
+        d_bias = dense.sum_rows(grad, accumulation_dtype(grad.dtype))
     return d_x, d_values, d_bias, *[None] * 6
 
 

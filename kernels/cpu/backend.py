@@ -9,19 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels.backend import STORAGE_DTYPES, Attention, AttentionGradients, accumulation_dtype
+from halograph.kernels.backend import Attention, AttentionGradients, accumulation_dtype
 from halograph.kernels.cpu import native
 from halograph.kernels.cpu.native import address, empty
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.hashing import Mask
 
 module = native.load()
-_DTYPES = {dtype: module.Dtype[str(dtype).removeprefix("torch.")] for dtype in STORAGE_DTYPES}
 _VECTOR: int = module.VECTOR_WIDTH
-
-
-def _run(x: Tensor) -> tuple[bool, Any, int]:
-    return native.instruction_set() == "avx2", _DTYPES[x.dtype], torch.get_num_threads()
 
 
 def _schedule(csr: Csr) -> Any:
@@ -55,7 +50,7 @@ def spmm(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
     padded, bias = _resized(x, width), None if bias is None else _resized(bias, width)
     out = empty(x.dtype, csr.num_rows, width)
     module.spmm(
-        _run(x),
+        native.run(x.dtype),
         _schedule(csr),
         width,
         address(padded, x.dtype, csr.num_columns, width),
@@ -74,7 +69,7 @@ def edge_dot(csr: Csr, by_row: Tensor, by_column: Tensor) -> Tensor:
     by_row, by_column = _resized(by_row, width), _resized(by_column, width)
     out = empty(accumulation_dtype(dtype), csr.num_edges)
     inputs = address(by_row, dtype, csr.num_rows, width), address(by_column, dtype, csr.num_columns, width)
-    module.edge_dot(_run(by_row), _schedule(csr), width, *inputs, out.data_ptr())
+    module.edge_dot(native.run(by_row.dtype), _schedule(csr), width, *inputs, out.data_ptr())
     return out
 
 
@@ -84,7 +79,7 @@ def extreme(csr: Csr, x: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
     padded = _resized(x, width)
     out, winners = empty(x.dtype, csr.num_rows, width), empty(torch.int32, csr.num_rows, width)
     source = address(padded, x.dtype, csr.num_columns, width)
-    module.extreme(_run(x), _schedule(csr), width, largest, source, out.data_ptr(), winners.data_ptr())
+    module.extreme(native.run(x.dtype), _schedule(csr), width, largest, source, out.data_ptr(), winners.data_ptr())
     return _resized(out, x.shape[1]), _resized(winners, x.shape[1])
 
 
@@ -92,7 +87,7 @@ def extreme_backward(csr: Csr, grad: Tensor, winners: Tensor) -> Tensor:
     width = grad.shape[1]
     out = empty(accumulation_dtype(grad.dtype), csr.num_columns, width)
     inputs = address(grad, grad.dtype, csr.num_rows, width), address(winners, torch.int32, csr.num_rows, width)
-    module.extreme_backward(_run(grad), _schedule(csr), width, *inputs, out.data_ptr())
+    module.extreme_backward(native.run(grad.dtype), _schedule(csr), width, *inputs, out.data_ptr())
     return out.to(grad.dtype)
 
 
@@ -146,7 +141,7 @@ def attention(csr: Csr, problem: Attention) -> tuple[Tensor, Tensor]:
     padded = _PaddedAttention(csr, problem)
     out = empty(padded.dtype, csr.num_rows, padded.heads, padded.channels)
     log_sum = empty(padded.real, csr.num_rows, padded.heads)
-    module.attention(_run(out), _schedule(csr), padded.arguments(out, log_sum))
+    module.attention(native.run(out.dtype), _schedule(csr), padded.arguments(out, log_sum))
     return _resized(out, problem.value.shape[2]), log_sum
 
 
@@ -156,7 +151,7 @@ def attention_backward(csr: Csr, problem: Attention, out: Tensor, log_sum: Tenso
     slots = None if problem.edge is None else csr.transposed_slots
     grads = [None if x is None else empty(x.dtype, *x.shape) for x in padded.tensors]
     module.attention_backward(
-        _run(out),
+        native.run(out.dtype),
         _schedule(csr),
         _schedule(csr.transposed),
         padded.arguments(out, log_sum),
@@ -173,5 +168,7 @@ def attention_backward(csr: Csr, problem: Attention, out: Tensor, log_sum: Tenso
 def dropout(x: Tensor, mask: Mask) -> Tensor:
     rows, width = x.shape[0], max(x.shape[1], _VECTOR)
     padded, out = _resized(x, width), empty(x.dtype, rows, width)
-    module.dropout(_run(x), rows, width, address(padded, x.dtype, rows, width), _mask(mask, rows, rows), out.data_ptr())
+    module.dropout(
+        native.run(x.dtype), rows, width, address(padded, x.dtype, rows, width), _mask(mask, rows, rows), out.data_ptr()
+    )
     return _resized(out, x.shape[1])

@@ -23,6 +23,16 @@ def instruction_set() -> str:
     return "avx2" if load().has_avx2() and os.environ.get("HALOGRAPH_CPU") != "portable" else "portable"
 
 
+@functools.cache
+def _dtype_code(dtype: torch.dtype) -> Any:
+    return load().Dtype[str(dtype).removeprefix("torch.")]
+
+
+def run(dtype: torch.dtype) -> tuple[bool, Any, int]:
+    """Every kernel's first argument."""
+    return instruction_set() == "avx2", _dtype_code(dtype), torch.get_num_threads()
+
+
 def address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
     """Where `tensor` starts, once it is known to be what the kernel will take it for; 0 for None."""
     if tensor is None:

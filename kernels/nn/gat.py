@@ -119,11 +119,11 @@ class _GraphAttention(torch.nn.Module):
 
 
 def _head_scores(x: Tensor, vectors: Tensor) -> Tensor:
-    """[rows, H]: each head of x [rows, H * C] times its vector, as one product, so with no temporary the size of x."""
+    """[rows, K * H]: each head of x [rows, H * C] times its vectors [K, H, C], with no temporary the size of x."""
     heads, wide = vectors.shape[1], accumulation_dtype(x.dtype)
-    blocks = (torch.eye(heads, dtype=wide, device=x.device)[:, :, None] * vectors.to(wide)).flatten(1)
+    blocks = torch.eye(heads, dtype=wide, device=x.device)[:, :, None] * vectors.to(wide)[:, None]
     with torch.autocast(x.device.type, enabled=False):  # a score's rounding error is exponentiated
-        return dense.linear(x.to(wide), blocks)
+        return dense.linear(x.to(wide), blocks.flatten(2).flatten(0, 1))
 
 
 class GATConv(_GraphAttention):
@@ -168,21 +168,23 @@ class GATConv(_GraphAttention):
         x_src, x_dst, graph = resolve(x, edge_index, size)
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
         assert lin_src is not None and lin_dst is not None
-        value = lin_src(x_src)
-        source = _head_scores(value, self.att_src)
-        if x_dst is None:
+        projected = lin_src(x_src)
+        value = self._split(projected)
+        if x_dst is x_src and self.lin is not None:
+            source, destination = _head_scores(projected, torch.cat([self.att_src, self.att_dst])).chunk(2, dim=1)
+        elif x_dst is None:
+            source = _head_scores(projected, self.att_src)
             destination = source.new_zeros(graph.num_dst, self.heads)
         else:
-            projected = value if x_dst is x_src and self.lin is not None else lin_dst(x_dst)
-            destination = _head_scores(projected, self.att_dst)
+            source, destination = _head_scores(projected, self.att_src), _head_scores(lin_dst(x_dst), self.att_dst)
         edge = self._edge_features(edge_attr, graph)
         if edge is not None:
             assert self.lin_edge is not None and self.att_edge is not None
             # Projecting the identity folds the two linear maps into one, so an edge gets H numbers, not H * C.
             identity = torch.eye(edge.shape[1], dtype=edge.dtype, device=edge.device)
             folded = _head_scores(self.lin_edge(identity), self.att_edge)
-            edge = edge.to(folded.dtype) @ folded
-        problem = Attention("gat", self._split(value), source, destination, edge, None, self.negative_slope)
+            edge = dense.linear(edge.to(folded.dtype), folded.T)
+        problem = Attention("gat", value, source, destination, edge, None, self.negative_slope)
         return self._attend(graph, problem, x_dst, return_attention_weights)
 
 

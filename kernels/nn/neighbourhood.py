@@ -114,5 +114,6 @@ class GINConv(torch.nn.Module):
                 raise ValueError(
                     f"GINConv adds x_dst to x_src, but they have {x_dst.shape[1]} and {x_src.shape[1]} channels"
                 )
-            out = torch.addcmul(out, (1 + self.eps).to(out.dtype), x_dst)
+            # With a factor for each channel, torch sums the gradient of eps in the same order on any number of threads.
+            out = torch.addcmul(out, (1 + self.eps).to(out.dtype).expand(out.shape[1]), x_dst)
         return self.nn(out)

@@ -4,7 +4,7 @@ nanobind_add_module(_native NOMINSIZE module.cpp indexing.cpp)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT aggregate.cpp attention.cpp dropout.cpp)
+  add_library(kernels_${name} OBJECT aggregate.cpp attention.cpp dense.cpp dropout.cpp)
   set_target_properties(kernels_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(kernels_${name} PRIVATE INSTRUCTION_SET=${name})
   # The loops are vectorised and unrolled by hand, so -O3 would only lengthen the build.

@@ -100,12 +100,29 @@ struct AttentionBackward {
   void *value, *source, *destination, *edge, *att;
 };
 
+// out[rows, width] = x[rows, depth] @ weight + bias. These two take float32 or float64, and any sizes above zero.
+struct Project {
+  int64_t rows, depth, width;
+  int64_t depth_step, width_step;  // of the weight
+  const void *x, *weight, *bias;   // the bias may be null
+  void* out;
+};
+
+// out[height, width] = left[rows, height].T @ right[rows, width]
+struct SumOuter {
+  int64_t rows, height, width;
+  const void *left, *right;
+  void* out;
+};
+
 #define HALOGRAPH_DECLARE_KERNELS(set)                                                                 \
   namespace set {                                                                                      \
   void spmm(Run, const Pattern&, const Spmm&);                                                         \
   void edge_dot(Run, const Pattern&, const EdgeDot&);                                                  \
   void extreme(Run, const Pattern&, const Extreme&);                                                   \
   void extreme_backward(Run, const Pattern&, const ExtremeBackward&);                                  \
+  void project(Run, const Project&);                                                                   \
+  void sum_outer(Run, const SumOuter&);                                                                \
   void dropout(Run, const Dropout&);                                                                   \
   void attention(Run, const Pattern&, const Attention&);                                               \
   void attention_backward(Run, const Pattern&, const Pattern& transposed, const Attention&,            \

@@ -99,6 +99,14 @@ void define_kernels(nb::module_& m) {
                                    Address out) {
     LAUNCH(extreme_backward, run, rows.pattern(), ExtremeBackward{width, at(grad), at<int32_t>(winners), at(out)});
   });
+  define(m, "project", [](RunArguments run, int64_t rows, int64_t depth, int64_t width, int64_t depth_step,
+                          int64_t width_step, Address x, Address weight, Address bias, Address out) {
+    LAUNCH(project, run, Project{rows, depth, width, depth_step, width_step, at(x), at(weight), at(bias), at(out)});
+  });
+  define(m, "sum_outer", [](RunArguments run, int64_t rows, int64_t height, int64_t width, Address left, Address right,
+                            Address out) {
+    LAUNCH(sum_outer, run, SumOuter{rows, height, width, at(left), at(right), at(out)});
+  });
   define(m, "dropout", [](RunArguments run, int64_t rows, int64_t width, Address x, MaskArguments mask, Address out) {
     LAUNCH(dropout, run, Dropout{rows, width, at(x), mask_of(mask), at(out)});
   });
