@@ -42,7 +42,7 @@ def _suits_tiles(csr: Csr, features: Tensor) -> bool:
 
 
 def _suits_cusparse(matrix: Matrix, x: Tensor) -> bool:
-    """Its copy of the matrix takes a sort, so it waits for a second product: a block or learned weights see only one."""
+    """Its copy of the matrix takes a sort, so it waits for a second product, which a block never has."""
     csr = matrix.csr
     return (
         x.dtype in (torch.float32, torch.float64)  # torch would round the matrix to a 16-bit type too

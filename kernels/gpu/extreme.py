@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Minimum and maximum. A winner is a position within its row, or -1, as in the reference: either may fall back alone."""
+"""Minimum and maximum. A winner is a position within its row, or -1, as in the reference, so a pass can fall back."""
 
 import torch
 import triton

@@ -37,7 +37,7 @@ def power_of_two(size: int) -> int:
 
 @dataclass(frozen=True)
 class Shape:
-    """A program's tile is [items, lanes, block]. An item is one of the `parts` (heads, or channel blocks) of a segment."""
+    """A program holds [items, lanes, block]. An item is one of a segment's `parts`: heads, or blocks of channels."""
 
     parts: int
     items: int

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The online softmax. A running state is a peak score, and the sums of weights and of messages relative to that peak."""
+"""The online softmax. A state is a peak score, and the sums of weights and of messages relative to that peak."""
 
 import triton
 import triton.language as tl

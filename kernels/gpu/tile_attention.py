@@ -7,6 +7,7 @@ follow either forward pass.
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,17 +18,17 @@ from halograph.kernels.gpu.attention import results_for
 from halograph.kernels.gpu.dropout import edge_factors, mask_arguments
 from halograph.kernels.gpu.launch import Shape, kernel, over_segments, power_of_two
 from halograph.kernels.gpu.softmax import below, merge_states, states_for, weights_of, write_result, write_state
-from halograph.kernels.gpu.tile_spmm import LEAST_BLOCK, next_tile, tile_axes, window_segment
-from halograph.kernels.gpu.tiles import SIDE, precision_for, tiles_of
+from halograph.kernels.gpu.tile_spmm import LEAST_BLOCK, multiply, next_tile, tile_axes, window_segment
+from halograph.kernels.gpu.tiles import SIDE, tiles_of
 from halograph.kernels.gpu.walk import add_pieces, partials_for, read, write
 
 WIDEST_HEAD = 64  # the backward pass of a wider one does not fit in registers
 
 
 @triton.jit
-def _products(own, others, PRECISION: tl.constexpr):
+def _products(own, others, SPLIT: tl.constexpr):
     """[rows, columns]: each of the window's vectors times each of the tile's."""
-    return tl.dot(own, tl.trans(others), input_precision=PRECISION)
+    return multiply(own, tl.trans(others), None, SPLIT)
 
 
 @kernel
@@ -36,7 +37,7 @@ def _tile_attend(
     value, source, destination, first, second, threshold, scale: tl.float64,
     out, log_sum, peaks, totals, partials,
     PARTS: tl.constexpr, ITEMS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
-    CHANNELS: tl.constexpr, PRECISION: tl.constexpr,
+    CHANNELS: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     index, head, member, channel = tile_axes(PARTS, LANES, BLOCK)
     window, start, length, _position, is_piece, is_whole = window_segment(
@@ -52,12 +53,12 @@ def _tile_attend(
         j, live, edges = next_tile(columns, words, start + step, length - step, LANES)
         key = read(source, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
         message = read(value, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
-        score = tl.where(edges, _products(query, key, PRECISION) * CHANNELS**-0.5, float("-inf"))
+        score = tl.where(edges, _products(query, key, SPLIT) * CHANNELS**-0.5, float("-inf"))
         top = tl.maximum(peak, tl.max(score, 1, keep_dims=True))
         old, weights = below(peak, top), below(score, top)
         factors = edge_factors(first, second, threshold, scale, j[None, :], live[None, :], i, exists, head, tl.float32)
         total = total * old + tl.sum(weights, 1, keep_dims=True)
-        sums = tl.dot(weights * factors, message, sums * old, input_precision=PRECISION)
+        sums = multiply(weights * factors, message, sums * old, SPLIT)
         peak = top
     write_result(out, log_sum, peak, total, sums, i * PARTS + head, channel, exists & is_whole, CHANNELS)
     at = (index * LANES + member) * PARTS + head
@@ -70,7 +71,7 @@ def _tile_by_destination(
     value, source, destination, first, second, threshold, scale: tl.float64,
     out, log_sum, grad, corrections, d_destination, partials,
     PARTS: tl.constexpr, ITEMS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
-    CHANNELS: tl.constexpr, PRECISION: tl.constexpr,
+    CHANNELS: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     index, head, member, channel = tile_axes(PARTS, LANES, BLOCK)
     window, start, length, position, is_piece, is_whole = window_segment(
@@ -88,10 +89,10 @@ def _tile_by_destination(
         j, live, edges = next_tile(columns, words, start + step, length - step, LANES)
         key = read(source, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
         message = read(value, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
-        weights = weights_of(_products(query, key, PRECISION) * CHANNELS**-0.5, row_log_sum, edges)
+        weights = weights_of(_products(query, key, SPLIT) * CHANNELS**-0.5, row_log_sum, edges)
         factors = edge_factors(first, second, threshold, scale, j[None, :], live[None, :], i, exists, head, tl.float32)
-        d_score = weights * (factors * _products(row_grad, message, PRECISION) - correction)
-        sums = tl.dot(d_score, key, sums, input_precision=PRECISION)
+        d_score = weights * (factors * _products(row_grad, message, SPLIT) - correction)
+        sums = multiply(d_score, key, sums, SPLIT)
     within = (member * PARTS + head) * CHANNELS + channel
     wanted = (channel < CHANNELS) & (exists | is_piece)
     sums *= CHANNELS**-0.5
@@ -104,7 +105,7 @@ def _tile_by_source(
     value, source, destination, first, second, threshold, scale: tl.float64,
     log_sum, grad, corrections, d_value, value_partials, d_source, source_partials,
     PARTS: tl.constexpr, ITEMS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
-    CHANNELS: tl.constexpr, PRECISION: tl.constexpr,
+    CHANNELS: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     index, head, member, channel = tile_axes(PARTS, LANES, BLOCK)
     window, start, length, _position, is_piece, is_whole = window_segment(
@@ -122,11 +123,11 @@ def _tile_by_source(
         row_grad = read(grad, i[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
         row_log_sum = tl.load(log_sum + i * PARTS + head, live, 0.0)[None, :]
         correction = tl.load(corrections + i * PARTS + head, live, 0.0)[None, :]
-        weights = weights_of(_products(key, query, PRECISION) * CHANNELS**-0.5, row_log_sum, edges)
+        weights = weights_of(_products(key, query, SPLIT) * CHANNELS**-0.5, row_log_sum, edges)
         factors = edge_factors(first, second, threshold, scale, j, exists, i[None, :], live[None, :], head, tl.float32)
-        value_sums = tl.dot(weights * factors, row_grad, value_sums, input_precision=PRECISION)
-        d_score = weights * (factors * _products(message, row_grad, PRECISION) - correction)
-        key_sums = tl.dot(d_score, query, key_sums, input_precision=PRECISION)
+        value_sums = multiply(weights * factors, row_grad, value_sums, SPLIT)
+        d_score = weights * (factors * _products(message, row_grad, SPLIT) - correction)
+        key_sums = multiply(d_score, query, key_sums, SPLIT)
     within = (member * PARTS + head) * CHANNELS + channel
     wanted = (channel < CHANNELS) & (exists | is_piece)
     key_sums *= CHANNELS**-0.5
@@ -140,7 +141,7 @@ def _over_tiles(function: Any, csr: Csr, problem: Attention, *tensors: Tensor) -
     block = max(LEAST_BLOCK, power_of_two(channels))
     shape = Shape(parts=heads, items=1, lanes=SIDE, block=block, warps=2 if block == LEAST_BLOCK else 4)
     inputs = (problem.value, problem.source, problem.destination, *mask_arguments(problem.mask))
-    constants = {"CHANNELS": channels, "PRECISION": precision_for(problem.value.dtype), "num_stages": 2}
+    constants = {"CHANNELS": channels, "SPLIT": problem.value.dtype == torch.float32, "num_stages": 2}
     over_segments(function, tiles.windows, shape, tiles.words, csr.num_rows, *inputs, *tensors, **constants)
 
 

@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
 """The sparse product on tensor cores. See `halograph.kernels.gpu.tiles` for the format."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,10 +9,36 @@ from torch import Tensor
 from halograph.kernels.csr import Matrix
 from halograph.kernels.gpu.launch import Shape, kernel, over_segments, power_of_two
 from halograph.kernels.gpu.spmm import factors_of, finish
-from halograph.kernels.gpu.tiles import SIDE, precision_for, tile_values, tiles_of
+from halograph.kernels.gpu.tiles import SIDE, tile_values, tiles_of
 from halograph.kernels.gpu.walk import add_pieces, partials_for, read, segment, write
 
 LEAST_BLOCK = 16  # channels: the smallest side of a product in Triton
+
+
+@triton.jit
+def _halves(x):
+    """The 11 leading bits that tf32 keeps, and the rest."""
+    high = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
+def multiply(a, b, total, SPLIT: tl.constexpr):
+    """a @ b, plus any total. Tensor cores take tf32, which holds either 16-bit type exactly; float32 is SPLIT in two.
+
+    Triton's own "tf32x3" rounds and tests each number, which up to doubles the instructions in these kernels.
+    """
+    if SPLIT:
+        a_high, a_low = _halves(a)
+        b_high, b_low = _halves(b)
+        product = tl.dot(a_low, b_high, input_precision="tf32")
+        product = tl.dot(a_high, b_low, product, input_precision="tf32")
+        product = tl.dot(a_high, b_high, product, input_precision="tf32")
+        if total is not None:
+            product += total  # outside the tensor core, whose sums round towards zero and would drift over a long row
+    else:
+        product = tl.dot(a, b, total, input_precision="tf32")
+    return product
 
 
 @triton.jit
@@ -23,7 +50,7 @@ def tile_axes(PARTS: tl.constexpr, SIDE: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def window_segment(offsets, piece_rows, piece_starts, num_rows, num_pieces, piece_length, index, SIDE: tl.constexpr):
-    """As `walk.segment`, with the last three for each row [SIDE, 1]: the interpreter cannot broadcast a scalar's truth."""
+    """As `walk.segment`, but the last three are [SIDE, 1]: the interpreter cannot broadcast a scalar's truth."""
     window, start, length, position, is_piece, is_whole = segment(
         offsets, piece_rows, piece_starts, num_rows, num_pieces, piece_length, index
     )
@@ -45,7 +72,7 @@ def _tile_spmm(
     offsets, piece_rows, piece_starts, num_rows, num_pieces, piece_length, columns, words, out_rows,
     x, values, row_scale, column_scale, diagonal, bias, limit, out, partials,
     PARTS: tl.constexpr, ITEMS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+    WIDTH: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     index, part, member, channel = tile_axes(PARTS, LANES, BLOCK)
     window, start, length, position, is_piece, is_whole = window_segment(
@@ -62,7 +89,7 @@ def _tile_spmm(
         if column_scale is not None:
             tile *= tl.load(column_scale + column, live, 0.0)[None, :]
         messages = read(x, column[:, None], 0, channel, live[:, None], 1, WIDTH, tl.float32)
-        total = tl.dot(tile, messages, total, input_precision=PRECISION)
+        total = multiply(tile, messages, total, SPLIT)
     row = window * LANES + member
     exists = row < out_rows
     total = finish(total, x, row_scale, diagonal, bias, limit, row, channel, exists, position == 0, WIDTH)
@@ -78,7 +105,7 @@ def spmm(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
     block = max(LEAST_BLOCK, min(64, power_of_two(width)))
     shape = Shape(parts=-(-width // block), items=1, lanes=SIDE, block=block, warps=4)
     tensors = (tiles.words, rows, x, tile_values(matrix), *factors_of(matrix, bias), out, partials)
-    constants = {"WIDTH": width, "PRECISION": precision_for(x.dtype), "num_stages": 2}
+    constants = {"WIDTH": width, "SPLIT": x.dtype == torch.float32, "num_stages": 2}
     over_segments(_tile_spmm, tiles.windows, shape, *tensors, **constants)
     add_pieces(tiles.windows, partials, out)
     return out

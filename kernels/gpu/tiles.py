@@ -86,8 +86,3 @@ def tile_values(matrix: Matrix) -> Tensor | None:
         return values.new_zeros(len(tiles_of(csr).words) * SIDE).index_copy_(0, places, values).view(-1, SIDE)
 
     return matrix.cache.get("gpu tile values", spread)
-
-
-def precision_for(dtype: torch.dtype) -> str:
-    """How the tensor cores multiply. Their tf32 holds either 16-bit type exactly; float32 takes three such products."""
-    return "tf32x3" if dtype == torch.float32 else "tf32"
