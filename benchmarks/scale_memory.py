@@ -17,10 +17,9 @@ class Watched:
     samples: list[tuple[float, int]]  # (Unix time, bytes)
 
     def peak(self, start=0.0, end=float("inf")):
-        """The most bytes between two times. The samples on either side count, so a short span has a value too."""
-        first = max((when for when, _ in self.samples if when <= start), default=start)
-        last = min((when for when, _ in self.samples if when >= end), default=end)
-        return max(size for when, size in self.samples if first <= when <= last)
+        """The most bytes between two times. A span too short to hold a sample takes the nearest one."""
+        inside = [size for when, size in self.samples if start <= when <= end]
+        return max(inside) if inside else min(self.samples, key=lambda sample: abs(sample[0] - end))[1]
 
 
 def proportional_size(process):
