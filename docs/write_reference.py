@@ -34,7 +34,8 @@ def _rows(kind: type, prefix: str) -> Iterator[str]:
             continue
         text = field.default if isinstance(field.default, str) else json.dumps(field.default, default=str)
         default = "" if field.default in (MISSING, None) else f"`{text}`"
-        yield f"| `{prefix}{field.name}` | {_values(annotations[field.name])} | {default} | {field.metadata['description']} |"
+        values = _values(annotations[field.name])
+        yield f"| `{prefix}{field.name}` | {values} | {default} | {field.metadata['description']} |"
 
 
 def _values(annotation: Any) -> str:

@@ -45,7 +45,8 @@ def score(run: Run, reference: str) -> None:
 
 def _run_name() -> str:
     started = flow_run.scheduled_start_time.astimezone()
-    return f"{Path(flow_run.parameters['job']).stem} {started:%Y-%m-%d %H.%M.%S}".translate(dict.fromkeys(b"/%&><"))
+    # The time comes first, as MLflow's table shows only the start of a name.
+    return f"{started:%Y-%m-%d %H.%M.%S} {Path(flow_run.parameters['job']).stem}".translate(dict.fromkeys(b"/%&><"))
 
 
 @flow(name="halograph-run", flow_run_name=_run_name, persist_result=False)

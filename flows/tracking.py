@@ -25,6 +25,7 @@ RETRY_SECONDS = 2.0
 PATIENCE_SECONDS = 30.0  # at the end of a run; what is still undelivered then is left to the next one
 # The journal does the retrying. MLflow's own would block for minutes.
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its pages for LLMs
 
 Record = dict[str, Any]
 
@@ -186,9 +187,8 @@ class Tracker:
         if experiment is None:
             # A server chooses its own place for artifacts; a bare database would use the working directory.
             local = not self.state["uri"].startswith(("http", "databricks"))
-            experiment_id = client.create_experiment(
-                name, (self._workspace.artifacts / name).as_uri() if local else None
-            )
+            location = (self._workspace.artifacts / name).as_uri() if local else None
+            experiment_id = client.create_experiment(name, location, EXPERIMENT_TAGS)
         elif experiment.lifecycle_stage == "deleted":
             raise RuntimeError(f"the experiment {name} is deleted. Restore it, or give the job another name")
         else:
