@@ -27,3 +27,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing && ln -sfn ../.. build/typing/halograph
 	$(BIN)/mypy $(PACKAGES:%=-p halograph.%)
+
+# Runs from the source folders with no install, so that a GPU machine's own torch will do. See docs/gpu.md.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+.PHONY: gpu-check
+gpu-check:
+	mkdir -p build/source && ln -sfn ../.. build/source/halograph
+	PYTHONPATH="$(CURDIR)/build/source$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu_check
