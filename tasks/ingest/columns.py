@@ -12,7 +12,7 @@ from halograph.storage.data_settings import AUTO, EdgeSettings, NodeSettings
 from halograph.storage.errors import InputError
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.readers.tables import Table
-from halograph.tasks.ingest.values import NUMBER, NUMBER_LIST, fits, is_list, is_numeric, is_text, without_gaps
+from halograph.tasks.ingest.values import AMOUNT, NUMBER, NUMBER_LIST, fits, is_list, is_numeric, is_text, without_gaps
 
 # Row numbers that pandas and R write, and Neo4j's and Gremlin's node types.
 _BOOKKEEPING = re.compile(r"__index_level_\d+__|Unnamed: \d+|column_\d+|index|.*:IGNORE|:LABEL|~label")
@@ -120,7 +120,7 @@ def looks_numeric(values: pa.Array) -> bool:
     if not is_text(values.type):
         return is_numeric(values.type)
     present = without_gaps(values).drop_null()
-    return not len(present) or pc.mean(fits(present, f"(?i){NUMBER}|{NUMBER_LIST}|true|false")).as_py() > 0.5
+    return not len(present) or pc.mean(fits(present, f"(?i){NUMBER}|{AMOUNT}|{NUMBER_LIST}|true|false")).as_py() > 0.5
 
 
 def is_bookkeeping(table: Table, name: str) -> bool:

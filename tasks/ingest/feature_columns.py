@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from halograph.storage.errors import InputError
 from halograph.tasks.ingest.limits import MAX_CATEGORIES, check_memory, check_width
 from halograph.tasks.ingest.values import (
+    AMOUNT,
     NUMBER,
     NUMBER_LIST,
     NotNumbers,
@@ -22,6 +23,7 @@ from halograph.tasks.ingest.values import (
     is_text,
     to_float32,
     to_numbers,
+    to_text,
     without_gaps,
 )
 
@@ -49,7 +51,7 @@ def read_column(values: pa.Array, origin: Origin, ids: pa.Array, categorical: bo
             raise InputError(f"{origin} holds {values.type} values, which cannot be data.nodes.categories.")
         if pa.types.is_floating(values.type):
             values = pc.if_else(pc.is_nan(values), None, values)
-        return _categories(values.cast(pa.string()), origin, "category")
+        return _categories(to_text(values, origin), origin, "category")
     if _is_spark_vector(values.type):
         values = _spark_vectors(values, origin)
     if is_list(values.type):
@@ -73,7 +75,7 @@ def _not_numbers(text: pa.Array, origin: Origin, ids: pa.Array, error: NotNumber
     if first_where(present, pc.and_(listed, pc.match_substring_regex(present, r"^[\[{]"))) is not None:
         odd = first_where(present, pc.invert(listed))
         raise InputError(f"{origin} holds lists of numbers, but also {odd[:80]!r}. Correct the value.")
-    if first_where(present, fits(present, NUMBER)) is not None:
+    if first_where(present, fits(present, f"{NUMBER}|{AMOUNT}")) is not None:
         node = first_where(ids, pc.equal(present, error.value))
         raise InputError(
             f"{error} It is at node {node!r}. If these are categories, add the column to data.nodes.categories."

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
 from halograph.storage.keys import GOLDEN, mix, node_keys
-from halograph.tasks.ingest.values import NUMBER, Origin, first_where, fits, is_text
+from halograph.tasks.ingest.values import NUMBER, Origin, first_where, fits, is_text, to_text
 
 TEXT = pa.large_string()
 UNTYPED = "untyped"  # the type of a column in delimited text
@@ -36,10 +36,7 @@ def clean_ids(values: pa.Array, origin: Origin) -> pa.Array:
         return values.cast(pa.int64())
     if not (is_text(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_binary(kind)):
         raise InputError(f"{origin} holds {kind} values, but ids are integers or text. Name another column.")
-    try:
-        text = values if is_text(kind) else values.cast(TEXT)
-    except pa.ArrowInvalid:
-        raise InputError(f"{origin} holds raw bytes, but ids are integers or text. Export them as hex.") from None
+    text = to_text(values, origin)
     if pc.min(pc.binary_length(text)).as_py() == 0:
         text = pc.if_else(pc.equal(text, ""), None, text)
     integers = as_integers(text)

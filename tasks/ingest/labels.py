@@ -16,7 +16,16 @@ from halograph.storage.graph import NO_SPLIT, TEST, TRAIN, VAL
 from halograph.storage.keys import mix
 from halograph.tasks.ingest.ids import UNTYPED
 from halograph.tasks.ingest.limits import MAX_CLASSES
-from halograph.tasks.ingest.values import MISSING, NotNumbers, Origin, is_list, is_text, to_numbers, without_gaps
+from halograph.tasks.ingest.values import (
+    MISSING,
+    NotNumbers,
+    Origin,
+    is_list,
+    is_text,
+    to_numbers,
+    to_text,
+    without_gaps,
+)
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -46,7 +55,7 @@ def one_a_node(values: pa.Array, origin: Origin) -> pa.Array:
 
 
 def label_text(values: pa.Array, origin: Origin) -> pa.DictionaryArray:
-    encoded = values.cast(pa.string()).dictionary_encode()
+    encoded = to_text(values, origin).dictionary_encode()
     if len(encoded.dictionary) > MAX_CLASSES:
         find_classes(encoded.dictionary.to_pylist(), {UNTYPED}, (), origin)  # names fractions, or else the count
     return encoded
@@ -94,7 +103,7 @@ def recode(encoded: pa.DictionaryArray, codes: Sequence[int], null: int) -> NDAr
 def read_splits(values: pa.Array, origin: Origin) -> NDArray[np.int8]:
     if pa.types.is_nested(values.type):
         raise InputError(f"{origin} holds {values.type} values, not splits. Name another column in data.nodes.split.")
-    encoded = values.cast(pa.string()).dictionary_encode()
+    encoded = to_text(values, origin).dictionary_encode()
     codes = []
     for text in encoded.dictionary.to_pylist():
         if text.strip().casefold() not in _SPLITS:

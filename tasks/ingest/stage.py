@@ -25,7 +25,7 @@ from halograph.tasks.ingest.sources import Sources
 from halograph.tasks.ingest.values import is_list, is_text
 from halograph.tasks.ingest.work import release_memory
 
-ALGORITHM_VERSION = 2
+ALGORITHM_VERSION = 3
 
 
 def ingest(data: DataSettings, store: StageStore, pool: Executor) -> Stage:

@@ -12,7 +12,9 @@ from halograph.storage.errors import InputError
 
 # What stands for a gap among numbers, in lower case. Among ids and words these are ordinary values.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "?")
-NUMBER = "[-+\u2212]?" r"(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?"
+_DIGITS = r"(\d+([.,]\d*)?|[.,]\d+|\d{1,3}(,\d{3})+(\.\d*)?|\d{1,3}(\.\d{3})+(,\d*)?)"
+NUMBER = f"[-+\u2212]?{_DIGITS}([eE][-+]?[0-9]+)?"
+AMOUNT = rf"-?[$€£¥] ?{NUMBER}|{NUMBER}[ \x{{a0}}]?[%$€£¥]"
 _ITEM = r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:nan|null|none|-?inf))"
 # `[1, 2]` as Python, NumPy and Postgres print it, or bare, as Neo4j (`1;2`) and DGL (`1,2`) write it.
 NUMBER_LIST = rf"[\[({{]\s*({_ITEM}[\s,;]*)*[\])}}]|{_ITEM}((\s*[,;|]\s*|\s+){_ITEM})+"
@@ -69,6 +71,13 @@ def without_gaps(text: pa.Array) -> pa.Array:
     """Trimmed, with null for each way of writing a missing number."""
     text = pc.utf8_trim_whitespace(text)
     return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(MISSING, text.type)), None, text)
+
+
+def to_text(values: pa.Array, origin: Origin) -> pa.Array:
+    try:
+        return values if is_text(values.type) else values.cast(pa.string())
+    except pa.ArrowException:
+        raise InputError(f"{origin} holds {values.type} values that are not text. Export them as text.") from None
 
 
 def to_numbers(values: pa.Array, origin: Origin) -> NDArray[np.floating[Any]]:

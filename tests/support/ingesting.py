@@ -1,5 +1,6 @@
 """Ingesting small tables in a test, and reading the result back in the user's terms."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,8 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest
 
+_URL = re.compile(r"(s3|dgl)://\S+")  # any other text is a file's content, whatever URLs it holds
+
 
 class Ingester:
     """A table is given as a path, as a file's text or bytes, or as a dict of columns, which becomes Parquet."""
@@ -22,7 +25,7 @@ class Ingester:
         self.workspace = folder / "workspace"
 
     def write(self, name, table):
-        if not isinstance(table, str | bytes | dict) or (isinstance(table, str) and "://" in table):
+        if not isinstance(table, str | bytes | dict) or (isinstance(table, str) and _URL.fullmatch(table)):
             return table
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)

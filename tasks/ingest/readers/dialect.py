@@ -226,7 +226,8 @@ class _Sample:
         if not above.startswith(self.marks):
             return None
         cells = next(split_records(above[1:].lstrip(" ") + "\n", separator)).fields or []
-        return cells if len(cells) == width and self.known_names(cells) >= min(width, 2) else None
+        enough = min(width, 2) if separator == SPACE else 1  # any sentence has blanks, and many have `to` or `from`
+        return cells if len(cells) == width and self.known_names(cells) >= enough else None
 
 
 def _usual_width(rows: list[_Row]) -> int:

@@ -62,6 +62,8 @@ class Part(ABC):
         column = found[at].chunk(0) if found[at].num_chunks == 1 else found[at].combine_chunks()
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
+        if column.type == pa.uuid():
+            return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
         if isinstance(column.type, pa.BaseExtensionType):
             column = column.storage
         return column.cast(pa.string()) if pa.types.is_string_view(column.type) else column

@@ -119,7 +119,8 @@ def _open_table(
     while waiting and not parts:
         parts = _open_file(waiting.pop(0), key, settings, expected, scratch, None)
     if not parts:
-        raise InputError(f"{settings.path} has no rows and no header. Export it again.")
+        advice = f"Lower {key}.skip_rows." if settings.skip_rows else "Export it again."
+        raise InputError(f"{settings.path} has no rows and no header. {advice}")
     first = parts[0].dialect if isinstance(parts[0], DelimitedPart) else None
     for more in run_all(pool, _open_file, [(file, key, settings, expected, scratch, first) for file in waiting]):
         parts += more

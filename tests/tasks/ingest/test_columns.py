@@ -52,8 +52,9 @@ def test_a_label_that_is_switched_off_does_not_become_a_feature(load):
     assert (graph.classes, graph.raw_width) == ((), 1)
 
 
-def test_pandas_row_numbers_are_no_feature(load):
-    graph = load(EDGE, ",id,age\n0,1,30\n1,2,40\n")
+@pytest.mark.parametrize("corner", ["", "#", "Unnamed: 0"])
+def test_row_numbers_addresses_and_dates_are_no_features(load, corner):
+    graph = load(EDGE, f"{corner},id,ip,at,age\n0,1,10.0.0.1,01.02.2024,30\n1,2,10.0.0.2,02.02.2024,40\n")
     assert features_of(graph).tolist() == [[30], [40]]
 
 

@@ -62,6 +62,7 @@ def test_text_as_people_save_it_gives_the_same_graph(load, form):
         ("My edges\n1,2\n", {(1, 2)}),
         ("cited,citing\n1,2\n", {(1, 2)}),
         (",a,b\n0,5,6\n", {(5, 6)}),
+        ("urn:a?b;c,urn:d\nurn:d,urn:e\n", {("urn:a?b;c", "urn:d"), ("urn:d", "urn:e")}),
         ("a,b\nb,c\n", {("a", "b"), ("b", "c")}),
         ("a,b,0.5\nc,d,1\n", {("a", "b"), ("c", "d")}),
         ("buyer,seller\nu1,u2\nu3,u4\nu5,u6\n", {("u1", "u2"), ("u3", "u4"), ("u5", "u6")}),

@@ -1,3 +1,4 @@
+import uuid
 from collections import Counter
 
 import numpy as np
@@ -83,6 +84,12 @@ def test_the_node_table_types_the_ids_and_text_matches_them(load, nodes):
     graph = load({"src": ["2"], "dst": [str(nodes[1])]}, {"id": nodes[::-1]})
     assert graph.ids().equals(nodes)
     assert list(edges_of(graph)) == [tuple(nodes.to_pylist())]
+
+
+def test_uuids_become_their_text(load):
+    ends = [uuid.UUID(int=1), uuid.UUID(int=2**100)]
+    graph = load({name: pa.array([end.bytes], pa.uuid()) for name, end in zip(("src", "dst"), ends, strict=True)})
+    assert list(edges_of(graph)) == [tuple(map(str, ends))]
 
 
 def test_text_that_only_resembles_an_integer_id_dangles(load):

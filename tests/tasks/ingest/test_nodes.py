@@ -79,6 +79,7 @@ def test_files_must_agree_on_a_column(load, first, second, expected):
     ("values", "expected"),
     [
         ([[1], [1, 2]], "1 at node 1 and 2 at node 2"),
+        (["$5.00", "$6.10"], "'$5.00', which is not a number"),
         ([datetime.date(2024, 1, 1)] * 2, "date32"),
         ([f"name {chr(0x4E00 + at)}" for at in range(1001)], "1,001 different values"),
     ],
@@ -124,6 +125,7 @@ def test_labels_keep_the_users_values(load, values, classes, kind):
         ("id,label\n1,0.5\n2,1\n", "fractional"),
         ("id;label\n1;0,5\n2;1\n", "fractional"),
         ({"id": [1, 2], "label": [1e-9, 1.0]}, "fractional"),
+        ({"id": [1, 2], "label": [b"\xff", b"a"]}, "not text"),
         ({"id": [1, 2], "label": [np.inf, 1.0]}, "infinite"),
         ({"id": [1, 2], "label": [[0, 1], [1, 1]]}, "one class"),
         ({"id": range(10_001), "label": range(10_001)}, "limit is 10,000"),
