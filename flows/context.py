@@ -19,6 +19,7 @@ from prefect.states import State
 from halograph.flows import presentation, records, results
 from halograph.flows.artifacts import Artifacts
 from halograph.flows.lost_runs import close_lost_runs, open_record
+from halograph.flows.registry import Verdict
 from halograph.flows.request import CALLER, Caller, Request
 from halograph.flows.tracking import Tracker
 from halograph.flows.workspace import Workspace
@@ -49,6 +50,7 @@ class Run:
     cluster: Cluster = field(init=False)
     code_paths: list[str] = field(default_factory=list)  # where a user's model may be imported from
     result: dict[str, Any] = field(default_factory=lambda: {"graph": {}, "stages": {}})
+    verdict: Verdict | None = None  # set once there is a model to register
     _last_task: State[Any] | None = None
     _epochs_logged: int = 0
     _warnings: list[str] = field(default_factory=list)
@@ -64,7 +66,7 @@ class Run:
         self._mark(name, "start")
         start, outcome = time.monotonic(), "failed"
         try:
-            value, self._last_task = run_as_task(name, _explaining(work), self._last_task)
+            value, self._last_task = run_as_task(name, _explaining_dask()(work), self._last_task)
             outcome = "reused" if getattr(value, "reused", False) else "done"
         finally:
             seconds = time.monotonic() - start
@@ -158,7 +160,7 @@ def _tracked_run(command: str, request: Request, job: Job, artifacts: Artifacts)
             records.log_job(tracker, job, folder)
             for warning in close_lost_runs(workspace):
                 run.warn(warning)
-            with ExitStack() as stack:
+            with _explaining_dask(), ExitStack() as stack:
                 stack.callback(shutil.rmtree, folder / "scratch", ignore_errors=True)
                 _reserve(folder / "scratch" / "reserve")
                 run.cluster = stack.enter_context(open_cluster(site, folder / "logs"))
@@ -173,6 +175,8 @@ def _tracked_run(command: str, request: Request, job: Job, artifacts: Artifacts)
                 tracker.try_once()
             raise
         tracker.end("FINISHED")
+        if run.verdict:  # only now, so that a run which is cut short at any point moves no champion
+            tracker.register(job.name, run.verdict)
 
 
 def _reserve(path: Path) -> None:
@@ -195,15 +199,12 @@ def _add_mlflow_outcome(run: Run) -> None:
         )
 
 
-def _explaining(work: Callable[[], T]) -> Callable[[], T]:
+@contextmanager
+def _explaining_dask() -> Iterator[None]:
     """Dask's ways of saying that its workers are gone, in a user's terms."""
-
-    def explained() -> T:
-        try:
-            return work()
-        except KilledWorker as error:
-            raise RunError("Every worker that took up this stage died. Did they run out of memory?") from error
-        except concurrent.futures.CancelledError as error:
-            raise RunError("The last worker, or the Dask scheduler, went away during this stage.") from error
-
-    return explained
+    try:
+        yield
+    except KilledWorker as error:
+        raise RunError("Every worker that took up one task died of it. Did they run out of memory?") from error
+    except concurrent.futures.CancelledError as error:
+        raise RunError("The last worker, or the Dask scheduler, has gone away.") from error

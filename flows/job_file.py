@@ -3,6 +3,7 @@
 import datetime
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,17 @@ from halograph.storage.errors import InputError
 from halograph.storage.settings import Job
 from halograph.storage.site import Site
 
+TRACKING_SCHEMES = r"databricks|(https?|sqlite|postgresql|mysql|mssql)(\+\w+)?://"
+
 
 def load_job(path: str | Path, overrides: Mapping[str, Any] | None = None, date: str | None = None) -> Job:
     """The job in a file, with dotted `overrides`, absolute paths, and `date` (default today) put for `{date}`."""
     path = Path(path).absolute()
-    name = re.sub(r"[^\w -]+", "-", path.stem).strip("- ")[:100] or "job"
-    tree = with_overrides({"name": name, **read_mapping(path)}, overrides or {})
+    tree = with_overrides(read_mapping(path), overrides or {})
+    if tree.get("name") is None:
+        tree["name"] = re.sub(r"[^\w -]+", "-", unicodedata.normalize("NFC", path.stem)).strip("- ")[:100] or "job"
+    elif isinstance(tree["name"], str):
+        tree["name"] = unicodedata.normalize("NFC", tree["name"])  # one model, however its accents were typed
     day = checked_date(date)
     return build(Job, tree, path.name, lambda value: located(path.parent, value.replace("{date}", day)))
 
@@ -46,4 +52,11 @@ def load_site(
     options = {"workspace": workspace and os.path.abspath(workspace), "workers": workers, "scheduler": scheduler}
     tree |= {key: value for key, value in options.items() if value is not None}
     folder = source.parent if source else Path.cwd()
-    return build(Site, tree, source.name if source else "options", lambda value: located(folder, value))
+    site = build(Site, tree, source.name if source else "options", lambda value: located(folder, value))
+    # Once the run has begun, an address that can never work would pass for an outage.
+    if site.tracking_uri and not re.match(TRACKING_SCHEMES, site.tracking_uri):
+        raise InputError(
+            "tracking_uri (or MLFLOW_TRACKING_URI) must name an MLflow server or database, as in http://host:5000 "
+            "or sqlite:////data/mlflow.db. A plain folder cannot hold registered models."
+        )
+    return site

@@ -57,7 +57,10 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    tree = parse_yaml(decode_text(raw, str(path)), str(path))
+    text = decode_text(raw, str(path))
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+", lambda blanks: " " * len(blanks[0]), text)
+    tree = parse_yaml(text, str(path))
     if tree is not None and not isinstance(tree, dict):
         raise InputError(f"{path} must hold `key: value` lines.")
     return tree or {}

@@ -114,7 +114,7 @@ def register(run: Run, graph: StoredGraph, trained: Trained) -> None:
     if run.caller.promote:
         write_json(run.workspace.last_good(run.job.name), row_counts(graph))
     run.tracker.artifact(run.folder / "model")
-    run.tracker.register(run.job.name, trained.verdict)
+    run.verdict = trained.verdict
 
 
 def _scratch(run: Run, name: str) -> Path:

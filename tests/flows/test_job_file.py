@@ -48,6 +48,11 @@ def test_a_file_saved_on_any_system_is_the_same_job(load, encoding, newline):
     assert load(text.replace("\n", newline), encoding=encoding) == load(text)
 
 
+def test_no_break_spaces_and_decomposed_accents_change_nothing(load):
+    text = EVERY_DOCUMENTED_KEY.replace("cora", "café")
+    assert load(text.replace(" ", "\xa0").replace("é", "e\u0301")) == load(text)
+
+
 def test_only_the_edges_are_needed(load):
     job = load(EDGES + "train:\n")
     assert (job.name, job.data.nodes, job.train.epochs) == ("my job-v2", None, 200)
@@ -118,3 +123,6 @@ def test_options_beat_the_site_file_which_beats_the_environment(tmp_path, monkey
     assert (site.tracking_uri, site.prefect_url) == ("sqlite:///site.db", "http://127.0.0.1:1/api")
     with pytest.raises(InputError, match="workers is 0"):
         load_site(workers=0)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "./mlruns")
+    with pytest.raises(InputError, match="must name an MLflow server or database"):
+        load_site()
