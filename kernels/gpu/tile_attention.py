@@ -142,6 +142,7 @@ def _over_tiles(function: Any, csr: Csr, problem: Attention, *tensors: Tensor) -
     shape = Shape(parts=heads, items=1, lanes=SIDE, block=block, warps=2 if block == LEAST_BLOCK else 4)
     inputs = (problem.value, problem.source, problem.destination, *mask_arguments(problem.mask))
     constants = {"CHANNELS": channels, "SPLIT": problem.value.dtype == torch.float32, "num_stages": 2}
+    constants["maxnreg"] = 255  # given no limit, ptxas picks a lower one and spills a few registers to keep to it
     over_segments(function, tiles.windows, shape, tiles.words, csr.num_rows, *inputs, *tensors, **constants)
 
 
