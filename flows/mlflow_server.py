@@ -14,6 +14,10 @@ from halograph.storage.files import locked
 
 
 def serve(workspace: Workspace, descriptor: int) -> None:
+    from mlflow.server.assistant.api import assistant_router
+
+    assistant_router.routes.clear()  # it would let anyone who reaches the port run commands as this user
+
     from mlflow.server import ARTIFACT_ROOT_ENV_VAR, BACKEND_STORE_URI_ENV_VAR
     from mlflow.server.fastapi_app import app
     from mlflow.server.handlers import initialize_backend_stores

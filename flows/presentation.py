@@ -16,7 +16,7 @@ _SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "roc_auc": "ROC AUC",
 
 
 def show_data(run: "Run", graph: StoredGraph) -> None:
-    run.artifacts.markdown("data", report_markdown(graph))
+    run.artifacts.markdown("data", report_markdown(graph), f"{graph.num_nodes:,} nodes, {graph.num_edges:,} edges")
     _link_to_mlflow(run)  # early, as the curves are most wanted while they grow
 
 
@@ -38,7 +38,9 @@ def show_training(run: "Run", history: Sequence[Mapping[str, Any]]) -> None:
 def show_result(run: "Run") -> None:
     """Called last in a run that succeeded, when `run.result` is complete and the tracker closed."""
     _link_to_mlflow(run)
-    run.artifacts.markdown("result", result_markdown(run.result))
+    metrics = run.result.get("metrics", {})
+    headlines = [f"{name} {metrics[name]:.4f}" for name in ("val_roc_auc", "val_accuracy") if name in metrics]
+    run.artifacts.markdown("result", result_markdown(run.result), next(iter(headlines), "What the run made"))
 
 
 def result_markdown(result: Mapping[str, Any]) -> str:
@@ -80,7 +82,7 @@ def _link_to_mlflow(run: "Run") -> None:
         base = f"http://127.0.0.1:{USUAL_PORTS['mlflow']}"  # where `halograph ui` will be, when this is read there
     if state["run_id"] and base.startswith("http"):
         url = f"{without_user(base)}/#/experiments/{state['experiment_id']}/runs/{state['run_id']}"
-        run.artifacts.link("mlflow", url, "This run in MLflow")
+        run.artifacts.link("mlflow", f"{url}?workflowType=machine_learning", "This run in MLflow")
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -14,7 +14,6 @@ import httpx
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun
-from prefect.client.schemas.schedules import CronSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import EntrypointType, RunnerDeployment
 from prefect.runner import Runner
@@ -25,7 +24,7 @@ from halograph.flows import scheduled_flows
 from halograph.flows.prefect_server import environment
 from halograph.flows.servers import Servers
 from halograph.flows.workspace import Workspace
-from halograph.storage.errors import InputError, RunError
+from halograph.storage.errors import RunError
 from halograph.storage.files import locked
 
 if TYPE_CHECKING:
@@ -33,15 +32,6 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 3  # how long a run started from the UI may wait
 SCHEDULER_SECONDS = 130  # two rounds of the server's scheduler
-
-
-def check_cron(cron: str) -> None:
-    try:
-        CronSchedule(cron=cron)
-    except ValueError:
-        raise InputError(
-            f"--cron is {cron!r}, but must be minute, hour, day, month and weekday, as in '0 2 * * *' for 02:00 daily."
-        ) from None
 
 
 def serve(schedule: "Schedule", workspace: Workspace, servers: Servers) -> None:

@@ -49,9 +49,7 @@ def serve_schedule(schedule: Schedule, prefect_port: int | None, mlflow_port: in
     workspace = Workspace.create(site)
     with ExitStack() as stack:
         with environment({**QUIET, "PREFECT_HOME": str(workspace.prefect_home)}):  # Prefect reads them on import
-            from halograph.flows import runner
-
-        runner.check_cron(schedule.cron)
+            _check_cron(schedule.cron)
         if not stack.enter_context(locked(workspace.lock(f"schedule-{schedule.key}"), wait=False)):
             raise InputError(
                 f"Another `halograph schedule` is serving {schedule.name} in {workspace.root}. "
@@ -64,4 +62,18 @@ def serve_schedule(schedule: Schedule, prefect_port: int | None, mlflow_port: in
         mlflow = site.tracking_uri or servers.urls.get("mlflow") or "in the workspace; open it with `halograph ui`"
         print(f"Prefect  {without_user(api).removesuffix('/api')}", flush=True)
         print(f"MLflow   {without_user(mlflow)}", flush=True)
-        runner.serve(schedule, workspace, servers)
+
+        from halograph.flows.runner import serve
+
+        serve(schedule, workspace, servers)
+
+
+def _check_cron(cron: str) -> None:
+    from prefect.client.schemas.schedules import CronSchedule
+
+    try:
+        CronSchedule(cron=cron)
+    except ValueError:
+        raise InputError(
+            f"--cron is {cron!r}, but must be minute, hour, day, month and weekday, as in '0 2 * * *' for 02:00 daily."
+        ) from None

@@ -20,7 +20,7 @@ from pydantic import Field
 
 from halograph.flows import pipeline
 from halograph.flows.context import Run, open_run
-from halograph.flows.request import Request, assignments
+from halograph.flows.request import Request
 from halograph.storage.files import locked
 from halograph.storage.settings import TrainSettings
 
@@ -50,6 +50,7 @@ class Posting:
 
 
 def _train_field(key: str) -> Any:
+    """Read as `--set` reads it. For a number that may be absent, the form would ask for a type before a value."""
     declared = next(field for field in dataclasses.fields(TrainSettings) if field.name == key)
     return Field(description=f"{declared.metadata['description']} Empty: the job's train.{key}.")
 
@@ -63,7 +64,8 @@ OverridesField = Annotated[tuple[str, ...], Field(description="Any other job key
 
 def _run_name() -> str:
     date = flow_run.parameters.get("date")
-    name = f"{deployment.name} {Posting.received().scheduled_time():%Y-%m-%d %H.%M.%S}{f' for {date}' if date else ''}"
+    due = Posting.received().scheduled_time()  # first, as MLflow's table shows only the start of a name
+    name = f"{due:%Y-%m-%d %H.%M.%S} {deployment.name}{f' for {date}' if date else ''}"
     return name.translate(dict.fromkeys(b"/%&><"))
 
 
@@ -71,14 +73,14 @@ def _run_name() -> str:
 def retrain(
     job: JobField,
     date: DateField = "",
-    epochs: Annotated[int | None, _train_field("epochs")] = None,
-    lr: Annotated[float | None, _train_field("lr")] = None,
-    seed: Annotated[int | None, _train_field("seed")] = None,
+    epochs: Annotated[str, _train_field("epochs")] = "",
+    lr: Annotated[str, _train_field("lr")] = "",
+    seed: Annotated[str, _train_field("seed")] = "",
     overrides: OverridesField = (),
 ) -> None:
     """Train a model on a job's tables, score every node, and register the model."""
     flat = {"train.epochs": epochs, "train.lr": lr, "train.seed": seed}
-    given = assignments({key: value for key, value in flat.items() if value is not None})
+    given = [f"{key}={text}" for key, text in flat.items() if text.strip()]
     _carry_out("run", pipeline.retrain, job, date, [*overrides, *given])
 
 

@@ -77,6 +77,7 @@ def _started(workspace: Workspace, ports: dict[str, int | None]) -> Iterator[Ser
 
 
 _MLFLOW_SETTINGS = {
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     "MLFLOW_MODEL_CATALOG_URI": "",  # a list of language models, fetched from the internet
 }
