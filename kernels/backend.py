@@ -36,7 +36,7 @@ def accumulation_dtype(storage: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Attention:
-    """One attention problem, with H heads of C channels. For the edge e from source j to destination i, in one head:
+    """Attention with H heads of C channels. For the edge e from source j to destination i, in one head:
 
     | score | the edge's score                                 | its message        | source, destination, edge     |
     |-------|--------------------------------------------------|--------------------|-------------------------------|
@@ -44,7 +44,7 @@ class Attention:
     | gatv2 | att . leaky(value[j] + destination[i] + edge[e]) | value[j]           | no source; [*, H, C], storage |
     | dot   | destination[i] . (source[j] + edge[e]) / sqrt(C) | value[j] + edge[e] | [*, H, C], storage            |
 
-    out[i] is the sum of the messages, each times the softmax of the scores over row i and then times its dropout factor.
+    out[i] sums the messages, each times the softmax of the scores over row i and then times its dropout factor.
     """
 
     score: Score

@@ -40,7 +40,7 @@ class Csr:
     offsets: Tensor  # int64[num_rows + 1]
     columns: Tensor  # int32[num_edges]
     num_columns: int
-    cache: Cache = field(default_factory=Cache, repr=False)
+    cache: Cache = field(default_factory=Cache, repr=False, kw_only=True)
 
     @property
     def num_rows(self) -> int:
@@ -92,7 +92,7 @@ class Matrix:
     row_scale: Tensor | None = None  # [num_rows]
     column_scale: Tensor | None = None  # [num_columns]
     diagonal: Tensor | None = None  # [min(num_rows, num_columns)]
-    cache: Cache = field(default_factory=Cache, repr=False)
+    cache: Cache = field(default_factory=Cache, repr=False, kw_only=True)
 
     @property
     def transposed(self) -> Matrix:

@@ -19,9 +19,17 @@ import numpy as np
 
 from benchmarks import machine
 from benchmarks.kernels import graphs, report
-from benchmarks.kernels.cases import LARGE_EDGES, LAYERS, STUDIES, Case, Limits, contenders_of, measure_here
+from benchmarks.kernels.cases import (
+    LARGE_EDGES,
+    LAYERS,
+    STUDIES,
+    TARGET_WIDTH,
+    Case,
+    Limits,
+    contenders_of,
+    measure_here,
+)
 
-SIDE_WIDTH = 64
 CELL = ("study", "graph", "layer", "width", "threads", "huge_pages")
 
 
@@ -36,7 +44,7 @@ def parse_arguments():
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--seconds", type=float, default=0.3, help="how long to repeat each measurement")
     add("--memory-gb", type=float, default=12, help="a library that needs more is reported as out of memory")
-    add("--compiled", action="store_true", help="also try PyG's attention layers under torch.compile")
+    add("--compiled", nargs="*", choices=LAYERS[3:], default=["gatv2"], help="also try PyG's under torch.compile")
     add("--huge-pages", action="store_true", help="run every library with torch's THP_MEM_ALLOC_ENABLE=1")
     add("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
@@ -83,10 +91,12 @@ def cells_of(name, options, scratch):
         if (study == "epochs" and table_shape is None) or (study not in ("layers", "epochs") and edges < LARGE_EDGES):
             continue
         files = graphs.save_orderings(edges_file, nodes, scratch) if study == "orderings" else {None: edges_file}
-        for width, layer in itertools.product(options.widths if study == "layers" else [SIDE_WIDTH], options.layers):
+        for width, layer in itertools.product(options.widths if study == "layers" else [TARGET_WIDTH], options.layers):
+            # Compiling takes a while, so it is tried only in the cells that the targets are about.
+            compiled = layer in options.compiled and width == TARGET_WIDTH and edges >= LARGE_EDGES
             cases = {
                 (library, ordering or config): Case(study, layer, width, library, config, file, nodes, table_shape)
-                for library, config in contenders_of(study, layer, options.compiled)
+                for library, config in contenders_of(study, layer, compiled)
                 for ordering, file in files.items()
                 if options.libraries is None or library in options.libraries
             }

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-LARGE_EDGES = 1_000_000  # the targets are for graphs of at least this size
+# The targets are for graphs of at least this size, at this width.
+LARGE_EDGES = 1_000_000
+TARGET_WIDTH = 64
 LAYERS = ("sum", "gcn", "sage-max", "gat", "gatv2", "transformer")
 STUDIES = {
     "layers": "Whole layers on a prepared graph, forward and backward",
@@ -47,8 +49,10 @@ def configurations(layer, compiled):
 
 
 def contenders_of(study, layer, compiled):
-    if study == "layers" or (study == "epochs" and layer != "sum"):
-        return configurations(layer, compiled and study == "layers")
+    if study == "layers":
+        return configurations(layer, compiled)
+    if study == "epochs" and layer != "sum":
+        return configurations(layer, compiled=False)
     if study == "plain" and layer != "sum":
         return [("halograph", "plain"), ("pyg", "plain")]
     if study == "orderings" or (study == "floor" and layer != "gcn"):  # GCN's operator is the sum

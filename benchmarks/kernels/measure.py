@@ -28,7 +28,7 @@ def _reset_peak():
 
 
 def _median_seconds(step, seconds):
-    """After the caller's warm-up: three times, or as often as fits in `seconds`, or once if it takes longer than 2 s."""
+    """Of as many runs as fill `seconds`, and at least three unless they pass 2 s. The caller has warmed up."""
     times = []
     while not times or sum(times) < seconds or (len(times) < 3 and sum(times) < 2):
         start = time.perf_counter()

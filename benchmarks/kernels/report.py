@@ -2,9 +2,8 @@
 
 from statistics import geometric_mean
 
-from benchmarks.kernels.cases import LARGE_EDGES, LAYERS, STUDIES
+from benchmarks.kernels.cases import LARGE_EDGES, LAYERS, STUDIES, TARGET_WIDTH
 
-TARGET_WIDTH = 64
 SPEED_TARGETS = {"sum": 1.5, "gcn": 1.5, "sage-max": 2, "gat": 3, "gatv2": 8, "transformer": 4}
 GATV2_MEMORY_TARGET = 8
 SLOWEST_ALLOWED = 1 / 1.1
@@ -97,7 +96,7 @@ def _layer_sections(cells):
     yield f"Geometric means at width {TARGET_WIDTH} over the graphs of {LARGE_EDGES:,} edges or more."
     yield _targets(cells)
     for width in sorted({cell["width"] for cell in cells}):
-        yield f"Width {width}: **speed-up**, then milliseconds for Halograph / DGL / PyG (for sum, torch's CSR product)."
+        yield f"Width {width}: **speed-up**, then milliseconds for Halograph / DGL / PyG (for sum, torch)."
         yield _grid([cell for cell in cells if cell["width"] == width], _comparison)
     large = [cell for cell in cells if cell["width"] == TARGET_WIDTH and cell["edges"] >= LARGE_EDGES]
     if large:

@@ -110,6 +110,8 @@ class _GraphAttention(torch.nn.Module):
             out = dense.add(out, self.res(x_dst))
         if self.bias is not None:
             out = dense.add(out, self.bias)
+        else:
+            out = out.clone()  # the backward pass reads the kernel's result, and the caller may change ours in place
         if with_weights:
             return out, functional.attention_weights(graph, problem, loops=loops, p=p, stream=stream)
         return out

@@ -44,7 +44,7 @@ class Linear(torch.nn.Linear):
 class _LazyLinear(torch.nn.LazyLinear, Linear):
     """Learns its input width from the first call or from a state_dict, and then becomes a `Linear`."""
 
-    cls_to_become = Linear  # type: ignore[assignment]
+    cls_to_become = Linear
 
 
 def linear(in_channels: int, out_channels: int, *, bias: bool, glorot: bool = False) -> Linear:

@@ -91,6 +91,8 @@ class TransformerConv(torch.nn.Module):
             else:
                 share = self.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
                 out = share * root + (1 - share) * out
+        else:
+            out = out.clone()  # the backward pass reads the kernel's result, and the caller may change ours in place
         return (out, functional.attention_weights(graph, problem)) if return_attention_weights else out
 
     def extra_repr(self) -> str:

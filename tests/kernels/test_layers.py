@@ -204,6 +204,15 @@ def test_dgl_graphs_and_blocks_are_accepted(name, dgl):
         assert_same(run(ours, given, (x, x[:num_dst]), per_edge), run(ours, edge_index, (x, x[:num_dst]), per_edge), 0)
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_result_may_be_changed_in_place(name):
+    (edge_index, nodes, _), found = GRAPHS["self loops"], []
+    x, per_edge = normal(nodes, WIDTH).requires_grad_(), edge_input(name, 6)
+    for layer in make(name):
+        found.append(results(layer(x, edge_index, *([] if per_edge is None else [per_edge])).relu_(), {"x": x}))
+    assert_same(*found)
+
+
 @pytest.mark.parametrize("name", BASIC)
 def test_strided_inputs(name):
     (ours, theirs), (edge_index, nodes, _) = make(name), GRAPHS["empty rows"]

@@ -122,7 +122,9 @@ struct Backward {
     edges.raw_scores(group, lanes.raw);
     const auto gradient = gradients(group);
     const auto message = edges.messages(group);
-    for (int64_t head = 0; head < heads; ++head) store(lanes.d_raw + head * E::size, edges.dots(head, gradient, message));
+    for (int64_t head = 0; head < heads; ++head) {
+      store(lanes.d_raw + head * E::size, edges.dots(head, gradient, message));
+    }
 
     const auto summary = E::of_destinations(group, summaries, 2 * heads);
     for (int64_t head = 0; head < heads; ++head) {
@@ -171,7 +173,9 @@ struct Backward {
 
   INLINE void add_dot(const Group& group, Lanes lanes, Real* d_own) const {
     const auto add = [&](const auto& rows) {
-      for (int64_t head = 0; head < edges.heads; ++head) edges.add_weighted(head, d_own, lanes.d_raw + head * E::size, rows);
+      for (int64_t head = 0; head < edges.heads; ++head) {
+        edges.add_weighted(head, d_own, lanes.d_raw + head * E::size, rows);
+      }
     };
     if constexpr (by_source) add(edges.queries(group));
     else add(edges.keys(group));
@@ -195,7 +199,9 @@ struct Backward {
     differentiate_softmax(group, lanes);
     if constexpr (by_source) {
       const auto gradient = gradients(group);
-      for (int64_t head = 0; head < edges.heads; ++head) edges.add_weighted(head, state, lanes.kept + head * E::size, gradient);
+      for (int64_t head = 0; head < edges.heads; ++head) {
+        edges.add_weighted(head, state, lanes.kept + head * E::size, gradient);
+      }
     }
     Real* const d_own = state + operand_start();
     if constexpr (score == Score::gat) add_gat(group, lanes, d_own);

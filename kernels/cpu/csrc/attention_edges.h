@@ -160,7 +160,7 @@ struct Edges {
     return rows<!by_source>(array, row_width, by_source ? group.other : &group.row);
   }
 
-  // Each of these gives a function of (lane, channel). All but `messages` are for scores other than gat.
+  // Each of these gives a function of (lane, channel). Only `messages` serves gat scores too.
   INLINE auto plus_edges(const Group& group, const Stored* array) const {
     const auto nodes = of_sources(group, array, width);
     if constexpr (has_edge) {
@@ -173,7 +173,9 @@ struct Edges {
   INLINE auto keys(const Group& group) const { return plus_edges(group, source); }
   INLINE auto queries(const Group& group) const { return of_destinations(group, destination, width); }
   INLINE auto inners(const Group& group) const {
-    return [key = keys(group), query = queries(group)](int lane, int64_t at) { return key(lane, at) + query(lane, at); };
+    return [key = keys(group), query = queries(group)](int lane, int64_t at) {
+      return key(lane, at) + query(lane, at);
+    };
   }
   INLINE auto messages(const Group& group) const {
     if constexpr (score == Score::dot) return plus_edges(group, value);

@@ -118,7 +118,9 @@ void sum_outer_as(int threads, const SumOuter& call) {
   {
     Real* const left_block = left_blocks[omp_get_thread_num()];
     // One spare row in each panel, so that the panels do not all fall in the same cache sets.
-    const auto panel_of = [own = packed[omp_get_thread_num()]](int64_t index) { return own + index * (block_rows + 1) * wide; };
+    const auto panel_of = [own = packed[omp_get_thread_num()]](int64_t index) {
+      return own + index * (block_rows + 1) * wide;
+    };
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < parts * strips; ++task) {
       const int64_t part = task / strips, end = call.rows * (part + 1) / parts;

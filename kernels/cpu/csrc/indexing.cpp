@@ -11,7 +11,8 @@ constexpr int64_t parallel_edges = 1 << 16;
 template <class ForEdges>
 void group(int threads, int64_t num_edges, int64_t num_buckets, NewRows out, const ForEdges& for_edges) {
   // Each part needs a counter for every bucket, so a sparse graph gets few parts.
-  const int64_t parts = std::min({int64_t{threads}, 1 + num_edges / parallel_edges, 1 + num_edges / (2 * num_buckets + 1)});
+  const int64_t parts =
+      std::min({int64_t{threads}, 1 + num_edges / parallel_edges, 1 + num_edges / (2 * num_buckets + 1)});
   std::vector<int64_t> cursors(parts * num_buckets);
   const auto each_part = [&](const auto& visit) {
 #pragma omp parallel for schedule(static) num_threads(threads) if (parts > 1)
@@ -68,7 +69,8 @@ Schedule::Schedule(Rows rows, int64_t num_columns) {
               hubs_.data(), static_cast<int64_t>(tasks_.size()), static_cast<int64_t>(hubs_.size()), pieces};
 }
 
-void compress(int threads, const int64_t* rows, const int64_t* columns, int64_t num_edges, int64_t num_rows, NewRows out) {
+void compress(int threads, const int64_t* rows, const int64_t* columns, int64_t num_edges, int64_t num_rows,
+              NewRows out) {
   group(threads, num_edges, num_rows, out, [=](int64_t begin, int64_t end, const auto& visit) {
     for (int64_t edge = begin; edge < end; ++edge) visit(edge, rows[edge], columns[edge]);
   });
@@ -88,7 +90,8 @@ void transpose(int threads, Rows rows, int64_t num_columns, NewRows out) {
 int64_t count_loops(Rows rows) {
   int64_t loops = 0;
   for (int64_t row = 0; row < rows.count; ++row) {
-    loops += std::count(rows.columns + rows.offsets[row], rows.columns + rows.offsets[row + 1], static_cast<int32_t>(row));
+    const auto own = static_cast<int32_t>(row);
+    loops += std::count(rows.columns + rows.offsets[row], rows.columns + rows.offsets[row + 1], own);
   }
   return loops;
 }

@@ -33,7 +33,8 @@ class Schedule {
   Pattern pattern_;
 };
 
-void compress(int threads, const int64_t* rows, const int64_t* columns, int64_t num_edges, int64_t num_rows, NewRows out);
+void compress(int threads, const int64_t* rows, const int64_t* columns, int64_t num_edges, int64_t num_rows,
+              NewRows out);
 void transpose(int threads, Rows rows, int64_t num_columns, NewRows out);
 int64_t count_loops(Rows rows);
 void replace_loops(Rows rows, int64_t added, NewRows out);

@@ -31,7 +31,7 @@ bool has_avx2() {
 #endif
 }
 
-// Faulting fresh memory in 4 KB at a time takes longer than most kernels take to fill it. Only advice: it may be refused.
+// Faulting fresh memory in 4 KB at a time takes longer than most kernels take to fill it. This is only advice.
 void advise_huge_pages(Address start, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr Address page = 2 << 20;
