@@ -1,8 +1,13 @@
-"""What is known of the workers: what each says it is, and what was measured."""
+"""What is known of the workers: what each says it is, and what was measured or declared."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from halograph.storage.stages import read_manifest
 
@@ -19,17 +24,14 @@ class Worker:
 
 @dataclass(frozen=True)
 class WorkerProfile:
-    """One hidden layer, forward and backward, takes `node_seconds * nodes + edge_seconds * edges + fixed_seconds`."""
+    """Speeds on the job's own model, in the units of `trainer.workload`."""
 
     name: str
-    node_seconds: float
-    edge_seconds: float
-    fixed_seconds: float
+    dense_speed: float  # floating-point operations a second
+    sparse_speed: float  # channels moved along an edge, a second
+    sample_speed: float  # edges sampled a second
+    fixed_seconds: float  # of one layer, forward and backward, however small its graph
     memory_bytes: int  # of its device, divided among the workers that share it
-    check_seconds: float  # time of the quick check, by which a later run tells whether this profile still stands
-
-    def layer_seconds(self, nodes: float, edges: float) -> float:
-        return self.node_seconds * nodes + self.edge_seconds * edges + self.fixed_seconds
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,61 @@ class Link:
 
 
 @dataclass(frozen=True)
+class SharedLink:
+    """A network card or an uplink: all traffic between two sets of ranks shares this rate, in each direction."""
+
+    first: tuple[int, ...]
+    second: tuple[int, ...]
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
 class ClusterProfile:
     workers: tuple[WorkerProfile, ...]  # in rank order
-    links: tuple[Link, ...]
+    links: tuple[Link, ...]  # one for each pair
+    shared: tuple[SharedLink, ...] = ()
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        manifest = read_manifest(folder)
-        workers = tuple(WorkerProfile(**worker) for worker in manifest["workers"])
-        return cls(workers, tuple(Link(**link) for link in manifest["links"]))
+        return cls.from_json(read_manifest(folder))
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(
+            tuple(WorkerProfile(**worker) for worker in stored["workers"]),
+            tuple(Link(**link) for link in stored["links"]),
+            tuple(SharedLink(tuple(s["first"]), tuple(s["second"]), s["bytes_per_second"]) for s in stored["shared"]),
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [worker.name for worker in self.workers]
+
+    @cached_property
+    def latency(self) -> NDArray[np.float64]:
+        """Seconds, [ranks, ranks]."""
+        return self._by_pair([link.latency_seconds for link in self.links])
+
+    @cached_property
+    def byte_seconds(self) -> NDArray[np.float64]:
+        return self._by_pair([1 / link.bytes_per_second for link in self.links])
+
+    def subset(self, ranks: Sequence[int]) -> "ClusterProfile":
+        """The cluster of these ranks alone, numbered anew."""
+        new = {rank: index for index, rank in enumerate(ranks)}
+
+        def kept(side: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(new[rank] for rank in side if rank in new)
+
+        links = [x for x in self.links if x.first in new and x.second in new]
+        shared = (SharedLink(kept(x.first), kept(x.second), x.bytes_per_second) for x in self.shared)
+        return ClusterProfile(
+            tuple(self.workers[rank] for rank in ranks),
+            tuple(Link(new[x.first], new[x.second], x.latency_seconds, x.bytes_per_second) for x in links),
+            tuple(x for x in shared if x.first and x.second),
+        )
+
+    def _by_pair(self, values: list[float]) -> NDArray[np.float64]:
+        table = np.zeros((len(self.workers),) * 2)
+        table[[link.first for link in self.links], [link.second for link in self.links]] = values
+        return table + table.T

@@ -18,10 +18,12 @@ class MappingSettings:
     strategy: Literal["auto", "equal", "proportional", "random"] = setting(
         "auto",
         doc="How nodes are shared among workers: METIS parts that are `equal` or `proportional` to measured speed, "
-        "or `random` owners as a baseline. `auto` is `proportional` today.",
+        "or `random` owners as a baseline. `auto` searches for the workers and shares with the least predicted time.",
     )
     migration: Literal["auto", "none"] = setting(
-        "auto", doc="Whether rows may take other routes than owner to consumer. `auto` is `none` today."
+        "auto",
+        doc="`auto` moves traffic off slow links by relays, partial sums, recomputation and grouped gradient sums, "
+        "and overlaps it with work. `none` sends every row from its owner to each consumer.",
     )
 
 

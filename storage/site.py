@@ -1,7 +1,9 @@
 """A site file: where jobs run and are recorded, as opposed to what they compute."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from halograph.storage.declared import DeclaredProfile, size_of
 from halograph.storage.setting import require, setting
 
 
@@ -29,6 +31,19 @@ class Site:
     prefect_url: str | None = setting(
         None, doc="Prefect's API address. Default: `PREFECT_API_URL`, else the workspace's own server."
     )
+    memory: str | dict[str, str] | None = setting(
+        None, doc="A cap on each worker's tensors, such as `8GB`, or caps by worker name, such as `{w0: 2GB}`."
+    )
+    profile: DeclaredProfile | None = setting(None, doc="Workers and links to plan for, in place of measured ones.")
+    profile_days: float = setting(7.0, doc="Age at which a measured profile is taken again; 0 for every run.")
 
     def __post_init__(self) -> None:
+        require(self.profile_days >= 0, "profile_days", self.profile_days, "at least 0")
+        self.memory_caps(list(self.memory) if isinstance(self.memory, dict) else ["any"])
         require(self.workers is None or self.workers >= 1, "workers", self.workers, "at least 1")
+
+    def memory_caps(self, workers: Sequence[str]) -> dict[str, int]:
+        """Bytes, for those of `workers` that have a cap."""
+        if not isinstance(self.memory, dict):
+            return {} if self.memory is None else dict.fromkeys(workers, size_of("memory", self.memory))
+        return {name: size_of(f"memory.{name}", size) for name, size in self.memory.items() if name in workers}

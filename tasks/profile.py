@@ -2,7 +2,9 @@
 
 import statistics
 import tempfile
-from dataclasses import asdict, dataclass
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,20 @@ import numpy as np
 from halograph.storage.graph import StoredGraph
 from halograph.storage.profile import ClusterProfile
 from halograph.storage.settings import Job
-from halograph.storage.stages import Stage, StageStore
+from halograph.storage.site import Site
+from halograph.storage.stages import Stage, StageStore, read_manifest
 from halograph.tasks.cluster import Cluster, Member
 from halograph.tasks.gang import Launcher
 from halograph.tasks.hardware import quick_check
 from halograph.tasks.reorder import load_order
+from halograph.trainer.workload import Workload
 
-VERSION = 1
+VERSION = 2
 DRIFT = 0.2  # a quick check this far off ends a profile
 CHECK_ATTEMPTS = 20  # one timing that agrees is enough: a passing disturbance says nothing of the worker
 LEAST_GAIN = 0.05  # an ordering must beat the noise of its own timing
-SAME_SPEED = 0.25  # like workers measured this close get equal shares, so that noise causes no new partition
+SAME_SPEED = 0.25  # like workers measured this close count as equal, so that noise causes no new partition
+SPEEDS = ("dense_speed", "sparse_speed", "sample_speed", "fixed_seconds")
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,36 @@ class Measurements:
     reused: bool
 
 
-def profile(job: Job, graph: StoredGraph, orderings: Stage, store: StageStore, launcher: Launcher) -> Measurements:
-    speeds = _profile_cluster(job, store, launcher)
-    cluster = ClusterProfile.open(speeds.folder)
+def profile(
+    job: Job,
+    workload: Workload,
+    site: Site,
+    graph: StoredGraph,
+    orderings: Stage,
+    store: StageStore,
+    launcher: Launcher,
+) -> Measurements:
+    members = launcher.cluster.members
+    if site.profile:
+        cluster, reused = site.profile.cluster(), False
+    else:
+        stage = _profile_cluster(workload, site, store, launcher)
+        # Workers that we started on one kind of processor are alike, whatever else the machine was doing meanwhile.
+        kinds = [(member.worker.processor, member.worker.threads) for member in members]
+        cluster = evened(ClusterProfile.open(stage.folder), kinds, SAME_SPEED if site.scheduler else 1.0)
+        reused = stage.reused
+    caps = site.memory_caps(cluster.names)
+    workers = (replace(w, memory_bytes=min(w.memory_bytes, caps.get(w.name, w.memory_bytes))) for w in cluster.workers)
+    cluster = replace(cluster, workers=tuple(workers))
+
     costs = orderings.manifest["seconds"]
-    if job.reorder != "auto" or len(costs) == 1:
-        return Measurements(cluster, "none" if job.reorder == "auto" else job.reorder, {}, speeds.reused)
-    timings = _profile_orderings(job, graph, orderings, store, launcher)
+    imagined = not {member.name for member in members} & set(cluster.names)
+    if job.reorder != "auto" or len(costs) == 1 or imagined:
+        return Measurements(cluster, "none" if job.reorder == "auto" else job.reorder, {}, reused)
+    timings = _profile_orderings(workload, graph, orderings, store, launcher)
     seconds = timings.manifest["layer_seconds"]
     passes = job.train.epochs * job.model.layers / len(cluster.workers)
-    return Measurements(cluster, best_ordering(seconds, costs, passes), seconds, speeds.reused and timings.reused)
+    return Measurements(cluster, best_ordering(seconds, costs, passes), seconds, reused and timings.reused)
 
 
 def best_ordering(layer_seconds: dict[str, float], costs: dict[str, float], passes: float) -> str:
@@ -50,57 +75,63 @@ def best_ordering(layer_seconds: dict[str, float], costs: dict[str, float], pass
     return min(["none", *faster], key=lambda method: layer_seconds[method] * passes + costs[method])
 
 
-def relative_speeds(cluster: ClusterProfile, members: tuple[Member, ...], graph: StoredGraph) -> dict[str, float]:
-    """Each worker's speed on this graph, the fastest being 1."""
-    share = 1 / len(members)
-    speeds = [1 / worker.layer_seconds(graph.num_nodes * share, graph.num_edges * share) for worker in cluster.workers]
-    kinds = [(member.worker.processor, member.worker.threads) for member in members]
+def evened(cluster: ClusterProfile, kinds: Sequence[Hashable], tolerance: float = SAME_SPEED) -> ClusterProfile:
+    """Workers of one kind whose dense speeds lie within `tolerance` all get their median speeds."""
+    workers = list(cluster.workers)
     groups: list[list[int]] = []
-    for rank in sorted(range(len(members)), key=lambda rank: (kinds[rank], -speeds[rank])):
-        first = groups[-1][0] if groups else None
-        if first is None or kinds[first] != kinds[rank] or speeds[rank] < speeds[first] * (1 - SAME_SPEED):
-            groups.append([])
-        groups[-1].append(rank)
-    evened = {rank: statistics.mean(speeds[r] for r in group) for group in groups for rank in group}
-    return {member.name: float(f"{evened[rank] / max(evened.values()):.2g}") for rank, member in enumerate(members)}
+    for rank in sorted(range(len(workers)), key=lambda rank: -workers[rank].dense_speed):
+        fastest = workers[rank].dense_speed / max(1 - tolerance, 1e-12)
+        like = [g for g in groups if kinds[g[0]] == kinds[rank] and workers[g[0]].dense_speed <= fastest]
+        if like:
+            like[0].append(rank)
+        else:
+            groups.append([rank])
+    for group in groups:
+        typical = {name: statistics.median(getattr(workers[rank], name) for rank in group) for name in SPEEDS}
+        for rank in group:
+            workers[rank] = replace(workers[rank], **typical)
+    return replace(cluster, workers=tuple(workers))
 
 
-def _layer(job: Job) -> dict[str, Any]:
-    """What decides a layer's speed."""
-    model = {key: getattr(job.model, key) for key in ("type", "hidden", "heads", "aggr", "layer_norm", "residual")}
-    return {"model": model, "precision": job.train.precision, "backend": job.train.backend}
-
-
-def _profile_cluster(job: Job, store: StageStore, launcher: Launcher) -> Stage:
-    cluster, members = launcher.cluster, launcher.cluster.members
+def cluster_of(members: Sequence[Member], results: Sequence[dict[str, Any]]) -> ClusterProfile:
+    """From what each rank measured of itself and of the network."""
     machines = [member.worker.machine for member in members]
+    workers = [
+        {
+            "name": member.name,
+            **result["speed"],
+            "memory_bytes": result["gpu_bytes"] or member.memory_bytes // machines.count(member.worker.machine),
+        }
+        for member, result in zip(members, results, strict=True)
+    ]
+    return ClusterProfile.from_json({**results[0], "workers": workers})
+
+
+def _profile_cluster(workload: Workload, site: Site, store: StageStore, launcher: Launcher) -> Stage:
+    cluster, members = launcher.cluster, launcher.cluster.members
 
     def write(folder: Path) -> dict[str, Any]:
-        results = launcher.run("profile", {"layer": _layer(job), "machines": machines})
-        workers = [
-            {
-                "name": member.name,
-                **result["speed"],
-                "memory_bytes": result["gpu_bytes"] or member.memory_bytes // machines.count(member.worker.machine),
-                "check_seconds": statistics.median(cluster.call(member.address, quick_check) for _ in range(3)),
-            }
-            for member, result in zip(members, results, strict=True)
-        ]
-        return {"workers": workers, "links": [link for result in results for link in result["links"]]}
+        request = {"workload": asdict(workload), "machines": [member.worker.machine for member in members]}
+        measured = cluster_of(members, launcher.run("profile", request))
+        checks = [statistics.median(cluster.call(m.address, quick_check) for _ in range(3)) for m in members]
+        return {**asdict(measured), "check_seconds": checks, "measured_at": time.time()}
 
     def stands(folder: Path) -> bool:
-        recorded = ClusterProfile.open(folder).workers
-        return all(_agrees(cluster, m, worker.check_seconds) for m, worker in zip(members, recorded, strict=True))
+        recorded = read_manifest(folder)
+        fresh = time.time() - recorded["measured_at"] < site.profile_days * 86400
+        return fresh and all(_agrees(cluster, *pair) for pair in zip(members, recorded["check_seconds"], strict=True))
 
     workers = [[asdict(member.worker), member.host, member.memory_bytes] for member in members]
-    return store.build("profile", {"version": VERSION, "workers": workers, "layer": _layer(job)}, write, stands)
+    return store.build("profile", {"version": VERSION, "workers": workers, "workload": workload}, write, stands)
 
 
 def _agrees(cluster: Cluster, member: Member, recorded: float) -> bool:
     return any(abs(cluster.call(member.address, quick_check) / recorded - 1) <= DRIFT for _ in range(CHECK_ATTEMPTS))
 
 
-def _profile_orderings(job: Job, graph: StoredGraph, orderings: Stage, store: StageStore, launcher: Launcher) -> Stage:
+def _profile_orderings(
+    workload: Workload, graph: StoredGraph, orderings: Stage, store: StageStore, launcher: Launcher
+) -> Stage:
     timer = launcher.cluster.members[0]
 
     def write(folder: Path) -> dict[str, Any]:
@@ -108,8 +139,8 @@ def _profile_orderings(job: Job, graph: StoredGraph, orderings: Stage, store: St
             orders = {method: f"{scratch}/{method}.npy" for method in orderings.manifest["seconds"]}
             for method, path in orders.items():
                 np.save(path, load_order(orderings.folder, method))
-            request = {"layer": _layer(job), "graph": str(graph.folder), "orders": orders}
+            request = {"workload": asdict(workload), "graph": str(graph.folder), "orders": orders}
             return {"layer_seconds": launcher.run("orderings", request, [timer])[0]}
 
-    inputs = {"version": VERSION, "orderings": orderings.key, "worker": asdict(timer.worker), "layer": _layer(job)}
+    inputs = {"version": VERSION, "orderings": orderings.key, "worker": asdict(timer.worker), "workload": workload}
     return store.build("profile", inputs, write)

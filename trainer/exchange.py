@@ -1,7 +1,7 @@
 """Moves rows from their owners to the ranks that need them."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -34,35 +34,12 @@ class Route:
         with self.part.meter.phase("fetch"):
             return self.part.transport.exchange(owned.index_select(0, self.send_rows), self.send, self.receive)
 
-    def push_back(self, gradient: Tensor, owned_gradient: Tensor) -> None:
-        """The adjoint of `pull`: add the wanted rows' gradients to their owners'."""
-        with self.part.meter.phase("fetch"):
-            returned = self.part.transport.exchange(gradient, self.receive, self.send)
-            owned_gradient.index_add_(0, self.send_rows, returned)
-
-    def with_halo(self, owned: Tensor) -> Tensor:
-        """The owned rows followed by the wanted ones, differentiably."""
-        return owned if self.part.transport.size == 1 else _WithHalo.apply(owned, self)
-
-
-class _WithHalo(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, owned: Tensor, route: Route) -> Tensor:
-        ctx.route, ctx.num_owned = route, len(owned)
-        return torch.cat([owned, route.pull(owned)])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        owned_gradient = gradient[: ctx.num_owned].clone()
-        ctx.route.push_back(gradient[ctx.num_owned :], owned_gradient)
-        return owned_gradient, None
-
 
 class RowTable:
     """A table with a row for every node, of which each rank holds its own and a cache of others'."""
 
     def __init__(self, part: Part, held: Tensor, cached: NDArray[np.int32] | None = None) -> None:
-        """`held` is the owned rows, then room for those of `cached`, which is ascending. A collective."""
+        """`held` is the owned rows, then room for those of `cached`. A collective."""
         self.width = held.shape[1]
         self.row_bytes = self.width * held.element_size()
         self.hits = self.misses = 0  # remote rows only
@@ -71,7 +48,8 @@ class RowTable:
         self._slot_of = np.full(part.topology.num_nodes, -1, np.int32)
         self._slot_of[part.start : part.stop] = np.arange(len(part.owned))
         if cached is not None:
-            held[len(part.owned) :] = Route.request(part, cached).pull(held)
+            order = np.argsort(cached)
+            held[part.tensor(len(part.owned) + order)] = Route.request(part, cached[order]).pull(held)
             self._slot_of[cached] = np.arange(len(part.owned), len(held))
 
     def fetch(self, nodes: NDArray[np.int32]) -> Tensor:

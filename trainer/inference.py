@@ -6,11 +6,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halograph.trainer.exchange import RowTable
+from halograph.trainer.memory import CHUNK_BYTES
 from halograph.trainer.network import Network
 from halograph.trainer.part import Part
 
-# What one chunk may gather. Larger chunks fetch a remote row fewer times, but hold more of them.
-CHUNK_BYTES = 256 << 20
 CHUNK_EDGES = 4 << 20
 
 

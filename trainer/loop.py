@@ -34,7 +34,7 @@ def fit(
     saved_at = time.monotonic()
     validation = part.owned_in(VAL)
     while not _finished(progress, train):
-        record = _epoch(part, mode, optimiser, len(progress.history))
+        record = train_epoch(part, mode, optimiser, len(progress.history))
         record["val"] = evaluate(part, validation, mode.exact_logits(validation), network.card.classes)
         _require_finite(record["val"].get("loss", 0.0), "validation", record["epoch"])
         progress.history.append(record)
@@ -68,7 +68,7 @@ def _require_finite(loss: float, kind: str, epoch: int) -> None:
         )
 
 
-def _epoch(part: Part, mode: Mode, optimiser: Optimiser, epoch: int) -> dict[str, Any]:
+def train_epoch(part: Part, mode: Mode, optimiser: Optimiser, epoch: int) -> dict[str, Any]:
     """Train one epoch, and return its loss with what it cost each rank."""
     transport, features = part.transport, mode.features
     transport.bytes_to[:] = transport.bytes_reduced = features.hits = features.misses = 0

@@ -44,9 +44,12 @@ class HiddenLayer(nn.Module):
         self.activation = nn.ELU() if settings.type in ATTENTION_TYPES else nn.ReLU()
 
     def forward(self, x: tuple[Tensor, Tensor], graph: Graph) -> Tensor:
-        out = self.conv(x, graph)
+        return self.finish(self.conv(x, graph), x[1])
+
+    def finish(self, out: Tensor, x_dst: Tensor) -> Tensor:
+        """All that follows the convolution."""
         if self.skip is not None:
-            out = out + self.skip(x[1])
+            out = out + self.skip(x_dst)
         return self.activation(self.norm(out))
 
 

@@ -1,7 +1,7 @@
 """The two ways through an epoch: the whole graph at once, or sampled mini-batches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halograph.storage.graph import TRAIN
+from halograph.storage.routes import Routes
 from halograph.storage.settings import TrainSettings
-from halograph.trainer.exchange import Route, RowTable
+from halograph.trainer.exchange import RowTable
+from halograph.trainer.full_graph import route_layers
 from halograph.trainer.inference import infer
 from halograph.trainer.network import Network
 from halograph.trainer.part import Part
@@ -26,6 +28,7 @@ class Step:
     batch: NDArray[np.int32]  # the seeds of all ranks
     seeds: NDArray[np.int32]  # those that this rank owns
     logits: Tensor  # of `seeds`
+    reduction: tuple[int, ...] | None  # each rank's group, if gradients are summed inside groups first
 
 
 class Mode(Protocol):
@@ -38,44 +41,56 @@ class Mode(Protocol):
     def exact_logits(self, targets: NDArray[np.int32]) -> Tensor:
         """Logits of owned nodes, from all neighbours and without dropout. A collective."""
 
+    def outputs(self) -> tuple[Tensor, RowTable]:
+        """The exact logits of all owned nodes, and their inputs to the last layer. A collective."""
+
 
 class FullGraph:
     """One step an epoch. Remote feature rows are fetched once; hidden rows and their gradients cross at each layer."""
 
     steps_per_epoch = 1
 
-    def __init__(self, network: Network, part: Part) -> None:
+    def __init__(self, network: Network, part: Part, routes: Routes) -> None:
         self._network, self._part = network, part
-        block = part.sampler.block(part.owned).with_sorted_sources()
-        halo = block.nodes[block.num_dst :]
-        self._graphs = [part.graph(block)] * len(network.layers)
-        self._route = Route.request(part, halo)
-        self._x = load_features(network, part, len(halo))
-        self.features = RowTable(part, self._x, halo)
+        self._reduction = routes.reduction
+        remote, self._layers = route_layers(network, part, routes)
+        self._x = load_features(network, part, len(remote))
+        self.features = RowTable(part, self._x, remote)
         self._batch = np.flatnonzero(part.splits == TRAIN).astype(np.int32)
         self._seeds = part.owned_in(TRAIN)
 
     def steps(self, epoch: int) -> Iterator[Step]:
-        yield Step(self._batch, self._seeds, self._logits(self._seeds, step=epoch))
+        yield Step(self._batch, self._seeds, self._logits(self._seeds, step=epoch), self._reduction)
 
     @torch.no_grad()
     def exact_logits(self, targets: NDArray[np.int32]) -> Tensor:
         return self._logits(targets, step=None)
 
+    @torch.no_grad()
+    def outputs(self) -> tuple[Tensor, RowTable]:
+        logits, inputs = self._forward(None)
+        return logits, RowTable(self._part, inputs)
+
     def _logits(self, nodes: NDArray[np.int32], step: int | None) -> Tensor:
         # Indexing keeps even an empty result tied to the exchanges, so that their backward runs on every rank.
-        logits = self._network.logits(self._x, self._graphs, step, self._route.with_halo)
-        return logits[self._part.tensor(nodes - self._part.start)]
+        return self._forward(step)[0][self._part.tensor(nodes - self._part.start)]
+
+    def _forward(self, step: int | None) -> tuple[Tensor, Tensor]:
+        x = inputs = self._x
+        for index, layer in enumerate(self._layers):
+            inputs = x
+            x = layer(self._network, index, inputs, step)
+        return x, inputs
 
 
 class Sampled:
     """Mini-batches from one shuffle of all training nodes. Each seed goes to its owner."""
 
     def __init__(
-        self, network: Network, part: Part, train: TrainSettings, fanouts: Sequence[int], cached: NDArray[np.int32]
+        self, network: Network, part: Part, train: TrainSettings, routes: Routes, cached: NDArray[np.int32]
     ) -> None:
-        self._network, self._part = network, part
-        self._seed, self._fanouts = train.seed, fanouts
+        self._network, self._part, self._reduction = network, part, routes.reduction
+        self._seed, self._fanouts = train.seed, train.fanouts_for(len(network.layers))
         self._training = np.flatnonzero(part.splits == TRAIN).astype(np.int32)
         self.steps_per_epoch = math.ceil(len(self._training) / train.batch_size)
         self.features = RowTable(part, load_features(network, part, len(cached)), cached)
@@ -89,13 +104,17 @@ class Sampled:
         part = self._part
         for step, batch in enumerate(self.batches(epoch), start=epoch * self.steps_per_epoch):
             with part.meter.phase("sample"):
-                seeds = batch[(part.start <= batch) & (batch < part.stop)]
+                seeds = batch[part.owns(batch)]
                 blocks = part.sampler.blocks(seeds, self._fanouts, self._seed, step)
                 graphs = [part.graph(block) for block in blocks]
-            yield Step(batch, seeds, self._network.logits(self.features.fetch(blocks[0].nodes), graphs, step))
+            logits = self._network.logits(self.features.fetch(blocks[0].nodes), graphs, step)
+            yield Step(batch, seeds, logits, self._reduction)
 
     def exact_logits(self, targets: NDArray[np.int32]) -> Tensor:
         return infer(self._network, self._part, self.features, targets)[0]
+
+    def outputs(self) -> tuple[Tensor, RowTable]:
+        return infer(self._network, self._part, self.features, self._part.owned)
 
 
 def load_features(network: Network, part: Part, spare_rows: int = 0) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs a model's layers, adding what lies between them: dropout, precision and rows from other ranks."""
+"""Runs a model's layers, adding what lies between them: dropout and precision."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -41,27 +41,31 @@ class Network:
 
     def layer(self, index: int, x: Tensor, graph: Graph, step: int | None = None) -> Tensor:
         """One layer on the sources' rows `x`: as in training step `step`, or without dropout if that is None."""
-        self.layers[index].train(step is not None)
-        if step is not None and self.card.settings.dropout > 0:
-            masks = stream(self._seed, "dropout", step, index)
-            x = dropout(x, graph.keys, self.card.settings.dropout, masks, backend=graph.backend)
-        if step is not None:
-            graph = graph.with_stream(stream(self._seed, "attention", step, index))
-        with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != self.exact_dtype):
-            out: Tensor = self.layers[index]((x, x[: graph.num_dst]), graph)
-        if index < len(self.layers) - 1:
-            return out.to(self.dtype)
-        if out.shape != (graph.num_dst, len(self.card.classes)):
+        x = self.dropped(index, x, graph.keys, graph.backend, step)
+        view = graph if step is None else graph.with_stream(stream(self._seed, "attention", step, index))
+        out = self.apply(index, lambda layer: layer((x, x[: graph.num_dst]), view), step)
+        if index == len(self.layers) - 1 and out.shape != (graph.num_dst, len(self.card.classes)):
             raise ValueError(
                 f"the last layer gave shape {tuple(out.shape)}, not one row for each of {graph.num_dst} "
                 f"destinations and one column for each of {len(self.card.classes)} classes"
             )
-        return out.to(self.exact_dtype)
+        return out
 
-    def logits(
-        self, x: Tensor, graphs: Sequence[Graph], step: int | None, between: Callable[[Tensor], Tensor] | None = None
-    ) -> Tensor:
-        """All layers. `between` turns one layer's output into the next one's sources, where they are not the same."""
+    def dropped(self, index: int, x: Tensor, keys: Tensor, backend: str, step: int | None) -> Tensor:
+        """A layer's input after dropout."""
+        if step is None or self.card.settings.dropout == 0:
+            return x
+        return dropout(x, keys, self.card.settings.dropout, stream(self._seed, "dropout", step, index), backend=backend)
+
+    def apply(self, index: int, call: Callable[[nn.Module], Tensor], step: int | None) -> Tensor:
+        """`call(layer)` in the model's precision."""
+        self.layers[index].train(step is not None)
+        with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != self.exact_dtype):
+            out = call(self.layers[index])
+        return out.to(self.dtype if index < len(self.layers) - 1 else self.exact_dtype)
+
+    def logits(self, x: Tensor, graphs: Sequence[Graph], step: int | None) -> Tensor:
+        """All layers, on blocks of which each one's destinations are the next one's sources."""
         for index, graph in enumerate(graphs):
-            x = self.layer(index, between(x) if between and index else x, graph, step)
+            x = self.layer(index, x, graph, step)
         return x

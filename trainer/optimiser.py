@@ -49,7 +49,8 @@ class Optimiser:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
         flat = torch.cat([tensor.reshape(-1) for tensor in (*gradients, loss.detach())])
         with part.meter.phase("wait"):
-            *sums, total_loss = part.transport.sum(flat).split([*(p.numel() for p in self._parameters), 1])
+            flat = part.transport.sum(flat, step.reduction)
+        *sums, total_loss = flat.split([*(p.numel() for p in self._parameters), 1])
         for parameter, total in zip(self._parameters, sums, strict=True):
             parameter.grad = total.view_as(parameter)
         return total_loss.item(), weight

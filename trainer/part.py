@@ -37,12 +37,15 @@ class Part:
         self.labels = stored.labels()[parts.nodes()]
         self.splits = stored.splits()[parts.nodes()]
         self._parts = parts
-        self._backend = backend
-        self._gcn_degrees = parts.gcn_degrees()
+        self.backend = backend
+        self.gcn_degrees = parts.gcn_degrees()
         self._loop_weights = parts.loop_weights()
 
     def owned_in(self, split: int) -> NDArray[np.int32]:
         return self.owned[self.splits[self.start : self.stop] == split]
+
+    def owns(self, nodes: NDArray[np.int32]) -> NDArray[np.bool_]:
+        return (self.start <= nodes) & (nodes < self.stop)
 
     def count_by_owner(self, ascending: NDArray[np.int32]) -> list[int]:
         return np.diff(np.searchsorted(ascending, self.bounds)).tolist()
@@ -71,12 +74,12 @@ class Part:
             weights=_optional(block.weights),
             keys=torch.from_numpy(np.asarray(self.keys[block.nodes])),
             whole=WholeGraph(
-                torch.from_numpy(np.asarray(self._gcn_degrees[block.nodes])),
+                torch.from_numpy(np.asarray(self.gcn_degrees[block.nodes])),
                 _optional(loops),
                 _optional(block.sampling_scale),
             ),
         )
-        return graph.to(self.device).with_backend(self._backend)
+        return graph.to(self.device).with_backend(self.backend)
 
 
 def _optional(array: NDArray[np.floating] | None) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import sys
 import traceback
 import warnings
@@ -101,6 +102,8 @@ def _act(request: dict[str, Any], transport: "Transport") -> dict[str, Any]:
 
         result = carry_out(Assignment.from_json(request["assignment"]), transport)
         return result if transport.rank == 0 else {}
+    if "function" in request:  # `module:name`; a benchmark keeps one group of ranks for many runs this way
+        return dict(pkgutil.resolve_name(request["function"])(request, transport))
     if "self_check" in request:
         from halograph.trainer.self_check import self_check
 
@@ -108,15 +111,15 @@ def _act(request: dict[str, Any], transport: "Transport") -> dict[str, Any]:
 
     import numpy as np
 
-    from halograph.storage.settings import ModelSettings
-    from halograph.trainer.probe import LayerTimer, measure_cluster, measure_orderings
+    from halograph.trainer.link_probe import measure_network
+    from halograph.trainer.probe import Timer, measure_orderings, measure_worker
+    from halograph.trainer.workload import Workload
 
-    layer = request["layer"]
-    timer = LayerTimer(ModelSettings(**layer["model"]), layer["precision"], layer["backend"], transport.device)
+    timer = Timer(Workload.from_json(request["workload"]), transport.device)
     if "orders" in request:
         orders = {method: np.load(path) for method, path in request["orders"].items()}
         return measure_orderings(timer, Path(request["graph"]), orders)
-    return measure_cluster(timer, transport, request["machines"])
+    return measure_worker(timer, transport, request["machines"]) | measure_network(transport)
 
 
 if __name__ == "__main__":

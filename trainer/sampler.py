@@ -35,6 +35,17 @@ class Block:
         moved_to[order] = np.arange(len(order), dtype=np.int32)
         return Block(self.nodes[order], self.offsets, moved_to[self.sources], self.weights, self.sampling_scale)
 
+    def over(self, nodes: NDArray[np.int32]) -> "Block":
+        """The same block with its sources numbered as in `nodes`, which starts with the destinations too."""
+        place = np.empty(nodes.max(initial=0) + 1, np.int32)
+        place[nodes] = np.arange(len(nodes), dtype=np.int32)
+        return Block(nodes, self.offsets, place[self.nodes][self.sources], self.weights, self.sampling_scale)
+
+    def has_loop(self) -> NDArray[np.bool_]:
+        """For each destination, whether it is among its own sources."""
+        rows = np.repeat(np.arange(self.num_dst, dtype=np.int32), np.diff(self.offsets))
+        return np.bincount(rows[rows == self.sources], minlength=self.num_dst) > 0
+
 
 class Sampler:
     """Samples without replacement. Each row of `topology` must list its sources in key order. Not thread-safe."""

@@ -1,6 +1,6 @@
 """The collectives that ranks use, with every byte counted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halograph.trainer.events import Events
+from halograph.trainer.reduction import reduction_rounds
 
 
 class PeerLost(RuntimeError):
@@ -16,18 +17,19 @@ class PeerLost(RuntimeError):
 
 
 class Transport:
-    """The default process group, or a group of one where there is none. All ranks make the same calls in order."""
+    """A process group, by default the whole, or one rank where there is none. All make the same calls in order."""
 
-    def __init__(self, device: torch.device, events: Events) -> None:
+    def __init__(self, device: torch.device, events: Events, group: dist.ProcessGroup | None = None) -> None:
         grouped = dist.is_initialized()
-        self.rank = dist.get_rank() if grouped else 0
-        self.size = dist.get_world_size() if grouped else 1
+        self.rank = dist.get_rank(group) if grouped else 0
+        self.size = dist.get_world_size(group) if grouped else 1
         self.device = device
         self.events = events
+        self._group = group
         self.bytes_to = np.zeros(self.size, np.int64)  # payload of exchanges, by receiving rank
-        self.bytes_reduced = 0  # what a ring all-reduce sends from each rank
+        self.bytes_reduced = 0  # payload of sums; for the library's all-reduce, what a ring would send
         # gloo also serves clusters that mix GPUs and CPUs, where tensors cross through host memory.
-        self._wire = device if grouped and dist.get_backend() == "nccl" else torch.device("cpu")
+        self.wire = device if grouped and dist.get_backend() == "nccl" else torch.device("cpu")
 
     def exchange(self, rows: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
         """Send `send[r]` consecutive rows to each rank r; return the `receive[r]` rows from each, in rank order."""
@@ -35,10 +37,23 @@ class Transport:
             return rows
         row_bytes = rows.element_size() * rows.shape[1:].numel()
         self.bytes_to += np.where(np.arange(self.size) == self.rank, 0, send) * row_bytes
-        received = torch.empty((sum(receive), *rows.shape[1:]), dtype=rows.dtype, device=self._wire)
+        received = torch.empty((sum(receive), *rows.shape[1:]), dtype=rows.dtype, device=self.wire)
         with self._collective():
-            dist.all_to_all_single(received, rows.to(self._wire).contiguous(), list(receive), list(send))
+            dist.all_to_all_single(received, rows.to(self.wire).contiguous(), list(receive), list(send), self._group)
         return received.to(rows.device)
+
+    def start_exchange(self, rows: Tensor, send: Sequence[int], receive: Sequence[int]) -> Callable[[], Tensor]:
+        """Begin an `exchange` that involves only the ranks with rows to send or receive; return what waits for it."""
+        self.bytes_to += np.array(send) * (rows.element_size() * rows.shape[1:].numel())
+        received = torch.empty((sum(receive), *rows.shape[1:]), dtype=rows.dtype, device=self.wire)
+        sent = rows.to(self.wire).contiguous()
+        wait = self._post(dict(enumerate(sent.split(list(send)))), dict(enumerate(received.split(list(receive)))))
+
+        def finish() -> Tensor:
+            wait()
+            return received.to(rows.device)
+
+        return finish
 
     def exchange_counts(self, send: Sequence[int]) -> list[int]:
         """Tell each rank how many rows it is about to get, and learn the same from each."""
@@ -50,14 +65,23 @@ class Transport:
         send = [len(rows)] * self.size
         return self.exchange(torch.cat([rows] * self.size), send, self.exchange_counts(send))
 
-    def sum(self, values: Tensor) -> Tensor:
-        """The sum over ranks. `values` may be overwritten."""
+    def sum(self, values: Tensor, groups: tuple[int, ...] | None = None) -> Tensor:
+        """The sum over ranks of a vector, which may be overwritten. With each rank's group, inside the groups first."""
         if self.size == 1:
             return values
-        total = values.to(self._wire)
-        self.bytes_reduced += 2 * (self.size - 1) * total.nbytes // self.size
-        with self._collective():
-            dist.all_reduce(total)
+        total = values.to(self.wire)
+        if groups is None:
+            self.bytes_reduced += 2 * (self.size - 1) * total.nbytes // self.size
+            with self._collective():
+                dist.all_reduce(total, group=self._group)
+        for pieces, adds in reduction_rounds(groups, len(total)) if groups else ():
+            sent = {p.receiver: total[p.start : p.stop] for p in pieces if p.sender == self.rank}
+            places = {p.sender: total[p.start : p.stop] for p in pieces if p.receiver == self.rank}
+            received = {peer: torch.empty_like(place) for peer, place in places.items()} if adds else places
+            self.bytes_reduced += sum(piece.nbytes for piece in sent.values())
+            self._post(sent, received)()
+            for peer, piece in received.items() if adds else ():
+                places[peer] += piece
         return total.to(values.device)
 
     def max(self, value: int) -> int:
@@ -66,25 +90,32 @@ class Transport:
     def copy_from_first(self, tensor: Tensor) -> None:
         """Overwrite `tensor` with rank 0's."""
         if self.size > 1:
-            shared = tensor.detach().to(self._wire).contiguous()
+            shared = tensor.detach().to(self.wire).contiguous()
             with self._collective():
-                dist.broadcast(shared, src=0)
+                dist.broadcast(shared, group=self._group, group_src=0)
             tensor.detach().copy_(shared)
-
-    def round_trip(self, peer: int, size: int) -> None:
-        """Bounce `size` bytes between this rank and `peer`, who makes the same call."""
-        message = torch.zeros(size, dtype=torch.uint8, device=self._wire)
-        with self._collective():
-            for sender in sorted((self.rank, peer)):
-                if sender == self.rank:
-                    dist.send(message, peer)
-                else:
-                    dist.recv(message, peer)
-            if message.is_cuda:
-                torch.cuda.synchronize(message.device)
 
     def barrier(self) -> None:
         self.max(0)
+
+    def _post(self, sent: dict[int, Tensor], received: dict[int, Tensor]) -> Callable[[], None]:
+        # Receives go first. gloo sends only once the peer has said that it is ready, and that word would otherwise
+        # queue behind our own rows, so that a slow link carried one direction at a time.
+        operations = [
+            dist.P2POp(operation, tensor, group=self._group, group_peer=peer)
+            for operation, tensors in ((dist.irecv, received), (dist.isend, sent))
+            for peer, tensor in tensors.items()
+            if tensor.numel()
+        ]
+        with self._collective():
+            requests = dist.batch_isend_irecv(operations) if operations else []
+
+        def wait() -> None:
+            with self._collective():
+                for request in requests:
+                    request.wait()
+
+        return wait
 
     @contextmanager
     def _collective(self) -> Iterator[None]:

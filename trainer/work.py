@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from halograph.storage.assignment import Assignment
 from halograph.storage.cache_plan import CachePlan
@@ -14,6 +15,7 @@ from halograph.storage.graph import TEST, VAL, StoredGraph
 from halograph.storage.model import WEIGHTS
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import save_scores
+from halograph.storage.routes import Routes
 from halograph.storage.settings import TrainSettings
 from halograph.trainer.exchange import RowTable
 from halograph.trainer.inference import infer
@@ -31,7 +33,8 @@ def carry_out(assignment: Assignment, transport: Transport) -> dict[str, Any]:
     part = Part(stored, PartitionedGraph.open(assignment.partition), transport, assignment.backend)
     if assignment.train is None:
         network = Network.load(assignment.model, part.device)
-        return _score(assignment, network, part, RowTable(part, load_features(network, part)))
+        features = RowTable(part, load_features(network, part))
+        return _score(assignment, network, part, *infer(network, part, features, part.owned))
     result = _train(assignment, assignment.train, part)
     if assignment.champion:
         result["champion"] = _rescore(assignment.champion, part)
@@ -45,24 +48,26 @@ def prepare(assignment: Assignment, train: TrainSettings, part: Part) -> tuple[N
         network.load_weights(assignment.warm_start)
     for tensor in network.model.state_dict().values():
         part.transport.copy_from_first(tensor)  # unlike processors may round the same seeded draw differently
+    routes = assignment.routes or Routes.direct(part.transport.size, len(network.layers))
     if train.mode == "full":
-        return network, FullGraph(network, part)
+        return network, FullGraph(network, part, routes)
     cached = CachePlan.open(assignment.cache).cached(part.transport.rank) if assignment.cache else np.empty(0, np.int32)
-    return network, Sampled(network, part, train, train.fanouts_for(len(network.layers)), cached)
+    return network, Sampled(network, part, train, routes, cached)
 
 
 def _train(assignment: Assignment, train: TrainSettings, part: Part) -> dict[str, Any]:
     network, mode = prepare(assignment, train, part)
     progress = fit(network, part, mode, train, assignment.checkpoints, assignment.resume)
-    scores = _score(assignment, network, part, mode.features)
+    scores = _score(assignment, network, part, *mode.outputs())
     if part.transport.rank == 0:
         with replacing(assignment.model / WEIGHTS) as scratch:
             scratch.write_bytes(safetensors.torch.save(progress.best_weights))
     return {**scores, "best_epoch": progress.best_epoch, "history": progress.history}
 
 
-def _score(assignment: Assignment, network: Network, part: Part, features: RowTable) -> dict[str, Any]:
-    logits, last_inputs = infer(network, part, features, part.owned)
+def _score(
+    assignment: Assignment, network: Network, part: Part, logits: Tensor, last_inputs: RowTable
+) -> dict[str, Any]:
     if not logits.isfinite().all():
         raise FloatingPointError("the model gives scores that are not finite. Lower train.lr, or set data.normalize")
     save_scores(assignment.scores, "probabilities", part.transport.rank, logits.softmax(1).cpu().numpy())

@@ -12,7 +12,6 @@ import yaml
 from halograph.flows.job_file import load_job
 from halograph.storage.assignment import Assignment
 from halograph.storage.graph import StoredGraph
-from halograph.storage.profile import ClusterProfile, WorkerProfile
 from halograph.storage.stages import StageStore
 from halograph.tasks.cache import plan_cache
 from halograph.tasks.ingest import ingest
@@ -70,7 +69,6 @@ def assign(job_file, workers, overrides=None, workspace=None, **changes):
     job = load_job(job_file, overrides)
     workspace = workspace or job_file.parent / "workspace"
     names = [f"w{rank}" for rank in range(workers)]
-    cluster = ClusterProfile(tuple(WorkerProfile(name, 1e-7, 1e-8, 0, 8 << 30, 1) for name in names), ())
     ordering = job.reorder.replace("auto", "none")
     with StageStore(workspace) as store, ThreadPoolExecutor(2) as pool:
         graph = StoredGraph.open(ingest(job.data, store, pool).folder)
@@ -78,7 +76,7 @@ def assign(job_file, workers, overrides=None, workspace=None, **changes):
         strategy = job.mapping.strategy.replace("auto", "equal")
         mapping = map_nodes(graph, dict.fromkeys(names, 1.0), strategy, store, pool, balance_seeds=False)
         parts = partition(graph, mapping, reorder(graph, [ordering], store, pool), ordering, store, pool)
-        cache = plan_cache(job, graph, card.transform.width, parts, cluster, store, pool)
+        cache = plan_cache(job, graph, card.transform.width, parts, [8 << 30] * workers, store, pool)
     out = workspace / "out" / uuid.uuid4().hex
     card.save(out / "model")
     assignment = Assignment(

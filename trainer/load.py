@@ -1,0 +1,47 @@
+"""What one training step puts on each rank and each link, counted in rows and edges."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Counts = NDArray[np.float64]  # [ranks]
+Traffic = NDArray[np.float64]  # [sender, receiver]
+
+
+@dataclass(frozen=True, eq=False)
+class LayerLoad:
+    sources: Counts  # input rows that a rank has before any arrive
+    targets: Counts  # output rows
+    edges: Counts  # that it aggregates into them
+    hops: tuple[Traffic, Traffic, Traffic] | None = None  # rows collected, crossing and spread; None if none travel
+    summed_edges: Counts | float = 0.0  # that it aggregates for other ranks
+    far_edges: Counts | float = 0.0  # those of `edges` that need an incoming row
+    overlap: bool = False  # whether the others are aggregated while the rows travel
+
+    @property
+    def incoming(self) -> Counts:
+        return np.zeros(len(self.sources)) if self.hops is None else (self.hops[1] + self.hops[2]).sum(axis=0)
+
+    @property
+    def outgoing(self) -> Counts:
+        return np.zeros(len(self.sources)) if self.hops is None else (self.hops[0] + self.hops[1]).sum(axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Fetches:
+    """Sampled mode's remote feature rows."""
+
+    rows: Traffic  # in a step, without a cache
+    reach: Counts  # how many rows a rank's steps draw from, as if all were equally likely
+    cache_rows: int  # the most that a cache may hold
+    scoring_rows: Counts  # the rows that validation gathers, unless it goes chunk by chunk
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    nodes: Counts  # owned
+    layers: tuple[LayerLoad, ...]
+    steps: int = 1  # in an epoch
+    fetches: Fetches | None = None
+    weighted: bool = False
