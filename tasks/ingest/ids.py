@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
 from halograph.storage.keys import GOLDEN, mix, node_keys
-from halograph.tasks.ingest.values import NUMBER, Origin, first_where, fits, is_text, to_text
+from halograph.tasks.ingest.values import Origin, first_where, fits, is_text, to_text
 
 TEXT = pa.large_string()
 UNTYPED = "untyped"  # the type of a column in delimited text
@@ -111,12 +111,14 @@ def in_user_type(ids: pa.Array, types: Iterable[str]) -> pa.Array:
 
 
 def odd_ids(ids: pa.Array) -> pa.Array:
-    """Text ids that a spreadsheet or data frame may have spoilt: ` 7` anywhere, `7.0` or `NaN` among numbers."""
+    """Text ids that a spreadsheet or data frame may have spoilt: ` 7` anywhere, `7.0` or `NaN` among integers."""
     if ids.type != TEXT:
         return ids[:0]
-    odd = pc.not_equal(pc.utf8_trim_whitespace(ids), ids)
-    if pc.mean(fits(ids[:: max(len(ids) // 1000, 1)], NUMBER)).as_py() > 0.5:
-        odd = pc.invert(fits(ids, r"-?\d+|\d+\.\d*[1-9]\d*"))  # the second, as in arXiv's 0704.0001
+    sample, whole = ids[:: max(len(ids) // 1000, 1)], r"-?\d+"
+    if pc.mean(fits(sample, rf"{whole}(\.0)?")).as_py() > 0.5:
+        odd = pc.invert(fits(ids, whole))
+    else:
+        odd = pc.not_equal(pc.utf8_trim_whitespace(ids), ids)
     return ids.filter(odd)
 
 

@@ -144,8 +144,8 @@ def test_an_endless_line_is_refused(load, small_chunks, monkeypatch):
 
 
 def test_skipped_titles_and_spoilt_ids_are_reported(load):
-    title, spoilt = sorted(report_warnings(load("Links\nsrc,dst\n1,2.0\n2,NaN\n3,1\n")), reverse=True)
-    assert "'Links'" in title and "'2.0', 'NaN'" in spoilt
+    title, spoilt = sorted(report_warnings(load("Links\nsrc,dst\n1,2.0\n2,NaN\n3,1.200\n")), reverse=True)
+    assert "'Links'" in title and "'1.200', '2.0', 'NaN'" in spoilt
 
 
 @settings(derandomize=True, max_examples=25, deadline=None, suppress_health_check=list(HealthCheck), database=None)
