@@ -71,7 +71,9 @@ def _link_traffic(history: History, names: list[str]) -> Figure:
     side = min(3.4 + 0.4 * len(names), 14)
     figure = Figure((side + 1.5, side), layout="constrained")
     axes = figure.subplots()
-    image = axes.imshow(np.ma.masked_where(np.eye(len(names)), sent), cmap="Blues", vmin=0, vmax=max(sent.max(), 1))
+    image = axes.imshow(
+        np.ma.masked_where(np.eye(len(names), dtype=bool), sent), cmap="Blues", vmin=0, vmax=max(sent.max(), 1)
+    )
     if len(names) > LABELLED_WORKERS:
         figure.colorbar(image, format=_BYTES)
     else:

@@ -77,15 +77,15 @@ async def _serve(schedule: "Schedule", deployment: RunnerDeployment, run_lock: P
     signal.signal(signal.SIGINT, interrupt)
     print(f"Serving {schedule.name} at '{schedule.cron}', {schedule.timezone}. Ctrl-C pauses it.", flush=True)
     async with asyncio.TaskGroup() as group:
-        helpers = [group.create_task(_announce(schedule, deployment_id)), group.create_task(_watch(servers))]
+        helpers = [group.create_task(_announce(schedule, deployment_id)), group.create_task(_tend(servers))]
         await runner.start()
         for helper in helpers:
             helper.cancel()
 
 
-async def _watch(servers: Servers) -> None:
+async def _tend(servers: Servers) -> None:
     while True:
-        servers.check()
+        servers.tend()
         await asyncio.sleep(1)
 
 

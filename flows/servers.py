@@ -6,8 +6,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from halograph.flows.prefect_server import START_SECONDS, answers
@@ -17,18 +17,55 @@ from halograph.storage.files import locked, write_json
 from halograph.tasks.processes import end, log_tail, spawn_python
 
 USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
-TITLES = {"prefect": "Prefect", "mlflow": "MLflow"}
+RESTARTS = 5  # of each server, in the life of a command
+
+
+class _Server:
+    """We keep its socket, so that callers wait in the queue while it starts again."""
+
+    def __init__(
+        self, title: str, listener: socket.socket, log: Path, arguments: list[str], env: dict[str, str]
+    ) -> None:
+        self._title, self._descriptor, self._log = title, listener.fileno(), log
+        self._arguments, self._env = arguments, env
+        self._restarts = 0
+        self._process = self._spawn()
+
+    def await_answer(self, health_url: str) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not answers(health_url, seconds=2):
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                raise self._failure("did not start")
+            time.sleep(0.1)
+
+    def tend(self) -> None:
+        if self._process.poll() is None:
+            return
+        if self._restarts == RESTARTS:
+            raise self._failure("keeps stopping")
+        print(f"Warning: the {self._title} server stopped, and is starting again. See {self._log}", file=sys.stderr)
+        self._restarts += 1
+        self._process = self._spawn()
+
+    def close(self) -> None:
+        end(self._process, grace_seconds=5)
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        return spawn_python([*self._arguments, str(self._descriptor)], self._log, self._env, [self._descriptor])
+
+    def _failure(self, what: str) -> RunError:
+        return RunError(f"The {self._title} server {what}. The end of {self._log}:\n{log_tail(self._log)}")
 
 
 @dataclass(frozen=True)
 class Servers:
     urls: dict[str, str]
-    started: dict[str, tuple[subprocess.Popen[bytes], Path]] = field(default_factory=dict)  # by us: process and log
+    started: tuple[_Server, ...] = ()  # by this command
 
-    def check(self) -> None:
-        for name, (process, log) in self.started.items():
-            if process.poll() is not None:
-                raise RunError(f"The {TITLES[name]} server stopped. The end of {log}:\n{log_tail(log)}")
+    def tend(self) -> None:
+        """Start again one that has died: a night's run must not end because a UI did."""
+        for server in self.started:
+            server.tend()
 
 
 def without_user(url: str) -> str:
@@ -55,25 +92,22 @@ def workspace_servers(workspace: Workspace, prefect_port: int | None, mlflow_por
 def _started(workspace: Workspace, ports: dict[str, int | None]) -> Iterator[Servers]:
     workspace.servers_file.unlink(missing_ok=True)  # a killed command leaves it
     with ExitStack() as stack:
-        listeners = {name: stack.enter_context(_listen(name, port)) for name, port in ports.items()}
-        servers = Servers({name: f"http://127.0.0.1:{sock.getsockname()[1]}" for name, sock in listeners.items()})
+        sockets = {name: stack.enter_context(_listen(name, port)) for name, port in ports.items()}
+        urls = {name: f"http://127.0.0.1:{listener.getsockname()[1]}" for name, listener in sockets.items()}
         print("Starting Prefect and MLflow...", file=sys.stderr)
 
-        def spawn(name: str, arguments: list[str], env: dict[str, str]) -> None:
-            log = workspace.logs / f"{name}-server.log"
-            with listeners[name] as listener:
-                process = spawn_python([*arguments, str(listener.fileno())], log, env, [listener.fileno()])
-            stack.callback(end, process, grace_seconds=5)
-            servers.started[name] = process, log
+        def start(title: str, arguments: list[str], env: dict[str, str]) -> _Server:
+            log = workspace.logs / f"{title.lower()}-server.log"
+            return stack.enter_context(closing(_Server(title, sockets[title.lower()], log, arguments, env)))
 
-        spawn("mlflow", ["-m", "halograph.flows.mlflow_server", str(workspace.root)], _MLFLOW_SETTINGS)
+        mlflow = start("MLflow", ["-m", "halograph.flows.mlflow_server", str(workspace.root)], _MLFLOW_SETTINGS)
         with locked(workspace.lock("prefect-start")):
-            spawn("prefect", _PREFECT_COMMAND, _prefect_settings(workspace, servers.urls["prefect"]))
-            _await(servers, "prefect", "api/health")
-        _await(servers, "mlflow", "health")
-        write_json(workspace.servers_file, servers.urls)
+            prefect = start("Prefect", _PREFECT_COMMAND, _prefect_settings(workspace, urls["prefect"]))
+            prefect.await_answer(f"{urls['prefect']}/api/health")
+        mlflow.await_answer(f"{urls['mlflow']}/health")
+        write_json(workspace.servers_file, urls)
         stack.callback(workspace.servers_file.unlink, missing_ok=True)
-        yield servers
+        yield Servers(urls, (prefect, mlflow))
 
 
 _MLFLOW_SETTINGS = {
@@ -108,13 +142,3 @@ def _listen(name: str, port: int | None) -> socket.socket:
     # uvicorn takes an inherited socket for a Unix one, and so leaves on the delay that costs each answer 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _await(servers: Servers, name: str, health: str) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while not answers(f"{servers.urls[name]}/{health}"):
-        servers.check()
-        if time.monotonic() > deadline:
-            tail = log_tail(servers.started[name][1])
-            raise RunError(f"The {TITLES[name]} server did not answer within {START_SECONDS} s:\n{tail}")
-        time.sleep(0.1)

@@ -64,7 +64,7 @@ def ui(
         print(f"Prefect  {servers.urls['prefect']}\nMLflow   {servers.urls['mlflow']}", flush=True)
         print("Ctrl-C stops them." if servers.started else "Another command is running them.", file=sys.stderr)
         while servers.started:
-            servers.check()
+            servers.tend()
             time.sleep(0.5)
 
 
