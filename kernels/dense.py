@@ -1,7 +1,7 @@
 """The layers' dense products and sums.
 
 On the CPU they run on our own kernels, for two reasons. A BLAS rounds differently with each thread count. And for a
-tall, narrow result, faulting in fresh 4 KB pages takes longer than the arithmetic, while ours are on huge pages.
+tall, narrow result, faulting in fresh 4 KB pages takes longer than the arithmetic, while ours reuse memory.
 Everywhere else these functions are torch's.
 """
 

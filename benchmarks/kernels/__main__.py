@@ -42,7 +42,7 @@ def parse_arguments():
     add("--widths", nargs="+", type=int, default=[64, 256], help="of the `layers` study; the others use 64")
     add("--libraries", nargs="+", choices=["halograph", "dgl", "pyg", "torch"], help="for tuning; nothing is saved")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("--seconds", type=float, default=0.3, help="how long to repeat each measurement")
+    add("--seconds", type=float, default=0.5, help="how long to repeat each measurement")
     add("--memory-gb", type=float, default=12, help="a library that needs more is reported as out of memory")
     add("--compiled", nargs="*", choices=LAYERS[3:], default=["gatv2"], help="also try PyG's under torch.compile")
     add("--huge-pages", action="store_true", help="run every library with torch's THP_MEM_ALLOC_ENABLE=1")

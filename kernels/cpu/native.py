@@ -1,5 +1,6 @@
 """The compiled module, and the one place where tensors become the addresses that it takes."""
 
+import contextlib
 import functools
 import importlib
 import math
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-HUGE_BYTES = 4 << 20  # from this size on, memory holds a whole huge page wherever it starts
+from halograph.kernels.cpu import buffers
 
 
 @functools.cache
@@ -46,10 +47,13 @@ def address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
 
 
 def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-    """An ordinary tensor, on huge pages if it is large and the system gives them on request."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    """An uninitialised tensor. A large one is on reused memory or, if the system gives them, on huge pages."""
     size = math.prod(shape) * dtype.itemsize
-    if size >= HUGE_BYTES:
+    if buffers.SMALLEST_BYTES <= size <= buffers.LARGEST_BYTES:
+        with contextlib.suppress(OSError):  # out of memory, which torch goes on to report in its usual way
+            return buffers.empty(dtype, shape, size)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if size > buffers.LARGEST_BYTES:
         load().advise_huge_pages(tensor.data_ptr(), size)
     return tensor
 

@@ -108,10 +108,8 @@ class _GraphAttention(torch.nn.Module):
         out = out.flatten(1) if self.concat or self.heads == 1 else out.mean(1)
         if self.res is not None and x_dst is not None:
             out = dense.add(out, self.res(x_dst))
-        if self.bias is not None:
-            out = dense.add(out, self.bias)
-        else:
-            out = out.clone()  # the backward pass reads the kernel's result, and the caller may change ours in place
+        # The backward pass reads the kernel's result, so the caller, who may change ours in place, gets another tensor.
+        out = out.clone() if self.bias is None else dense.add(out, self.bias)
         if with_weights:
             return out, functional.attention_weights(graph, problem, loops=loops, p=p, stream=stream)
         return out

@@ -51,7 +51,7 @@ class RouteSearch:
         between = frozenset(itertools.permutations(range(groups.max() + 1), 2))
         inside = frozenset((group, group) for group in np.flatnonzero(np.bincount(groups) > 1).tolist())
         every = between | inside
-        rounds = [[between, every] if inside else [between]]
+        rounds = [[between, every, inside] if inside else [between]]
         if thorough:
             singles = [frozenset([link]) for link in sorted(every)] if len(every) <= MOST_SINGLE_LINKS else []
             rounds += [rounds[0], *([links] for links in singles)]
@@ -62,7 +62,12 @@ class RouteSearch:
                     estimate = self._estimate(changed)
                     if better(estimate, start[1]) and better(estimate, best[1], LEAST_GAIN / 2):
                         best = changed, estimate
-        return best
+        return self._tidied(*best)
+
+    def _tidied(self, routes: Routes, estimate: Estimate) -> tuple[Routes, Estimate]:
+        """Without the choices for a layer that a later choice, such as recomputing, has left with nothing to send."""
+        counted = zip(routes.layers, self.load_of(routes).layers, strict=True)
+        return replace(routes, layers=tuple(x if load.hops else LayerRoutes() for x, load in counted)), estimate
 
     def _decisions(self, link_sets: list[Links]) -> Iterator[Callable[[Routes], Iterator[Routes]]]:
         """Each gives the alternatives to one part of some routes."""
@@ -87,7 +92,7 @@ class RouteSearch:
         grouped = len(set(routes.groups)) < len(routes.groups)
         far = frozenset(link for link in link_sets[0] if link[0] != link[1])
         relays = [now.relay, _toggled(now.relay, far)] if "relay" in allowed and grouped and far else [now.relay]
-        sums = [now.sums, *(_toggled(now.sums, links) for links in link_sets if "sums" in allowed and linear)]
+        sums = [now.sums, *(_toggled(now.sums, links) for links in link_sets[:2] if "sums" in allowed and linear)]
         overlaps = (False, True) if "overlap" in allowed and linear else (False,)
         for choice in itertools.starmap(LayerRoutes, itertools.product(relays, sums, overlaps)):
             if choice != now:

@@ -23,8 +23,8 @@ Shares = NDArray[np.float64]  # [ranks]; 0 leaves a worker out
 FACTORS = (0.0, 0.4, 2.0)  # what a branch's share is multiplied by
 # Effort is counted and not timed, so that the same inputs give the same plan. Pricing a mapping on known routes is
 # one unit, and finding its routes as well is `FRESH` units.
-EFFORT_EDGES = 600_000_000
-LEAST_EFFORT, MOST_EFFORT = 16, 300
+EFFORT_EDGES = 70_000_000  # times the root of the number of workers
+LEAST_EFFORT, MOST_EFFORT = 16, 200
 FRESH = 4
 LEAST_GAIN = 0.003
 RIVAL_GAIN = 0.03  # a plain partition stays unless the search beats it by more than the model's own error
@@ -32,15 +32,9 @@ RIVAL_GAIN = 0.03  # a plain partition stays unless the search beats it by more 
 
 def search(judge: Judge, graph: Adjacency, rivals: Sequence[Candidate], scratch: Path, *, keep_all: bool) -> Candidate:
     """Never worse than any of `rivals`, under the model. With `keep_all`, no worker is left out."""
-    best = plain = _best_of(rivals)
+    plain = min(rivals, key=lambda rival: (rival.estimate.overflow, rival.estimate.seconds))
     found = _Search(judge, graph, scratch, keep_all).run(plain)
-    if better(found.estimate, plain.estimate, RIVAL_GAIN):
-        best = found
-    return best
-
-
-def _best_of(candidates: Sequence[Candidate]) -> Candidate:
-    return min(candidates, key=lambda candidate: (candidate.estimate.overflow, candidate.estimate.seconds))
+    return found if better(found.estimate, plain.estimate, RIVAL_GAIN) else plain
 
 
 class _Search:
@@ -58,7 +52,8 @@ class _Search:
         self._room = np.maximum(model.memory - self._fixed_bytes, 0)
         # The largest share of each worker if it had no halo. A sampled rank's batch does not shrink with its share.
         self._limits = self._room / (self._alone.estimate.memory_bytes[0] - self._fixed_bytes)
-        self._effort = float(np.clip(EFFORT_EDGES / (topology.num_edges + 1), LEAST_EFFORT, MOST_EFFORT))
+        effort = EFFORT_EDGES * self._size**0.5 / (topology.num_edges + 1)
+        self._effort = float(np.clip(effort, LEAST_EFFORT, MOST_EFFORT))
         self._tried: set[bytes] = set()
         self._best: Candidate = self._alone
 

@@ -110,7 +110,7 @@ def test_the_servers_listen_on_loopback_and_a_second_ui_names_them(folder, ui):
 
 
 def test_a_schedule_fires_twice_by_itself_and_sees_new_data(folder, ui, serve):
-    write_job(folder / "fresh")
+    write_job(folder / "fresh", nodes=270)
     tables = [f"--set=data.{table}.path=fresh/{table}.parquet" for table in ("edges", "nodes")]
     service, deployment = serve("often", *tables, cron="* * * * * */5")  # so each is due before the last has ended
 
@@ -120,7 +120,7 @@ def test_a_schedule_fires_twice_by_itself_and_sees_new_data(folder, ui, serve):
     second = service.until(lambda: ui.prefect.runs(deployment, "RUNNING", "COMPLETED", "FAILED")[1:])[0]["id"]
     ui.prefect.post(f"/deployments/{deployment['id']}/pause_deployment")
 
-    for run_id, nodes in ((first, 240), (second, 300)):
+    for run_id, nodes in ((first, 270), (second, 300)):
         record, run = finished(service, ui, run_id), ui.prefect.run(run_id)
         due = datetime.datetime.fromisoformat(run["expected_start_time"]).astimezone(ZoneInfo(ZONE))
         assert run["auto_scheduled"]

@@ -1,0 +1,1 @@
+"""Unequal clusters, emulated on one machine."""

@@ -1,0 +1,184 @@
+"""Several hosts on one machine: a network namespace and a CPU quota each, joined by shaped links. It needs root.
+
+    hub namespace:   [near bridge] ---- trunk ---- [far bridge]
+                       |    |                        |    |
+    one per worker:    w0   w1                       w2   w3
+
+The driver and the Dask scheduler sit on the near bridge. No namespace has a route to anywhere else.
+"""
+
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import distributed
+
+HUB_ADDRESS = "10.77.0.1"
+CARD_MBIT = 1000
+PERIOD_MICROSECONDS = 5000  # with the usual 100 ms, work that comes in bursts would hardly be slowed
+CLONE_NEWNET = 0x40000000
+
+
+class Unavailable(RuntimeError):
+    """This machine or user may not emulate a cluster."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    quotas: tuple[float, ...]  # cores, by worker
+    far: tuple[int, ...] = ()  # the workers behind the trunk
+    trunk_mbit: int = 100  # each way, shared by all that crosses
+
+    def __str__(self) -> str:
+        behind = f"; {self.trunk_mbit} Mbit/s to {' and '.join(f'w{n}' for n in self.far)}" if self.far else ""
+        return f"quotas {'/'.join(map(str, self.quotas))}; links {CARD_MBIT / 1000:g} Gbit/s{behind}"
+
+
+class Emulation:
+    def __init__(self, workers: int, stack: ExitStack) -> None:
+        name = self.name = f"halograph-{uuid.uuid4().hex[:8]}"
+        self._stack, self._hub = stack, f"{name}-hub"
+        self._hosts = [f"{name}-w{number}" for number in range(workers)]
+        self._groups = [_cpu_controller() / host for host in self._hosts]
+        for namespace in (self._hub, *self._hosts):
+            _run(f"ip netns add {namespace}")
+            stack.callback(_run, f"ip netns delete {namespace}")
+            _run(f"ip -n {namespace} link set lo up")
+        self._in_hub("link add trunk-near type veth peer name trunk-far")
+        for side in ("near", "far"):
+            self._in_hub(f"link add name {side} up type bridge", f"link set trunk-{side} master {side} up")
+        self._in_hub(f"address add {HUB_ADDRESS}/24 dev near")
+        for number, (host, group) in enumerate(zip(self._hosts, self._groups, strict=True)):
+            self._in_hub(f"link add port{number} type veth peer name eth0 netns {host}")
+            self._in_hub(f"link set port{number} master near up")
+            _run(f"ip -n {host} address add {_address(number)}/24 dev eth0")
+            _run(f"ip -n {host} link set eth0 up")
+            _limit(self._hub, f"port{number}", CARD_MBIT)
+            _limit(host, "eth0", CARD_MBIT)
+            group.mkdir()
+            stack.callback(_remove_group, group)
+
+    def wire(self, shape: Shape) -> None:
+        for number in range(len(self._hosts)):
+            self._in_hub(f"link set port{number} master {'far' if number in shape.far else 'near'}")
+        for side in ("near", "far"):
+            _limit(self._hub, f"trunk-{side}", shape.trunk_mbit)
+            self._in_hub(f"link set dev {side} type bridge fdb_flush")  # or frames would seek a host where it was
+
+    @contextmanager
+    def slowed(self, shape: Shape) -> Iterator[None]:
+        try:
+            for group, quota in zip(self._groups, shape.quotas, strict=True):
+                _set_quota(group, quota)
+            yield
+        finally:
+            for group in self._groups:
+                _set_quota(group, None)
+
+    def trunk_bytes(self) -> int:
+        """Both ways, as the kernel counts them: with headers, acknowledgements and Dask's own messages."""
+        counters = json.loads(_run(f"ip -n {self._hub} -json -statistics link show trunk-near"))[0]["stats64"]
+        return int(counters["tx"]["bytes"] + counters["rx"]["bytes"])
+
+    def start_dask(self, logs: Path) -> str:
+        """Move this thread, and all that it starts, into the hub; start a worker on each host; return the address."""
+        original = self._stack.enter_context(open("/proc/thread-self/ns/net"))  # noqa: SIM115 (the stack closes it)
+        with open(f"/run/netns/{self._hub}") as hub:
+            _enter(hub.fileno())
+        self._stack.callback(_enter, original.fileno())
+        scheduler = distributed.LocalCluster(
+            n_workers=0, host=HUB_ADDRESS, dashboard_address="127.0.0.1:0", scheduler_kwargs={"dashboard": False}
+        )
+        address = self._stack.enter_context(scheduler).scheduler_address
+        logs.mkdir(parents=True, exist_ok=True)
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
+        for number, (host, group) in enumerate(zip(self._hosts, self._groups, strict=True)):
+            options = {"address": address, "name": f"w{number}", "host": _address(number), "device": "cpu"}
+            serve = [sys.executable, "-P", "-m", "halograph.tasks.worker", json.dumps({**options, "threads": 1})]
+            with (logs / f"worker-w{number}.log").open("ab") as log:
+                worker = subprocess.Popen(
+                    ["nsenter", f"--net=/run/netns/{host}", *serve], stdout=log, stderr=log, env=env
+                )
+            self._stack.callback(worker.wait)
+            self._stack.callback(worker.kill)  # its ranks follow it
+            (group / "cgroup.procs").write_text(str(worker.pid))
+        return str(address)
+
+    def _in_hub(self, *commands: str) -> None:
+        for command in commands:
+            _run(f"ip -n {self._hub} {command}")
+
+
+@contextmanager
+def emulate(workers: int) -> Iterator[Emulation]:
+    """Nothing is left afterwards: no process, namespace or cgroup."""
+    if missing := [tool for tool in ("ip", "tc", "nsenter") if not shutil.which(tool)]:
+        raise Unavailable(f"emulating a cluster needs {' and '.join(missing)}, from iproute2 and util-linux")
+    with ExitStack() as stack:
+        try:
+            emulation = Emulation(workers, stack)
+        except (OSError, RuntimeError) as error:
+            raise Unavailable(f"may not create network namespaces and cgroups here: {error}") from error
+        yield emulation
+
+
+def _address(number: int) -> str:
+    return f"10.77.0.{10 + number}"
+
+
+def _run(command: str) -> str:
+    done = subprocess.run(command.split(), capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"`{command}` failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _limit(namespace: str, device: str, mbit: int) -> None:
+    # The burst is a millisecond or two of traffic, and the queue is long enough to drop nothing.
+    burst = max(20_000, mbit * 125)
+    _run(f"tc -n {namespace} qdisc replace dev {device} root tbf rate {mbit}mbit burst {burst} limit 8mb")
+
+
+def _enter(namespace: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).setns(namespace, CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), "cannot enter the network namespace")
+
+
+def _cpu_controller() -> Path:
+    """This process's cgroup, in whichever hierarchy has the CPU controller."""
+    entries = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    for _, controllers, path in entries:
+        if "cpu" in controllers.split(","):
+            return Path(f"/sys/fs/cgroup/{controllers}{path}")
+    own = Path(f"/sys/fs/cgroup{entries[-1][2]}")
+    # In version 2 a cgroup with processes cannot pass controllers on, so ours go beside it, under one that does.
+    for folder in (own, *own.parents):
+        with suppress(FileNotFoundError):
+            if "cpu" in (folder / "cgroup.subtree_control").read_text().split():
+                return folder
+    raise RuntimeError("no cgroup offers the CPU controller")
+
+
+def _set_quota(group: Path, cores: float | None) -> None:
+    quota = cores and round(cores * PERIOD_MICROSECONDS)
+    if (group / "cpu.max").exists():
+        (group / "cpu.max").write_text(f"{quota or 'max'} {PERIOD_MICROSECONDS}")
+    else:
+        (group / "cpu.cfs_period_us").write_text(str(PERIOD_MICROSECONDS))
+        (group / "cpu.cfs_quota_us").write_text(str(quota or -1))
+
+
+def _remove_group(group: Path) -> None:
+    deadline = time.monotonic() + 10
+    while (group / "cgroup.procs").read_text() and time.monotonic() < deadline:
+        time.sleep(0.05)  # a killed worker's ranks take a moment to go
+    group.rmdir()

@@ -1,0 +1,104 @@
+"""What the benchmark's ranks do. One group serves every run, since starting one takes longer than most of them."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from halograph.storage.assignment import Assignment
+from halograph.storage.files import read_json, write_json
+from halograph.storage.graph import VAL, StoredGraph
+from halograph.storage.partition import PartitionedGraph
+from halograph.trainer.link_probe import measure_network
+from halograph.trainer.loop import train_epoch
+from halograph.trainer.optimiser import Optimiser
+from halograph.trainer.part import Part
+from halograph.trainer.probe import Timer, measure_worker
+from halograph.trainer.transport import Transport
+from halograph.trainer.work import prepare
+from halograph.trainer.workload import Workload
+
+WARM_EPOCHS = 2
+
+
+class Training:
+    """The trainer's own epochs, without the validation between them, which `epoch_seconds` leaves out too."""
+
+    def __init__(self, assignment: Assignment, transport: Transport) -> None:
+        assert assignment.train is not None
+        stored, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
+        self._part = Part(stored, parts, transport, assignment.backend)
+        network, self._mode = prepare(assignment, assignment.train, self._part)
+        self._optimiser = Optimiser(network, self._part, assignment.train)
+        self._done = count()
+
+    def epochs(self, number: int) -> list[dict[str, Any]]:
+        self._part.transport.barrier()
+        return [train_epoch(self._part, self._mode, self._optimiser, next(self._done)) for _ in range(number)]
+
+    def score(self) -> None:
+        self._mode.exact_logits(self._part.owned_in(VAL))
+        self._mode.outputs()
+
+
+def peak_tensor_bytes(assignment: Assignment, transport: Transport) -> int:
+    """The most that torch's allocator had handed out at once, from loading the features to the final scores."""
+
+    def work() -> None:
+        training = Training(assignment, transport)
+        training.epochs(WARM_EPOCHS)
+        training.score()
+
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return int(np.cumsum([size for _, size in changes]).max())
+
+
+def serve(request: dict[str, Any], transport: Transport) -> dict[str, Any]:
+    """Carry out the orders that appear in a folder, until one says to stop."""
+    folder, running = Path(request["orders"]), []
+
+    @cache
+    def among(ranks: tuple[int, ...]) -> Transport | None:
+        group = dist.new_group(list(ranks))
+        return Transport(transport.device, transport.events, group) if transport.rank in ranks else None
+
+    def start(assignment: dict[str, Any], ranks: list[int]) -> Any:
+        running.clear()
+        if team := among(tuple(ranks)):
+            running.append(Training(Assignment.from_json(assignment), team))
+            return running[0].epochs(WARM_EPOCHS)[-1]["loss"]
+
+    def memory(assignment: dict[str, Any], ranks: list[int]) -> int | None:
+        running.clear()
+        team = among(tuple(ranks))
+        return team and peak_tensor_bytes(Assignment.from_json(assignment), team)
+
+    def speeds(workload: dict[str, Any]) -> dict[str, Any]:
+        timer = Timer(Workload.from_json(workload), transport.device)
+        return measure_worker(timer, transport, ["this machine"] * transport.size)
+
+    actions: dict[str, Callable[..., Any]] = {
+        "start": start,
+        "epochs": lambda number: running[0].epochs(number) if running else None,
+        "memory": memory,
+        "speeds": speeds,
+        "network": lambda: measure_network(transport),
+        "ready": transport.barrier,
+    }
+    for number in count():
+        while not (folder / f"{number}.json").exists():
+            transport.events.advance()
+            time.sleep(0.02)
+        action, arguments = read_json(folder / f"{number}.json")
+        if action == "stop":
+            break
+        write_json(folder / f"{number}-{transport.rank}.json", actions[action](**arguments))
+    return {}

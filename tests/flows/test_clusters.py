@@ -1,0 +1,81 @@
+"""Unequal clusters from the command line: a declared one, and an emulated one across network namespaces."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from mlflow import MlflowClient
+
+from support.cli import halograph
+from support.jobs import account_of, assign, losses, write_job
+
+sys.path.append(str(Path(__file__).parents[2]))  # for the benchmark's emulation
+
+SITE = """
+profile:
+  workers:
+    office: {count: 2, site: office, dense: 0.05, sparse: 0.005}
+    cloud: {site: cloud, dense: 0.07, sparse: 0.007}
+  links:
+    office/cloud: {rate: 100kbit, latency: 50ms}
+"""
+
+
+@pytest.mark.slow
+def test_a_declared_cluster_is_planned_for_and_a_cap_refuses_the_job(tmp_path, prefect):
+    job = write_job(tmp_path, nodes=1200, model={"hidden": 32})
+    (tmp_path / "site.yaml").write_text(SITE)
+    done = halograph("plan", job, "--site", "site.yaml", cwd=tmp_path)
+    assert "The plan leaves out cloud" in done.stderr
+    for expected in (
+        "linked at 0.1 Mbit/s",
+        "cloud: left out",
+        "office1: ",
+        "Bottleneck",
+        "proportional",
+        "of 16.0 GB",
+    ):
+        assert expected in done.stdout
+    [picture] = tmp_path.glob(".halograph/runs/*/plan.svg")
+    assert "cloud: left out" in "".join(ElementTree.parse(picture).getroot().itertext())
+
+    (tmp_path / "site.yaml").write_text(SITE + "memory: 100kB")
+    refused = halograph("run", job, "--site", "site.yaml", cwd=tmp_path, status=2)
+    assert "The graph does not fit" in refused.stderr and "has 100.0 kB" in refused.stderr
+
+
+@pytest.mark.slow
+def test_a_run_across_namespaces_finds_the_slow_link_and_sends_what_it_planned(tmp_path):
+    from benchmarks.clusters.emulation import Shape, Unavailable, emulate
+
+    def namespaces():
+        return set(subprocess.run(["ip", "netns"], capture_output=True, text=True).stdout.split())
+
+    job = write_job(tmp_path, nodes=3000, model={"type": "sage", "layers": 3, "hidden": 64}, train={"epochs": 4})
+    with ExitStack() as stack:
+        try:
+            emulation = stack.enter_context(emulate(4))
+        except Unavailable as error:
+            pytest.skip(str(error))
+        ours = {name for name in namespaces() if name.startswith(emulation.name)}
+        emulation.wire(Shape((1, 1, 1, 1), far=(2, 3), trunk_mbit=10))
+        options = "--scheduler", emulation.start_dask(tmp_path), "--workers", 4, "--set", "mapping.strategy=equal"
+        result = halograph("run", job, *options, "--json", cwd=tmp_path).json()
+    assert len(ours) == 5 and not ours & namespaces()
+
+    plan = result["plan"]
+    assert [[leaf["name"] for leaf in site["children"]] for site in plan["tree"]["children"]] == [
+        ["w0", "w1"],
+        ["w2", "w3"],
+    ]
+    assert "grouped gradient sums" in plan["migration"]
+    assert plan["predicted_epoch_bytes"] == result["metrics"]["epoch_bytes"] > 0
+    np.testing.assert_allclose(result["loss"], losses(account_of(assign(job, 1), 1)), rtol=1e-4)
+    uri, run = result["mlflow"]["tracking_uri"], result["mlflow"]["run_id"]
+    client = MlflowClient(uri, uri)
+    assert {"plan.svg", "plan.md", "plan.json"} <= {artifact.path for artifact in client.list_artifacts(run)}
+    assert client.get_run(run).data.metrics["plan/epoch_seconds_error"] == pytest.approx(plan["epoch_seconds_error"])
