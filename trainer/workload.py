@@ -84,9 +84,9 @@ class Layer:
 
     def projects_first(self, sources: Counts, targets: Counts, edges: Counts) -> NDArray[np.bool_]:
         """The order that the whole layer takes on a block, as `kernels.nn` decides it."""
-        if self.kind == "sage" and not self.extreme and self.inputs > self.outputs:
-            return 8 * edges * (self.inputs - self.outputs) >= (sources - targets) * self.inputs * self.outputs
-        return np.full(len(sources), self.kind == "gcn" and self.inputs >= self.outputs)
+        narrower = self.inputs - self.outputs
+        may = narrower >= 0 if self.kind == "gcn" else self.kind == "sage" and not self.extreme and narrower > 0
+        return may & (8 * edges * narrower >= (sources - targets) * self.inputs * self.outputs)
 
     def work(self, projected: Any) -> Work:
         inputs, outputs, ways = self.inputs, self.outputs, 1 if self.first else 2

@@ -10,7 +10,7 @@ from halograph.kernels import checks, dense, functional
 from halograph.kernels.backend import accumulation_dtype
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.arguments import Edges, Features, positive, refuse_unsupported, resolve
-from halograph.kernels.nn.linear import linear
+from halograph.kernels.nn.linear import linear, projects_first
 from halograph.kernels.topology import inverse_root
 
 
@@ -69,7 +69,7 @@ class GCNConv(torch.nn.Module):
         loops = "one" if self.add_self_loops else "given"
         kind = ("gcn_improved" if self.improved else "gcn") if self.normalize else "weighted"
         values = None if edge_weight is None else self._values(graph, edge_weight.to(accumulation_dtype(x.dtype)))
-        if x.shape[1] < self.out_channels:  # the product commutes, so aggregate at the narrower width
+        if not projects_first(x.shape[1], self.out_channels, graph):
             out = self.lin(functional.spmm(graph, x, kind, loops=loops, values=values))
             return out if self.bias is None else dense.add(out, self.bias)
         return functional.spmm(graph, self.lin(x), kind, loops=loops, values=values, bias=self.bias)

@@ -6,12 +6,23 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import dense
+from halograph.kernels.graph import Graph
 
 
 def glorot_(weight: Tensor) -> None:
     """Uniform, scaled by the last two dimensions only, as in PyG."""
     bound = math.sqrt(6 / (weight.shape[-2] + weight.shape[-1]))
     torch.nn.init.uniform_(weight, -bound, bound)
+
+
+def projects_first(inputs: int, outputs: int, graph: Graph) -> bool:
+    """For a product that commutes with aggregation.
+
+    Narrowing first makes each edge cheaper, but on a block it multiplies many more rows. Gathering an element costs
+    about as much as eight multiply-adds of a dense product.
+    """
+    more_rows = graph.num_src - graph.num_dst
+    return inputs >= outputs and 8 * graph.num_edges * (inputs - outputs) >= more_rows * inputs * outputs
 
 
 class Linear(torch.nn.Linear):

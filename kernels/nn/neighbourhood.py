@@ -18,7 +18,7 @@ from halograph.kernels.nn.arguments import (
     refuse_unsupported,
     resolve,
 )
-from halograph.kernels.nn.linear import linear
+from halograph.kernels.nn.linear import linear, projects_first
 
 
 class SAGEConv(torch.nn.Module):
@@ -57,19 +57,14 @@ class SAGEConv(torch.nn.Module):
         x_src, x_dst, graph = resolve(x, edge_index, size)
         if self.lin is not None:
             x_src = self.lin(x_src).relu()
-        if self.aggr in ("sum", "mean") and self._project_first(graph.num_src, graph.num_dst, graph.num_edges):
+        wide, narrow = x_src.shape[1], self.out_channels
+        if self.aggr in ("sum", "mean") and wide > narrow and projects_first(wide, narrow, graph):
             out = functional.spmm(graph, self.lin_l.without_bias(x_src), self.aggr, bias=self.lin_l.bias)
         else:
             out = self.lin_l(functional.aggregate(graph, x_src, self.aggr))
         if self.lin_r is not None and x_dst is not None:
             out = dense.add(out, self.lin_r(x_dst))
         return torch.nn.functional.normalize(out, dim=-1) if self.normalize else out
-
-    def _project_first(self, num_src: int, num_dst: int, num_edges: int) -> bool:
-        """Narrowing first makes each edge cheaper, but on a block it multiplies many more rows."""
-        wide, narrow = self.lin_l.in_features, self.out_channels
-        # Gathering an element costs about as much as eight multiply-adds of a dense product.
-        return wide > narrow and 8 * num_edges * (wide - narrow) >= (num_src - num_dst) * wide * narrow
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, aggr={self.aggr}"
