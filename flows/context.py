@@ -60,6 +60,11 @@ class Run:
         logs = self.folder / "logs"
         return Launcher(self.cluster, logs, self.job.train.timeout, tuple(self.code_paths), self._on_event)
 
+    @property
+    def decisions(self) -> Path:
+        """What the ranks' caches decided while training, a line each."""
+        return self.folder / "cache-decisions.txt"
+
     def stage(self, name: str, work: Callable[[], T]) -> T:
         """Do a stage's work as one Prefect task, and tell everyone how it went."""
         self.caller.display.stage_started(name)
@@ -114,6 +119,11 @@ class Run:
         match event["kind"]:
             case "warning":
                 self.warn(event["message"])
+            case "decision":
+                text = f"Step {event['step']}, rank {event['rank']}: {event['message']}"
+                get_run_logger().info(text)
+                with suppress(OSError), self.decisions.open("a", encoding="utf-8") as log:
+                    print(text, file=log)
             case "resume":
                 self.tracker.tags({"resumed_from": event["checkpoint"]})
             case "step":

@@ -34,8 +34,9 @@ def plan(run: Run) -> None:
 
 
 def score(run: Run, reference: str) -> None:
-    graph = planning.ingest(run, to_score=True)
-    card, model = training.adopt_model(run, graph, reference)
+    card, model = training.adopt_model(run, reference)
+    graph = planning.ingest(run, to_score=card)
+    training.check_scorable(run, graph, card)
     orderings = planning.reorder(run, graph)
     for attempt in run.attempts():
         with attempt:

@@ -9,13 +9,15 @@ from halograph.storage.setting import size_text
 Result = Mapping[str, Any]
 Table = tuple[list[str], list[list[str]]]
 
+_APPROXIMATE = {"cached_embeddings": "cached embeddings", "lossy_links": "links with 16-bit rows"}
+
 
 def print_plan(result: Result) -> None:
     print()
     for title, text in _facts(result).items():
         print(f"{title:<11} {text}")
     print("", *tree_lines(result["plan"]["tree"]), sep="\n")
-    for table in (_workers(result), _epochs(result)):
+    for table in _tables(result):
         print()
         print_table(*table)
 
@@ -23,7 +25,7 @@ def print_plan(result: Result) -> None:
 def plan_markdown(result: Result) -> str:
     facts = "\n".join(f"- **{title}:** {text}" for title, text in _facts(result).items())
     tree = "\n".join(tree_lines(result["plan"]["tree"]))
-    return "\n\n".join(["## Plan", facts, f"```\n{tree}\n```", _markdown(_workers(result)), _markdown(_epochs(result))])
+    return "\n\n".join(["## Plan", facts, f"```\n{tree}\n```", *map(_markdown, _tables(result))])
 
 
 def outcome_markdown(pairs: Mapping[str, tuple[float, float]]) -> str:
@@ -74,9 +76,19 @@ def _facts(result: Result) -> dict[str, str]:
         "Migration": ", ".join(plan["migration"]) or "none",
         "Traffic": f"{size_text(plan['predicted_epoch_bytes'])} an epoch" if plan["predicted_epoch_bytes"] else "",
         "Cache": plan["cache_policy"] + ("" if hit_rate is None else f": predicted hit rate {hit_rate:.0%}"),
+        "Approximate": ", ".join(f"{plan[key]:,} {words}" for key, words in _APPROXIMATE.items() if plan[key]),
         "Bottleneck": plan["bottleneck"],
     }
     return {title: text for title, text in facts.items() if text}
+
+
+def _tables(result: Result) -> list[Table]:
+    sizes = [
+        [f"{size['share']:.0%}", f"{size['hit_rate']:.0%}", size_text(size["epoch_bytes"])]
+        for size in result["plan"]["cache_by_size"]
+    ]
+    by_size = ["cache size", "predicted hit rate", "fetched in an epoch"], sizes
+    return [_workers(result), _epochs(result), *([by_size] if sizes else [])]
 
 
 def _workers(result: Result) -> Table:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from halograph.flows import presentation, records
+from halograph.flows.cache_report import predicted_rates
 from halograph.flows.context import Run
 from halograph.flows.data_report import report_warnings
 from halograph.flows.plan_picture import plan_svg
@@ -24,6 +25,7 @@ from halograph.tasks import ingest as ingest_stage
 from halograph.tasks import partition as partition_stage
 from halograph.tasks import profile as profile_stage
 from halograph.tasks import reorder as reorder_stage
+from halograph.tasks.cache import Room
 from halograph.tasks.cluster import Member
 from halograph.tasks.ingest.guard import check_shrinkage
 from halograph.tasks.model_card import without_labels
@@ -63,7 +65,7 @@ def fit_to_cluster(run: Run, graph: StoredGraph, card: ModelCard, orderings: Sta
     measured = profile(run, graph, workload, orderings)
     placement = map_nodes(run, graph, workload, measured.cluster)
     parts = partition(run, graph, placement.mapping, orderings, measured)
-    cached = cache(run, graph, card, parts)
+    cached = cache(run, graph, card, parts, measured.cluster.subset(placement.ranks))
     _publish(run)
     names = tuple(worker["name"] for worker in run.result["workers"])
     return Plan(names, run.cluster.members, placement.forecast.routes, parts, cached)
@@ -88,16 +90,16 @@ def compare_with_plan(run: Run, plan: Plan) -> None:
     run.artifacts.markdown("plan-outcome", outcome_markdown(pairs), "Predicted and measured")
 
 
-def ingest(run: Run, *, to_score: bool = False) -> StoredGraph:
+def ingest(run: Run, *, to_score: ModelCard | None = None) -> StoredGraph:
     data = run.job.data
 
     def work() -> Stage:
         try:
             return ingest_stage.ingest(data, run.store, run.cluster.pool)
         except InputError as error:
-            if not to_score or without_labels(data) == data:
+            if not to_score or data.nodes is None:
                 raise
-            stage = ingest_stage.ingest(without_labels(data), run.store, run.cluster.pool)
+            stage = ingest_stage.ingest(without_labels(data, to_score), run.store, run.cluster.pool)
             run.warn(f"Scoring without labels, and so without metrics, because: {error}")
             return stage
 
@@ -193,18 +195,36 @@ def partition(run: Run, graph: StoredGraph, mapping: Stage, orderings: Stage, me
     return stage
 
 
-def cache(run: Run, graph: StoredGraph, card: ModelCard, parts: Stage) -> Stage:
-    width, pool = card.transform.width, run.cluster.pool
-    spare = [worker["memory_bytes"] - worker["predicted_memory_bytes"] for worker in run.result["workers"]]
-    stage = run.stage("cache", lambda: cache_stage.plan_cache(run.job, graph, width, parts, spare, run.store, pool))
-    plan = CachePlan.open(stage.folder)
-    for worker, rank in zip(run.result["workers"], plan.ranks, strict=False):
-        worker["cached_rows"] = rank.rows
-        worker["predicted_memory_bytes"] += rank.rows * width * ELEMENT_BYTES[run.job.train.precision]
-    run.result["plan"] |= {"cache_policy": plan.policy, "predicted_hit_rate": plan.predicted_hit_rate}
-    if plan.predicted_hit_rate is not None:
-        run.tracker.metrics({"predicted_cache_hit_rate": plan.predicted_hit_rate})
+def cache(run: Run, graph: StoredGraph, card: ModelCard, parts: Stage, cluster: ClusterProfile) -> Stage:
+    width, workers = card.transform.width, run.result["workers"]
+    rooms = [Room(w["memory_bytes"] - w["predicted_memory_bytes"], _host_bytes(run, w["name"])) for w in workers]
+    stage = run.stage(
+        "cache",
+        lambda: cache_stage.plan_cache(run.job, graph, width, parts, cluster, rooms, run.store, run.cluster.pool),
+    )
+    plan, hidden = CachePlan.open(stage.folder), run.job.model.hidden * run.job.model.heads
+    for worker, rank in zip(workers, plan.ranks, strict=False):
+        worker |= {"cached_rows": rank.rows, "host_cached_rows": rank.rows - rank.device_rows}
+        elements = rank.device_rows * width + rank.embedding_rows * hidden
+        worker["predicted_memory_bytes"] += elements * ELEMENT_BYTES[run.job.train.precision]
+    run.result["plan"] |= {
+        "cache_policy": plan.policy,
+        "predicted_hit_rate": plan.predicted_hit_rate,
+        "cache_by_size": [asdict(size) for size in plan.by_size],
+        "cached_embeddings": sum(rank.embedding_rows for rank in plan.ranks),
+        "lossy_links": sum(sum(rank.rounded) for rank in plan.ranks) // 2,
+    }
+    run.tracker.metrics({f"predicted_{name}": rate for name, rate in predicted_rates(plan).items()})
     return stage
+
+
+def _host_bytes(run: Run, name: str) -> int:
+    """What a GPU worker has of its machine's memory, less half for the processes and the mapped graph."""
+    members = run.cluster.members
+    member = next((member for member in members if member.name == name), None)
+    if member is None or member.worker.device == "cpu":
+        return 0
+    return member.memory_bytes // (2 * sum(other.worker.machine == member.worker.machine for other in members))
 
 
 def _tree(branch: Branch, cluster: ClusterProfile, placement: Placement) -> dict[str, Any]:

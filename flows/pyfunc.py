@@ -84,7 +84,7 @@ class Scorer:
         from halograph.trainer.work import carry_out
 
         with StageStore(scratch) as store, ThreadPoolExecutor(2) as pool:
-            graph = StoredGraph.open(ingest(without_labels(data), store, pool).folder)
+            graph = StoredGraph.open(ingest(without_labels(data, self._card), store, pool).folder)
             check_scorable(self._card, graph)
             mapping = map_nodes(graph, {"here": 1.0}, "equal", store, pool, balance_seeds=False)
             parts = partition(graph, mapping, reorder(graph, ["none"], store, pool), "none", store, pool)

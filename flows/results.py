@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
+from halograph.flows.cache_report import measured_rates
 from halograph.storage.graph import StoredGraph
 
 
@@ -25,9 +26,8 @@ def epoch_metrics(record: Mapping[str, Any]) -> dict[str, float]:
         **{name: statistics.mean(by_rank) for name, by_rank in ranks.items() if name.endswith("_seconds")},
         "bytes_sent": sum(ranks["bytes_sent"]),
         "peak_memory_bytes": max(ranks["peak_memory_bytes"]),
+        **measured_rates(record),
     }
-    if remote := sum(ranks["cache_hits"]) + sum(ranks["cache_misses"]):
-        values["cache_hit_rate"] = sum(ranks["cache_hits"]) / remote
     return {"loss": record["loss"], **{f"epoch/{name}": value for name, value in values.items()}}
 
 

@@ -15,7 +15,7 @@ from halograph.storage.assignment import Assignment
 from halograph.storage.files import write_json
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
-from halograph.storage.settings import MODEL_TYPES
+from halograph.storage.settings import MODEL_TYPES, CacheSettings
 from halograph.tasks import model_card
 from halograph.tasks import predict as predict_stage
 from halograph.tasks import train as train_stage
@@ -47,19 +47,22 @@ def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
     return Draft(card, warm)
 
 
-def adopt_model(run: Run, graph: StoredGraph, reference: str) -> tuple[ModelCard, Path]:
+def adopt_model(run: Run, reference: str) -> tuple[ModelCard, Path]:
     """Fetch a registered model, whose settings replace the job's."""
     model = _fetch(run, reference, "model")
     card = ModelCard.open(model.folder)
     # Inference goes chunk by chunk as sampled mode's does, and fetches each row too seldom for a cache to help.
     train = replace(run.job.train, mode="sampled", fanouts=None, precision=card.precision)  # type: ignore[arg-type]
-    run.job = replace(run.job, model=card.settings, train=train, cache=replace(run.job.cache, policy="none"))
+    run.job = replace(run.job, model=card.settings, train=train, cache=CacheSettings(policy="none"))
     run.code_paths.append(str(model.code))
     run.result["model"] = {"name": model.name, "version": int(model.version)}
     run.tracker.tags({"model": f"{model.name}/{model.version}"})
-    run.cluster.pool.submit(model_card.check_scorable, card, graph).result()
     _check_code_and_destination(run, card)
     return card, model.folder
+
+
+def check_scorable(run: Run, graph: StoredGraph, card: ModelCard) -> None:
+    run.cluster.pool.submit(model_card.check_scorable, card, graph).result()
 
 
 @contextmanager
@@ -85,6 +88,8 @@ def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: P
     run.result["loss"] = [record["loss"] for record in account["history"]]
     _record_metrics(run, account)
     records.log_json(run.tracker, run.folder / "history.json", account["history"])
+    if run.decisions.exists():
+        run.tracker.artifact(run.decisions)
     compare_with_plan(run, plan)
     presentation.show_training(run, account["history"])
     if not run.caller.promote:

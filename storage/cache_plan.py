@@ -1,8 +1,9 @@
-"""Which remote feature rows each rank holds."""
+"""How each rank caches remote rows: how many, in which tier, what each is worth, and what is expected of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,32 +13,85 @@ from halograph.storage.stages import read_manifest
 
 @dataclass(frozen=True)
 class RankCache:
+    """The tuples go by owner."""
+
     rows: int
-    remote_rows_per_step: float  # expected, before caching
-    hits_per_step: float  # expected
+    device_rows: int  # the others are in pinned host memory
+    embedding_rows: int
+    row_bytes: tuple[int, ...]  # on the wire
+    byte_seconds: tuple[float, ...]
+    latency_seconds: tuple[float, ...]
+    rounded: tuple[bool, ...]  # whether rows travel as bfloat16
+
+    @classmethod
+    def none(cls, ranks: int) -> Self:
+        return cls(0, 0, 0, (0,) * ranks, (0.0,) * ranks, (0.0,) * ranks, (False,) * ranks)
+
+    def row_seconds(self) -> NDArray[np.float64]:
+        return np.multiply(self.row_bytes, self.byte_seconds)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Of one rank's remote rows in a step, with a full cache."""
+
+    needed: tuple[float, ...]  # by owner
+    hits: tuple[float, ...]  # by owner
+    device_hits: float
+
+
+@dataclass(frozen=True)
+class SizeForecast:
+    """Of all ranks together, if each cache held this share of all nodes."""
+
+    share: float
+    hit_rate: float
+    epoch_bytes: float
 
 
 @dataclass(frozen=True)
 class CachePlan:
     folder: Path
     policy: str
+    embedding_max_age: int
     ranks: tuple[RankCache, ...]
+    expected: tuple[Expected, ...]
+    by_size: tuple[SizeForecast, ...]
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        manifest = read_manifest(folder)
-        return cls(folder, manifest["policy"], tuple(RankCache(**rank) for rank in manifest["ranks"]))
+        stored = read_manifest(folder)
+        return cls(
+            folder,
+            stored["policy"],
+            stored["embedding_max_age"],
+            tuple(RankCache(**_with_tuples(rank)) for rank in stored["ranks"]),
+            tuple(Expected(**_with_tuples(rank)) for rank in stored["expected"]),
+            tuple(SizeForecast(**size) for size in stored["by_size"]),
+        )
 
     @property
     def predicted_hit_rate(self) -> float | None:
         """None where no rank samples a remote row."""
-        remote = sum(rank.remote_rows_per_step for rank in self.ranks)
-        return sum(rank.hits_per_step for rank in self.ranks) / remote if remote else None
+        needed = sum(sum(rank.needed) for rank in self.expected)
+        return sum(sum(rank.hits) for rank in self.expected) / needed if needed else None
 
-    def cached(self, rank: int) -> NDArray[np.int32]:
-        """Positions in the partitioned graph, ascending."""
-        return np.load(cached_path(self.folder, rank))
+    def value(self, rank: int) -> NDArray[np.float32]:
+        """What the policy ranks by, for each position in the partitioned graph; 0 for the rank's own."""
+        return np.load(value_path(self.folder, rank))
+
+    def embedded(self, rank: int) -> NDArray[np.int32]:
+        """The positions whose first-layer outputs the rank keeps."""
+        return np.load(embedded_path(self.folder, rank))
 
 
-def cached_path(folder: Path, rank: int) -> Path:
-    return folder / f"rows-{rank}.npy"
+def value_path(folder: Path, rank: int) -> Path:
+    return folder / f"value-{rank}.npy"
+
+
+def embedded_path(folder: Path, rank: int) -> Path:
+    return folder / f"embedded-{rank}.npy"
+
+
+def _with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}

@@ -2,14 +2,13 @@
 
 import itertools
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from halograph.storage.errors import InputError
 from halograph.storage.profile import ClusterProfile, Link, SharedLink, WorkerProfile
-from halograph.storage.setting import parse_bytes, require, setting
+from halograph.storage.setting import parse_bytes, parse_rate, parse_seconds, require, setting
 
 # Speeds in thousands of millions a second. These are about those of one core of a server.
 WORKER_DEFAULTS = {"count": None, "site": "", "dense": 60, "sparse": 5, "memory": "16GB"}
@@ -17,8 +16,6 @@ LINK_DEFAULTS = {"rate": "10Gbit", "latency": "0.1ms"}
 SAMPLE_SPEED = 2e7
 FIXED_SECONDS = 5e-4
 MOST_WORKERS = 1024
-_RATES = {"kbit": 1e3 / 8, "mbit": 1e6 / 8, "gbit": 1e9 / 8}
-_TIMES = {"us": 1e-6, "ms": 1e-3, "s": 1.0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,16 +90,10 @@ def _link(name: str, given: Mapping[str, Any]) -> tuple[float, float]:
     """Seconds, and bytes a second."""
     key = f"profile.links.{name}"
     values = _filled(key, given, LINK_DEFAULTS)
-    latency, rate = _quantity(values["latency"], _TIMES), _quantity(values["rate"], _RATES)
+    latency, rate = parse_seconds(values["latency"]), parse_rate(values["rate"])
     require(latency >= 0, f"{key}.latency", values["latency"], "a time such as 2ms")
     require(rate > 0, f"{key}.rate", values["rate"], "a rate such as 100Mbit or 10Gbit")
     return latency, rate
-
-
-def _quantity(value: object, units: Mapping[str, float]) -> float:
-    """NaN if it is none."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]+)(?:/s)?", str(value).strip().lower())
-    return float(match[1]) * units.get(match[2], math.nan) if match else math.nan
 
 
 def _filled(key: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

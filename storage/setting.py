@@ -1,6 +1,8 @@
 """How a setting is declared: once, with the description that the docs and forms show."""
 
+import math
 import re
+from collections.abc import Mapping
 from dataclasses import MISSING, field
 from typing import Any
 
@@ -27,6 +29,21 @@ def parse_bytes(text: str) -> int | None:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def parse_rate(value: object) -> float:
+    """The bytes a second in a rate such as `100Mbit`, or NaN."""
+    return _quantity(value, {"kbit": 1e3 / 8, "mbit": 1e6 / 8, "gbit": 1e9 / 8})
+
+
+def parse_seconds(value: object) -> float:
+    """The seconds in a time such as `2ms`, or NaN."""
+    return _quantity(value, {"us": 1e-6, "ms": 1e-3, "s": 1.0})
+
+
+def _quantity(value: object, units: Mapping[str, float]) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]+)(?:/s)?", str(value).strip().lower())
+    return float(match[1]) * units.get(match[2], math.nan) if match else math.nan
 
 
 def size_text(size: float) -> str:

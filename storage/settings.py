@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from halograph.storage.data_settings import DataSettings
-from halograph.storage.setting import parse_bytes, require, setting
+from halograph.storage.setting import parse_bytes, parse_rate, require, setting
 
 ATTENTION_TYPES = ("gat", "gatv2", "transformer")
 MODEL_TYPES = ("gcn", "sage", "gin", *ATTENTION_TYPES)
@@ -29,15 +29,32 @@ class MappingSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSettings:
-    policy: Literal["auto", "none", "degree", "affinity"] = setting(
-        "auto", doc="Which remote feature rows a worker holds in sampled mode. `auto` is `affinity` today."
+    policy: Literal["auto", "none", "degree", "lru", "affinity", "lookahead"] = setting(
+        "auto",
+        doc="Which remote feature rows a worker holds in sampled mode. `auto` starts as `lookahead`, and adapts to "
+        "the links and stalls that it measures while training.",
     )
     size: str | int = setting(
         "20%", doc="Per worker: a share of all nodes (`20%`) or bytes (`2GB`). Capped by the worker's memory."
     )
+    embedding_max_age: int = setting(
+        0, doc="Approximate, in sampled mode: reuse a remote node's first-layer output for this many steps. 0 is exact."
+    )
+    lossy_below: str | None = setting(
+        None,
+        doc="Approximate, in sampled mode: training rows cross links slower than this (`500Mbit`) as bfloat16.",
+    )
 
     def __post_init__(self) -> None:
         require(self._parse() is not None, "cache.size", self.size, "a share such as 20% or a size such as 2GB")
+        age = self.embedding_max_age
+        require(0 <= age < 2**31, "cache.embedding_max_age", age, "a number of steps, or 0")
+        require(age == 0 or self.policy != "none", "cache.embedding_max_age", age, "0 where cache.policy is none")
+        require(self.lossy_rate() >= 0, "cache.lossy_below", self.lossy_below, "a rate such as 500Mbit")
+
+    def lossy_rate(self) -> float:
+        """In bytes a second."""
+        return 0.0 if self.lossy_below is None else parse_rate(self.lossy_below)
 
     def rows(self, num_nodes: int, row_bytes: int) -> int:
         """How many rows `size` comes to."""
@@ -161,6 +178,10 @@ class Job:
         require(plain, "name", self.name, "up to 100 letters, digits, spaces, dashes and underscores")
         matches = len(self.fanouts) == self.model.layers
         require(matches, "train.fanouts", list(self.fanouts), f"{self.model.layers} long, one for each of model.layers")
+        age = self.cache.embedding_max_age
+        require(
+            age == 0 or self.model.layers > 1, "cache.embedding_max_age", age, "0, as the model has no hidden layer"
+        )
 
     @property
     def fanouts(self) -> tuple[int, ...]:

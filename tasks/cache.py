@@ -1,73 +1,147 @@
-"""The cache stage: decides which remote feature rows each worker holds."""
+"""The cache stage: sizes each worker's cache, ranks the remote rows for it, and predicts what it will save."""
 
 import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from halograph.storage.cache_plan import RankCache, cached_path
+from halograph.storage.cache_plan import Expected, RankCache, SizeForecast, embedded_path, value_path
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.partition import PartitionedGraph
+from halograph.storage.profile import ClusterProfile
 from halograph.storage.settings import Job
 from halograph.storage.stages import Stage, StageStore
-from halograph.trainer.affinity import affinity, most_valuable, sum_over_out_edges
+from halograph.storage.topology import Topology
+from halograph.trainer.affinity import affinity, most_valuable, sum_over_in_edges, sum_over_out_edges
+from halograph.trainer.caching.chooser import first_rule
+from halograph.trainer.caching.forecast import Simulation
 from halograph.trainer.memory import cache_capacity
 from halograph.trainer.workload import ELEMENT_BYTES
 
-VERSION = 1
+VERSION = 2
+SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # the sizes that the plan shows
+EMBEDDING_SHARE = 0.25  # the most of a cache's bytes that embeddings take
+ID_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Room:
+    """The bytes that a rank has left."""
+
+    device: int
+    host: int = 0  # none where the device is the host
+
+
+@dataclass(frozen=True)
+class _Task:
+    graph: StoredGraph
+    partition: Path
+    policy: str
+    fanouts: tuple[int, ...]
+    batch_size: int
+    max_age: int
+    rows_per_embedding: float  # the feature rows that take as many bytes
 
 
 def plan_cache(
-    job: Job, graph: StoredGraph, width: int, parts: Stage, spare: Sequence[int], store: StageStore, pool: Executor
+    job: Job,
+    graph: StoredGraph,
+    width: int,
+    parts: Stage,
+    cluster: ClusterProfile,
+    rooms: Sequence[Room],
+    store: StageStore,
+    pool: Executor,
 ) -> Stage:
-    """`spare` is the bytes that each rank has left. In full mode the routes have settled which rows it holds."""
-    row = width * ELEMENT_BYTES[job.train.precision]
-    wanted = 0 if job.cache.policy == "none" else job.cache.rows(graph.num_nodes, row)
-    capacities = cache_capacity(wanted, np.array(spare), row).astype(np.int64).tolist()
-    policy = "affinity" if job.cache.policy == "auto" else job.cache.policy
+    """`cluster` has the ranks that take part. In full mode the routes have settled which rows each holds."""
     if job.train.mode == "full":
-        return store.build("cache", {"version": VERSION, "mode": "full"}, lambda _: {"policy": "halo", "ranks": []})
-    fanouts, batch_size = job.fanouts, job.train.batch_size
+        nothing = {"policy": "halo", "embedding_max_age": 0, "ranks": [], "expected": [], "by_size": []}
+        return store.build("cache", {"version": VERSION, "mode": "full"}, lambda _: nothing)
+    hidden = job.model.hidden * job.model.heads
+    settings = job.cache.policy, job.fanouts, job.train.batch_size, job.cache.embedding_max_age, hidden / max(width, 1)
+    task = _Task(graph, parts.folder, *settings)
+    most = [_most(job, graph.num_nodes, width, cluster, rank, room) for rank, room in enumerate(rooms)]
 
     def write(folder: Path) -> dict[str, Any]:
-        futures = [
-            pool.submit(_plan_rank, graph, parts.folder, rank, policy, capacity, fanouts, batch_size, folder)
-            for rank, capacity in enumerate(capacities)
-        ]
-        return {"policy": policy, "ranks": [asdict(future.result()) for future in futures]}
+        futures = [pool.submit(_plan_rank, task, rank, limit, folder) for rank, limit in enumerate(most)]
+        ranks, expected, by_size = zip(*(future.result() for future in futures), strict=True)
+        needed = sum(sum(rank.needed) for rank in expected)
+        sizes = zip(SHARES, np.sum(by_size, axis=0).tolist(), strict=True) if needed else ()
+        return {
+            "policy": task.policy,
+            "embedding_max_age": task.max_age,
+            "ranks": list(map(asdict, ranks)),
+            "expected": list(map(asdict, expected)),
+            "by_size": [asdict(SizeForecast(share, hits / needed, size)) for share, (hits, size) in sizes],
+        }
 
-    inputs = {
-        "version": VERSION,
-        "partition": parts.key,
-        "labels": graph.fingerprints.labels,
-        "settings": [policy, capacities, fanouts, batch_size],
-    }
-    return store.build("cache", inputs, write)
+    inputs = {"version": VERSION, "partition": parts.key, "labels": graph.fingerprints.labels}
+    return store.build("cache", {**inputs, "settings": settings, "ranks": list(map(asdict, most))}, write)
+
+
+def _most(job: Job, nodes: int, width: int, cluster: ClusterProfile, rank: int, room: Room) -> RankCache:
+    """All that the one budget allows: on the device as far as there is room, and then on the host."""
+    row = width * ELEMENT_BYTES[job.train.precision]
+    wanted = 0 if job.cache.policy == "none" else job.cache.rows(nodes, row)
+    device, host = cache_capacity(wanted, np.array([room.device, room.host]), row).astype(np.int64).tolist()
+    byte_seconds = cluster.byte_seconds[rank]
+    rounded = (byte_seconds * job.cache.lossy_rate() > 1) & (row > 2 * width)
+    links = np.where(rounded, 2 * width, row), byte_seconds, cluster.latency[rank], rounded
+    return RankCache(min(wanted, device + host), device, 0, *(tuple(by_owner.tolist()) for by_owner in links))
 
 
 def _plan_rank(
-    graph: StoredGraph,
-    partition: Path,
-    rank: int,
-    policy: str,
-    capacity: int,
-    fanouts: tuple[int, ...],
-    batch_size: int,
-    folder: Path,
-) -> RankCache:
-    parts = PartitionedGraph.open(partition)
-    topology, owned = parts.topology(), slice(*parts.bounds[rank : rank + 2])
-    need = np.zeros(graph.num_nodes)
+    task: _Task, rank: int, most: RankCache, folder: Path
+) -> tuple[RankCache, Expected, list[tuple[float, float]]]:
+    """Also returns a step's hits and an epoch's bytes at each of `SHARES`."""
+    parts = PartitionedGraph.open(task.partition)
+    topology, bounds = parts.topology(), np.asarray(parts.bounds)
+    owned = slice(*bounds[rank : rank + 2])
+    training = task.graph.splits()[parts.nodes()] == TRAIN
+    steps = max(1, math.ceil(training.sum() / task.batch_size))
+    # Each remote node's chance of being a destination of the first layer, and a source.
+    destination, need = np.zeros((2, topology.num_nodes))
     if parts.num_parts > 1:
-        training = graph.splits()[parts.nodes()] == TRAIN
-        need[owned] = training[owned] / max(1, math.ceil(training.sum() / batch_size))
-        need = affinity(topology, need, fanouts)
-        need[owned] = 0
-    value = sum_over_out_edges(topology, np.ones(graph.num_nodes)) if policy == "degree" else need
-    cached = most_valuable(value, owned, capacity)
-    np.save(cached_path(folder, rank), cached)
-    return RankCache(len(cached), float(need.sum()), float(need[cached].sum()))
+        destination[owned] = training[owned] / steps
+        destination = affinity(topology, destination, task.fanouts[:-1])
+        need = affinity(topology, destination, task.fanouts[-1:])
+        destination[owned] = need[owned] = 0
+
+    costs = most.row_seconds()
+    embedded = np.empty(0, np.int32)
+    if task.max_age:
+        limit = int(min(EMBEDDING_SHARE * most.rows, most.device_rows) / task.rows_per_embedding)
+        cost = np.repeat(costs, np.diff(bounds))
+        cost[most_valuable(need * cost, most.rows)] = 0
+        embedded = most_valuable(_embedding_value(topology, destination, cost, task), limit)
+    taken = math.ceil(len(embedded) * task.rows_per_embedding)
+    rows = min(max(most.rows - taken, 0), int(np.count_nonzero(need)))
+    plan = replace(most, rows=rows, device_rows=min(max(most.device_rows - taken, 0), rows))
+
+    value = sum_over_out_edges(topology, np.ones(len(need))) * (need > 0) if task.policy == "degree" else need
+    np.save(value_path(folder, rank), value.astype(np.float32))
+    np.save(embedded_path(folder, rank), embedded)
+
+    simulation, rule = Simulation(need.astype(np.float32), value.astype(np.float32), bounds), first_rule(task.policy)
+    hits = simulation.hits(rule, costs, plan.rows, plan.device_rows)
+    by_size = []
+    for share in SHARES:
+        found = simulation.hits(rule, costs, int(share * len(need)), 0).by_owner
+        by_size.append((found.sum(), steps * (simulation.needed - found) @ np.add(most.row_bytes, ID_BYTES)))
+    expected = Expected(tuple(simulation.needed.tolist()), tuple(hits.by_owner.tolist()), hits.on_device)
+    return replace(plan, embedding_rows=len(embedded)), expected, by_size
+
+
+def _embedding_value(
+    topology: Topology, chance: NDArray[np.float64], cost: NDArray[np.float64], task: _Task
+) -> NDArray[np.float64]:
+    """How often a node's embedding would be reused, times what its own and its sampled neighbours' rows cost."""
+    fanout = task.fanouts[-1]
+    sampled = 1.0 if fanout < 0 else np.minimum(1, fanout / np.maximum(topology.in_degrees(), 1))
+    fresh = chance * task.max_age / (1 + chance * task.max_age)
+    return chance * fresh * (cost + sampled * sum_over_in_edges(topology, cost))

@@ -12,6 +12,7 @@ from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.settings import MODEL_TYPES, Job, ModelSettings
 from halograph.storage.transform import FeatureTransform
+from halograph.tasks.ingest.features import DEGREE_COLUMN
 
 
 def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | None = None) -> ModelCard:
@@ -37,9 +38,14 @@ def check_scorable(card: ModelCard, graph: StoredGraph) -> None:
     card.transform.check_precision(graph, card.precision)
 
 
-def without_labels(data: DataSettings) -> DataSettings:
-    """For scoring, where the tables need not have the label and split columns of training."""
-    return replace(data, nodes=data.nodes and replace(data.nodes, label=None, split=None, split_time=None))
+def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
+    """For scoring, where the tables need not have the label and split columns of training.
+
+    The features are named outright, since a range or a pattern would now take in the label, or reach past the end.
+    """
+    features = tuple(column.name for column in card.transform.columns if column.name != DEGREE_COLUMN)
+    nodes = data.nodes and replace(data.nodes, label=None, split=None, split_time=None, features=features)
+    return replace(data, nodes=nodes)
 
 
 def check_trainable(job: Job, graph: StoredGraph) -> None:

@@ -19,7 +19,7 @@ from halograph.tasks.cluster import Member
 from halograph.tasks.gang import Launcher
 from halograph.tasks.model_card import model_source
 
-# These change how fast a result comes, and not what it is. Nor do the workers, ordering, mapping or cache.
+# These change how fast a result comes, and not what it is. Nor do the workers, ordering, mapping or exact caching.
 SPEED_ONLY = ("backend", "timeout", "restarts", "checkpoint_seconds")
 
 
@@ -28,6 +28,8 @@ def training_identity(job: Job, graph: StoredGraph, card: ModelCard, warm_start:
     settings = {key: value for key, value in asdict(job.train).items() if key not in SPEED_ONLY}
     if isinstance(job.train.class_weights, dict):
         settings["class_weights"] = {str(name): weight for name, weight in job.train.class_weights.items()}
+    if job.train.mode == "sampled" and (job.cache.embedding_max_age or job.cache.lossy_below):
+        settings["approximate"] = job.cache.embedding_max_age, job.cache.lossy_below
     start = warm_start and hashlib.sha256((warm_start / WEIGHTS).read_bytes()).hexdigest()
     source = model_source(job.model)
     code = source and hashlib.sha256(source.read_bytes()).hexdigest()

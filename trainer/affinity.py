@@ -1,6 +1,6 @@
 """How likely each node's features are to be needed in a step, and which rows a cache should therefore hold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -27,21 +27,31 @@ def affinity(topology: Topology, seed_chance: NDArray[np.float64], fanouts: Sequ
 
 
 def sum_over_out_edges(topology: Topology, values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """For each node, the sum of `values` over the destinations of its edges."""
-    offsets = topology.offsets
+    """For each node, the sum of `values` over the other nodes that it has an edge to."""
     total = np.zeros(topology.num_nodes)
-    inner = np.searchsorted(offsets, np.arange(CHUNK_EDGES, topology.num_edges, CHUNK_EDGES))
-    cuts = [0, *inner, topology.num_nodes]
-    for start, stop in pairwise(cuts):
-        by_edge = np.repeat(values[start:stop], np.diff(offsets[start : stop + 1]))
-        total += np.bincount(topology.sources[offsets[start] : offsets[stop]], by_edge, len(total))
+    for sources, destinations in _edge_chunks(topology):
+        total += np.bincount(sources, values[destinations] * (sources != destinations), len(total))
     return total
 
 
-def most_valuable(value: NDArray[np.float64], owned: slice, capacity: int) -> NDArray[np.int32]:
-    """Up to `capacity` remote rows of the highest value, ascending. A row worth nothing is never held."""
-    remote = value > 0
-    remote[owned] = False
-    candidates = np.flatnonzero(remote)
+def sum_over_in_edges(topology: Topology, values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each node, the sum of `values` over the other nodes that have an edge to it."""
+    total = np.zeros(topology.num_nodes)
+    for sources, destinations in _edge_chunks(topology):
+        total += np.bincount(destinations, values[sources] * (sources != destinations), len(total))
+    return total
+
+
+def most_valuable(value: NDArray[np.floating], capacity: int) -> NDArray[np.int32]:
+    """Up to `capacity` rows of the highest value, ascending. A row worth nothing is never among them."""
+    candidates = np.flatnonzero(value > 0)
     best = np.argsort(-value[candidates], kind="stable")[:capacity]
     return np.sort(candidates[best]).astype(np.int32)
+
+
+def _edge_chunks(topology: Topology) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int32]]]:
+    offsets = topology.offsets
+    inner = np.searchsorted(offsets, np.arange(CHUNK_EDGES, topology.num_edges, CHUNK_EDGES))
+    for start, stop in pairwise([0, *inner, topology.num_nodes]):
+        destinations = np.repeat(np.arange(start, stop, dtype=np.int32), np.diff(offsets[start : stop + 1]))
+        yield topology.sources[offsets[start] : offsets[stop]], destinations

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from halograph.storage.profile import ClusterProfile
-from halograph.trainer.load import Counts, LayerLoad, Load, Traffic
+from halograph.trainer.load import Counts, Fetches, LayerLoad, Load, Traffic
 from halograph.trainer.memory import cache_capacity, peak_bytes
 from halograph.trainer.reduction import reduction_rounds
 from halograph.trainer.workload import PASS, Layer, Workload
@@ -64,8 +64,10 @@ class CostModel:
         for traffic, times in self._gradient_rounds(reduction):
             step.exchange(traffic, times=times)
         step.compute(self.workload.parameters * PARAMETER_WORK / self.dense + STEP_LAYERS * self.fixed)
+        # Sampled mode fetches beside the steps, which hides the rows unless the links need longer for all their bytes.
+        wire = self.wire_seconds(step.bytes).max() if load.fetches else 0.0
         return Estimate(
-            float(step.clock.max()) * load.steps,
+            float(max(step.clock.max(), wire)) * load.steps,
             step.busy * load.steps,
             memory,
             float(np.maximum(memory / self.memory - 1, 0).sum()),
@@ -121,11 +123,11 @@ class CostModel:
         fetches, workload = load.fetches, self.workload
         row = workload.features * workload.element_bytes
         cached = cache_capacity(fetches.cache_rows, spare_bytes, row)
-        missed = fetches.rows * (1 - np.minimum(cached / np.maximum(fetches.reach, 1), 1))
+        missed = fetches.rows * (1 - _hit_rates(fetches, cached, self.cluster.byte_seconds))
         step.compute(sum(x.edges / self.sampling + SAMPLE_LAYERS * self.fixed for x in load.layers))
         everyone = 8 * (1 - np.eye(len(missed)))
         for traffic in (everyone, 4 * missed.T, row * missed):  # counts, ids and rows
-            step.exchange(traffic)
+            step.in_background(traffic)
         step.compute(load.layers[0].sources * workload.features * 2 * PASS / self.dense)
 
     def _gradient_rounds(self, groups: tuple[int, ...] | None) -> list[tuple[Traffic, int]]:
@@ -146,6 +148,17 @@ class CostModel:
         return self._rounds[groups]
 
 
+def _hit_rates(fetches: Fetches, cached: Counts, byte_seconds: Traffic) -> Traffic:
+    """[owner, holder]. Each cache is divided in proportion to its owners' costs, as far as they have rows to hold."""
+    reach = fetches.rows / np.maximum(fetches.rows.sum(axis=0), 1e-9) * fetches.reach
+    rates = np.zeros(reach.shape)
+    for _ in range(3):  # what a wholly cached owner leaves over goes to the others
+        weights = byte_seconds * (rates < 1)
+        left = np.maximum(cached - (rates * reach).sum(axis=0), 0)
+        rates = np.minimum(rates + weights * left / np.maximum((weights * reach).sum(axis=0), 1e-30), 1)
+    return rates
+
+
 class _Step:
     def __init__(self, model: CostModel) -> None:
         size = len(model.dense)
@@ -155,6 +168,16 @@ class _Step:
 
     def compute(self, seconds: Counts) -> None:
         self.clock, self.busy = self.clock + seconds, self.busy + seconds
+
+    def in_background(self, traffic: Traffic) -> None:
+        """Bytes that nobody waits for, but that still take their share of the processors."""
+        if traffic.any():
+            model = self._model
+            self.compute(
+                (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense + HOP_LAYERS * model.fixed
+            )
+            self.bytes += traffic
+            self.wire_seconds += float(model.wire_seconds(traffic).max())
 
     def exchange(self, traffic: Traffic, meanwhile: Counts | float = 0.0, times: int = 1) -> None:
         if not traffic.any():

@@ -42,7 +42,6 @@ class RowTable:
         """`held` is the owned rows, then room for those of `cached`. A collective."""
         self.width = held.shape[1]
         self.row_bytes = self.width * held.element_size()
-        self.hits = self.misses = 0  # remote rows only
         self._part = part
         self._held = held
         self._slot_of = np.full(part.topology.num_nodes, -1, np.int32)
@@ -54,17 +53,23 @@ class RowTable:
 
     def fetch(self, nodes: NDArray[np.int32]) -> Tensor:
         """The rows of `nodes`. A collective."""
-        part = self._part
-        with part.meter.phase("fetch"):
-            slots = self._slot_of[nodes]
+        with self._part.meter.phase("fetch"):
+            slots = self._exact_slots(nodes)
             absent = np.flatnonzero(slots < 0)
             absent = absent[np.argsort(nodes[absent])]
-            self.hits += int(np.count_nonzero(slots >= len(part.owned)))
-            self.misses += len(absent)
-            received = Route.request(part, nodes[absent]).pull(self._held)
-            if len(absent) == len(nodes):
-                rows = self._held.new_empty((len(nodes), self.width))
-            else:
-                # Absent rows first read row 0, which stays in the CPU's cache: cheaper than a gather and a scatter.
-                rows = self._held.index_select(0, part.tensor(np.maximum(slots, 0)))
-            return rows.index_copy_(0, part.tensor(absent), received)
+            return self._assemble(slots, absent, Route.request(self._part, nodes[absent]).pull(self._held))
+
+    def tally(self) -> dict[str, NDArray[np.int64]]:
+        """What a cache has done in training since the last call. A plain table is none."""
+        return {}
+
+    def _exact_slots(self, nodes: NDArray[np.int32]) -> NDArray[np.int32]:
+        return self._slot_of[nodes]
+
+    def _assemble(self, slots: NDArray[np.int32], absent: NDArray[np.intp], received: Tensor) -> Tensor:
+        if len(self._held):
+            # Absent rows first read row 0, which stays in the CPU's cache: cheaper than a gather and a scatter.
+            rows = self._held.index_select(0, self._part.tensor(np.maximum(slots, 0)))
+        else:
+            rows = self._held.new_empty((len(slots), self.width))
+        return rows.index_copy_(0, self._part.tensor(absent), received.to(rows.device))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from halograph.storage.graph import VAL
@@ -47,6 +48,7 @@ def fit(
                 save_checkpoint(checkpoints, network, optimiser, progress)
                 saved_at = time.monotonic()
             events.send("epoch", **record)
+    mode.finish()
     network.model.load_state_dict(progress.best_weights)
     return progress
 
@@ -70,8 +72,8 @@ def _require_finite(loss: float, kind: str, epoch: int) -> None:
 
 def train_epoch(part: Part, mode: Mode, optimiser: Optimiser, epoch: int) -> dict[str, Any]:
     """Train one epoch, and return its loss with what it cost each rank."""
-    transport, features = part.transport, mode.features
-    transport.bytes_to[:] = transport.bytes_reduced = features.hits = features.misses = 0
+    transport = part.transport
+    transport.bytes_to[:] = transport.bytes_reduced = 0
     part.meter.restart()
     loss_sum = weight_sum = 0.0
     reported_at = time.monotonic()
@@ -85,19 +87,23 @@ def train_epoch(part: Part, mode: Mode, optimiser: Optimiser, epoch: int) -> dic
             transport.events.send("step", epochs=epoch + done / mode.steps_per_epoch)
             reported_at = time.monotonic()
 
-    seconds = part.meter.seconds()
+    seconds, cache = part.meter.seconds(), mode.features.tally()
     costs = {
         **{f"{phase}_seconds": seconds[phase] for phase in PHASES},
         "bytes_sent": transport.bytes_to.sum() + transport.bytes_reduced,
-        "cache_hits": features.hits,
-        "cache_misses": features.misses,
+        **{f"cache_{name}": np.sum(cache.get(name, 0)) for name in ("hits", "misses", "host_hits")},
         "peak_memory_bytes": peak_memory(part.device),
     }
-    table = transport.gather(torch.tensor([[*costs.values(), *transport.bytes_to]], dtype=torch.float64))
+    # Tables of [sender][receiver] without the gradient's all-reduce, and of [holder][owner].
+    pairs = {"row_bytes": transport.bytes_to, **{f"cache_{n}": cache[n] for n in ("hits", "misses", "rows") if cache}}
+    mine = np.concatenate([list(costs.values()), *pairs.values()])
+    by_rank, *by_pair = transport.gather(torch.tensor(mine)[None]).split(
+        [len(costs), *[transport.size] * len(pairs)], 1
+    )
     return {
         "epoch": epoch,
         "loss": loss_sum / weight_sum,
-        "seconds": table[:, : len(PHASES)].sum(1).max().item(),
-        "ranks": {name: table[:, column].tolist() for column, name in enumerate(costs)},
-        "row_bytes": table[:, len(costs) :].tolist(),  # [sender][receiver], without the gradient's all-reduce
+        "seconds": by_rank[:, : len(PHASES)].sum(1).max().item(),
+        "ranks": dict(zip(costs, by_rank.T.tolist(), strict=True)),
+        **{name: table.tolist() for name, table in zip(pairs, by_pair, strict=True)},
     }

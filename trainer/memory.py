@@ -9,6 +9,7 @@ from halograph.trainer.workload import Layer, Workload
 # What one chunk of inference may gather. Larger chunks fetch a remote row fewer times, but hold more of them.
 CHUNK_BYTES = 256 << 20
 SPARE_FOR_CACHE = 0.5  # of the memory that the rest does not need; larger batches and the allocator take the remainder
+FETCH_DEPTH = 2  # steps that are fetched ahead; the second evens out steps of unequal size
 PARAMETER_COPIES = 8  # weights, the best so far, Adam's two moments, and gradients before and after their sum
 ROW_INDEX_BYTES = 64  # offsets both ways, key, degree, scales and dropout words
 
@@ -38,7 +39,9 @@ def peak_bytes(workload: Workload, load: Load) -> Counts:
     # Validation keeps two layers' rows for the owned nodes, and a chunk as it arrives, is gathered and is projected.
     scoring = load.nodes * min(2, len(load.layers) - 1) * hidden
     scoring = scoring + 3 * np.minimum(load.fetches.scoring_rows * widest, CHUNK_BYTES)
-    return load.nodes * workload.features * size + np.maximum(peak, scoring) + fixed_bytes(workload)
+    # The rows of the steps that are fetched ahead, as many as an empty cache would miss, and those being sent.
+    travelling = FETCH_DEPTH * load.fetches.rows.sum(axis=0) + load.fetches.rows.sum(axis=1)
+    return (load.nodes + travelling) * workload.features * size + np.maximum(peak, scoring) + fixed_bytes(workload)
 
 
 def cache_capacity(wanted: int, spare_bytes: Counts, row_bytes: int) -> Counts:

@@ -1,6 +1,5 @@
 """The two ways through an epoch: the whole graph at once, or sampled mini-batches."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,15 +9,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.storage.cache_plan import CachePlan, RankCache
 from halograph.storage.graph import TRAIN
 from halograph.storage.routes import Routes
 from halograph.storage.settings import TrainSettings
+from halograph.trainer.batches import Batches
+from halograph.trainer.caching.chooser import Chooser
+from halograph.trainer.caching.embeddings import Ages, EmbeddingStore
+from halograph.trainer.caching.store import FeatureStore
 from halograph.trainer.exchange import RowTable
 from halograph.trainer.full_graph import route_layers
 from halograph.trainer.inference import infer
+from halograph.trainer.memory import FETCH_DEPTH
 from halograph.trainer.network import Network
 from halograph.trainer.part import Part
-from halograph.trainer.streams import shuffled, stream
+from halograph.trainer.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,9 @@ class Mode(Protocol):
 
     def steps(self, epoch: int) -> Iterator[Step]:
         """The forward passes of an epoch, each made when it is asked for. Every rank yields equally many."""
+
+    def finish(self) -> None:
+        """No more steps will be asked for. A collective."""
 
     def exact_logits(self, targets: NDArray[np.int32]) -> Tensor:
         """Logits of owned nodes, from all neighbours and without dropout. A collective."""
@@ -62,6 +70,9 @@ class FullGraph:
     def steps(self, epoch: int) -> Iterator[Step]:
         yield Step(self._batch, self._seeds, self._logits(self._seeds, step=epoch), self._reduction)
 
+    def finish(self) -> None:
+        """Nothing runs ahead."""
+
     @torch.no_grad()
     def exact_logits(self, targets: NDArray[np.int32]) -> Tensor:
         return self._logits(targets, step=None)
@@ -84,31 +95,48 @@ class FullGraph:
 
 
 class Sampled:
-    """Mini-batches from one shuffle of all training nodes. Each seed goes to its owner."""
+    """Mini-batches, sampled and fetched ahead. Epochs are taken in order, from whichever is asked for first."""
 
     def __init__(
-        self, network: Network, part: Part, train: TrainSettings, routes: Routes, cached: NDArray[np.int32]
+        self,
+        network: Network,
+        part: Part,
+        train: TrainSettings,
+        routes: Routes,
+        cache: CachePlan | None,
+        depth: int = FETCH_DEPTH,
     ) -> None:
         self._network, self._part, self._reduction = network, part, routes.reduction
-        self._seed, self._fanouts = train.seed, train.fanouts_for(len(network.layers))
-        self._training = np.flatnonzero(part.splits == TRAIN).astype(np.int32)
-        self.steps_per_epoch = math.ceil(len(self._training) / train.batch_size)
-        self.features = RowTable(part, load_features(network, part, len(cached)), cached)
-
-    def batches(self, epoch: int) -> list[NDArray[np.int32]]:
-        """Every training node once, in batches of even size: a last batch of one seed would make a wild step."""
-        order = shuffled(self._part.keys[self._training], stream(self._seed, "shuffle", epoch))
-        return np.array_split(self._training[order], self.steps_per_epoch)
+        self._epochs, self._depth = train.epochs, depth
+        rank, nodes = part.transport.rank, part.topology.num_nodes
+        self._plan = plan = cache.ranks[rank] if cache else RankCache.none(part.transport.size)
+        value = cache.value(rank) if cache else np.zeros(nodes, np.float32)
+        self._chooser = Chooser(cache.policy if cache else "none", plan, value, part.bounds)
+        self._store = FeatureStore(part, load_features(network, part, plan.device_rows), plan)
+        self.features: RowTable = self._store
+        ages = Ages(cache.embedded(rank), nodes, cache.embedding_max_age) if cache and plan.embedding_rows else None
+        self._embeddings = EmbeddingStore(part, plan.embedding_rows)
+        self._batches = Batches(part, train, len(network.layers), ages)
+        self.steps_per_epoch = self._batches.steps_per_epoch
+        self._pipeline: Pipeline | None = None
 
     def steps(self, epoch: int) -> Iterator[Step]:
-        part = self._part
-        for step, batch in enumerate(self.batches(epoch), start=epoch * self.steps_per_epoch):
-            with part.meter.phase("sample"):
-                seeds = batch[part.owns(batch)]
-                blocks = part.sampler.blocks(seeds, self._fanouts, self._seed, step)
-                graphs = [part.graph(block) for block in blocks]
-            logits = self._network.logits(self.features.fetch(blocks[0].nodes), graphs, step)
-            yield Step(batch, seeds, logits, self._reduction)
+        first = epoch * self.steps_per_epoch
+        if self._pipeline is None:
+            steps = range(first, self._epochs * self.steps_per_epoch)
+            cache = self._store, self._chooser, self._plan.rounded
+            self._pipeline = Pipeline(self._part, self._batches.sample, steps, *cache, self._depth)
+        for step in range(first, first + self.steps_per_epoch):
+            sample, graphs, x = self._pipeline.take(step)
+            for index, graph in enumerate(graphs):
+                x = self._network.layer(index, x, graph, step)
+                if index == 0 and sample.reuse:
+                    x = self._embeddings.complete(x, sample.reuse)
+            yield Step(sample.batch, sample.seeds, x, self._reduction)
+
+    def finish(self) -> None:
+        if self._pipeline:
+            self._pipeline.close()
 
     def exact_logits(self, targets: NDArray[np.int32]) -> Tensor:
         return infer(self._network, self._part, self.features, targets)[0]

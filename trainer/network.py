@@ -1,6 +1,6 @@
 """Runs a model's layers, adding what lies between them: dropout and precision."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self, cast
 
@@ -63,9 +63,3 @@ class Network:
         with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != self.exact_dtype):
             out = call(self.layers[index])
         return out.to(self.dtype if index < len(self.layers) - 1 else self.exact_dtype)
-
-    def logits(self, x: Tensor, graphs: Sequence[Graph], step: int | None) -> Tensor:
-        """All layers, on blocks of which each one's destinations are the next one's sources."""
-        for index, graph in enumerate(graphs):
-            x = self.layer(index, x, graph, step)
-        return x

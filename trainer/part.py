@@ -66,6 +66,9 @@ class Part:
 
     def graph(self, block: Block) -> Graph:
         """The block as the layers take it, with what they must know of the whole graph."""
+        return self.host_graph(block).to(self.device)
+
+    def host_graph(self, block: Block) -> Graph:
         loops = None if self._loop_weights is None else self._loop_weights[block.nodes[: block.num_dst]]
         graph = Graph.from_csr(
             torch.from_numpy(block.offsets),
@@ -79,7 +82,7 @@ class Part:
                 _optional(block.sampling_scale),
             ),
         )
-        return graph.to(self.device).with_backend(self.backend)
+        return graph.with_backend(self.backend)
 
 
 def _optional(array: NDArray[np.floating] | None) -> Tensor | None:

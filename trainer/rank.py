@@ -27,7 +27,7 @@ def main() -> None:
     status = 0
     try:
         request = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
-        sys.path[:0] = request.get("code_paths", [])
+        sys.path += request.get("code_paths", [])  # last, so that they shadow nothing
         transport = _join(request, events)
         _report_warnings(events)
         result = _act(request, transport)
@@ -56,8 +56,8 @@ def _join(request: dict[str, Any], events: Events) -> "Transport":
     device = torch.device(os.environ.get("HALOGRAPH_DEVICE", own_gpu))
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    timeout = timedelta(seconds=request.get("timeout", 600) + TIMEOUT_MARGIN_SECONDS)
     if size > 1:
-        timeout = timedelta(seconds=request.get("timeout", 600) + TIMEOUT_MARGIN_SECONDS)
         backend = request.get("collectives") or ("nccl" if device.type == "cuda" else "gloo")
         try:
             with events.waiting():
@@ -66,7 +66,7 @@ def _join(request: dict[str, Any], events: Events) -> "Transport":
                 )
         except RuntimeError as error:
             raise PeerLost(f"could not join the other ranks: {error}") from error
-    return Transport(device, events)
+    return Transport(device, events, timeout=timeout)
 
 
 def _store(rank: int, timeout: timedelta) -> Any:

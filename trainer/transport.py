@@ -1,7 +1,11 @@
 """The collectives that ranks use, with every byte counted."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,17 +23,38 @@ class PeerLost(RuntimeError):
 class Transport:
     """A process group, by default the whole, or one rank where there is none. All make the same calls in order."""
 
-    def __init__(self, device: torch.device, events: Events, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        events: Events,
+        group: dist.ProcessGroup | None = None,
+        timeout: timedelta | None = None,
+    ) -> None:
         grouped = dist.is_initialized()
         self.rank = dist.get_rank(group) if grouped else 0
         self.size = dist.get_world_size(group) if grouped else 1
         self.device = device
         self.events = events
-        self._group = group
+        self._group, self._timeout = group, timeout
+        self._side: Transport | None = None
         self.bytes_to = np.zeros(self.size, np.int64)  # payload of exchanges, by receiving rank
         self.bytes_reduced = 0  # payload of sums; for the library's all-reduce, what a ring would send
         # gloo also serves clusters that mix GPUs and CPUs, where tensors cross through host memory.
-        self.wire = device if grouped and dist.get_backend() == "nccl" else torch.device("cpu")
+        self.wire = device if grouped and dist.get_backend(group) == "nccl" else torch.device("cpu")
+
+    def side_channel(self) -> "Transport":
+        """The same ranks again, for a second thread. The first call is a collective of all processes.
+
+        It is always gloo, through host memory: two NCCL communicators in use at once can deadlock.
+        """
+        if self._side is None:
+            group = self._group
+            if self.size > 1:
+                ranks = None if self._group is None else dist.get_process_group_ranks(self._group)
+                with self._collective():
+                    group = dist.new_group(ranks, self._timeout, "gloo")
+            self._side = Transport(torch.device("cpu"), Events(), group)
+        return self._side
 
     def exchange(self, rows: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
         """Send `send[r]` consecutive rows to each rank r; return the `receive[r]` rows from each, in rank order."""
@@ -54,6 +79,24 @@ class Transport:
             return received.to(rows.device)
 
         return finish
+
+    def timed_swap(self, sent: Sequence[Tensor], received: Sequence[Tensor], waiters: Executor) -> dict[int, float]:
+        """Send a tensor to each rank and fill one from each; return the seconds until each full one had arrived."""
+        self.bytes_to += [tensor.nbytes for tensor in sent]
+        with self._collective():
+            # Receives first, as in `_post`.
+            arriving = {r: dist.irecv(t, group=self._group, group_src=r) for r, t in enumerate(received) if t.numel()}
+            leaving = [dist.isend(t, group=self._group, group_dst=r) for r, t in enumerate(sent) if t.numel()]
+            start = time.perf_counter()
+
+            def seconds_until(request: Any) -> float:
+                request.wait()
+                return time.perf_counter() - start
+
+            seconds = dict(zip(arriving, waiters.map(seconds_until, arriving.values()), strict=True))
+            for request in leaving:
+                seconds_until(request)
+        return seconds
 
     def exchange_counts(self, send: Sequence[int]) -> list[int]:
         """Tell each rank how many rows it is about to get, and learn the same from each."""

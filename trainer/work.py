@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from halograph.storage.settings import TrainSettings
 from halograph.trainer.exchange import RowTable
 from halograph.trainer.inference import infer
 from halograph.trainer.loop import fit
+from halograph.trainer.memory import FETCH_DEPTH
 from halograph.trainer.metrics import evaluate
 from halograph.trainer.modes import FullGraph, Mode, Sampled, load_features
 from halograph.trainer.network import Network
@@ -41,8 +41,8 @@ def carry_out(assignment: Assignment, transport: Transport) -> dict[str, Any]:
     return result
 
 
-def prepare(assignment: Assignment, train: TrainSettings, part: Part) -> tuple[Network, Mode]:
-    """The network at its initial weights, with its features loaded and remote rows fetched."""
+def prepare(assignment: Assignment, train: TrainSettings, part: Part, depth: int = FETCH_DEPTH) -> tuple[Network, Mode]:
+    """The network at its initial weights, with its features loaded. Sampled mode fetches `depth` steps ahead."""
     network = Network(assignment.card(), part.device, train.seed)
     if assignment.warm_start:
         network.load_weights(assignment.warm_start)
@@ -51,8 +51,8 @@ def prepare(assignment: Assignment, train: TrainSettings, part: Part) -> tuple[N
     routes = assignment.routes or Routes.direct(part.transport.size, len(network.layers))
     if train.mode == "full":
         return network, FullGraph(network, part, routes)
-    cached = CachePlan.open(assignment.cache).cached(part.transport.rank) if assignment.cache else np.empty(0, np.int32)
-    return network, Sampled(network, part, train, routes, cached)
+    cache = CachePlan.open(assignment.cache) if assignment.cache else None
+    return network, Sampled(network, part, train, routes, cache, depth)
 
 
 def _train(assignment: Assignment, train: TrainSettings, part: Part) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The `halograph` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import io
 import os
 import sys
 
@@ -27,6 +28,8 @@ def main() -> None:
     from halograph.tasks.processes import NO_TELEMETRY
 
     os.environ.update(NO_TELEMETRY)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the locale lacks must not fail a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (InputError, RunError, OSError) as error:

@@ -26,7 +26,7 @@ from halograph.trainer.costs import CostModel
 from halograph.trainer.resource_tree import resource_tree
 from halograph.trainer.workload import Workload
 
-VERSION = 1
+VERSION = 2
 LARGE_EDGES = 20_000_000  # like workers all help with so many, and a partition made only to compare with takes minutes
 # A new profile within these factors of the one that a mapping was made for keeps the mapping.
 SPEED_DRIFT, LINK_DRIFT = 1.35, 2.0

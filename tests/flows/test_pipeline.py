@@ -67,6 +67,10 @@ def test_it_is_one_mlflow_run_and_one_flow_run_with_a_task_a_stage(first, prefec
     by_epoch = "val_accuracy sample_seconds fetch_seconds compute_seconds wait_seconds bytes_sent cache_hit_rate"
     names = [f"epoch/{name}" for name in (*by_epoch.split(), "peak_memory_bytes")]
     assert all(run.data.metrics[name] > 0 for name in [*names, "stage/map_seconds", "partition/edge_cut"])
+    for rate in ("", "/device", "/host", "/owner_0", "/owner_2"):
+        measured = run.data.metrics[f"epoch/cache_hit_rate{rate}"]
+        assert run.data.metrics[f"predicted_cache_hit_rate{rate}"] == pytest.approx(measured, abs=0.2)
+    assert [size["share"] for size in first.result["plan"]["cache_by_size"]] == [0, 0.05, 0.1, 0.2, 0.4]
     assert run.data.params["train.lr"] == "0.02" and len(run.data.params["data.fingerprint"]) == 32
     assert run.data.tags["hardware"].startswith("3 x ")
     with open(download_artifacts(f"{run.info.artifact_uri}/job.yaml", dst_path=str(tmp_path))) as resolved:

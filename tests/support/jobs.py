@@ -13,13 +13,14 @@ from halograph.flows.job_file import load_job
 from halograph.storage.assignment import Assignment
 from halograph.storage.graph import StoredGraph
 from halograph.storage.stages import StageStore
-from halograph.tasks.cache import plan_cache
+from halograph.tasks.cache import Room, plan_cache
 from halograph.tasks.ingest import ingest
 from halograph.tasks.mapping import map_nodes
 from halograph.tasks.model_card import draft_card
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.trainer.work import carry_out
+from support.clusters import declared
 from support.ranks import on_ranks
 
 CLASSES = ("ant", "bee", "cat")
@@ -64,7 +65,7 @@ def write_job(folder, *, nodes=240, classes=3, seed=0, weighted=False, clustered
     return folder / "job.yaml"
 
 
-def assign(job_file, workers, overrides=None, workspace=None, **changes):
+def assign(job_file, workers, overrides=None, workspace=None, cluster=None, room=None, **changes):
     """Go through the stages before training, for `workers` equal workers."""
     job = load_job(job_file, overrides)
     workspace = workspace or job_file.parent / "workspace"
@@ -76,7 +77,8 @@ def assign(job_file, workers, overrides=None, workspace=None, **changes):
         strategy = job.mapping.strategy.replace("auto", "equal")
         mapping = map_nodes(graph, dict.fromkeys(names, 1.0), strategy, store, pool, balance_seeds=False)
         parts = partition(graph, mapping, reorder(graph, [ordering], store, pool), ordering, store, pool)
-        cache = plan_cache(job, graph, card.transform.width, parts, [8 << 30] * workers, store, pool)
+        cluster, rooms = cluster or declared({"w": {"count": workers}}), [room or Room(8 << 30)] * workers
+        cache = plan_cache(job, graph, card.transform.width, parts, cluster, rooms, store, pool)
     out = workspace / "out" / uuid.uuid4().hex
     card.save(out / "model")
     assignment = Assignment(

@@ -1,7 +1,12 @@
 import pytest
 
+from halograph.flows.job_file import load_job
 from halograph.storage.errors import InputError
+from halograph.storage.graph import StoredGraph
+from halograph.tasks.ingest import ingest
+from halograph.tasks.model_card import without_labels
 from halograph.tasks.predict import check_destination, publish
+from support.jobs import assign
 from support.s3 import s3, s3_endpoint  # noqa: F401
 
 
@@ -27,3 +32,16 @@ def test_predictions_replace_the_earlier_ones_on_s3(s3, tmp_path):  # noqa: F811
         publish(tmp_path / "local", url)
     s3.files.invalidate_cache()
     assert s3.files.cat(s3.files.find(s3.url)) == {url.removeprefix("s3://"): b"today"}
+
+
+@pytest.mark.parametrize("tomorrow", ["id,b,a\nx,1,2\ny,3,4\n", "id,a,b,kind\nx,2,1,1\ny,4,3,soon\n"])
+def test_a_range_of_features_still_means_the_models_columns_when_the_labels_are_gone(tmp_path, store, pool, tomorrow):
+    (tmp_path / "edges.csv").write_text("src,dst\nx,y\n")
+    (tmp_path / "nodes.csv").write_text("id,a,b,kind,split\nx,2,1,p,train\ny,4,3,q,train\n")
+    (tmp_path / "job.yaml").write_text(
+        "data: {edges: {path: edges.csv}, nodes: {path: nodes.csv, features: [1..-1], label: kind}}"
+    )
+    card = assign(tmp_path / "job.yaml", 1).card()
+    (tmp_path / "nodes.csv").write_text(tomorrow)
+    graph = StoredGraph.open(ingest(without_labels(load_job(tmp_path / "job.yaml").data, card), store, pool).folder)
+    assert card.transform.bind(graph)(graph.read_features(0)).tolist() == [[2, 1], [4, 3]]

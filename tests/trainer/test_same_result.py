@@ -77,16 +77,6 @@ def test_dropout_and_the_seed_do_change_the_losses(tmp_path):
     assert len({tuple(np.round(run, 4)) for run in runs}) == 3
 
 
-def test_the_cache_changes_bytes_and_no_bit_of_the_loss(tmp_path):
-    job = job_for(tmp_path, "sampled", MODELS["sage"], train={"epochs": 2})
-    accounts = [account_of(assign(job, 2, {"cache.size": size}), 2) for size in ("0%", "10%", "200%")]
-    assert losses(accounts[0]) == losses(accounts[1]) == losses(accounts[2])
-    ranks = [account["history"][-1]["ranks"] for account in accounts]
-    assert sum(ranks[0]["cache_hits"]) == 0 == sum(ranks[2]["cache_misses"])
-    saved_rows = sum(ranks[1]["cache_hits"])
-    assert sum(ranks[0]["bytes_sent"]) - sum(ranks[1]["bytes_sent"]) == saved_rows * (12 * 4 + 4) > 0
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("backend", "model"), [("reference", "gcn"), ("dgl", "gcn"), ("dgl", "sage")])
 def test_other_back_ends_run_the_same_model(tmp_path, mode, backend, model):

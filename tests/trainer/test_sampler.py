@@ -65,16 +65,27 @@ def test_no_seeds_give_empty_blocks_and_a_wrong_seed_an_error():
         sampler.block(np.array([20]))
 
 
-@pytest.mark.parametrize(("fanouts", "tolerance"), [((3,), 0.04), ((3, 2), 0.1), ((-1,), 0.04)])
-def test_affinity_is_how_often_the_sampler_needs_a_node(fanouts, tolerance):
+def predicted_and_seen(fanouts):
     topology, keys = random_graph(200, 6)
     sampler, random = Sampler(topology, keys), np.random.default_rng(2)
     chance, seen = np.where(np.arange(200) < 60, 0.2, 0), np.zeros(200)
     for step in range(2500):
         seen[sampler.blocks(np.flatnonzero(random.random(200) < chance), fanouts, 0, step)[0].nodes] += 1 / 2500
-    np.testing.assert_allclose(affinity(topology, chance, fanouts), seen, atol=tolerance)
+    return affinity(topology, chance, fanouts), seen
 
 
-def test_the_cache_takes_the_most_valuable_remote_rows_and_no_worthless_one():
-    value = np.array([9.0, 9, 0.1, 0, 0.7, 0.3])
-    assert [most_valuable(value, slice(0, 2), size).tolist() for size in (0, 2, 12)] == [[], [4, 5], [2, 4, 5]]
+@pytest.mark.parametrize("fanout", [3, -1])
+def test_for_one_hop_affinity_is_how_often_the_sampler_needs_a_node(fanout):
+    np.testing.assert_allclose(*predicted_and_seen([fanout]), atol=0.04)
+
+
+def test_for_more_hops_it_ranks_nodes_as_their_frequencies_do():
+    """Paths that share an edge are not independent, so the chances themselves are high."""
+    predicted, seen = predicted_and_seen([3, 2])
+    assert np.corrcoef(predicted, seen)[0, 1] > 0.97
+    assert seen[most_valuable(predicted, 40)].sum() > 0.98 * seen[most_valuable(seen, 40)].sum()
+
+
+def test_the_most_valuable_rows_include_no_worthless_one():
+    value = np.array([0, 0, 0.1, 0, 0.7, 0.3])
+    assert [most_valuable(value, size).tolist() for size in (0, 2, 12)] == [[], [4, 5], [2, 4, 5]]

@@ -9,11 +9,11 @@ import pytest
 from halograph.storage.data_settings import DataSettings, EdgeSettings
 from halograph.storage.errors import InputError
 from halograph.storage.mapping import Mapping
-from halograph.storage.settings import Job, MappingSettings, ModelSettings, TrainSettings
+from halograph.storage.settings import CacheSettings, Job, MappingSettings, ModelSettings, TrainSettings
 from halograph.tasks.mapping.adjacency import undirected
 from halograph.tasks.planning import check_fit, place
 from halograph.tasks.planning.judge import Judge
-from halograph.tasks.planning.search import search
+from halograph.tasks.planning.search import RIVAL_GAIN, search
 from halograph.trainer.workload import Workload
 from support.clusters import declared, two_sites
 from support.memory_graph import MemoryGraph, awkward_graphs, planted
@@ -86,9 +86,20 @@ def test_migration_halves_the_bytes_on_a_slow_link_and_none_turns_it_off(plan):
 
 
 def test_sampled_mode_shares_out_the_seeds(plan, graph):
-    placement = plan(declared({"fast": {"dense": 1.5, "sparse": 0.15}, "slow": SLOW}), SAMPLED)
+    placement = plan(declared({"fast": {"dense": 1.5, "sparse": 0.15}, "slow": SLOW}), SAMPLED, keep_all=True)
     np.testing.assert_allclose(sizes(placement, graph.seeds), [0.75, 0.25], atol=0.1)
     assert set(placement.forecast.routes.techniques()) <= {"grouped gradient sums"}
+
+
+def test_a_sampled_plan_is_priced_on_the_rows_that_its_caches_miss(plan):
+    def forecast(size):
+        job = replace(SAMPLED, cache=CacheSettings(size=size), mapping=MappingSettings(strategy="equal"))
+        return plan(two_sites("1Mbit"), job).forecast
+
+    none, some, whole = map(forecast, ("0%", "10%", "100%"))
+    assert none.epoch_seconds > some.epoch_seconds > whole.epoch_seconds
+    missed = np.divide(some.row_bytes[0][1:], none.row_bytes[0][1:])
+    assert missed[1:].max() < missed[0]  # the far workers spend more of their caches on this one's rows
 
 
 def test_noise_or_a_learning_rate_keeps_the_mapping_and_a_slowed_worker_does_not(plan):
@@ -108,7 +119,9 @@ def test_awkward_graphs_get_a_plan(plan, name, job):
     graph = awkward_graphs()[name]
     placement = plan(declared({"a": {"dense": 0.002}, "b": {"count": 2, "dense": 0.001}}), job, graph)
     assert len(sizes(placement)) == len(placement.ranks) == len(placement.forecast.memory_bytes)
-    assert 0 < placement.forecast.epoch_seconds <= min(x.epoch_seconds for x in placement.forecast.rivals.values())
+    rivals = {name: rival.epoch_seconds for name, rival in placement.forecast.rivals.items()}
+    rivals["one worker"] /= 1 - RIVAL_GAIN  # by which anything must beat a plain partition to replace it
+    assert 0 < placement.forecast.epoch_seconds <= min(rivals.values())
 
 
 @pytest.mark.slow
