@@ -10,7 +10,9 @@ The driver and the Dask scheduler sit on the near bridge. No namespace has a rou
 import ctypes
 import json
 import os
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -23,7 +25,6 @@ from pathlib import Path
 import distributed
 
 HUB_ADDRESS = "10.77.0.1"
-CARD_MBIT = 1000
 PERIOD_MICROSECONDS = 5000  # with the usual 100 ms, work that comes in bursts would hardly be slowed
 CLONE_NEWNET = 0x40000000
 
@@ -37,10 +38,12 @@ class Shape:
     quotas: tuple[float, ...]  # cores, by worker
     far: tuple[int, ...] = ()  # the workers behind the trunk
     trunk_mbit: int = 100  # each way, shared by all that crosses
+    card_mbit: int | None = 1000  # each worker's own link, each way; None leaves it unshaped
 
     def __str__(self) -> str:
         behind = f"; {self.trunk_mbit} Mbit/s to {' and '.join(f'w{n}' for n in self.far)}" if self.far else ""
-        return f"quotas {'/'.join(map(str, self.quotas))}; links {CARD_MBIT / 1000:g} Gbit/s{behind}"
+        links = f"{self.card_mbit / 1000:g} Gbit/s" if self.card_mbit else "unshaped"
+        return f"quotas {'/'.join(map(str, self.quotas))}; links {links}{behind}"
 
 
 class Emulation:
@@ -60,19 +63,22 @@ class Emulation:
         for number, (host, group) in enumerate(zip(self._hosts, self._groups, strict=True)):
             self._in_hub(f"link add port{number} type veth peer name eth0 netns {host}")
             self._in_hub(f"link set port{number} master near up")
-            _run(f"ip -n {host} address add {_address(number)}/24 dev eth0")
+            _run(f"ip -n {host} address add {address_of(number)}/24 dev eth0")
             _run(f"ip -n {host} link set eth0 up")
-            _limit(self._hub, f"port{number}", CARD_MBIT)
-            _limit(host, "eth0", CARD_MBIT)
             group.mkdir()
             stack.callback(_remove_group, group)
 
     def wire(self, shape: Shape) -> None:
         for number in range(len(self._hosts)):
             self._in_hub(f"link set port{number} master {'far' if number in shape.far else 'near'}")
+            self.limit_card(number, shape.card_mbit)
         for side in ("near", "far"):
             _limit(self._hub, f"trunk-{side}", shape.trunk_mbit)
             self._in_hub(f"link set dev {side} type bridge fdb_flush")  # or frames would seek a host where it was
+
+    def limit_card(self, number: int, mbit: int | None) -> None:
+        _limit(self._hub, f"port{number}", mbit)
+        _limit(self._hosts[number], "eth0", mbit)
 
     @contextmanager
     def slowed(self, shape: Shape) -> Iterator[None]:
@@ -102,7 +108,7 @@ class Emulation:
         logs.mkdir(parents=True, exist_ok=True)
         env = {**os.environ, "OMP_NUM_THREADS": "1", "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
         for number, (host, group) in enumerate(zip(self._hosts, self._groups, strict=True)):
-            options = {"address": address, "name": f"w{number}", "host": _address(number), "device": "cpu"}
+            options = {"address": address, "name": f"w{number}", "host": address_of(number), "device": "cpu"}
             serve = [sys.executable, "-P", "-m", "halograph.tasks.worker", json.dumps({**options, "threads": 1})]
             with (logs / f"worker-w{number}.log").open("ab") as log:
                 worker = subprocess.Popen(
@@ -112,6 +118,16 @@ class Emulation:
             self._stack.callback(worker.kill)  # its ranks follow it
             (group / "cgroup.procs").write_text(str(worker.pid))
         return str(address)
+
+    def start_on(self, number: int, script: str, env: dict[str, str], log: Path) -> subprocess.Popen[bytes]:
+        """Run a shell script on a host, which for this has its own shared memory, as a real one would."""
+        procs = shlex.quote(str(self._groups[number] / "cgroup.procs"))
+        script = f"echo $$ > {procs} && mount -t tmpfs tmpfs /dev/shm && {{ {script}; }}"
+        command = ["nsenter", f"--net=/run/netns/{self._hosts[number]}", "unshare", "--mount", "sh", "-c", script]
+        with log.open("wb") as output:
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
+        self._stack.callback(_end_group, process)
+        return process
 
     def _in_hub(self, *commands: str) -> None:
         for command in commands:
@@ -131,7 +147,7 @@ def emulate(workers: int) -> Iterator[Emulation]:
         yield emulation
 
 
-def _address(number: int) -> str:
+def address_of(number: int) -> str:
     return f"10.77.0.{10 + number}"
 
 
@@ -142,7 +158,16 @@ def _run(command: str) -> str:
     return done.stdout
 
 
-def _limit(namespace: str, device: str, mbit: int) -> None:
+def _end_group(leader: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()
+
+
+def _limit(namespace: str, device: str, mbit: int | None) -> None:
+    if mbit is None:
+        _run(f"tc -n {namespace} qdisc replace dev {device} root noqueue")
+        return
     # The burst is a millisecond or two of traffic, and the queue is long enough to drop nothing.
     burst = max(20_000, mbit * 125)
     _run(f"tc -n {namespace} qdisc replace dev {device} root tbf rate {mbit}mbit burst {burst} limit 8mb")

@@ -1,6 +1,5 @@
 """What the benchmark's ranks do. One group serves every run, since starting one takes longer than most of them."""
 
-import time
 from collections.abc import Callable
 from functools import cache
 from itertools import count
@@ -11,8 +10,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from benchmarks.clusters.orders import obey
 from halograph.storage.assignment import Assignment
-from halograph.storage.files import read_json, write_json
 from halograph.storage.graph import VAL, StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.trainer.link_probe import measure_network
@@ -43,6 +42,7 @@ class Training:
         return [train_epoch(self._part, self._mode, self._optimiser, next(self._done)) for _ in range(number)]
 
     def score(self) -> None:
+        self._mode.finish()
         self._mode.exact_logits(self._part.owned_in(VAL))
         self._mode.outputs()
 
@@ -61,9 +61,18 @@ def peak_tensor_bytes(assignment: Assignment, transport: Transport) -> int:
     return int(np.cumsum([size for _, size in changes]).max())
 
 
+def probes(transport: Transport) -> dict[str, Callable[..., Any]]:
+    """The orders that measure a cluster."""
+
+    def speeds(workload: dict[str, Any]) -> dict[str, Any]:
+        timer = Timer(Workload.from_json(workload), transport.device)
+        return measure_worker(timer, transport, ["this machine"] * transport.size)
+
+    return {"speeds": speeds, "network": lambda: measure_network(transport), "ready": transport.barrier}
+
+
 def serve(request: dict[str, Any], transport: Transport) -> dict[str, Any]:
-    """Carry out the orders that appear in a folder, until one says to stop."""
-    folder, running = Path(request["orders"]), []
+    running: list[Training] = []
 
     @cache
     def among(ranks: tuple[int, ...]) -> Transport | None:
@@ -81,24 +90,9 @@ def serve(request: dict[str, Any], transport: Transport) -> dict[str, Any]:
         team = among(tuple(ranks))
         return team and peak_tensor_bytes(Assignment.from_json(assignment), team)
 
-    def speeds(workload: dict[str, Any]) -> dict[str, Any]:
-        timer = Timer(Workload.from_json(workload), transport.device)
-        return measure_worker(timer, transport, ["this machine"] * transport.size)
+    def epochs(number: int) -> list[dict[str, Any]] | None:
+        return running[0].epochs(number) if running else None
 
-    actions: dict[str, Callable[..., Any]] = {
-        "start": start,
-        "epochs": lambda number: running[0].epochs(number) if running else None,
-        "memory": memory,
-        "speeds": speeds,
-        "network": lambda: measure_network(transport),
-        "ready": transport.barrier,
-    }
-    for number in count():
-        while not (folder / f"{number}.json").exists():
-            transport.events.advance()
-            time.sleep(0.02)
-        action, arguments = read_json(folder / f"{number}.json")
-        if action == "stop":
-            break
-        write_json(folder / f"{number}-{transport.rank}.json", actions[action](**arguments))
+    actions = {"start": start, "epochs": epochs, "memory": memory, **probes(transport)}
+    obey(Path(request["orders"]), transport.rank, actions, transport.events.advance)
     return {}

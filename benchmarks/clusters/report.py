@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmarks.clusters.cases import ALONE, AUTO, BASELINE, CLUSTERS, PLANS
+from benchmarks.tables import table
 
 Cell = dict[str, Any]
 
@@ -37,7 +38,7 @@ def _summary(cells: Sequence[Cell]) -> str:
         for name, shape in CLUSTERS.items()
         if (mine := _where(cells, cluster=name))
     ]
-    return _table(["cluster", "emulated as", *models, "all (geometric mean)", "one uncapped worker"], rows)
+    return table(["cluster", "emulated as", *models, "all (geometric mean)", "one uncapped worker"], rows)
 
 
 def _details(cells: Sequence[Cell]) -> str:
@@ -57,7 +58,7 @@ def _details(cells: Sequence[Cell]) -> str:
             ]
         )
     headings = ["equal, ms", "auto, ms", "one uncapped worker, ms", "auto predicted, ms", "speed-up", "nodes, %"]
-    return _table(["cluster", "graph", "model", *headings], rows)
+    return table(["cluster", "graph", "model", *headings], rows)
 
 
 def _techniques(cells: Sequence[Cell]) -> str:
@@ -74,7 +75,7 @@ def _techniques(cells: Sequence[Cell]) -> str:
         if CLUSTERS[cell["cluster"]].far
     ]
     headings = ["cluster", "graph", "model", "slow link, MB an epoch", "removed by migration alone", "by auto"]
-    return _table(["alone", *CLUSTERS], rows) + "\n\n" + _table(headings, slow)
+    return table(["alone", *CLUSTERS], rows) + "\n\n" + table(headings, slow)
 
 
 def _checks(cells: Sequence[Cell]) -> str:
@@ -97,7 +98,3 @@ def _checks(cells: Sequence[Cell]) -> str:
             f"and at most {max(max(cell['memory']) / cell['cap'] for cell in measured):.0%} of the cap."
         )
     return "\n".join(lines)
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))

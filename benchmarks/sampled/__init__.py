@@ -1,0 +1,1 @@
+"""Sampled training: cache policies on replayed batches, and whole epochs against DistDGL."""

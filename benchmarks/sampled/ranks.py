@@ -1,0 +1,58 @@
+"""What Halograph's ranks do in the benchmark: the trainer's own epochs, with validation only where it is asked for."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.clusters.orders import obey
+from benchmarks.clusters.ranks import probes
+from benchmarks.sampled.readings import reading
+from halograph.storage.assignment import Assignment
+from halograph.storage.graph import TEST, VAL, StoredGraph
+from halograph.storage.partition import PartitionedGraph
+from halograph.trainer.loop import train_epoch
+from halograph.trainer.metrics import evaluate
+from halograph.trainer.optimiser import Optimiser
+from halograph.trainer.part import Part
+from halograph.trainer.transport import Transport
+from halograph.trainer.work import prepare
+
+
+class Rank:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def start(self, assignment: dict[str, Any], depth: int) -> None:
+        given = Assignment.from_json(assignment)
+        assert given.train is not None
+        stored, parts = StoredGraph.open(given.graph), PartitionedGraph.open(given.partition)
+        self._part = Part(stored, parts, self._transport, given.backend)
+        self._network, self._mode = prepare(given, given.train, self._part, depth)
+        self._optimiser, self._done = Optimiser(self._network, self._part, given.train), count()
+
+    def epochs(self, number: int, scored: bool = False) -> dict[str, Any]:
+        self._transport.barrier()
+        readings, records = [reading()], []
+        for _ in range(number):
+            records.append(train_epoch(self._part, self._mode, self._optimiser, next(self._done)))
+            readings.append(reading())
+            records[-1] |= self._scores() if scored else {}
+        return {"readings": readings, "records": records}
+
+    def finish(self) -> None:
+        self._mode.finish()
+
+    def _scores(self) -> dict[str, Any]:
+        val, test = self._part.owned_in(VAL), self._part.owned_in(TEST)
+        logits = self._mode.exact_logits(np.concatenate([val, test])).split([len(val), len(test)])
+        splits = zip(("val", "test"), (val, test), logits, strict=True)
+        return {name: evaluate(self._part, nodes, rows, self._network.card.classes) for name, nodes, rows in splits}
+
+
+def serve(request: dict[str, Any], transport: Transport) -> dict[str, Any]:
+    rank = Rank(transport)
+    actions = {"start": rank.start, "epochs": rank.epochs, "finish": rank.finish, **probes(transport)}
+    obey(Path(request["orders"]), transport.rank, actions, transport.events.advance)
+    return {}

@@ -1,0 +1,108 @@
+"""The benchmark's results as Markdown. They are keyed by paths such as `time/SYSTEM/VARIANT/NETWORK/GRAPH/MODEL`."""
+
+from statistics import geometric_mean, mean
+from typing import Any
+
+from benchmarks.sampled.cases import ALL, APPROXIMATE, NETWORKS, SHAPED, WITHOUT
+from benchmarks.tables import table
+
+Results = dict[str, Any]
+
+
+def report(results: Results) -> str:
+    if "machine" not in results:
+        return "Nothing has been measured yet."
+    sections = [f"Emulated on {results['machine']}.", *(_epochs(results, network) for network in NETWORKS)]
+    sections += [_learning(results), _contributions(results), _slowdown(results), _approximate(results)]
+    return "\n\n".join(sections)
+
+
+def _under(results: Results, prefix: str, suffix: str = "") -> Results:
+    return {
+        key.removeprefix(prefix): v for key, v in results.items() if key.startswith(prefix) and key.endswith(suffix)
+    }
+
+
+def _pairs(results: Results, network: str) -> dict[str, tuple[Any, Any]]:
+    """By graph and model: our timing, and DistDGL's with the number of sampler processes that suits it better."""
+    pairs = {}
+    for name, ours in _under(results, f"time/halograph/{ALL}/{network}/").items():
+        if theirs := _under(results, "time/distdgl/", f"/{network}/{name}"):
+            best = min(theirs, key=lambda key: theirs[key]["seconds"])
+            pairs[name] = ours, theirs[best] | {"samplers": best.partition("/")[0]}
+    return pairs
+
+
+def _epochs(results: Results, network: str) -> str:
+    pairs = _pairs(results, network)
+    rows = [
+        [
+            *name.split("/"),
+            f"{theirs['seconds']:.2f} ({theirs['samplers']})",
+            f"{ours['seconds']:.2f}",
+            f"{theirs['seconds'] / ours['seconds']:.1f}x",
+            *(f"{run['bytes'] / 1e6:.1f}" for run in (theirs, ours)),
+        ]
+        for name, (ours, theirs) in pairs.items()
+    ]
+    overall = geometric_mean([theirs["seconds"] / ours["seconds"] for ours, theirs in pairs.values()] or [1])
+    headings = ["graph", "model", "DistDGL, s (samplers)", "Halograph, s", "speed-up", "DistDGL, MB", "Halograph, MB"]
+    return f"An epoch, {network} ({NETWORKS[network]}): {overall:.2f}x, geometric mean.\n\n{table(headings, rows)}"
+
+
+def _test_score(runs: list[Any]) -> float:
+    """In points, at each run's best validation epoch."""
+    return 100 * mean(max(run, key=lambda epoch: epoch["val"])["test"] for run in runs)
+
+
+def _learning(results: Results) -> str:
+    rows = []
+    for name, timings in _pairs(results, SHAPED).items():
+        theirs = _under(results, "scores/distdgl/", f"/{name}")
+        if not theirs or not all(f"scores/exact/{key}" in results for key in theirs):
+            continue
+        runs = [[results[f"scores/exact/{key}"] for key in theirs], list(theirs.values())]
+        curves = [[mean(epoch["val"] for epoch in epochs) for epochs in zip(*each, strict=True)] for each in runs]
+        target, reached = min(map(max, curves)) - 0.01, []
+        for curve, timing in zip(curves, timings, strict=True):
+            epochs = 1 + next(number for number, score in enumerate(curve) if score >= target)
+            training = sum((timing["warm_seconds"] + [timing["seconds"]] * epochs)[:epochs])
+            reached.append(f"{timing['planning'] + timing['profiling'] + training:.1f} ({training:.1f}; {epochs})")
+        scores = [f"{_test_score(each):.1f}" for each in runs]
+        rows.append([*name.split("/"), *scores[::-1], f"{100 * target:.1f}", *reached[::-1]])
+    headings = ["graph", "model", "DistDGL, test", "Halograph, test", "target, validation"]
+    return table([*headings, "DistDGL, s to it (training; epochs)", "Halograph, the same"], rows)
+
+
+def _contributions(results: Results) -> str:
+    whole = _under(results, f"time/halograph/{ALL}/{SHAPED}/")
+    without = [_under(results, f"time/halograph/{left_out}/{SHAPED}/") for left_out in WITHOUT]
+    ratios = {n: [each[n]["seconds"] / whole[n]["seconds"] for each in without] for n in whole if n in without[-1]}
+    rows = [[*name.split("/"), *(f"{ratio:.2f}x" for ratio in row)] for name, row in ratios.items()]
+    rows += [
+        ["geometric mean", "", *(f"{geometric_mean(column):.2f}x" for column in zip(*ratios.values(), strict=True))]
+    ]
+    return table(["graph", "model", *(f"without {left_out}" for left_out in WITHOUT)], rows)
+
+
+def _slowdown(results: Results) -> str:
+    figures = {"seconds": ("{:.2f}", 1), "share": ("{:.0%}", 1), "sent": ("{:.1f}", 1e6)}
+    runs = _under(results, "slowdown/")
+    rows = [
+        [name, figure, *(form.format(epoch[figure] / unit) for epoch in epochs)]
+        for figure, (form, unit) in figures.items()
+        for name, epochs in runs.items()
+    ]
+    numbers = [str(number + 1) for number in range(max(map(len, runs.values()), default=0))]
+    about = "The slowed worker's share of the others' caches, and the MB of rows that it sent, by epoch."
+    return f"{about}\n\n{table(['policy', 'figure', *numbers], rows)}"
+
+
+def _approximate(results: Results) -> str:
+    rows = []
+    for name in _under(results, f"scores/{list(APPROXIMATE)[-1]}/0/"):
+        for label in APPROXIMATE:
+            runs = list(_under(results, f"scores/{label}/", f"/{name}").values())
+            sizes = (mean(epoch[key] for run in runs for epoch in run) / 1e6 for key in ("row_bytes", "slow_bytes"))
+            rows.append([*name.split("/"), label, f"{_test_score(runs):.2f}", *(f"{size:.3g}" for size in sizes)])
+    return table(["graph", "model", "setting", "test", "rows, MB an epoch", "of them between sites"], rows)
