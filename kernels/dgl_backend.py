@@ -39,7 +39,12 @@ def _operators(csr: Csr) -> tuple[Any, Any]:
     def build() -> Any:
         dgl = require_dgl()
         ids = torch.int32 if csr.num_edges < 2**31 else torch.int64
-        arrays = (csr.offsets.to(ids), csr.columns.to(ids), csr.columns.new_empty(0, dtype=ids))
+        # The ids are spelt out: without them, DGL's libxsmm kernels fail on any operator that reads edge values.
+        arrays = (
+            csr.offsets.to(ids),
+            csr.columns.to(ids),
+            torch.arange(csr.num_edges, dtype=ids, device=csr.columns.device),
+        )
         return dgl.ops, dgl.create_block(("csc", arrays), csr.num_columns, csr.num_rows)
 
     return csr.cache.get("dgl", build)

@@ -87,6 +87,19 @@ def test_other_back_ends_run_the_same_model(tmp_path, mode, backend, model):
     np.testing.assert_allclose(losses(theirs), losses(account_of(assign(job, 1), 1)), rtol=1e-4)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_dgl_gives_every_models_gradients_on_several_workers(tmp_path, mode):
+    """One worker has no seeds, and so empty blocks. DGL breaks ties in a maximum in its own way."""
+    pytest.importorskip("halograph.kernels.dgl_backend").require_dgl()
+    models = {name: model for name, model in MODELS.items() if name != "sage-max"}
+    jobs = [job_for(tmp_path / name, mode, model, clustered_seeds=True) for name, model in models.items()]
+    pairs = [[assign(job, 3, {"train.backend": backend}) for backend in ("native", "dgl")] for job in jobs]
+    found = on_ranks(3, lambda transport: [[first_gradients(transport, x)[1] for x in pair] for pair in pairs])[0]
+    for ours, theirs in found:
+        for name, gradient in theirs.items():
+            np.testing.assert_allclose(gradient, ours[name], rtol=1e-3, atol=1e-5, err_msg=name)
+
+
 def test_sampling_every_neighbour_in_one_batch_is_full_graph_training(tmp_path):
     job = job_for(tmp_path, "full", MODELS["gcn"], weighted=True, train={"epochs": 4, "precision": "float64"})
     everything = {"train.mode": "sampled", "train.fanouts": [-1, -1, -1], "train.batch_size": 10**6}
