@@ -65,6 +65,8 @@ def spmm(
         bias = bias.to(wide)
     if graph.backend == "dgl":
         return dgl_backend.spmm(graph._topology, x, kind, loops, values, bias)
+    if values is None and x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor:
+        return ops.ConstantProduct.apply(x, bias, graph._topology.matrix(kind, loops, wide), False, graph.backend)
     return _ops.spmm(x, values, bias, graph._handle, kind, loops, False, graph.num_dst, graph.backend)
 
 

@@ -111,6 +111,23 @@ _register(
 )
 
 
+class ConstantProduct(torch.autograd.Function):
+    """`spmm` with a constant matrix, for eager calls. On a small graph the dispatcher costs as much as the sums."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, matrix: Matrix, transposed: bool, backend: str) -> Tensor:
+        ctx.backwards = matrix, not transposed, backend
+        return select(backend, x.device).spmm(
+            matrix.transposed if transposed else matrix, x.contiguous(), _packed(bias)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needs_x, needs_bias = ctx.needs_input_grad[:2]
+        d_x = ConstantProduct.apply(grad, None, *ctx.backwards) if needs_x else None
+        return d_x, dense.sum_rows(grad, accumulation_dtype(grad.dtype)) if needs_bias else None, None, None, None
+
+
 def _edge_dot(by_row: Tensor, by_column: Tensor, handle: Tensor, loops: str, edges: int, backend: str) -> Tensor:
     csr = topology_of(handle).pattern(loops)
     return select(backend, by_row.device).edge_dot(csr, by_row.contiguous(), by_column.contiguous())

@@ -132,7 +132,7 @@ def _plan_rank(
     by_size = []
     for share in SHARES:
         found = simulation.hits(rule, costs, int(share * len(need)), 0).by_owner
-        by_size.append((found.sum(), steps * (simulation.needed - found) @ np.add(most.row_bytes, ID_BYTES)))
+        by_size.append((found.sum(), steps * np.sum((simulation.needed - found) * np.add(most.row_bytes, ID_BYTES))))
     expected = Expected(tuple(simulation.needed.tolist()), tuple(hits.by_owner.tolist()), hits.on_device)
     return replace(plan, embedding_rows=len(embedded)), expected, by_size
 

@@ -124,7 +124,8 @@ class CostModel:
         row = workload.features * workload.element_bytes
         cached = cache_capacity(fetches.cache_rows, spare_bytes, row)
         missed = fetches.rows * (1 - _hit_rates(fetches, cached, self.cluster.byte_seconds))
-        step.compute(sum(x.edges / self.sampling + SAMPLE_LAYERS * self.fixed for x in load.layers))
+        for layer in load.layers:
+            step.compute(layer.edges / self.sampling + SAMPLE_LAYERS * self.fixed)
         everyone = 8 * (1 - np.eye(len(missed)))
         for traffic in (everyone, 4 * missed.T, row * missed):  # counts, ids and rows
             step.in_background(traffic)

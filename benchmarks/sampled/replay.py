@@ -26,6 +26,7 @@ from halograph.storage.data_settings import DataSettings, EdgeSettings, NodeSett
 from halograph.storage.declared import DeclaredProfile
 from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
+from halograph.storage.profile import ClusterProfile
 from halograph.storage.settings import CacheSettings, Job, ModelSettings, TrainSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.cache import Room, plan_cache
@@ -45,10 +46,6 @@ POLICIES = ("none", "lru", "degree", "affinity", "lookahead", "auto")
 SIZES = ("5%", "10%", "20%")
 WIDTH = 128  # every figure is a ratio, in which the width of a row cancels
 TRAIN = TrainSettings(mode="sampled", batch_size=512, fanouts=(15, 10, 5))
-CLUSTER = DeclaredProfile(
-    workers={site: {"count": 2, "site": site} for site in ("east", "west")},
-    links={"default": {"rate": "1Gbit"}, "east/west": {"rate": "100Mbit"}},
-).cluster()
 Steps = Sequence[NDArray[np.int32]]
 
 
@@ -93,11 +90,11 @@ def trace(graph: StoredGraph, parts: PartitionedGraph, rank: int, count: int) ->
     return [batches.sample(step).remote_nodes for step in range(count)], window_for(batches.sample(0))
 
 
-def replay(folder: Path, count: int, scratch: Path) -> None:
+def replay(folder: Path, count: int, cluster: ClusterProfile, scratch: Path) -> None:
     job = Job(name="replay", data=tables_of(folder, scratch), model=ModelSettings(layers=3), train=TRAIN)
     with StageStore(scratch) as store, ThreadPoolExecutor(2) as pool:
         graph = StoredGraph.open(ingest(job.data, store, pool).folder)
-        mapping = map_nodes(graph, dict.fromkeys(CLUSTER.names, 1.0), "equal", store, pool, balance_seeds=True)
+        mapping = map_nodes(graph, dict.fromkeys(cluster.names, 1.0), "equal", store, pool, balance_seeds=True)
         stage = partition(graph, mapping, reorder(graph, ["none"], store, pool), "none", store, pool)
         parts = PartitionedGraph.open(stage.folder)
         bounds, traces = np.asarray(parts.bounds), [trace(graph, parts, rank, count) for rank in range(4)]
@@ -106,7 +103,7 @@ def replay(folder: Path, count: int, scratch: Path) -> None:
             for policy in POLICIES:
                 sized = replace(job, cache=CacheSettings(policy=policy, size=size))  # type: ignore[arg-type]
                 plan = CachePlan.open(
-                    plan_cache(sized, graph, WIDTH, stage, CLUSTER, [Room(1 << 40)] * 4, store, pool).folder
+                    plan_cache(sized, graph, WIDTH, stage, cluster, [Room(1 << 40)] * 4, store, pool).folder
                 )
                 missed = [missed_rows(plan, rank, bounds, *traces[rank]) for rank in range(4)]
                 costs[policy] = sum(
@@ -131,7 +128,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("graphs", nargs="*", type=Path, help="default: all in HALOGRAPH_DATA/graphs")
     parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--between", default="100Mbit", help="the rate between the sites")
     options = parser.parse_args()
+    workers = {site: {"count": 2, "site": site} for site in ("east", "west")}
+    links = {"default": {"rate": "1Gbit"}, "east/west": {"rate": options.between}}
+    cluster = DeclaredProfile(workers=workers, links=links).cluster()
     folders = options.graphs or sorted(Path(os.environ.get("HALOGRAPH_DATA", "")).glob("graphs/*"))
     if not folders:
         parser.error("name the folders of some graphs, or set HALOGRAPH_DATA")
@@ -141,7 +142,7 @@ def main() -> None:
     print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for folder in folders:
         with tempfile.TemporaryDirectory() as scratch:
-            replay(folder.resolve(), options.steps, Path(scratch))
+            replay(folder.resolve(), options.steps, cluster, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ def projects_first(inputs: int, outputs: int, graph: Graph) -> bool:
     Narrowing first makes each edge cheaper, but on a block it multiplies many more rows. Gathering an element costs
     about as much as eight multiply-adds of a dense product.
     """
+    if torch.compiler.is_compiling():  # a choice by size would compile again as blocks change
+        return inputs >= outputs
     more_rows = graph.num_src - graph.num_dst
     return inputs >= outputs and 8 * graph.num_edges * (inputs - outputs) >= more_rows * inputs * outputs
 

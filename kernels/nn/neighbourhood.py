@@ -57,7 +57,7 @@ class SAGEConv(torch.nn.Module):
         x_src, x_dst, graph = resolve(x, edge_index, size)
         if self.lin is not None:
             x_src = self.lin(x_src).relu()
-        wide, narrow = x_src.shape[1], self.out_channels
+        wide, narrow = self.lin_l.in_features, self.out_channels  # 0 until a lazy layer has been called
         if self.aggr in ("sum", "mean") and wide > narrow and projects_first(wide, narrow, graph):
             out = functional.spmm(graph, self.lin_l.without_bias(x_src), self.aggr, bias=self.lin_l.bias)
         else:

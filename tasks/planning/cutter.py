@@ -75,7 +75,7 @@ class Cutter:
         return used[part]
 
     def shares_of(self, owner: NDArray[np.int32]) -> NDArray[np.float64]:
-        sizes = np.bincount(owner, self._fine.loads[:, 0], len(self._tree.ranks))
+        sizes = np.bincount(owner, self._fine.loads[:, 0], len(self._tree.ranks)).astype(np.float64)
         sizes += 1e-6 * np.bincount(owner, minlength=len(sizes))  # a part without seeds is still a part
         return sizes / sizes.sum()
 

@@ -28,7 +28,7 @@ class Simulation:
         self._value, self._bounds = value[rows], np.searchsorted(rows, bounds)
         random = np.random.default_rng(0)
         draws = (np.flatnonzero(random.random(len(rows)) < need[rows]) for _ in range(2 * STEPS + WINDOW))
-        self._steps = [np.arange(len(rows)), *draws]  # the first one fills the cache
+        self._steps = [step.astype(np.int32) for step in (np.arange(len(rows)), *draws)]  # the first fills the cache
         self.needed = np.diff(np.concatenate([[0], np.cumsum(need, dtype=np.float64)])[bounds])
 
     def hits(self, rule: Rule, costs: NDArray[np.float64], capacity: int, near: int) -> Hits:
