@@ -175,8 +175,14 @@ class GATConv(_GraphAttention):
         elif x_dst is None:
             source = _head_scores(projected, self.att_src)
             destination = source.new_zeros(graph.num_dst, self.heads)
-        else:
+        elif self.lin is None:
             source, destination = _head_scores(projected, self.att_src), _head_scores(lin_dst(x_dst), self.att_dst)
+        else:
+            # A block's destinations need H numbers each, so the two linear maps are folded into one.
+            self.lin.check(x_dst)
+            source, folded = _head_scores(projected, self.att_src), _head_scores(self.lin.weight.T, self.att_dst)
+            with torch.autocast(x_dst.device.type, enabled=False):
+                destination = dense.linear(x_dst.to(folded.dtype), folded.T)
         edge = self._edge_features(edge_attr, graph)
         if edge is not None:
             assert self.lin_edge is not None and self.att_edge is not None
