@@ -5,12 +5,14 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from benchmarks.clusters.orders import obey
+from halograph.kernels.cpu import buffers
 from halograph.storage.assignment import Assignment
 from halograph.storage.graph import VAL, StoredGraph
 from halograph.storage.partition import PartitionedGraph
@@ -55,7 +57,8 @@ def peak_tensor_bytes(assignment: Assignment, transport: Transport) -> int:
         training.epochs(WARM_EPOCHS)
         training.score()
 
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    # The kernels' pool of large results is turned off, as the profiler would not see what comes from it.
+    with patch.object(buffers, "LARGEST_BYTES", 0), torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
     return int(np.cumsum([size for _, size in changes]).max())

@@ -130,8 +130,9 @@ def test_the_search_comes_near_the_exhaustive_optimum(store, pool, tmp_path):
     random, gaps, spread = np.random.default_rng(0), [], 0
     for nodes, size in [(10, 2), (7, 3), (9, 2)] * 3:
         graph = MemoryGraph.of(nodes, *random.integers(nodes, size=(2, 2 * nodes)))
-        speeds = {f"w{rank}": {"dense": float(random.uniform(1, 4)) / 1e3, "site": rank % 2} for rank in range(size)}
-        cluster = declared(speeds, {"0/1": {"rate": f"{random.integers(100, 2000)}kbit"}})
+        speeds = random.uniform(1, 4, size).tolist()
+        workers = {f"w{r}": {"dense": s / 10, "sparse": s / 1e6, "site": r % 2} for r, s in enumerate(speeds)}
+        cluster = declared(workers, {"0/1": {"rate": f"{random.integers(1000, 20000)}kbit"}})
         judge = Judge(graph.topology(), graph.keys(), Workload.of(JOB, 32, 4), cluster, techniques=())
         every = (judge(np.array(owner, np.int32)) for owner in itertools.product(range(size), repeat=nodes))
         optimum = min(every, key=lambda candidate: candidate.estimate.seconds)
