@@ -71,14 +71,15 @@ class Emulation:
     def wire(self, shape: Shape) -> None:
         for number in range(len(self._hosts)):
             self._in_hub(f"link set port{number} master {'far' if number in shape.far else 'near'}")
-            self.limit_card(number, shape.card_mbit)
+            _limit(self._hub, f"port{number}", shape.card_mbit)
+            _limit(self._hosts[number], "eth0", shape.card_mbit)
+        self.limit_trunk(shape.trunk_mbit)
         for side in ("near", "far"):
-            _limit(self._hub, f"trunk-{side}", shape.trunk_mbit)
             self._in_hub(f"link set dev {side} type bridge fdb_flush")  # or frames would seek a host where it was
 
-    def limit_card(self, number: int, mbit: int | None) -> None:
-        _limit(self._hub, f"port{number}", mbit)
-        _limit(self._hosts[number], "eth0", mbit)
+    def limit_trunk(self, mbit: int) -> None:
+        for side in ("near", "far"):
+            _limit(self._hub, f"trunk-{side}", mbit)
 
     @contextmanager
     def slowed(self, shape: Shape) -> Iterator[None]:

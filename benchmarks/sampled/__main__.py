@@ -50,7 +50,8 @@ from halograph.tasks.profile import cluster_of, evened
 
 STUDIES = ("halograph", "distdgl", "contributions", "slowdown", "approximate")
 GRAPHS = ("cora", "amazon-photo", "tolokers")
-SLOWED_WORKER, EPOCHS_BEFORE, EPOCHS_AFTER = 3, 3, 5
+SLOWED = {"two workers": (2, 3), "one worker": (3,)}  # those behind the link that slows down
+EPOCHS_BEFORE, EPOCHS_AFTER = 3, 5
 
 
 class Benchmark:
@@ -115,26 +116,28 @@ class Benchmark:
             session.order("finish")
             return [
                 {split: record[split].get("roc_auc", record[split]["accuracy"]) for split in ("val", "test")}
-                | {"row_bytes": np.sum(record["row_bytes"]), "slow_bytes": _between_sites(record["row_bytes"])}
+                | {
+                    "row_bytes": np.sum(record["row_bytes"]),
+                    "slow_bytes": _across(record["row_bytes"], NETWORKS[SHAPED].far),
+                }
                 for record in records
             ]
 
-        def slowed(policy: Any) -> list[dict[str, float]]:
-            shape = CLUSTERS["uniform"]
-            order = case.order(profiled(shape)[0], Variant(CacheSettings(policy=policy)))
-            session.emulation.wire(shape)
+        def slowed(policy: Any, far: tuple[int, ...]) -> list[dict[str, float]]:
+            before = replace(CLUSTERS["uniform"], far=far, trunk_mbit=1000)
+            order = case.order(profiled(before)[0], Variant(CacheSettings(policy=policy)))
+            session.emulation.wire(before)
             session.order("start", **order)
-            with session.emulation.slowed(shape):
+            with session.emulation.slowed(before):
                 records = session.order("epochs", number=EPOCHS_BEFORE)[0]["records"]
-                session.emulation.limit_card(SLOWED_WORKER, (shape.card_mbit or 0) // 10)
+                session.emulation.limit_trunk(before.trunk_mbit // 10)
                 records += session.order("epochs", number=EPOCHS_AFTER)[0]["records"]
             session.order("finish")
             return [
                 {
                     "seconds": record["seconds"],
-                    "share": np.sum(record["cache_rows"], axis=0)[SLOWED_WORKER]
-                    / np.delete(record["cache_rows"], SLOWED_WORKER, 0).sum(),
-                    "sent": sum(record["row_bytes"][SLOWED_WORKER]),
+                    "share": _across(record["cache_rows"], far) / np.sum(record["cache_rows"]),
+                    "sent": _across(record["row_bytes"], far),
                 }
                 for record in records
             ]
@@ -146,10 +149,9 @@ class Benchmark:
         for left_out, variant in WITHOUT.items() if "contributions" in studies else ():
             self._once(f"time/halograph/{left_out}/{SHAPED}/{name}", partial(timed, SHAPED, variant))
         if model == "sage":
-            for policy in (
-                ("auto", "lookahead") if "slowdown" in studies and folder.name == self._options.slowdown_on else ()
-            ):
-                self._once(f"slowdown/{policy}/{name}", partial(slowed, policy))
+            if "slowdown" in studies and folder.name == self._options.slowdown_on:
+                for (behind, far), policy in product(SLOWED.items(), ("auto", "lookahead")):
+                    self._once(f"slowdown/{behind}/{policy}", partial(slowed, policy, far))
             for (label, variant), seed in product(APPROXIMATE.items(), range(3 if "approximate" in studies else 0)):
                 self._once(f"scores/{label}/{seed}/{name}", partial(learned, variant, seed))
 
@@ -208,9 +210,10 @@ def _timing(answers: list[Any], case: Case) -> dict[str, Any]:
     return {"seconds": seconds[warm:].mean(), "bytes": sent[warm:].mean(), "warm_seconds": seconds[:warm].tolist()}
 
 
-def _between_sites(table: list[list[float]]) -> float:
-    far = np.isin(np.arange(len(table)), NETWORKS[SHAPED].far)
-    return float(np.sum(table, where=far != far[:, None]))
+def _across(table: list[list[float]], far: tuple[int, ...]) -> float:
+    """The sum over the pairs of workers that the trunk lies between."""
+    side = np.isin(np.arange(len(table)), far)
+    return float(np.sum(table, where=side != side[:, None]))
 
 
 def main() -> None:

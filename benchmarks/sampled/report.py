@@ -94,8 +94,8 @@ def _slowdown(results: Results) -> str:
         for name, epochs in runs.items()
     ]
     numbers = [str(number + 1) for number in range(max(map(len, runs.values()), default=0))]
-    about = "The slowed worker's share of the others' caches, and the MB of rows that it sent, by epoch."
-    return f"{about}\n\n{table(['policy', 'figure', *numbers], rows)}"
+    about = "By epoch: seconds, the share of cached rows from across the slowed link, and the MB of rows that crossed."
+    return f"{about}\n\n{table(['behind the link/policy', 'figure', *numbers], rows)}"
 
 
 def _approximate(results: Results) -> str:
