@@ -15,14 +15,16 @@ from halograph.storage.profile import ClusterProfile
 from halograph.storage.settings import Job
 from halograph.storage.site import Site
 from halograph.storage.stages import Stage, StageStore, read_manifest
-from halograph.tasks.cluster import Cluster, Member
+from halograph.tasks.cluster import Member
 from halograph.tasks.gang import Launcher
 from halograph.tasks.hardware import quick_check
 from halograph.tasks.reorder import load_order
 from halograph.trainer.workload import Workload
 
-VERSION = 2
+VERSION = 3
 DRIFT = 0.2  # a quick check this far off ends a profile
+# Local workers speed up and slow down together, as a virtual machine's neighbours come and go, and that moves no share.
+LOCAL_DRIFT = 1.0
 CHECK_ATTEMPTS = 20  # one timing that agrees is enough: a passing disturbance says nothing of the worker
 LEAST_GAIN = 0.05  # an ordering must beat the noise of its own timing
 SAME_SPEED = 0.25  # like workers measured this close count as equal, so that noise causes no new partition
@@ -110,23 +112,32 @@ def cluster_of(members: Sequence[Member], results: Sequence[dict[str, Any]]) -> 
 def _profile_cluster(workload: Workload, site: Site, store: StageStore, launcher: Launcher) -> Stage:
     cluster, members = launcher.cluster, launcher.cluster.members
 
+    def checked() -> list[float]:
+        return [statistics.median(cluster.call(m.address, quick_check) for _ in range(3)) for m in members]
+
+    def agrees(member: Member, recorded: list[float]) -> bool:
+        timings = (cluster.call(member.address, quick_check) for _ in range(CHECK_ATTEMPTS))
+        return any(is_near(seconds, recorded, DRIFT if site.scheduler else LOCAL_DRIFT) for seconds in timings)
+
     def write(folder: Path) -> dict[str, Any]:
         request = {"workload": asdict(workload), "machines": [member.worker.machine for member in members]}
+        before = checked()
         measured = cluster_of(members, launcher.run("profile", request))
-        checks = [statistics.median(cluster.call(m.address, quick_check) for _ in range(3)) for m in members]
+        checks = [sorted(pair) for pair in zip(before, checked(), strict=True)]
         return {**asdict(measured), "check_seconds": checks, "measured_at": time.time()}
 
     def stands(folder: Path) -> bool:
         recorded = read_manifest(folder)
         fresh = time.time() - recorded["measured_at"] < site.profile_days * 86400
-        return fresh and all(_agrees(cluster, *pair) for pair in zip(members, recorded["check_seconds"], strict=True))
+        return fresh and all(map(agrees, members, recorded["check_seconds"]))
 
     workers = [[asdict(member.worker), member.host, member.memory_bytes] for member in members]
     return store.build("profile", {"version": VERSION, "workers": workers, "workload": workload}, write, stands)
 
 
-def _agrees(cluster: Cluster, member: Member, recorded: float) -> bool:
-    return any(abs(cluster.call(member.address, quick_check) / recorded - 1) <= DRIFT for _ in range(CHECK_ATTEMPTS))
+def is_near(seconds: float, recorded: Sequence[float], drift: float) -> bool:
+    """`recorded` is the quick check from before and after the profile, which shows how much it varies anyway."""
+    return min(recorded) / (1 + drift) <= seconds <= max(recorded) * (1 + drift)
 
 
 def _profile_orderings(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 HUGE_PAGE = 2 << 20
-SMALLEST_BYTES = 1 << 20  # malloc does well below this
+SMALLEST_BYTES = 1 << 19  # malloc does well below this
 LARGEST_BYTES = 128 << 20
 KEPT_BYTES = 256 << 20
 

@@ -12,7 +12,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.profile import ClusterProfile, Link
 from halograph.storage.settings import ModelSettings
 from halograph.tasks.planning import place
-from halograph.tasks.profile import evened
+from halograph.tasks.profile import DRIFT, evened, is_near
 from halograph.trainer.costs import CostModel
 from halograph.trainer.link_probe import _rounds
 from halograph.trainer.probe import fit_costs
@@ -73,6 +73,10 @@ def test_noise_between_like_workers_is_evened_and_a_real_difference_is_not():
     cluster = declared({name: {"dense": speed} for name, speed in zip("abcd", (100, 85, 30, 95), strict=True)})
     speeds = [worker.dense_speed / 1e9 for worker in evened(cluster, ["x", "x", "x", "y"]).workers]
     assert speeds == [92.5, 92.5, 30, 95]
+
+
+def test_a_profile_stands_while_the_quick_check_is_near_what_it_was_before_and_after():
+    assert [is_near(seconds, [1.0, 1.3], DRIFT) for seconds in (0.8, 0.85, 1.55, 1.6)] == [False, True, True, False]
 
 
 @pytest.mark.parametrize("size", [3, 9, 16])
