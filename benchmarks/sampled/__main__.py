@@ -145,7 +145,7 @@ class Benchmark:
         for network in NETWORKS if "halograph" in studies else ():
             self._once(f"time/halograph/{ALL}/{network}/{name}", partial(timed, network, Variant()))
         for seed in case.seeds if "halograph" in studies else ():
-            self._once(f"scores/exact/{seed}/{name}", partial(learned, Variant(), seed))
+            self._once(f"scores/exact/{seed}/{name}", partial(learned, APPROXIMATE["exact"], seed))
         for left_out, variant in WITHOUT.items() if "contributions" in studies else ():
             self._once(f"time/halograph/{left_out}/{SHAPED}/{name}", partial(timed, SHAPED, variant))
         if model == "sage":

@@ -52,10 +52,10 @@ WITHOUT = {
     "pipelining": Variant(depth=0),
     "kernels": Variant(backend="dgl"),
 }
-APPROXIMATE = {
-    "exact": Variant(),
-    "embeddings": Variant(CacheSettings(embedding_max_age=EMBEDDING_AGE)),
-    "16-bit rows": Variant(CacheSettings(lossy_below="500Mbit")),
+APPROXIMATE = {  # under `lookahead`, whose bytes depend on no timing
+    "exact": Variant(CacheSettings(policy="lookahead")),
+    "embeddings": Variant(CacheSettings(policy="lookahead", embedding_max_age=EMBEDDING_AGE)),
+    "16-bit rows": Variant(CacheSettings(policy="lookahead", lossy_below="500Mbit")),
 }
 
 
