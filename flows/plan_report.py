@@ -52,7 +52,8 @@ def label_of(branch: Mapping[str, Any]) -> str:
     if not branch["children"]:
         return f"{branch['name']}: {share}"
     bits = 8 * (branch["bytes_per_second"] or 0)
-    link = f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.3g} Mbit/s"
+    bits = float(f"{bits:.3g}")  # first, or a rate just under a gigabit would print as 1e+03 Mbit/s
+    link = f"{bits / 1e9:g} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:g} Mbit/s"
     return f"{f'linked at {link}' if bits else 'of like speed'}: {share}"
 
 
@@ -75,7 +76,7 @@ def _facts(result: Result) -> dict[str, str]:
         "Left out": ", ".join(plan["left_out"]),
         "Migration": ", ".join(plan["migration"]) or "none",
         "Traffic": f"{size_text(plan['predicted_epoch_bytes'])} an epoch" if plan["predicted_epoch_bytes"] else "",
-        "Cache": plan["cache_policy"] + ("" if hit_rate is None else f": predicted hit rate {hit_rate:.0%}"),
+        "Cache": "" if hit_rate is None else f"{plan['cache_policy']}: predicted hit rate {hit_rate:.0%}",
         "Approximate": ", ".join(f"{plan[key]:,} {words}" for key, words in _APPROXIMATE.items() if plan[key]),
         "Bottleneck": plan["bottleneck"],
     }
