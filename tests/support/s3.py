@@ -34,7 +34,7 @@ def _file_system(endpoint):
 
 @pytest.fixture(scope="session")
 def s3_endpoint(tmp_path_factory):
-    pytest.importorskip("s3fs", reason="install halograph[s3]")
+    pytest.importorskip("s3fs", reason="install s3fs")
     if shutil.which("weed") is None:
         pytest.skip("put SeaweedFS's `weed` on PATH; conda-forge has it as seaweedfs")
     folder = tmp_path_factory.mktemp("s3")

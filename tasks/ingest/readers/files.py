@@ -78,7 +78,7 @@ def list_files(path: str, key: str) -> list[InputFile]:
         system, root = _file_system(path)
         base, found = _find(system, root.rstrip("/") or "/")
     except ImportError as error:
-        advice = "Install halograph[s3]." if path.startswith("s3") else ""
+        advice = "Run `pip install s3fs`." if path.startswith("s3") else ""
         raise InputError(f"{key} is {path}, which needs another package: {error}. {advice}".strip()) from None
     except PermissionError as error:
         raise InputError(f"{key} is {path}, for which the credentials or permissions were refused: {error}") from None

@@ -40,7 +40,12 @@ def job(tmp_path):
 
 def accounts_of(assignments, workers):
     """One group of ranks serves them all."""
-    return on_ranks(workers, lambda transport: [carry_out(each, transport) for each in assignments])[0]
+
+    def one(transport, assignment):
+        transport.barrier()  # it may read the weights that rank 0 wrote for the one before
+        return carry_out(assignment, transport)
+
+    return on_ranks(workers, lambda transport: [one(transport, each) for each in assignments])[0]
 
 
 def total(account, name):
