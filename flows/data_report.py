@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from halograph.flows import markdown
 from halograph.storage.graph import StoredGraph
 from halograph.tasks.ingest.names import listing
 from halograph.tasks.ingest.values import MISSING
@@ -36,8 +37,8 @@ def _escape(text: str) -> str:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     cells = [[f"{cell:,}" if type(cell) is int else _escape(str(cell)) for cell in row] for row in rows]
-    lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *cells[:_TABLE_ROWS])]
-    return "\n".join(lines) + (f"\n\nAnd {len(cells) - _TABLE_ROWS:,} more." if len(cells) > _TABLE_ROWS else "")
+    shown = markdown.table(header, cells[:_TABLE_ROWS])
+    return shown + (f"\n\nAnd {len(cells) - _TABLE_ROWS:,} more." if len(cells) > _TABLE_ROWS else "")
 
 
 def _graph_section(graph: StoredGraph) -> str:

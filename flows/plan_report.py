@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from halograph.flows import markdown
 from halograph.flows.terminal import print_table
 from halograph.storage.setting import size_text
 
@@ -25,7 +26,7 @@ def print_plan(result: Result) -> None:
 def plan_markdown(result: Result) -> str:
     facts = "\n".join(f"- **{title}:** {text}" for title, text in _facts(result).items())
     tree = "\n".join(tree_lines(result["plan"]["tree"]))
-    return "\n\n".join(["## Plan", facts, f"```\n{tree}\n```", *map(_markdown, _tables(result))])
+    return "\n\n".join(["## Plan", facts, f"```\n{tree}\n```", *(markdown.table(*each) for each in _tables(result))])
 
 
 def outcome_markdown(pairs: Mapping[str, tuple[float, float]]) -> str:
@@ -34,7 +35,7 @@ def outcome_markdown(pairs: Mapping[str, tuple[float, float]]) -> str:
         [name.replace("_", " "), f"{predicted:,.4g}", f"{measured:,.4g}", f"{predicted / measured - 1:+.0%}"]
         for name, (predicted, measured) in pairs.items()
     ]
-    return "## Predicted and measured\n\n" + _markdown((["", "predicted", "measured", "error"], rows))
+    return "## Predicted and measured\n\n" + markdown.table(["", "predicted", "measured", "error"], rows)
 
 
 def tree_lines(branch: Mapping[str, Any]) -> list[str]:
@@ -51,8 +52,8 @@ def label_of(branch: Mapping[str, Any]) -> str:
     share = f"{branch['share']:.0%} of the nodes" if branch["used"] else "left out"
     if not branch["children"]:
         return f"{branch['name']}: {share}"
-    bits = 8 * (branch["bytes_per_second"] or 0)
-    bits = float(f"{bits:.3g}")  # first, or a rate just under a gigabit would print as 1e+03 Mbit/s
+    # Rounded first, or a rate just under a gigabit would print as 1e+03 Mbit/s.
+    bits = float(f"{8 * (branch['bytes_per_second'] or 0):.3g}")
     link = f"{bits / 1e9:g} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:g} Mbit/s"
     return f"{f'linked at {link}' if bits else 'of like speed'}: {share}"
 
@@ -115,8 +116,3 @@ def _epochs(result: Result) -> Table:
         for name, seconds, fits in epoch_bars(result)
     ]
     return ["plan", "predicted epoch", "relative", ""], rows
-
-
-def _markdown(table: Table) -> str:
-    headings, rows = table
-    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))

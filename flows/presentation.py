@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from halograph.flows import markdown
 from halograph.flows.data_report import report_markdown
 from halograph.flows.servers import USUAL_PORTS, without_user
 from halograph.storage.graph import StoredGraph
@@ -66,9 +67,9 @@ def result_markdown(result: Mapping[str, Any]) -> str:
     ]
     sections = {
         "Result": "\n".join(f"- **{title}:** {_plain(text)}" for title, text in facts.items()),
-        "Scores": scores and _table(["Score", "Validation", "Test"], scores),
+        "Scores": scores and markdown.table(["Score", "Validation", "Test"], scores),
         "Warnings": "\n".join(f"- {_plain(warning)}" for warning in result.get("warnings", ())),
-        "Stages": _table(["Stage", "Outcome", "Seconds"], stages),
+        "Stages": markdown.table(["Stage", "Outcome", "Seconds"], stages),
     }
     return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items() if text) + "\n"
 
@@ -83,10 +84,6 @@ def _link_to_mlflow(run: "Run") -> None:
     if state["run_id"] and base.startswith("http"):
         url = f"{without_user(base)}/#/experiments/{state['experiment_id']}/runs/{state['run_id']}"
         run.artifacts.link("mlflow", f"{url}?workflowType=machine_learning", "This run in MLflow")
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))
 
 
 def _plain(text: str) -> str:

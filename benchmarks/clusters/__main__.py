@@ -8,8 +8,6 @@ cut short goes on where it stopped, and the steps can be run apart.
 
 import argparse
 import math
-import os
-import signal
 import statistics
 import sys
 import time
@@ -18,12 +16,11 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cache, cached_property
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
 from benchmarks.clusters.cases import AUTO, BASELINE, CLUSTERS, PLANS, Case
-from benchmarks.clusters.emulation import Unavailable
+from benchmarks.clusters.command import emulating, parse_options
 from benchmarks.clusters.report import report
 from benchmarks.clusters.session import Session, open_session
 from halograph.storage.files import read_json, write_json
@@ -32,7 +29,6 @@ from halograph.storage.stages import StageStore, fingerprint
 from halograph.tasks.profile import cluster_of, evened
 
 STEPS = ("profile", "plan", "train", "memory")
-GRAPHS = ("cora", "amazon-photo", "tolokers")
 TIMED_SECONDS, FEWEST_EPOCHS, MOST_EPOCHS = 1.2, 5, 15
 
 
@@ -122,24 +118,14 @@ def _identity(plan: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("graphs", nargs="*", type=Path, help=f"default: {', '.join(GRAPHS)} in HALOGRAPH_DATA/graphs")
     parser.add_argument("--models", nargs="+", default=["sage", "gcn"])
     parser.add_argument("--techniques-for", nargs="*", default=["sage"], help="the models to time each technique on")
     parser.add_argument("--clusters", nargs="+", choices=CLUSTERS, default=list(CLUSTERS))
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=STEPS, help="none prints the report only")
-    parser.add_argument("--workspace", type=Path, default=Path("build/benchmarks/clusters"))
-    options = parser.parse_args()
-    if not options.graphs and "HALOGRAPH_DATA" not in os.environ:
-        parser.error("name the folders of some graphs, or set HALOGRAPH_DATA")
-    options.graphs = options.graphs or [Path(os.environ["HALOGRAPH_DATA"], "graphs", name) for name in GRAPHS]
-    options.graphs, options.workspace = [path.resolve() for path in options.graphs], options.workspace.resolve()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the emulation is taken down
-    try:
-        with ExitStack() as stack:
-            benchmark = Benchmark(options, stack)
-            benchmark.run()
-    except Unavailable as error:
-        sys.exit(f"Cannot emulate a cluster: {error}")
+    options = parse_options(parser, "build/benchmarks/clusters")
+    with emulating() as stack:
+        benchmark = Benchmark(options, stack)
+        benchmark.run()
     print(report(benchmark.results))
 
 

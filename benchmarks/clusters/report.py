@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmarks.clusters.cases import ALONE, AUTO, BASELINE, CLUSTERS, PLANS
-from benchmarks.tables import table
+from halograph.flows.markdown import table
 
 Cell = dict[str, Any]
 

@@ -3,6 +3,7 @@
 from statistics import geometric_mean
 
 from benchmarks.kernels.cases import LARGE_EDGES, LAYERS, STUDIES, TARGET_WIDTH
+from halograph.flows import markdown
 
 SPEED_TARGETS = {"sum": 1.5, "gcn": 1.5, "sage-max": 2, "gat": 3, "gatv2": 8, "transformer": 4}
 GATV2_MEMORY_TARGET = 8
@@ -42,16 +43,14 @@ def progress_line(cell):
     return f"{cell['study']} {cell['graph']} {cell['layer']} {cell['width']}, ms: {times}  {_ratio(advantage(cell))}"
 
 
-def _table(header, rows):
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
-
-
 def _grid(cells, entry):
     """A row for each graph and a column for each layer."""
     layers = [layer for layer in LAYERS if any(cell["layer"] == layer for cell in cells)]
     entries = {(cell["graph"], cell["layer"]): entry(cell) for cell in cells}
     graphs = dict.fromkeys(cell["graph"] for cell in cells)
-    return _table(["graph", *layers], [[graph, *(entries.get((graph, x), "") for x in layers)] for graph in graphs])
+    return markdown.table(
+        ["graph", *layers], [[graph, *(entries.get((graph, x), "") for x in layers)] for graph in graphs]
+    )
 
 
 def _comparison(cell):
@@ -89,7 +88,7 @@ def _targets(cells):
         verdict = "met" if advantage(worst) >= SLOWEST_ALLOWED else "MISSED"
         graphs = len({cell["graph"] for cell in compared})
         rows.append([name, graphs, f"{advantage(worst):.2f}x", f"{SLOWEST_ALLOWED:.2f}x", verdict])
-    return _table(["against the better peer", "graphs", "measured", "target", ""], rows)
+    return markdown.table(["against the better peer", "graphs", "measured", "target", ""], rows)
 
 
 def _layer_sections(cells):

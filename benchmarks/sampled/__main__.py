@@ -7,8 +7,6 @@ cut short goes on where it stopped.
 """
 
 import argparse
-import os
-import signal
 import sys
 import tempfile
 import time
@@ -25,7 +23,8 @@ import numpy as np
 
 from benchmarks import machine
 from benchmarks.clusters.cases import CLUSTERS
-from benchmarks.clusters.emulation import Emulation, Shape, Unavailable
+from benchmarks.clusters.command import emulating, parse_options
+from benchmarks.clusters.emulation import Emulation, Shape
 from benchmarks.clusters.orders import Orders
 from benchmarks.clusters.session import Session, open_session
 from benchmarks.sampled.cases import (
@@ -49,7 +48,6 @@ from halograph.storage.stages import StageStore
 from halograph.tasks.profile import cluster_of, evened
 
 STUDIES = ("halograph", "distdgl", "contributions", "slowdown", "approximate")
-GRAPHS = ("cora", "amazon-photo", "tolokers")
 SLOWED = {"two workers": (2, 3), "one worker": (3,)}  # those behind the link that slows down
 EPOCHS_BEFORE, EPOCHS_AFTER = 3, 5
 
@@ -218,23 +216,13 @@ def _across(table: list[list[float]], far: tuple[int, ...]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("graphs", nargs="*", type=Path, help=f"default: {', '.join(GRAPHS)} in HALOGRAPH_DATA/graphs")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--studies", nargs="*", choices=STUDIES, default=STUDIES, help="none prints the report only")
     parser.add_argument("--slowdown-on", default="amazon-photo", help="the graph on which a link is slowed in mid-run")
-    parser.add_argument("--workspace", type=Path, default=Path("build/benchmarks/sampled"))
-    options = parser.parse_args()
-    if not options.graphs and "HALOGRAPH_DATA" not in os.environ:
-        parser.error("name the folders of some graphs, or set HALOGRAPH_DATA")
-    options.graphs = options.graphs or [Path(os.environ["HALOGRAPH_DATA"], "graphs", name) for name in GRAPHS]
-    options.graphs, options.workspace = [path.resolve() for path in options.graphs], options.workspace.resolve()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the emulation is taken down
-    try:
-        with ExitStack() as stack:
-            benchmark = Benchmark(options, stack)
-            benchmark.run()
-    except Unavailable as error:
-        sys.exit(f"Cannot emulate a cluster: {error}")
+    options = parse_options(parser, "build/benchmarks/sampled")
+    with emulating() as stack:
+        benchmark = Benchmark(options, stack)
+        benchmark.run()
     print(report(benchmark.results))
 
 
