@@ -73,8 +73,8 @@ def load(tiny=False):
 
 def _pipeline_orders(matrix):
     from halograph.tasks import reorder
-    from halograph.tasks.mapping.adjacency import Adjacency
-    from halograph.tasks.mapping.coarsen import Level
+    from halograph.tasks.map.adjacency import Adjacency
+    from halograph.tasks.map.coarsen import Level
 
     graph = Adjacency(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32))
     level = Level(graph, np.ones((graph.num_nodes, 1), np.int64))

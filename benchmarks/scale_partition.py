@@ -18,11 +18,11 @@ from benchmarks.machine import summary
 from benchmarks.scale import add_graph_options, job_for, run_halograph
 from benchmarks.scale_graph import count
 from benchmarks.scale_memory import watch
-from halograph.tasks.mapping.adjacency import Adjacency
-from halograph.tasks.mapping.coarsen import Level
-from halograph.tasks.mapping.metis import metis
-from halograph.tasks.mapping.multilevel import cut
-from halograph.tasks.mapping.quotas import Quotas
+from halograph.tasks.map.adjacency import Adjacency
+from halograph.tasks.map.coarsen import Level
+from halograph.tasks.map.metis import metis
+from halograph.tasks.map.multilevel import cut
+from halograph.tasks.map.quotas import Quotas
 
 
 class Edges:

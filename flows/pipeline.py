@@ -6,9 +6,9 @@ from typing import Any
 from prefect import Flow, flow
 from prefect.runtime import flow_run
 
-from halograph.flows import planning, training
-from halograph.flows.context import Run, open_run
-from halograph.flows.request import Request
+from halograph.flows.run.context import Run, open_run
+from halograph.flows.run.request import Request
+from halograph.flows.steps import planning, training
 
 
 def retrain(run: Run) -> None:

@@ -39,7 +39,7 @@ class Scorer:
     """Scores a whole graph in this process, on the CPU."""
 
     def __init__(self, model: Path) -> None:
-        from halograph.tasks.model_card import check_code
+        from halograph.tasks.train.model_card import check_code
 
         self._model = model
         self._card = ModelCard.open(model)
@@ -53,8 +53,8 @@ class Scorer:
             return pq.read_table(self._score(self._data(model_input, Path(scratch)), Path(scratch))).to_pandas()
 
     def _data(self, tables: Mapping[str, Any], scratch: Path) -> Any:
-        from halograph.flows.settings_file import build
-        from halograph.storage.data_settings import DataSettings
+        from halograph.flows.config.settings_file import build
+        from halograph.storage.settings.data import DataSettings
 
         data = dict(self._card.data)
         wanted = [name for name in ("edges", "nodes") if data[name]]
@@ -74,13 +74,13 @@ class Scorer:
         from halograph.storage.graph import StoredGraph
         from halograph.storage.stages import StageStore
         from halograph.tasks.ingest import ingest
-        from halograph.tasks.mapping import map_nodes
-        from halograph.tasks.model_card import check_scorable, without_labels
+        from halograph.tasks.map.shares import map_nodes
         from halograph.tasks.partition import partition
         from halograph.tasks.predict import gather_predictions
         from halograph.tasks.reorder import reorder
+        from halograph.tasks.train.model_card import check_scorable, without_labels
+        from halograph.trainer.distributed.transport import Transport
         from halograph.trainer.events import Events
-        from halograph.trainer.transport import Transport
         from halograph.trainer.work import carry_out
 
         with StageStore(scratch) as store, ThreadPoolExecutor(2) as pool:

@@ -19,10 +19,10 @@ from prefect.runtime import deployment, flow_run
 from pydantic import Field
 
 from halograph.flows import pipeline
-from halograph.flows.context import Run, open_run
-from halograph.flows.request import Request
+from halograph.flows.run.context import Run, open_run
+from halograph.flows.run.request import Request
 from halograph.storage.files import locked
-from halograph.storage.settings import TrainSettings
+from halograph.storage.settings.job import TrainSettings
 
 ORPHAN_SECONDS = 15  # what a run whose runner died is given to record its end
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from halograph.storage.model import ModelCard
 from halograph.storage.routes import Routes
-from halograph.storage.settings import TrainSettings
+from halograph.storage.settings.job import TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)

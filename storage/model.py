@@ -7,7 +7,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from halograph.storage.files import read_json, write_json
-from halograph.storage.settings import ModelSettings
+from halograph.storage.settings.job import ModelSettings
 from halograph.storage.stages import FORMAT_VERSION, check_format
 from halograph.storage.transform import FeatureTransform
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from halograph.storage.data_settings import DataSettings
 from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.settings.data import DataSettings
 from halograph.storage.stages import FORMAT_VERSION, check_format
 
 Rows = NDArray[np.float32]

@@ -1,1 +1,1 @@
-"""The stages of the pipeline: plain functions, with a thin Prefect task on top of each."""
+"""The stages of the pipeline: plain functions, which `flows` runs as Prefect tasks."""

@@ -14,14 +14,14 @@ from halograph.storage.cache_plan import Expected, RankCache, SizeForecast, embe
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.profile import ClusterProfile
-from halograph.storage.settings import Job
+from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore
 from halograph.storage.topology import Topology
-from halograph.trainer.affinity import affinity, most_valuable, sum_over_in_edges, sum_over_out_edges
-from halograph.trainer.caching.chooser import first_rule
-from halograph.trainer.caching.forecast import Simulation
-from halograph.trainer.memory import cache_capacity
-from halograph.trainer.workload import ELEMENT_BYTES
+from halograph.trainer.cost.memory import cache_capacity
+from halograph.trainer.cost.workload import ELEMENT_BYTES
+from halograph.trainer.sampled.affinity import affinity, most_valuable, sum_over_in_edges, sum_over_out_edges
+from halograph.trainer.sampled.cache.forecast import Simulation
+from halograph.trainer.sampled.cache.policy import first_rule
 
 VERSION = 2
 SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # the sizes that the plan shows

@@ -17,8 +17,8 @@ from halograph.storage.stages import Stage, StageStore
 from halograph.storage.topology import Topology
 from halograph.tasks import _graph  # type: ignore[attr-defined]
 from halograph.tasks.ingest.work import run_all
-from halograph.tasks.mapping.adjacency import appending, offsets_of, row_ranges
-from halograph.tasks.mapping.limits import require_disk, require_memory
+from halograph.tasks.map.adjacency import appending, offsets_of, row_ranges
+from halograph.tasks.map.limits import require_disk, require_memory
 from halograph.tasks.reorder import load_order, positions_of
 
 VERSION = 1

@@ -16,8 +16,8 @@ from halograph.storage.files import replacing
 from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import write_predictions
-from halograph.tasks.cluster import Member
-from halograph.tasks.gang import Launcher
+from halograph.tasks.cluster.connection import Member
+from halograph.tasks.cluster.launcher import Launcher
 
 
 def score(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> dict[str, Any]:

@@ -12,14 +12,14 @@ import numpy as np
 
 from halograph.storage.graph import StoredGraph
 from halograph.storage.profile import ClusterProfile
-from halograph.storage.settings import Job
-from halograph.storage.site import Site
+from halograph.storage.settings.job import Job
+from halograph.storage.settings.site import Site
 from halograph.storage.stages import Stage, StageStore, read_manifest
-from halograph.tasks.cluster import Member
-from halograph.tasks.gang import Launcher
-from halograph.tasks.hardware import quick_check
+from halograph.tasks.cluster.connection import Member
+from halograph.tasks.cluster.hardware import quick_check
+from halograph.tasks.cluster.launcher import Launcher
 from halograph.tasks.reorder import load_order
-from halograph.trainer.workload import Workload
+from halograph.trainer.cost.workload import Workload
 
 VERSION = 3
 DRIFT = 0.2  # a quick check this far off ends a profile

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
-from halograph.storage.settings import ORDERINGS
+from halograph.storage.settings.job import ORDERINGS
 from halograph.storage.stages import Stage, StageStore, read_manifest
 from halograph.tasks import _graph  # type: ignore[attr-defined]
 from halograph.tasks.ingest.work import run_all
-from halograph.tasks.mapping.adjacency import Adjacency, Undirected, undirected
-from halograph.tasks.mapping.coarsen import Level
-from halograph.tasks.mapping.limits import require_memory
+from halograph.tasks.map.adjacency import Adjacency, Undirected, undirected
+from halograph.tasks.map.coarsen import Level
+from halograph.tasks.map.limits import require_memory
 
 VERSION = 1
 BYTES_PER_NODE = 96

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from halograph.flows.job_file import load_job
+from halograph.flows.config.job_file import load_job
 
 ROOT = Path(__file__).parent.parent
 

@@ -35,9 +35,12 @@ def test_no_package_imports_upwards(package):
 @pytest.mark.parametrize(
     ("modules", "heavy"),
     [
-        ("halograph.trainer.work, halograph.trainer.probe, halograph.kernels", PLATFORM | {"dgl"}),
+        ("halograph.trainer.work, halograph.trainer.measure.compute_probe, halograph.kernels", PLATFORM | {"dgl"}),
         ("halograph.flows, halograph.flows.cli", PLATFORM | {"torch", "pyarrow"}),
-        ("halograph.tasks.cache, halograph.tasks.predict, halograph.tasks.worker", {"torch", "prefect", "mlflow"}),
+        (
+            "halograph.tasks.cache, halograph.tasks.predict, halograph.tasks.cluster.worker",
+            {"torch", "prefect", "mlflow"},
+        ),
     ],
 )
 def test_importing_pulls_in_nothing_heavy(modules, heavy):

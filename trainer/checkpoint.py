@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halograph.storage.checkpoints import write_checkpoint
 from halograph.storage.stages import FORMAT_VERSION, check_format
-from halograph.trainer.network import Network
+from halograph.trainer.model.model import Network
 from halograph.trainer.optimiser import Optimiser
 
 

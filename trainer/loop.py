@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from halograph.storage.graph import VAL
-from halograph.storage.settings import TrainSettings
+from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.checkpoint import Progress, restore_checkpoint, save_checkpoint
-from halograph.trainer.meter import PHASES, peak_memory
-from halograph.trainer.metrics import evaluate
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.measure.meter import PHASES, peak_memory
+from halograph.trainer.model.model import Network
 from halograph.trainer.modes import Mode
-from halograph.trainer.network import Network
+from halograph.trainer.objectives.metrics import evaluate
 from halograph.trainer.optimiser import Optimiser
-from halograph.trainer.part import Part
 
 STEP_REPORT_SECONDS = 0.5
 

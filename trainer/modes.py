@@ -12,18 +12,18 @@ from torch import Tensor
 from halograph.storage.cache_plan import CachePlan, RankCache
 from halograph.storage.graph import TRAIN
 from halograph.storage.routes import Routes
-from halograph.storage.settings import TrainSettings
-from halograph.trainer.batches import Batches
-from halograph.trainer.caching.chooser import Chooser
-from halograph.trainer.caching.embeddings import Ages, EmbeddingStore
-from halograph.trainer.caching.store import FeatureStore
-from halograph.trainer.exchange import RowTable
-from halograph.trainer.full_graph import route_layers
-from halograph.trainer.inference import infer
-from halograph.trainer.memory import FETCH_DEPTH
-from halograph.trainer.network import Network
-from halograph.trainer.part import Part
-from halograph.trainer.pipeline import Pipeline
+from halograph.storage.settings.job import TrainSettings
+from halograph.trainer.cost.memory import FETCH_DEPTH
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.distributed.row_table import RowTable
+from halograph.trainer.full.layers import route_layers
+from halograph.trainer.model.inference import infer
+from halograph.trainer.model.model import Network
+from halograph.trainer.sampled.batches import Batches
+from halograph.trainer.sampled.cache.embeddings import Ages, EmbeddingStore
+from halograph.trainer.sampled.cache.policy import Chooser
+from halograph.trainer.sampled.cache.store import FeatureStore
+from halograph.trainer.sampled.prefetch import Pipeline
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 
 from halograph.storage.graph import TRAIN
-from halograph.storage.settings import TrainSettings
+from halograph.storage.settings.job import TrainSettings
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.model.model import Network
 from halograph.trainer.modes import Step
-from halograph.trainer.network import Network
-from halograph.trainer.part import Part
 
 
 def class_weights(train: TrainSettings, classes: Sequence[Any], labels: NDArray[np.int32]) -> NDArray[np.float64]:

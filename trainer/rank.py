@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from halograph.trainer.events import Events
 
 if TYPE_CHECKING:
-    from halograph.trainer.transport import Transport
+    from halograph.trainer.distributed.transport import Transport
 
 # The supervisor finds a stuck group and names the rank at fault; the collectives' own limit is only a backstop.
 TIMEOUT_MARGIN_SECONDS = 60
@@ -49,7 +49,7 @@ def _join(request: dict[str, Any], events: Events) -> "Transport":
     import torch
     import torch.distributed as dist
 
-    from halograph.trainer.transport import PeerLost, Transport
+    from halograph.trainer.distributed.transport import PeerLost, Transport
 
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     own_gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
@@ -105,15 +105,15 @@ def _act(request: dict[str, Any], transport: "Transport") -> dict[str, Any]:
     if "function" in request:  # `module:name`; a benchmark keeps one group of ranks for many runs this way
         return dict(pkgutil.resolve_name(request["function"])(request, transport))
     if "self_check" in request:
-        from halograph.trainer.self_check import self_check
+        from halograph.trainer.measure.self_check import self_check
 
         return self_check(transport)
 
     import numpy as np
 
-    from halograph.trainer.link_probe import measure_network
-    from halograph.trainer.probe import Timer, measure_orderings, measure_worker
-    from halograph.trainer.workload import Workload
+    from halograph.trainer.cost.workload import Workload
+    from halograph.trainer.measure.compute_probe import Timer, measure_orderings, measure_worker
+    from halograph.trainer.measure.link_probe import measure_network
 
     timer = Timer(Workload.from_json(request["workload"]), transport.device)
     if "orders" in request:

@@ -15,16 +15,16 @@ from halograph.storage.model import WEIGHTS
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import save_scores
 from halograph.storage.routes import Routes
-from halograph.storage.settings import TrainSettings
-from halograph.trainer.exchange import RowTable
-from halograph.trainer.inference import infer
+from halograph.storage.settings.job import TrainSettings
+from halograph.trainer.cost.memory import FETCH_DEPTH
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.distributed.row_table import RowTable
+from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.loop import fit
-from halograph.trainer.memory import FETCH_DEPTH
-from halograph.trainer.metrics import evaluate
+from halograph.trainer.model.inference import infer
+from halograph.trainer.model.model import Network
 from halograph.trainer.modes import FullGraph, Mode, Sampled, load_features
-from halograph.trainer.network import Network
-from halograph.trainer.part import Part
-from halograph.trainer.transport import Transport
+from halograph.trainer.objectives.metrics import evaluate
 
 
 def carry_out(assignment: Assignment, transport: Transport) -> dict[str, Any]:

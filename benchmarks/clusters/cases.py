@@ -7,19 +7,19 @@ from typing import Any
 
 from benchmarks.clusters.emulation import Shape
 from halograph.storage.assignment import Assignment
-from halograph.storage.data_settings import DataSettings, EdgeSettings, NodeSettings
-from halograph.storage.declared import DeclaredProfile
 from halograph.storage.graph import StoredGraph
 from halograph.storage.profile import ClusterProfile
-from halograph.storage.settings import Job, MappingSettings, ModelSettings
+from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings
+from halograph.storage.settings.declared import DeclaredProfile
+from halograph.storage.settings.job import Job, MappingSettings, ModelSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest
-from halograph.tasks.model_card import draft_card
+from halograph.tasks.map.route_search import TECHNIQUES
+from halograph.tasks.map.stage import Placement, place
 from halograph.tasks.partition import partition
-from halograph.tasks.planning import Placement, place
-from halograph.tasks.planning.routes import TECHNIQUES
 from halograph.tasks.reorder import reorder
-from halograph.trainer.workload import Workload
+from halograph.tasks.train.model_card import draft_card
+from halograph.trainer.cost.workload import Workload
 
 CLUSTERS = {
     "uniform": Shape((0.4, 0.4, 0.4, 0.4)),

@@ -110,7 +110,13 @@ class Emulation:
         env = {**os.environ, "OMP_NUM_THREADS": "1", "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
         for number, (host, group) in enumerate(zip(self._hosts, self._groups, strict=True)):
             options = {"address": address, "name": f"w{number}", "host": address_of(number), "device": "cpu"}
-            serve = [sys.executable, "-P", "-m", "halograph.tasks.worker", json.dumps({**options, "threads": 1})]
+            serve = [
+                sys.executable,
+                "-P",
+                "-m",
+                "halograph.tasks.cluster.worker",
+                json.dumps({**options, "threads": 1}),
+            ]
             with (logs / f"worker-w{number}.log").open("ab") as log:
                 worker = subprocess.Popen(
                     ["nsenter", f"--net=/run/netns/{host}", *serve], stdout=log, stderr=log, env=env

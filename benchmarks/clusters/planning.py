@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import machine
-from halograph.storage.data_settings import DataSettings, EdgeSettings
-from halograph.storage.declared import DeclaredProfile
 from halograph.storage.graph import StoredGraph
-from halograph.storage.settings import Job, ModelSettings
+from halograph.storage.settings.data import DataSettings, EdgeSettings
+from halograph.storage.settings.declared import DeclaredProfile
+from halograph.storage.settings.job import Job, ModelSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest
-from halograph.tasks.planning import place
-from halograph.trainer.workload import Workload
+from halograph.tasks.map.stage import place
+from halograph.trainer.cost.workload import Workload
 
 WIDTH, CLASSES = 128, 16
 

@@ -16,14 +16,14 @@ from halograph.kernels.cpu import buffers
 from halograph.storage.assignment import Assignment
 from halograph.storage.graph import VAL, StoredGraph
 from halograph.storage.partition import PartitionedGraph
-from halograph.trainer.link_probe import measure_network
+from halograph.trainer.cost.workload import Workload
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.loop import train_epoch
+from halograph.trainer.measure.compute_probe import Timer, measure_worker
+from halograph.trainer.measure.link_probe import measure_network
 from halograph.trainer.optimiser import Optimiser
-from halograph.trainer.part import Part
-from halograph.trainer.probe import Timer, measure_worker
-from halograph.trainer.transport import Transport
 from halograph.trainer.work import prepare
-from halograph.trainer.workload import Workload
 
 WARM_EPOCHS = 2
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmarks.clusters.cases import ALONE, AUTO, BASELINE, CLUSTERS, PLANS
-from halograph.flows.markdown import table
+from halograph.flows.reports.markdown import table
 
 Cell = dict[str, Any]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.clusters.emulation import Emulation, emulate
 from benchmarks.clusters.orders import Orders
-from halograph.storage.site import Site
-from halograph.tasks.cluster import Cluster, open_cluster
-from halograph.tasks.gang import Launcher
+from halograph.storage.settings.site import Site
+from halograph.tasks.cluster.connection import Cluster, open_cluster
+from halograph.tasks.cluster.launcher import Launcher
 
 WORKERS = 4
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from halograph.storage.data_settings import DataSettings, EdgeSettings
 from halograph.storage.graph import StoredGraph
-from halograph.storage.settings import ORDERINGS
+from halograph.storage.settings.data import DataSettings, EdgeSettings
+from halograph.storage.settings.job import ORDERINGS
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest
 from halograph.tasks.reorder import load_order, reorder

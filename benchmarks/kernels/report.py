@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 from benchmarks.kernels.cases import LARGE_EDGES, LAYERS, STUDIES, TARGET_WIDTH
-from halograph.flows import markdown
+from halograph.flows.reports import markdown
 
 SPEED_TARGETS = {"sum": 1.5, "gcn": 1.5, "sage-max": 2, "gat": 3, "gatv2": 8, "transformer": 4}
 GATV2_MEMORY_TARGET = 8

@@ -43,7 +43,7 @@ from benchmarks.sampled.peer import Peer
 from benchmarks.sampled.report import report
 from halograph.storage.files import read_json, write_json
 from halograph.storage.profile import ClusterProfile
-from halograph.storage.settings import CacheSettings
+from halograph.storage.settings.job import CacheSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.profile import cluster_of, evened
 

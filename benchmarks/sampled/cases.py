@@ -12,20 +12,20 @@ from safetensors.torch import save_file
 from benchmarks.clusters.cases import CLUSTERS
 from benchmarks.clusters.emulation import Shape
 from halograph.storage.assignment import Assignment
-from halograph.storage.data_settings import DataSettings, EdgeSettings, NodeSettings
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.profile import ClusterProfile
-from halograph.storage.settings import CacheSettings, Job, MappingSettings, ModelSettings, TrainSettings
+from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings
+from halograph.storage.settings.job import CacheSettings, Job, MappingSettings, ModelSettings, TrainSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.cache import Room, plan_cache
 from halograph.tasks.ingest import ingest
-from halograph.tasks.model_card import draft_card
+from halograph.tasks.map.stage import place
 from halograph.tasks.partition import partition
-from halograph.tasks.planning import place
 from halograph.tasks.reorder import reorder
-from halograph.trainer.memory import FETCH_DEPTH
-from halograph.trainer.models import build_model
-from halograph.trainer.workload import Workload
+from halograph.tasks.train.model_card import draft_card
+from halograph.trainer.cost.memory import FETCH_DEPTH
+from halograph.trainer.cost.workload import Workload
+from halograph.trainer.model.encoders import build_model
 
 SHAPED, UNSHAPED = "two sites", "unshaped"
 NETWORKS = {SHAPED: CLUSTERS[SHAPED], UNSHAPED: Shape(CLUSTERS[SHAPED].quotas, card_mbit=None)}

@@ -12,11 +12,11 @@ from benchmarks.sampled.readings import reading
 from halograph.storage.assignment import Assignment
 from halograph.storage.graph import TEST, VAL, StoredGraph
 from halograph.storage.partition import PartitionedGraph
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.loop import train_epoch
-from halograph.trainer.metrics import evaluate
+from halograph.trainer.objectives.metrics import evaluate
 from halograph.trainer.optimiser import Optimiser
-from halograph.trainer.part import Part
-from halograph.trainer.transport import Transport
 from halograph.trainer.work import prepare
 
 

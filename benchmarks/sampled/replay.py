@@ -22,25 +22,25 @@ from numpy.typing import NDArray
 
 from benchmarks.sampled.optimum import least_cost
 from halograph.storage.cache_plan import CachePlan
-from halograph.storage.data_settings import DataSettings, EdgeSettings, NodeSettings
-from halograph.storage.declared import DeclaredProfile
 from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.profile import ClusterProfile
-from halograph.storage.settings import CacheSettings, Job, ModelSettings, TrainSettings
+from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings
+from halograph.storage.settings.declared import DeclaredProfile
+from halograph.storage.settings.job import CacheSettings, Job, ModelSettings, TrainSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.cache import Room, plan_cache
 from halograph.tasks.ingest import ingest
-from halograph.tasks.mapping import map_nodes
+from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
-from halograph.trainer.batches import Batches
-from halograph.trainer.caching.chooser import Chooser
-from halograph.trainer.caching.tuning import Stall
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
-from halograph.trainer.part import Part
-from halograph.trainer.pipeline import window_for
-from halograph.trainer.transport import Transport
+from halograph.trainer.sampled.batches import Batches
+from halograph.trainer.sampled.cache.policy import Chooser
+from halograph.trainer.sampled.cache.tuning import Stall
+from halograph.trainer.sampled.prefetch import window_for
 
 POLICIES = ("none", "lru", "degree", "affinity", "lookahead", "auto")
 SIZES = ("5%", "10%", "20%")

@@ -4,7 +4,7 @@ from statistics import geometric_mean, mean
 from typing import Any
 
 from benchmarks.sampled.cases import ALL, APPROXIMATE, NETWORKS, SHAPED, WITHOUT
-from halograph.flows.markdown import table
+from halograph.flows.reports.markdown import table
 
 Results = dict[str, Any]
 

@@ -8,9 +8,9 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from halograph.flows.settings_file import section_of
-from halograph.storage.settings import Job
-from halograph.storage.site import Site
+from halograph.flows.config.settings_file import section_of
+from halograph.storage.settings.job import Job
+from halograph.storage.settings.site import Site
 
 PAGE = Path(__file__).with_name("reference.md")
 WORDS = {str: "text", int: "integer", float: "number", bool: "true, false", tuple: "list", dict: "map"}

@@ -24,9 +24,9 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Run every combination of some settings, and print a table. The champion and predict.path are left alone."""
-    from halograph.flows import compare as comparison
-    from halograph.flows.request import Request
-    from halograph.flows.terminal import print_table
+    from halograph.flows.reports.terminal import print_table
+    from halograph.flows.run import compare as comparison
+    from halograph.flows.run.request import Request
 
     variants = comparison.variants_of(Request.of(job, overrides, date, workspace, workers, scheduler, site), vary)
     with redirect_stdout(sys.stderr):

@@ -19,7 +19,7 @@ def init(
     output: Annotated[Path, Option(metavar="FILE", help="The job file to write.")] = Path("job.yaml"),
 ) -> None:
     """Look at the files, and write a short job file for them."""
-    from halograph.flows.init import write_job
+    from halograph.flows.config.first_job import write_job
 
     job = shlex.quote(str(write_job(edges, nodes, output)))
     print(f"Wrote {job}. Check the data with `halograph validate {job}`, and train with `halograph run {job}`.")
@@ -36,14 +36,14 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Ingest the job's data, and print a report on it."""
-    from halograph.flows.data_report import report_markdown, report_warnings
-    from halograph.flows.request import Request
-    from halograph.flows.results import graph_counts
-    from halograph.flows.workspace import Workspace
+    from halograph.flows.reports.data_report import report_markdown, report_warnings
+    from halograph.flows.run.request import Request
+    from halograph.flows.run.results import graph_counts
+    from halograph.flows.run.workspace import Workspace
     from halograph.storage.graph import StoredGraph
     from halograph.storage.stages import StageStore
     from halograph.storage.transform import FeatureTransform
-    from halograph.tasks.cluster import open_cluster
+    from halograph.tasks.cluster.connection import open_cluster
     from halograph.tasks.ingest import ingest
 
     request = Request.of(job, overrides, date, workspace, workers, scheduler, site)

@@ -11,7 +11,7 @@ from typer import Option
 from halograph.flows.cli.options import AsJson, Date, JobFile, Overrides, Scheduler, SiteFile, Workers, WorkspaceOption
 
 if TYPE_CHECKING:
-    from halograph.flows.launch import Command
+    from halograph.flows.run.launch import Command
 
 
 def demo(
@@ -23,10 +23,10 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Run the whole pipeline on a generated graph, with two workers."""
-    from halograph.flows.demo import write_demo
-    from halograph.flows.job_file import load_site
-    from halograph.flows.workspace import Workspace
-    from halograph.tasks.hardware import gpu_names
+    from halograph.flows.config.demo import write_demo
+    from halograph.flows.config.job_file import load_site
+    from halograph.flows.run.workspace import Workspace
+    from halograph.tasks.cluster.hardware import gpu_names
 
     place = load_site(site, workspace, workers, scheduler)
     if not place.workers and not place.scheduler:
@@ -79,11 +79,11 @@ def predict(
 
 
 def _carry_out(command: "Command", as_json: bool, *options: Any, **parameters: Any) -> None:
-    from halograph.flows.launch import launch
-    from halograph.flows.plan_report import print_plan
-    from halograph.flows.request import Caller, Request
-    from halograph.flows.terminal import Terminal, print_summary
-    from halograph.flows.workspace import Workspace
+    from halograph.flows.reports.plan_report import print_plan
+    from halograph.flows.reports.terminal import Terminal, print_summary
+    from halograph.flows.run.launch import launch
+    from halograph.flows.run.request import Caller, Request
+    from halograph.flows.run.workspace import Workspace
 
     request = Request.of(*options)
     with redirect_stdout(sys.stderr), Terminal() as terminal:  # whatever a library prints is not the result

@@ -38,8 +38,8 @@ def schedule(
     mlflow_port: MlflowPort = None,
 ) -> None:
     """Run a job on a schedule, and whenever it is started from Prefect's UI. Starts the servers if need be."""
-    from halograph.flows.request import Request
-    from halograph.flows.schedule import checked_schedule, serve_schedule
+    from halograph.flows.run.request import Request
+    from halograph.flows.services.schedule import checked_schedule, serve_schedule
 
     request = Request.of(job, overrides, None, workspace, workers, scheduler, site)
     with _until_told_to_stop():
@@ -53,9 +53,9 @@ def ui(
     mlflow_port: MlflowPort = None,
 ) -> None:
     """Serve the workspace's Prefect and MLflow UIs on loopback."""
-    from halograph.flows.job_file import load_site
-    from halograph.flows.servers import without_user, workspace_servers
-    from halograph.flows.workspace import Workspace
+    from halograph.flows.config.job_file import load_site
+    from halograph.flows.run.workspace import Workspace
+    from halograph.flows.services.servers import without_user, workspace_servers
 
     place = load_site(site, workspace)
     for elsewhere in filter(None, (place.prefect_url, place.tracking_uri)):
@@ -77,8 +77,8 @@ def worker(
     site: SiteFile = None,
 ) -> None:
     """Join a Dask scheduler as one worker."""
-    from halograph.flows.job_file import load_site
-    from halograph.tasks.worker import serve
+    from halograph.flows.config.job_file import load_site
+    from halograph.tasks.cluster.worker import serve
 
     serve(address, name, host, device, threads, load_site(site).tls)
 

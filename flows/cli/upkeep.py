@@ -10,7 +10,7 @@ from typer import Option
 
 from halograph.flows.cli.options import AsJson, Scheduler, SiteFile, Workers, WorkspaceOption
 from halograph.storage.errors import InputError, RunError
-from halograph.storage.setting import require
+from halograph.storage.settings.fields import require
 
 
 def doctor(
@@ -21,8 +21,8 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check each worker: versions, device, network, workspace, one kernel and one collective."""
-    from halograph.flows.doctor import examine, print_report
-    from halograph.flows.job_file import load_site
+    from halograph.flows.config.job_file import load_site
+    from halograph.flows.services.doctor import examine, print_report
 
     report = examine(load_site(site, workspace, workers, scheduler))
     if as_json:
@@ -43,10 +43,10 @@ def gc(
     """Free old stages and checkpoints, and what dead runs left. Models and predictions stay."""
     from rich.filesize import decimal
 
-    from halograph.flows.garbage import collect
-    from halograph.flows.job_file import load_site
-    from halograph.flows.terminal import print_table
-    from halograph.flows.workspace import Workspace
+    from halograph.flows.config.job_file import load_site
+    from halograph.flows.reports.terminal import print_table
+    from halograph.flows.run.garbage import collect
+    from halograph.flows.run.workspace import Workspace
 
     require(0 <= days < math.inf, "--days", days, "at least 0")
     home = Workspace(Path(load_site(site, workspace).workspace))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from halograph.storage.data_settings import AUTO, EdgeSettings, NodeSettings
 from halograph.storage.errors import InputError
+from halograph.storage.settings.data import AUTO, EdgeSettings, NodeSettings
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import AMOUNT, NUMBER, NUMBER_LIST, fits, is_list, is_numeric, is_text, without_gaps

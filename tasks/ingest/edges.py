@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.data_settings import DataSettings
 from halograph.storage.errors import InputError
 from halograph.storage.graph import add_counts, edge_file, read_edges, write_columns
 from halograph.storage.keys import mix
+from halograph.storage.settings.data import DataSettings
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.columns import EdgeColumns
 from halograph.tasks.ingest.ids import (
@@ -29,7 +29,7 @@ from halograph.tasks.ingest.ids import (
     type_name,
     write_arrow,
 )
-from halograph.tasks.ingest.readers.part import Part
+from halograph.tasks.ingest.readers.file_part import Part
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import to_float32, to_numbers
 from halograph.tasks.ingest.work import run_all

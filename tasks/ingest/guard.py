@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from halograph.storage.data_settings import DataSettings
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
+from halograph.storage.settings.data import DataSettings
 
 _NOUNS = {"nodes": "nodes", "edges": "edges", "labelled": "labelled nodes"}
 

@@ -10,16 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from halograph.storage.data_settings import NodeSettings
 from halograph.storage.errors import InputError
 from halograph.storage.graph import NO_SPLIT
 from halograph.storage.keys import check_distinct, node_keys
+from halograph.storage.settings.data import NodeSettings
 from halograph.tasks.ingest import labels
 from halograph.tasks.ingest.columns import NodeColumns
 from halograph.tasks.ingest.feature_columns import Layout, read_column
 from halograph.tasks.ingest.ids import clean_ids, join_ids, read_arrow, sort_order, type_name, write_arrow
 from halograph.tasks.ingest.labels import Classes
-from halograph.tasks.ingest.readers.part import Part
+from halograph.tasks.ingest.readers.file_part import Part
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import Origin
 from halograph.tasks.ingest.work import run_all

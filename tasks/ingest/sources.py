@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from halograph.storage.data_settings import DataSettings, NodeSettings
 from halograph.storage.errors import InputError
+from halograph.storage.settings.data import DataSettings, NodeSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest.columns import expected_names
 from halograph.tasks.ingest.readers.dgl_graphs import SCHEME

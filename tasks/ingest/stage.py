@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from halograph.storage.data_settings import DataSettings
 from halograph.storage.errors import InputError
 from halograph.storage.graph import EDGE_TYPE, NODE_TYPE, NODES_FILE, TEST, TRAIN, VAL, StoredGraph, write_columns
+from halograph.storage.settings.data import DataSettings
 from halograph.storage.stages import Stage, StageStore, fingerprint
 from halograph.tasks.ingest import limits
 from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns

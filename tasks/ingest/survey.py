@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from halograph.storage.data_settings import DataSettings, EdgeSettings, NodeSettings
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
+from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest, names
 from halograph.tasks.ingest.columns import edge_columns, is_bookkeeping, looks_numeric, node_columns

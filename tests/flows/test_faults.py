@@ -15,7 +15,7 @@ import pytest
 from mlflow import MlflowClient
 
 import support
-from halograph.flows.prefect_server import answers
+from halograph.flows.services.prefect_server import answers
 from support.cli import Command, wait_until
 from support.jobs import write_job
 from support.servers import free_port

@@ -10,8 +10,8 @@ import pytest
 from torch import nn
 
 from halograph.storage.errors import InputError
-from halograph.storage.settings import ModelSettings
-from halograph.tasks.model_card import check_code
+from halograph.storage.settings.job import ModelSettings
+from halograph.tasks.train.model_card import check_code
 from halograph.trainer.work import carry_out
 from support.cli import halograph
 from support.jobs import assign, losses, write_job

@@ -1,6 +1,6 @@
 """Declared clusters."""
 
-from halograph.storage.declared import DeclaredProfile
+from halograph.storage.settings.declared import DeclaredProfile
 
 
 def declared(workers, links=None):

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from halograph.storage.data_settings import DataSettings, EdgeSettings, NodeSettings
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
+from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest
 

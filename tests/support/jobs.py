@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from halograph.flows.job_file import load_job
+from halograph.flows.config.job_file import load_job
 from halograph.storage.assignment import Assignment
 from halograph.storage.graph import StoredGraph
 from halograph.storage.stages import StageStore
 from halograph.tasks.cache import Room, plan_cache
 from halograph.tasks.ingest import ingest
-from halograph.tasks.mapping import map_nodes
-from halograph.tasks.model_card import draft_card
+from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
+from halograph.tasks.train.model_card import draft_card
 from halograph.trainer.work import carry_out
 from support.clusters import declared
 from support.ranks import on_ranks

@@ -40,8 +40,8 @@ def _rank(rank, size, folder, work, results):
     import torch
     import torch.distributed as dist
 
+    from halograph.trainer.distributed.transport import Transport
     from halograph.trainer.events import Events
-    from halograph.trainer.transport import Transport
 
     try:
         torch.set_num_threads(1)

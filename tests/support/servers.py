@@ -5,7 +5,7 @@ import sys
 
 import httpx
 
-from halograph.flows.prefect_server import answers
+from halograph.flows.services.prefect_server import answers
 from support.cli import Command, wait_until
 
 

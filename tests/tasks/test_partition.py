@@ -8,7 +8,7 @@ from halograph.storage.errors import InputError
 from halograph.storage.mapping import Mapping
 from halograph.storage.partition import PartitionedGraph
 from halograph.tasks import partition as stage
-from halograph.tasks.mapping import map_nodes
+from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import load_order, reorder
 from support.memory_graph import MemoryGraph, awkward_graphs

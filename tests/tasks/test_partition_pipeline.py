@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from halograph.storage.data_settings import DataSettings, EdgeSettings, NodeSettings
 from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
-from halograph.storage.settings import ORDERINGS
+from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings
+from halograph.storage.settings.job import ORDERINGS
 from halograph.storage.stages import StageStore
 from halograph.tasks import partition as partition_stage
 from halograph.tasks.ingest import ingest
-from halograph.tasks.mapping import map_nodes
+from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from support.memory_graph import planted

@@ -1,11 +1,11 @@
 import pytest
 
-from halograph.flows.job_file import load_job
+from halograph.flows.config.job_file import load_job
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.tasks.ingest import ingest
-from halograph.tasks.model_card import without_labels
 from halograph.tasks.predict import check_destination, publish
+from halograph.tasks.train.model_card import without_labels
 from support.jobs import assign
 from support.s3 import s3, s3_endpoint  # noqa: F401
 

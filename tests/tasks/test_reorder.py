@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from halograph.storage.errors import InputError
-from halograph.storage.settings import ORDERINGS
+from halograph.storage.settings.job import ORDERINGS
 from halograph.tasks import reorder as stage
 from halograph.tasks.reorder import candidates, load_order, positions_of, reorder
 from support.memory_graph import MemoryGraph, awkward_graphs, planted

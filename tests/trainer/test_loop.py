@@ -8,9 +8,9 @@ import pytest
 from halograph.storage.checkpoints import latest_checkpoint
 from halograph.storage.graph import TRAIN, VAL, StoredGraph
 from halograph.storage.partition import PartitionedGraph
-from halograph.trainer import inference
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.model import inference
 from halograph.trainer.optimiser import Optimiser
-from halograph.trainer.part import Part
 from halograph.trainer.work import prepare
 from support.jobs import account_of, assign, losses, write_job
 from support.ranks import on_ranks

@@ -8,8 +8,8 @@ import torch
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import write_predictions
+from halograph.trainer.distributed.part import Part
 from halograph.trainer.optimiser import Optimiser
-from halograph.trainer.part import Part
 from halograph.trainer.work import prepare
 from support.jobs import account_of, assign, losses, write_job
 from support.ranks import on_ranks

@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from halograph.storage.data_settings import TableSettings
 from halograph.storage.errors import InputError
+from halograph.storage.settings.data import TableSettings
 from halograph.tasks.ingest.limits import MAX_LINE_BYTES
 from halograph.tasks.ingest.names import positional
 from halograph.tasks.ingest.readers.dialect import Dialect, detect_dialect
+from halograph.tasks.ingest.readers.file_part import Part
 from halograph.tasks.ingest.readers.files import InputFile
 from halograph.tasks.ingest.readers.lines import text_blocks, text_head
-from halograph.tasks.ingest.readers.part import Part
 from halograph.tasks.ingest.readers.records import BLANKS, SPACE, is_plain_comment, split_records
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
-from halograph.storage.data_settings import TableSettings
 from halograph.storage.errors import InputError
+from halograph.storage.settings.data import TableSettings
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.readers.records import (
     BLANKS,

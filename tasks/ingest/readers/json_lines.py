@@ -10,9 +10,9 @@ import pyarrow.json
 
 from halograph.storage.errors import InputError
 from halograph.tasks.ingest import names
+from halograph.tasks.ingest.readers.file_part import Part
 from halograph.tasks.ingest.readers.files import InputFile
 from halograph.tasks.ingest.readers.lines import text_blocks, text_head
-from halograph.tasks.ingest.readers.part import Part
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.data_settings import TableSettings
 from halograph.storage.errors import InputError
+from halograph.storage.settings.data import TableSettings
 from halograph.tasks.ingest import limits
 from halograph.tasks.ingest.readers.arrays import EDGES_FILE, NODES_FILE, to_arrow, write_tables
 from halograph.tasks.ingest.readers.delimited import open_delimited

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from halograph.tasks.ingest.readers.file_part import Part
 from halograph.tasks.ingest.readers.files import InputFile, open_raw, reading
-from halograph.tasks.ingest.readers.part import Part
 
 _PART_VALUES = 8 << 20
 _BATCH_VALUES = 1 << 20

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from halograph.storage.data_settings import TableSettings
 from halograph.storage.errors import InputError
+from halograph.storage.settings.data import TableSettings
 from halograph.storage.stages import StageStore
 from halograph.storage.text import detect_encoding
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.readers import arrays, dgl_graphs, ogb
 from halograph.tasks.ingest.readers.delimited import DelimitedPart, open_delimited
 from halograph.tasks.ingest.readers.dialect import Dialect
+from halograph.tasks.ingest.readers.file_part import Part
 from halograph.tasks.ingest.readers.files import InputFile, list_files, open_bytes, plain_copy
 from halograph.tasks.ingest.readers.json_lines import open_json_lines
 from halograph.tasks.ingest.readers.parquet import open_parquet
-from halograph.tasks.ingest.readers.part import Part
 from halograph.tasks.ingest.work import run_all
 
 EDGES, NODES = "data.edges", "data.nodes"

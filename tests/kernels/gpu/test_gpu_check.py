@@ -60,7 +60,7 @@ def test_wrong_results_are_not_timed(script):
 @pytest.mark.parametrize("built", [True, False], ids=["pipeline", "stand-ins"])
 def test_orderings_keep_the_graph_and_bring_neighbours_together(script, monkeypatch, built):
     if not built:
-        monkeypatch.setitem(sys.modules, "halograph.tasks.mapping.adjacency", None)
+        monkeypatch.setitem(sys.modules, "halograph.tasks.map.adjacency", None)
     graphs = script("gpu_graphs")
     edges = graphs.generate("communities", 600, 3000, 30, 1.0)
     ordered = graphs.orderings(edges)

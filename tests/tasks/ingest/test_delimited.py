@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from halograph.flows.data_report import report_warnings
+from halograph.flows.reports.data_report import report_warnings
 from halograph.tasks.ingest.readers import lines
 from support.ingesting import edges_of, features_of
 

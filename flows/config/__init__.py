@@ -1,0 +1,1 @@
+"""Job and site files: reading them, and writing a first one."""

@@ -1,0 +1,1 @@
+"""Everything written for people: the terminal, Markdown, plots and Prefect's artifacts."""

@@ -1,0 +1,181 @@
+"""What ingestion found, for people: `halograph validate` prints it, and each run attaches it to Prefect."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from halograph.flows.reports import markdown
+from halograph.storage.graph import StoredGraph
+from halograph.tasks.ingest.names import listing
+from halograph.tasks.ingest.values import MISSING
+
+_TABLE_ROWS = 20
+_RARE_SHARE = 0.1  # of the largest class
+_SPLIT_RULES = {"column": "the data's own split", "hash": "a hash of the id", "time": "time"}
+
+
+def report_markdown(graph: StoredGraph) -> str:
+    sections = {
+        "Graph": _graph_section(graph),
+        "Features": _feature_section(graph),
+        "Labels and splits": _label_section(graph),
+        "Warnings": "\n".join(f"- {_escape(warning)}" for warning in report_warnings(graph)) or "None.",
+    }
+    return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items()) + "\n"
+
+
+def report_warnings(graph: StoredGraph) -> list[str]:
+    """What is allowed but probably not meant, one plain sentence or two each."""
+    return [*_edge_warnings(graph), *_feature_warnings(graph), *_label_warnings(graph)]
+
+
+def _escape(text: str) -> str:
+    """Users' values must not be taken for Markdown or HTML."""
+    return re.sub(r"([\\`*|<\[]|(?<!\w)_)", r"\\\1", text).replace("\n", " ")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[f"{cell:,}" if type(cell) is int else _escape(str(cell)) for cell in row] for row in rows]
+    shown = markdown.table(header, cells[:_TABLE_ROWS])
+    return shown + (f"\n\nAnd {len(cells) - _TABLE_ROWS:,} more." if len(cells) > _TABLE_ROWS else "")
+
+
+def _graph_section(graph: StoredGraph) -> str:
+    nodes, edges = graph.report["nodes"], graph.report["edges"]
+    direction = "each has its reverse" if edges["symmetric"] else "directed"
+    weights = f", weighted by {edges['columns']['weight']!r}" if graph.weighted else ""
+    repeats = ", ".join(f"{src!r} to {dst!r}" for src, dst in edges["repeat_examples"][:3])
+    counts = [
+        ("Nodes", graph.num_nodes, f"ids from {nodes['columns']['id']!r}" if nodes["columns"]["id"] else "from edges"),
+        ("Edges", graph.num_edges, direction + weights),
+        ("Edge rows read", edges["rows"], f"from {edges['columns']['src']!r} to {edges['columns']['dst']!r}"),
+        ("Repeated edges, merged", edges["repeats"], repeats),
+        ("Dangling edges, dropped", edges["dangling"], listing(edges["dangling_examples"])),
+        ("Edges without an id, dropped", edges["without_id"], ""),
+        ("Reverse edges added", edges["reverses_added"], ""),
+        ("Self loops", edges["self_loops"], ""),
+        ("Isolated nodes", nodes["isolated"], listing(nodes["isolated_examples"])),
+    ]
+    degrees = [
+        (side, found["min"], f"{found['median']:,g}", f"{found['mean']:,.1f}", found["max"], repr(found["max_at"]))
+        for side, found in graph.report["degrees"].items()
+    ]
+    parts = [
+        _table(("", "Count", "Notes and examples"), counts),
+        _table(("Degree", "Least", "Median", "Mean", "Most", "At node"), degrees),
+    ]
+    for table, found in (("edge", edges), ("node", nodes)):
+        if found["unused_columns"]:
+            parts.append(_escape(f"Unused {table} columns: {listing(found['unused_columns'])}."))
+    return "\n\n".join(parts)
+
+
+def _feature_section(graph: StoredGraph) -> str:
+    if graph.report["features"]["from_degrees"]:
+        return f"The job has no feature columns, so each node gets {graph.raw_width} features from its degrees."
+
+    def describe(column: dict[str, Any]) -> Sequence[Any]:
+        if column["kind"] == "category":
+            values = f"one of {listing(column['categories'], 3)}"
+        else:
+            numbers = f"{column['width']:,} numbers" if column["kind"] == "list" else "a number"
+            values = f"{numbers}, up to {column['largest']:g} in size"
+        example = f"at node {column['gap_example']!r}" if column["gaps"] else ""
+        return column["name"], values, column["gaps"], example
+
+    columns = sorted(graph.columns, key=lambda column: -column["gaps"])
+    table = _table(("Column", "Holds", "Missing or infinite", "Example"), map(describe, columns))
+    return f"Raw values a node: {graph.raw_width:,}.\n\n{table}"
+
+
+def _label_section(graph: StoredGraph) -> str:
+    labels = graph.report["labels"]
+    if not graph.classes:
+        return "No node has a label. That is enough to plan and to predict, but not to train."
+    counts, splits = labels["counts"], labels["splits"].values()
+    rows = [("All", labels["labelled"], "100%", *map(sum, splits))]
+    for at in sorted(range(len(counts)), key=lambda at: -counts[at]):
+        share = f"{counts[at] / labels['labelled']:.1%}"
+        rows.append((repr(graph.classes[at]), counts[at], share, *(split[at] for split in splits)))
+    summary = (
+        f"Classes in {graph.report['nodes']['columns']['label']!r}: {len(counts):,}. "
+        f"Unlabelled nodes: {graph.num_nodes - labels['labelled']:,}. Split by {_SPLIT_RULES[labels['split_by']]}."
+    )
+    return f"{_escape(summary)}\n\n{_table(('Class', 'Nodes', 'Share', 'Train', 'Val', 'Test'), rows)}"
+
+
+def _edge_warnings(graph: StoredGraph) -> Iterator[str]:
+    edges = graph.report["edges"]
+    if edges["dangling"]:
+        examples = listing(edges["dangling_examples"])
+        yield f"Edges dropped for naming an unknown node: {edges['dangling']:,}, such as those with {examples}."
+    if edges["without_id"]:
+        yield f"Edges dropped for a null or empty id: {edges['without_id']:,}."
+    if not graph.num_edges:
+        yield "There are no edges, so no node learns from another."
+    elif (isolated := graph.report["nodes"]["isolated"]) > graph.num_nodes / 2:
+        yield f"{isolated:,} of {graph.num_nodes:,} nodes have no edge. Check that the edge export is whole."
+    if odd := graph.report["nodes"]["odd_ids"]:
+        yield (
+            f"Ids that may have been spoilt on export: {odd:,}, such as "
+            f"{listing(graph.report['nodes']['odd_id_examples'])}. Each is a node of its own, as written."
+        )
+    for table in ("edges", "nodes"):
+        if titles := graph.report[table]["title_lines"]:
+            yield (
+                f"Taken as a title above the {table} and skipped: {listing([title[:60] for title in titles])}. "
+                f"Set data.{table}.skip_rows to confirm or correct that."
+            )
+
+
+def _feature_warnings(graph: StoredGraph) -> Iterator[str]:
+    features = graph.report["features"]
+    if features["equal_to_label"]:
+        yield (
+            f"The feature {listing(features['equal_to_label'])} equals the label, value for value, so scores will "
+            "be too good. Leave it out of data.nodes.features."
+        )
+    if gappy := [column["name"] for column in graph.columns if column["gaps"]]:
+        total = sum(column["gaps"] for column in graph.columns)
+        yield f"Missing or infinite feature values: {total:,}, in {listing(gappy)}. data.fill decides what they become."
+    for column in graph.columns:
+        if alike := _spelt_alike(column.get("categories", ())):
+            yield f"In {column['name']!r}, {listing(alike)} are spelt almost alike, and count as different categories."
+    if features["constant"]:
+        yield f"The same at every node, and so of no use as a feature: {listing(features['constant'])}."
+
+
+def _spelt_alike(values: Iterable[Any]) -> list[Any]:
+    """The first values that differ only in case, outer spaces, a full stop or Unicode form."""
+    spellings: dict[str, list[Any]] = {}
+    for value in values:
+        spellings.setdefault(unicodedata.normalize("NFKC", str(value)).strip(" \t.").casefold(), []).append(value)
+    return next((alike for alike in spellings.values() if len(alike) > 1), [])
+
+
+def _label_warnings(graph: StoredGraph) -> Iterator[str]:
+    labels, classes = graph.report["labels"], graph.classes
+    if not classes:
+        return
+    counts, splits = labels["counts"], labels["splits"]
+    if len(classes) == 1:
+        yield f"Every label is {classes[0]!r}, and training needs two classes or more."
+    blanks = [value for value in classes if str(value).casefold() in (*MISSING, "unknown")]
+    if blanks := blanks + [value for value in classes if value == -1 and 0 in classes]:
+        yield f"The label {listing(blanks)} counts as a class. If it means no label, add it to data.nodes.unlabelled."
+    if alike := _spelt_alike(classes):
+        yield f"The labels {listing(alike)} are spelt almost alike, and count as different classes."
+    if min(counts) < _RARE_SHARE * max(counts):
+        rarest = classes[counts.index(min(counts))]
+        yield (
+            f"Class {rarest!r} has {min(counts):,} nodes, against {max(counts):,} in the largest. "
+            "Consider train.class_weights: balanced."
+        )
+    if empty := [name for name, members in splits.items() if not sum(members)]:
+        yield f"No labelled node is in the {' or '.join(empty)} split."
+    untrained = [value for value, count in zip(classes, splits["train"], strict=True) if not count]
+    if untrained and "train" not in empty:
+        yield f"No training node has the class {listing(untrained)}, so the model cannot learn it."
+    if labels["unlabelled_in_split"]:
+        yield f"Nodes that have a split but no label, and so are left out of it: {labels['unlabelled_in_split']:,}."

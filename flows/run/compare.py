@@ -1,0 +1,146 @@
+"""One run for each combination of some settings, under one MLflow parent. Equal stages are made once, as always."""
+
+import itertools
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from halograph.flows.config.job_file import checked_date
+from halograph.flows.config.settings_file import parse_yaml
+from halograph.flows.reports.terminal import Terminal
+from halograph.flows.run.launch import serving
+from halograph.flows.run.request import CALLER, Caller, Request, assignments
+from halograph.flows.run.workspace import Workspace
+from halograph.storage.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from halograph.flows.tracking.journal import Tracker
+
+Result = dict[str, Any]
+
+_COLUMNS = {  # metric: heading, format; a column that no run has is left out
+    "val_accuracy": ("val accuracy", "{:.4f}"),
+    "test_accuracy": ("test accuracy", "{:.4f}"),
+    "val_roc_auc": ("val ROC AUC", "{:.4f}"),
+    "test_roc_auc": ("test ROC AUC", "{:.4f}"),
+    "best_epoch": ("best epoch", "{:.0f}"),
+    "epoch_seconds": ("s/epoch", "{:.3g}"),
+    "epoch_bytes": ("bytes/epoch", "{:,.0f}"),
+    "cache_hit_rate": ("cache hits", "{:.0%}"),
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    values: dict[str, Any]  # by dotted key
+    request: Request
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={_shown(value)}" for key, value in self.values.items())
+
+
+def variants_of(request: Request, vary: Sequence[str]) -> list[Variant]:
+    """Every combination, each checked, so that a mistake in the last does not wait for the others to train."""
+    axes: dict[str, list[Any]] = {}
+    for text in vary:
+        key, _, inside = (piece.strip() for piece in text.partition("="))
+        values = parse_yaml(f"[{inside}]", f"--vary {key}")
+        if not key or not isinstance(values, list) or not values:
+            raise InputError(f"--vary takes KEY=A,B, as in model.type=gcn,sage, not {text!r}.")
+        if key in axes:
+            raise InputError(f"--vary names {key} twice. Give all its values at once, as in {key}=A,B,C.")
+        if key == "name":
+            raise InputError("--vary cannot change name, as the runs share one MLflow experiment.")
+        axes[key] = values
+    request = replace(request, date=checked_date(request.date))  # the same data on both sides of midnight
+    variants = []
+    for combination in itertools.product(*axes.values()):
+        chosen = dict(zip(axes, combination, strict=True))
+        variants.append(Variant(chosen, replace(request, overrides=[*request.overrides, *assignments(chosen)])))
+        try:
+            variants[-1].request.load_job()
+        except InputError as error:
+            raise InputError(f"With {variants[-1].label}: {error}") from None
+    return variants
+
+
+def compare(variants: Sequence[Variant]) -> tuple[list[Result], Exception | None]:
+    """Each run's result, or its `error`, as one failure does not stop the rest; and what to raise for those."""
+    results, errors = [], {}
+    with serving(variants[0].request), _parent_run(variants) as parent:
+        for number, variant in enumerate(variants, start=1):
+            print(f"\nRun {number} of {len(variants)}: {variant.label}", file=sys.stderr)
+            try:
+                result = _run(variant, parent.state["run_id"])
+            except (InputError, RunError) as error:
+                print(f"Error: {error}", file=sys.stderr)
+                result, errors[variant.label] = {"error": str(error)}, error
+            results.append({"varied": variant.values, **result})
+        headings, rows = table_of(results)
+        lines = (f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))
+        parent.tags({"mlflow.note.content": "\n".join(lines)[:5000]})  # the run's description, and its limit
+        parent.end("FAILED" if errors else "FINISHED")
+    if not errors:
+        return results, None
+    kind = InputError if all(isinstance(error, InputError) for error in errors.values()) else RunError
+    reasons = "".join(f"\n{label}: {error}" for label, error in errors.items())
+    return results, kind(f"{len(errors)} of {len(variants)} runs failed.{reasons}")
+
+
+def table_of(results: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    shown = [name for name in _COLUMNS if any(result.get("metrics", {}).get(name) for result in results)]
+    rows = []
+    for result in results:
+        metrics, stages = result.get("metrics", {}), result.get("stages", {}).values()
+        figures = [_COLUMNS[name][1].format(metrics[name]) if name in metrics else "-" for name in shown]
+        reused = "failed" if "error" in result else f"{sum(stage['reused'] for stage in stages)} of {len(stages)}"
+        rows.append([*map(_shown, result["varied"].values()), *figures, reused])
+    return [*results[0]["varied"], *(_COLUMNS[name][0] for name in shown), "stages reused"], rows
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def _run(variant: Variant, parent_id: str) -> Result:
+    from halograph.flows.pipeline import run_flow
+
+    # Prefect refuses the first characters in a name, and takes braces for a template.
+    name = variant.label.translate(str.maketrans("/%&><{}", "_____()"))[:200]
+    with Terminal() as terminal:
+        token = CALLER.set(Caller(terminal, {"mlflow.parentRunId": parent_id}, promote=False))
+        try:
+            result: Result = run_flow.with_options(flow_run_name=name)(**asdict(variant.request))
+            return result
+        finally:
+            CALLER.reset(token)
+
+
+@contextmanager
+def _parent_run(variants: Sequence[Variant]) -> Iterator["Tracker"]:
+    """Journalled like any run, so that the next run closes it if this process is killed."""
+    from halograph.flows.run.lost_runs import open_record
+    from halograph.flows.tracking.journal import PATIENCE_SECONDS, Tracker
+
+    site, keys = variants[0].request.load_site(), ", ".join(variants[0].values)
+    workspace = Workspace.create(site)
+    folder = workspace.new_run()
+    tracker = Tracker(workspace, folder, site.tracking_uri or workspace.tracking_uri)
+    with open_record(workspace, folder, tracker), tracker:
+        tracker.start(variants[0].request.load_job().name, f"compare {keys}", {"command": "compare"})
+        try:
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while tracker.state["run_id"] is None:
+                if tracker.problem and time.monotonic() > deadline:
+                    raise RunError(f"MLflow cannot open the comparison's parent run: {tracker.problem}")
+                time.sleep(0.05)
+            yield tracker
+        except BaseException as error:
+            tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
+            tracker.try_once()
+            raise

@@ -1,0 +1,73 @@
+"""Starts a flow from this process, with a Prefect server for it to report to."""
+
+import importlib
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+from halograph.flows.config.job_file import load_site
+from halograph.flows.config.settings_file import flatten
+from halograph.flows.run.request import CALLER, Caller, Request
+from halograph.flows.run.workspace import Workspace
+from halograph.flows.services.prefect_server import prefect_api
+
+Command = Literal["run", "plan", "predict"]
+
+
+def launch(command: Command, request: Request, caller: Caller | None = None, **parameters: Any) -> dict[str, Any]:
+    request.load_job()  # a mistake in it should not wait for a server
+    with serving(request):
+        return call_flow(command, request, caller, **parameters)
+
+
+@contextmanager
+def serving(request: Request) -> Iterator[None]:
+    with (
+        _unwinding_on_sigterm(),
+        prefect_api(request.load_site(), meanwhile=lambda: importlib.import_module("halograph.flows.pipeline")),
+    ):
+        yield
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Prefect passes the signal on to the handler before its own, and the default would end us before our records."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def call_flow(command: Command, request: Request, caller: Caller | None = None, **parameters: Any) -> dict[str, Any]:
+    """Run one flow, within `serving`."""
+    from halograph.flows.pipeline import FLOWS
+
+    token = CALLER.set(caller)
+    try:
+        result: dict[str, Any] = FLOWS[command](**asdict(request), **parameters)
+        return result
+    finally:
+        CALLER.reset(token)
+
+
+@contextmanager
+def tables_of(graph: Any, site: str | Path | None, workspace: str | Path | None) -> Iterator[dict[str, Any]]:
+    """The overrides that point a job at a graph in memory, written where the workers can read it."""
+    if graph is None:
+        yield {}
+        return
+    from halograph.tasks.ingest.memory import export_graph
+
+    root = Workspace.create(load_site(site, workspace)).root
+    with tempfile.TemporaryDirectory(dir=root, prefix=".graph-") as folder:
+        yield flatten(export_graph(graph, Path(folder)), "data.")

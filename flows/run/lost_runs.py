@@ -1,0 +1,74 @@
+"""A run that is killed outright cannot say so. The next run in the workspace says it for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
+from prefect.states import Crashed
+
+from halograph.flows.run.workspace import Workspace
+from halograph.flows.tracking.journal import JOURNAL, Tracker
+from halograph.storage.files import locked, read_json, write_json
+
+OPEN = "open.json"  # there until MLflow has all of a run's records
+EPITAPH = "The run's process died without a word, as it does when killed or when its machine goes down."
+
+
+@contextmanager
+def open_record(workspace: Workspace, folder: Path, tracker: Tracker) -> Iterator[None]:
+    with locked(workspace.run_lock(folder)):
+        write_json(folder / OPEN, {"flow_run_id": flow_run.id})
+        try:
+            yield
+        finally:
+            if tracker.ended and tracker.delivered:
+                (folder / OPEN).unlink(missing_ok=True)
+            workspace.run_lock(folder).unlink(missing_ok=True)
+
+
+def close_lost_runs(workspace: Workspace) -> list[str]:
+    """Deliver what dead runs left undelivered, and end those that never ended. Returns warnings."""
+    warnings = []
+    for marker in sorted(workspace.runs.glob(f"*/{OPEN}")):
+        with locked(workspace.run_lock(marker.parent), wait=False) as dead:
+            if not dead or not marker.exists():
+                continue
+            try:
+                if _close(workspace, marker):
+                    warnings.append(f"Run {marker.parent.name} died without ending. It is now marked as killed.")
+            except Exception as error:  # an old run's remains must not stop tonight's
+                warnings.append(f"Run {marker.parent.name} could not be closed: {error}")
+    return warnings
+
+
+def _close(workspace: Workspace, marker: Path) -> bool:
+    """Whether the run had died, rather than only missed MLflow."""
+    flow_run_id = read_json(marker)["flow_run_id"]
+    _crash_in_prefect(UUID(flow_run_id)) if flow_run_id else None
+    if not (marker.parent / JOURNAL).exists():
+        marker.unlink()
+        return True
+    with Tracker.recover(workspace, marker.parent) as tracker:
+        tracker.try_once()
+        died = not tracker.ended
+        if died:
+            tracker.tags({"error": EPITAPH})
+            tracker.end("KILLED")
+    if tracker.delivered:
+        marker.unlink()
+    return died
+
+
+def _crash_in_prefect(flow_run_id: UUID) -> None:
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        for task_run in client.read_task_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[flow_run_id]))):
+            if task_run.state and not task_run.state.is_final():
+                client.set_task_run_state(task_run.id, Crashed(message=EPITAPH), force=True)
+        state = client.read_flow_run(flow_run_id).state
+        if state and not state.is_final():
+            client.set_flow_run_state(flow_run_id, Crashed(message=EPITAPH), force=True)

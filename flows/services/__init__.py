@@ -1,0 +1,1 @@
+"""The Prefect and MLflow servers, the schedule, and the check of a site."""

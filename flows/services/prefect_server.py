@@ -1,0 +1,100 @@
+"""Points Prefect at a server: the site's, the workspace's running one, or a temporary one."""
+
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+from halograph.flows.run.workspace import Workspace
+from halograph.storage.errors import RunError
+from halograph.storage.files import locked
+from halograph.storage.settings.site import Site
+from halograph.tasks.cluster.processes import NO_TELEMETRY, end, log_tail, spawn_python
+
+START_SECONDS = 180  # the first start creates the database, which takes 20 s on two idle cores
+
+# Read once, as the libraries are imported. Prefect's messages still reach its UI.
+QUIET = {
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+
+@contextmanager
+def prefect_api(site: Site, meanwhile: Callable[[], object] = lambda: None) -> Iterator[str]:
+    """Within this, flows report to the yielded address. `meanwhile` runs while a temporary server starts."""
+    workspace = Workspace.create(site)
+    url = site.prefect_url or ((servers := workspace.running_servers()) and f"{servers['prefect']}/api")
+    with ExitStack() as stack:
+        stack.enter_context(environment({**NO_TELEMETRY, **QUIET, "PREFECT_HOME": str(workspace.prefect_home)}))
+        if url:
+            if not answers(f"{url.rstrip('/')}/health"):
+                raise RunError(f"No Prefect server answers at {url}. Start it, or leave that address unset.")
+        else:
+            with locked(workspace.lock("prefect-start")):  # two servers must not create the tables at once
+                server, url = _start_temporary(workspace)
+                stack.callback(end, server, grace_seconds=5)
+                meanwhile()
+                _await(server, url, workspace)
+
+        from prefect.settings import PREFECT_API_URL, temporary_settings
+
+        stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
+        stack.callback(_flush)
+        yield url
+
+
+def answers(url: str, seconds: float = 10) -> bool:
+    """Whether a server is there. One that wants a password is."""
+    direct = urllib.request.ProxyHandler({} if "//127.0.0.1:" in url else None)
+    try:
+        urllib.request.build_opener(direct).open(url, timeout=seconds).close()
+    except urllib.error.HTTPError as error:
+        return error.code in (401, 403)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _start_temporary(workspace: Workspace) -> tuple[subprocess.Popen[bytes], str]:
+    """As Prefect would start its own, except that this one cannot outlive a killed run or lose a race for its port."""
+    env = {"PREFECT_UI_ENABLED": "0", "PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1"}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # uvicorn omits this for an inherited socket
+        app = ["--factory", "prefect.server.api.server:create_app", "--log-level", "error", "--lifespan", "on"]
+        command = ["-m", "uvicorn", "--fd", str(listener.fileno()), *app]
+        server = spawn_python(command, workspace.logs / "prefect.log", env, [listener.fileno()])
+        return server, f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+
+
+def _await(server: subprocess.Popen[bytes], url: str, workspace: Workspace) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not answers(f"{url}/health"):
+        if server.poll() is not None or time.monotonic() > deadline:
+            raise RunError(f"Prefect's temporary server did not start:\n{log_tail(workspace.logs / 'prefect.log')}")
+        time.sleep(0.1)
+
+
+def _flush() -> None:
+    """Task states travel as events, which a server that stopped first would never see."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    for worker in (EventsWorker, APILogWorker):
+        worker.drain_all(timeout=10)

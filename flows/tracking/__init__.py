@@ -1,0 +1,1 @@
+"""MLflow: the journal that delivers a run's records, their names, and the model registry."""

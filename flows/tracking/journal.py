@@ -1,0 +1,205 @@
+"""A run's MLflow records go to a journal first and are delivered from there, so an outage costs no time or data."""
+
+import itertools
+import json
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+from halograph.flows.run.workspace import Workspace
+from halograph.flows.services.prefect_server import environment
+from halograph.flows.tracking import registry
+from halograph.storage.files import locked, read_json, write_json
+
+JOURNAL = "tracking.jsonl"
+STATE = "tracking.json"
+BATCH_SECONDS = 1.0
+RETRY_SECONDS = 2.0
+PATIENCE_SECONDS = 30.0  # at the end of a run; what is still undelivered then is left to the next one
+# The journal does the retrying. MLflow's own would block for minutes.
+IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its pages for LLMs
+
+Record = dict[str, Any]
+
+
+def mlflow_client(workspace: Workspace, uri: str) -> MlflowClient:
+    with locked(workspace.lock("mlflow-start")):  # the first client of a database creates its tables
+        client = MlflowClient(uri, uri)
+        if uri.startswith("sqlite"):
+            client.search_registered_models(max_results=1)
+        return client
+
+
+class Tracker:
+    """The only writer of one MLflow run. `folder` holds its journal, and the files that the journal names."""
+
+    def __init__(self, workspace: Workspace, folder: Path, uri: str) -> None:
+        self.state: dict[str, Any] = {"uri": uri, "run_id": None, "experiment_id": None, "delivered": 0}
+        self.problem: str | None = None  # why the last delivery failed
+        self.rejected: list[str] = []
+        self._workspace, self._folder = workspace, folder
+        self._records: list[Record] = []
+        self._client: MlflowClient | None = None
+        self._closing = threading.Event()
+        self._give_up_at = float("inf")
+        self._exit = ExitStack()
+        self._courier = threading.Thread(target=self._keep_delivering, name="tracker", daemon=True)
+
+    @classmethod
+    def recover(cls, workspace: Workspace, folder: Path) -> Self:
+        """The tracker of an earlier run, as far as its journal was written."""
+        state = read_json(folder / STATE)
+        tracker = cls(workspace, folder, state["uri"])
+        tracker.state = state
+        for line in (folder / JOURNAL).read_text(encoding="utf-8").splitlines():
+            with suppress(ValueError):  # cut short by the run's death
+                tracker._records.append(json.loads(line))
+        return tracker
+
+    def __enter__(self) -> Self:
+        self._exit.enter_context(environment(IMPATIENT))
+        write_json(self._folder / STATE, self.state)
+        self._courier.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._exit:
+            self._give_up_at = min(self._give_up_at, time.monotonic() + PATIENCE_SECONDS)
+            self._closing.set()
+            self._courier.join()
+
+    def try_once(self) -> None:
+        """Leave without waiting out an outage."""
+        self._give_up_at = 0
+
+    @property
+    def delivered(self) -> bool:
+        return bool(self.state["delivered"] >= self._next_number())
+
+    @property
+    def ended(self) -> bool:
+        return any(record["op"] == "end" for record in self._records)
+
+    def start(self, experiment: str, name: str, tags: Mapping[str, str]) -> None:
+        self._add("start", experiment=experiment, name=name, tags={**tags, "halograph.run": self._folder.name})
+
+    def params(self, values: Mapping[str, Any]) -> None:
+        self._add("batch", params={key: v if isinstance(v, str) else json.dumps(v) for key, v in values.items()})
+
+    def tags(self, values: Mapping[str, Any]) -> None:
+        self._add("batch", tags={key: str(value) for key, value in values.items()})
+
+    def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
+        self._add("batch", metrics=dict(values), step=step)
+
+    def artifact(self, path: Path) -> None:
+        """Attach a file or folder that lies in the run's folder."""
+        self._add("artifact", path=str(path.relative_to(self._folder)))
+
+    def register(self, name: str, verdict: registry.Verdict) -> None:
+        """Register the `model` artifact as a new version. `state["model"]` then says what became of it."""
+        self._add("register", name=name, verdict=vars(verdict))
+
+    def end(self, status: str) -> None:
+        self._add("end", status=status)
+
+    def _next_number(self) -> int:
+        return self._records[-1]["number"] + 1 if self._records else 0
+
+    def _add(self, op: str, **details: Any) -> None:
+        number = max(self._next_number(), self.state["delivered"])
+        record = {"op": op, "number": number, "time": int(time.time() * 1000), **details}
+        # With the disk full, memory still holds the record. The leading newline closes a line that was cut short.
+        with suppress(OSError), (self._folder / JOURNAL).open("a", encoding="utf-8") as journal:
+            journal.write(f"\n{json.dumps(record)}")
+        self._records.append(record)
+
+    def _keep_delivering(self) -> None:
+        while True:
+            closing = self._closing.is_set()
+            try:
+                self._deliver()
+                self.problem = None
+            except Exception as error:
+                self.problem = str(error).partition("\n")[0][:300]
+            if closing and (self.problem is None or time.monotonic() > self._give_up_at):
+                return
+            time.sleep(RETRY_SECONDS) if closing else self._closing.wait(
+                RETRY_SECONDS if self.problem else BATCH_SECONDS
+            )
+
+    def _deliver(self) -> None:
+        pending = [record for record in self._records[:] if record["number"] >= self.state["delivered"]]
+        for group in _groups(pending):
+            self._client = self._client or mlflow_client(self._workspace, self.state["uri"])
+            self._apply_what_fits(self._client, group)
+            self.state["delivered"] = group[-1]["number"] + 1
+            with suppress(OSError):
+                write_json(self._folder / STATE, self.state)
+
+    def _apply_what_fits(self, client: MlflowClient, group: list[Record]) -> None:
+        """A record that MLflow calls invalid is set aside. Trying it again would only hold back all the others."""
+        try:
+            self._apply(client, group)
+        except MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE" or group[0]["op"] == "start":
+                raise
+            if len(group) == 1:
+                self.rejected.append(error.message)
+            else:
+                self._apply_what_fits(client, group[: len(group) // 2])
+                self._apply_what_fits(client, group[len(group) // 2 :])
+
+    def _apply(self, client: MlflowClient, group: list[Record]) -> None:
+        """Each of these may be repeated without harm, as an answer can be lost after the server has acted."""
+        record, run_id = group[0], self.state["run_id"]
+        match record["op"]:
+            case "start":
+                self._create_run(client, record)
+            case "batch":
+                client.log_batch(
+                    run_id,
+                    [Metric(k, v, r["time"], r["step"]) for r in group for k, v in r.get("metrics", {}).items()],
+                    [Param(k, v) for r in group for k, v in r.get("params", {}).items()],
+                    [RunTag(k, v) for r in group for k, v in r.get("tags", {}).items()],
+                )
+            case "artifact" if (path := self._folder / record["path"]).exists():
+                client.log_artifacts(run_id, str(path), path.name) if path.is_dir() else client.log_artifact(
+                    run_id, str(path)
+                )
+            case "register":
+                verdict = registry.Verdict(**record["verdict"])
+                self.state["model"] = registry.register(self._workspace, client, record["name"], run_id, verdict)
+            case "end":
+                client.set_terminated(run_id, record["status"], record["time"])
+
+    def _create_run(self, client: MlflowClient, record: Record) -> None:
+        name = record["experiment"]
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            # A server chooses its own place for artifacts; a bare database would use the working directory.
+            local = not self.state["uri"].startswith(("http", "databricks"))
+            location = (self._workspace.artifacts / name).as_uri() if local else None
+            experiment_id = client.create_experiment(name, location, EXPERIMENT_TAGS)
+        elif experiment.lifecycle_stage == "deleted":
+            raise RuntimeError(f"the experiment {name} is deleted. Restore it, or give the job another name")
+        else:
+            experiment_id = experiment.experiment_id
+        made = client.search_runs([experiment_id], f"tags.`halograph.run` = '{self._folder.name}'")
+        run = made[0] if made else client.create_run(experiment_id, record["time"], record["tags"], record["name"])
+        self.state |= {"run_id": run.info.run_id, "experiment_id": experiment_id}
+
+
+def _groups(records: list[Record]) -> Iterator[list[Record]]:
+    """Neighbouring batches travel together: one call for a thousand metrics costs what twenty single ones do."""
+    for op, alike in itertools.groupby(records, key=lambda record: record["op"]):
+        group = list(alike)
+        yield from [group] if op == "batch" else ([record] for record in group)

@@ -1,0 +1,53 @@
+"""What MLflow is told, under names that are the same in every run, so that its compare view lines them up."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from halograph.flows.config.settings_file import flatten
+from halograph.flows.tracking.journal import Tracker
+from halograph.storage.files import write_json
+from halograph.storage.graph import StoredGraph
+from halograph.storage.settings.job import Job
+from halograph.storage.stages import fingerprint
+from halograph.tasks.cluster.connection import Member
+
+TAG_LENGTH = 8000  # MLflow's limit
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]*:)[^/@\s]*@", r"\1***@", text)
+
+
+def log_job(tracker: Tracker, job: Job, folder: Path) -> None:
+    resolved = json.loads(without_password(json.dumps(asdict(job))))
+    resolved["train"]["fanouts"] = list(job.fanouts)
+    tracker.params(flatten(resolved))
+    (folder / "job.yaml").write_text(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    tracker.artifact(folder / "job.yaml")
+
+
+def log_workers(tracker: Tracker, members: Sequence[Member], folder: Path) -> None:
+    kinds = [f"{member.worker.processor} ({member.worker.threads} threads)" for member in members]
+    tracker.params({"workers": len(members)})
+    tracker.tags({"hardware": ", ".join(f"{kinds.count(kind)} x {kind}" for kind in sorted(set(kinds)))})
+    log_json(tracker, folder / "hardware.json", [{**asdict(m.worker), "memory_bytes": m.memory_bytes} for m in members])
+
+
+def log_graph(tracker: Tracker, graph: StoredGraph, counts: Mapping[str, int], folder: Path) -> None:
+    tracker.params({"data.fingerprint": fingerprint(graph.fingerprints)})
+    tracker.tags(flatten(asdict(graph.fingerprints), "fingerprint."))
+    report = flatten(graph.report)
+    numbers = {key: v for key, v in report.items() if isinstance(v, int | float) and re.fullmatch(r"\w+(\.\w+)?", key)}
+    tracker.metrics({f"data/{key}": value for key, value in {**numbers, **counts}.items()})
+    log_json(tracker, folder / "data.json", graph.report)
+
+
+def log_json(tracker: Tracker, path: Path, value: Any) -> None:
+    write_json(path, value)
+    tracker.artifact(path)

@@ -1,0 +1,109 @@
+"""The `data` section of a job file."""
+
+import codecs
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from halograph.storage.settings.fields import require, setting
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSettings:
+    """Where a table is, and what to assume where its text could be read in two ways."""
+
+    path: str = setting(doc="A file, folder, pattern or URL, or `dgl://NAME` for a `dgl.data` set.", path=True)
+    header: bool | None = setting(None, doc="Text: whether a row of column names comes first. Default: detected.")
+    separator: str | None = setting(
+        None, doc="Text: one character, `tab`, or `space` for any run of blanks. Default: detected."
+    )
+    decimal: Literal[".", ","] | None = setting(None, doc="Text: the decimal mark. Default: detected.")
+    encoding: str | None = setting(None, doc="Text: a codec such as `cp1251`. Default: Unicode or Windows-1252.")
+    skip_rows: int | None = setting(None, doc="Text: lines to pass over before the table. Default: detected.")
+    comment: str | None = setting(
+        None, doc='Text: what starts a comment line, or `""` for nothing. Default: `#` and `%`, detected.'
+    )
+
+    def check_text_settings(self, key: str) -> None:
+        named = self.separator in (None, "tab", "space")
+        single = len(str(self.separator).encode()) == 1 and str(self.separator) not in '"\r\n'
+        require(named or single, f"{key}.separator", self.separator, "one ASCII character, tab or space")
+        require((self.skip_rows or 0) >= 0, f"{key}.skip_rows", self.skip_rows, "at least 0")
+        try:
+            known = codecs.decode(b"", self.encoding or "utf-8") == ""
+        except (LookupError, TypeError, ValueError):
+            known = False
+        require(known, f"{key}.encoding", self.encoding, "a text encoding such as utf-8 or cp1252")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EdgeSettings(TableSettings):
+    src: str | int = setting(
+        AUTO, doc="Column of source ids, by name or by position from 0. Messages flow from source to destination."
+    )
+    dst: str | int = setting(AUTO, doc="Column of destination ids. `auto` knows the common names.")
+    weight: str | int | None = setting(None, doc="Column of edge weights. Repeated edges merge, and their weights add.")
+    undirected: bool = setting(False, doc="Add each edge's reverse where it is missing.")
+
+    def __post_init__(self) -> None:
+        self.check_text_settings("data.edges")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings(TableSettings):
+    id: str | int = setting(AUTO, doc="Column of node ids, by name or by position from 0.")
+    features: tuple[str | int, ...] | str = setting(
+        AUTO,
+        doc="Feature columns: names, positions, ranges (`1..20`) or patterns (`word_*`). `auto` takes a column named "
+        "`features`, or else every numeric column without another role. With none, degrees are the features.",
+    )
+    categories: tuple[str | int, ...] = setting(
+        (), doc="Feature columns to read as categories even where they look like numbers, such as postcodes."
+    )
+    label: str | int | None = setting(AUTO, doc="Column of classes, or null for none. A null value means unlabelled.")
+    unlabelled: tuple[str | int, ...] = setting((), doc="Other labels that mean unlabelled, such as `[-1, unknown]`.")
+    split: str | int | None = setting(
+        AUTO, doc="Column of `train`, `val`, `test` or null. Without one, a hash of the id decides."
+    )
+    split_time: str | int | None = setting(
+        None, doc="Split by this column of dates or numbers instead: the oldest nodes train and the newest test."
+    )
+    split_shares: tuple[float, float, float] = setting(
+        (0.6, 0.2, 0.2), doc="Shares of labelled nodes for training, validation and test, in a split by hash or time."
+    )
+
+    def __post_init__(self) -> None:
+        self.check_text_settings("data.nodes")
+        shares = list(self.split_shares)
+        whole = min(shares) >= 0 and shares[0] > 0 and math.isclose(sum(shares), 1, abs_tol=1e-6)
+        require(whole, "data.nodes.split_shares", shares, "three shares that add up to 1, the first above 0")
+        one_rule = self.split_time is None or self.split in (AUTO, None)
+        require(one_rule, "data.nodes.split", self.split, "left out, as data.nodes.split_time is set")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    edges: EdgeSettings = setting(doc="Where the edges are.")
+    nodes: NodeSettings | None = setting(
+        None, doc="Where the nodes are. Default: those that the edge file holds or names."
+    )
+    normalize: Literal["none", "row", "standard"] = setting(
+        "none",
+        doc="`row` divides each row by the sum of its absolute values. `standard` gives each numeric column mean 0 "
+        "and deviation 1 over the training nodes.",
+    )
+    fill: Literal["error", "zero", "mean"] = setting(
+        "error", doc="What replaces a missing or infinite feature value. `mean` is taken over the training nodes."
+    )
+    dangling: Literal["error", "drop"] = setting(
+        "error", doc="What to do with an edge that names an unknown node, or lacks an id."
+    )
+    max_shrink: float | None = setting(
+        None, doc="Stop if nodes, edges or labelled nodes fell by more than this share (0.2) since the last good run."
+    )
+
+    def __post_init__(self) -> None:
+        share = self.max_shrink is None or 0 <= self.max_shrink < 1
+        require(share, "data.max_shrink", self.max_shrink, "at least 0 and below 1, such as 0.2")

@@ -1,0 +1,188 @@
+"""A job: everything that a job file says. `flows` checks the types; the ranges are checked here."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from halograph.storage.settings.data import DataSettings
+from halograph.storage.settings.fields import parse_bytes, parse_rate, require, setting
+
+ATTENTION_TYPES = ("gat", "gatv2", "transformer")
+MODEL_TYPES = ("gcn", "sage", "gin", *ATTENTION_TYPES)
+ORDERINGS = ("none", "degree", "rcm", "community")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MappingSettings:
+    strategy: Literal["auto", "equal", "proportional", "random"] = setting(
+        "auto",
+        doc="How nodes are shared among workers: METIS parts that are `equal` or `proportional` to measured speed, "
+        "or `random` owners as a baseline. `auto` searches for the workers and shares with the least predicted time.",
+    )
+    migration: Literal["auto", "none"] = setting(
+        "auto",
+        doc="`auto` moves traffic off slow links by relays, partial sums, recomputation and grouped gradient sums, "
+        "and overlaps it with work. `none` sends every row from its owner to each consumer.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSettings:
+    policy: Literal["auto", "none", "degree", "lru", "affinity", "lookahead"] = setting(
+        "auto",
+        doc="Which remote feature rows a worker holds in sampled mode. `auto` starts as `lookahead`, and adapts to "
+        "the links and stalls that it measures while training.",
+    )
+    size: str | int = setting(
+        "20%", doc="Per worker: a share of all nodes (`20%`) or bytes (`2GB`). Capped by the worker's memory."
+    )
+    embedding_max_age: int = setting(
+        0, doc="Approximate, in sampled mode: reuse a remote node's first-layer output for this many steps. 0 is exact."
+    )
+    lossy_below: str | None = setting(
+        None,
+        doc="Approximate, in sampled mode: training rows cross links slower than this (`500Mbit`) as bfloat16.",
+    )
+
+    def __post_init__(self) -> None:
+        require(self._parse() is not None, "cache.size", self.size, "a share such as 20% or a size such as 2GB")
+        age = self.embedding_max_age
+        require(0 <= age < 2**31, "cache.embedding_max_age", age, "a number of steps, or 0")
+        require(age == 0 or self.policy != "none", "cache.embedding_max_age", age, "0 where cache.policy is none")
+        require(self.lossy_rate() >= 0, "cache.lossy_below", self.lossy_below, "a rate such as 500Mbit")
+
+    def lossy_rate(self) -> float:
+        """In bytes a second."""
+        return 0.0 if self.lossy_below is None else parse_rate(self.lossy_below)
+
+    def rows(self, num_nodes: int, row_bytes: int) -> int:
+        """How many rows `size` comes to."""
+        share, size = self._parse() or (0.0, 0)
+        return min(num_nodes, int(share * num_nodes) + size // max(row_bytes, 1))
+
+    def _parse(self) -> tuple[float, int] | None:
+        text = str(self.size).strip()
+        if re.fullmatch(r"\d+(\.\d+)?\s*%|0", text):
+            return float(text.rstrip("%")) / 100, 0
+        size = parse_bytes(text)
+        return None if size is None else (0.0, size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    type: str = setting(
+        "gcn", doc="`gcn`, `sage`, `gin`, `gat`, `gatv2`, `transformer`, or your own `package.module:Class`."
+    )
+    layers: int = setting(2, doc="Number of layers, which is the number of hops.")
+    hidden: int = setting(64, doc="Hidden width; per head, for attention.")
+    heads: int = setting(1, doc="Attention heads. The last layer has one.")
+    dropout: float = setting(0.5, doc="Dropout on each layer's input, and on attention weights.")
+    aggr: Literal["sum", "mean", "min", "max"] | None = setting(
+        None, doc="Aggregation, for `sage` (default `mean`) and `gin` (default `sum`)."
+    )
+    layer_norm: bool = setting(False, doc="Layer normalisation after each hidden layer.")
+    residual: bool = setting(False, doc="Add each hidden layer's input to its output, projected where widths differ.")
+
+    def __post_init__(self) -> None:
+        named = self.type in MODEL_TYPES or re.fullmatch(r"\w+(\.\w+)*:\w+", self.type) is not None
+        require(named, "model.type", self.type, f"one of {', '.join(MODEL_TYPES)}, or package.module:Class")
+        for key in ("layers", "hidden", "heads"):
+            require(getattr(self, key) >= 1, f"model.{key}", getattr(self, key), "at least 1")
+        require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
+        if self.type in MODEL_TYPES:
+            attends = self.type in ATTENTION_TYPES
+            require(attends or self.heads == 1, "model.heads", self.heads, f"1, as {self.type} has no attention")
+            aggregates = self.type in ("sage", "gin")
+            require(aggregates or self.aggr is None, "model.aggr", self.aggr, "left out, as only sage and gin take it")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings:
+    mode: Literal["full", "sampled"] = setting("full", doc="One step an epoch on the whole graph, or mini-batches.")
+    epochs: int = setting(200, doc="Number of epochs.")
+    patience: int | None = setting(None, doc="Stop after this many epochs without a better validation score.")
+    lr: float = setting(0.01, doc="Adam's learning rate.")
+    weight_decay: float = setting(5e-4, doc="Adam's L2 penalty.")
+    seed: int = setting(0, doc="Decides the initial weights, batches, samples and dropout masks.")
+    batch_size: int = setting(1024, doc="Sampled mode: the most seeds in a step, over all workers together.")
+    fanouts: tuple[int, ...] | None = setting(
+        None, doc="Sampled mode: neighbours per node at each hop, from the seeds outwards; -1 for all. Default 10 each."
+    )
+    class_weights: Literal["none", "balanced"] | dict[str | int, float] = setting(
+        "none", doc="Weights in the loss: `balanced` by inverse frequency, or a map such as `{fraud: 10}`."
+    )
+    warm_start: str | None = setting(None, doc="Start from a registered model: `NAME@ALIAS` or `NAME/VERSION`.")
+    backend: Literal["native", "reference", "dgl"] = setting(
+        "native", doc="Whose operators run the model: our kernels, plain torch, or DGL's."
+    )
+    precision: Literal["float32", "float64", "bfloat16", "float16"] = setting(
+        "float32", doc="Type of features and activations. The 16-bit types keep weights and sums in float32."
+    )
+    timeout: float = setting(600.0, doc="Seconds without progress on any rank before the ranks count as stuck.")
+    restarts: int = setting(2, doc="How often the ranks restart from the last checkpoint after one dies or sticks.")
+    checkpoint_seconds: float = setting(60.0, doc="Least time between checkpoints, which fall at the end of an epoch.")
+
+    def __post_init__(self) -> None:
+        for key in ("epochs", "patience", "batch_size"):
+            value = getattr(self, key)
+            require(value is None or value >= 1, f"train.{key}", value, "at least 1")
+        for key in ("lr", "timeout"):
+            require(0 < getattr(self, key) < math.inf, f"train.{key}", getattr(self, key), "above 0")
+        for key in ("weight_decay", "restarts", "checkpoint_seconds"):
+            require(0 <= getattr(self, key) < math.inf, f"train.{key}", getattr(self, key), "at least 0")
+        require(0 <= self.seed < 2**63, "train.seed", self.seed, "between 0 and 2^63")
+        fanouts = self.fanouts or ()
+        require(all(f == -1 or 1 <= f < 2**31 for f in fanouts), "train.fanouts", list(fanouts), "positive, or -1")
+        if isinstance(self.class_weights, dict):
+            positive = all(0 < weight < math.inf for weight in self.class_weights.values())
+            require(positive, "train.class_weights", self.class_weights, "above 0")
+
+    def fanouts_for(self, layers: int) -> tuple[int, ...]:
+        return (10,) * layers if self.fanouts is None else tuple(self.fanouts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings:
+    embeddings: bool = setting(False, doc="Add an `embedding` column: each node's input to the last layer.")
+    path: str | None = setting(None, doc="Also publish the predictions to this Parquet file or URL.", path=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegistrySettings:
+    tolerance: float = setting(
+        0.0, doc="How far below the champion's validation score a new model may be and still replace it."
+    )
+
+    def __post_init__(self) -> None:
+        require(math.isfinite(self.tolerance), "registry.tolerance", self.tolerance, "a finite number")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    name: str = setting(doc="MLflow experiment and registered model. Default: the job file's name.")
+    task: Literal["node_classification"] = setting("node_classification", doc="What is learned.")
+    data: DataSettings = setting(doc="The input tables.")
+    reorder: Literal["auto", "none", "degree", "rcm", "community"] = setting(
+        "auto", doc="Order of nodes in memory. `auto` times the job's layer and reorders only where that repays."
+    )
+    mapping: MappingSettings = setting(MappingSettings(), doc="Which worker owns which node.")
+    cache: CacheSettings = setting(CacheSettings(), doc="The feature cache.")
+    model: ModelSettings = setting(ModelSettings(), doc="The network.")
+    train: TrainSettings = setting(TrainSettings(), doc="The optimisation.")
+    predict: PredictSettings = setting(PredictSettings(), doc="The output.")
+    registry: RegistrySettings = setting(RegistrySettings(), doc="When the `champion` alias moves.")
+
+    def __post_init__(self) -> None:
+        plain = re.fullmatch(r"\w[\w -]{0,99}", self.name) is not None
+        require(plain, "name", self.name, "up to 100 letters, digits, spaces, dashes and underscores")
+        matches = len(self.fanouts) == self.model.layers
+        require(matches, "train.fanouts", list(self.fanouts), f"{self.model.layers} long, one for each of model.layers")
+        age = self.cache.embedding_max_age
+        require(
+            age == 0 or self.model.layers > 1, "cache.embedding_max_age", age, "0, as the model has no hidden layer"
+        )
+
+    @property
+    def fanouts(self) -> tuple[int, ...]:
+        return self.train.fanouts_for(self.model.layers)

@@ -1,0 +1,1 @@
+"""Dask workers, the ranks' processes, and their supervision."""

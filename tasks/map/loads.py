@@ -1,0 +1,133 @@
+"""Counts the load that a mapping puts on ranks and links, for the cost model to price."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.storage.routes import LayerRoutes, Routes
+from halograph.storage.topology import Topology
+from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load
+from halograph.trainer.full.routing import NO_COPIES, Copies, Router
+
+COUNTED_EDGES = 20_000_000  # on a larger graph, validation is taken to fill its chunks
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seeds: NDArray[np.bool_]  # [nodes]
+    fanouts: tuple[int, ...]
+    batch_size: int
+    cache_rows: int
+
+
+class FullLoads:
+    """Exact counts for one mapping under any routes. Routes that are tried in turn share most of their layers."""
+
+    def __init__(self, router: Router, ranks: int) -> None:
+        self._router, self._ranks = router, ranks
+        self._degrees = router.topology.in_degrees()
+        self._nodes = self._by_rank(router.owner)
+        self._edges = self._by_rank(router.owner, self._degrees)
+        self._copies: dict[Any, tuple[Copies, Copies]] = {}
+        self._layers: dict[Any, LayerLoad] = {}
+
+    def __call__(self, routes: Routes) -> Load:
+        if self._ranks == 1:
+            layers = [LayerLoad(self._nodes, self._nodes, self._edges)] * len(routes.layers)
+        else:
+            layers = [self._layer(routes, index) for index in range(len(routes.layers))]
+        return Load(self._nodes, tuple(layers), weighted=self._router.topology.weights is not None)
+
+    def _layer(self, routes: Routes, index: int) -> LayerLoad:
+        choice, groups = routes.layers[index], routes.groups
+        # What decides the layer's copies: nothing, from the third layer on.
+        inputs = (routes.recompute, routes.project) if index == 0 else routes.recompute if index == 1 else frozenset()
+        key = groups, inputs, choice
+        if key not in self._layers:
+            if choice.overlap:
+                apart = (*routes.layers[:index], replace(choice, overlap=False), *routes.layers[index + 1 :])
+                self._layers[key] = self._overlapped(self._layer(replace(routes, layers=apart), index))
+            else:
+                held, recomputed = self._copies_of(routes) if inputs else (NO_COPIES, NO_COPIES)
+                local, targets = (held, recomputed) if index == 0 else (recomputed, NO_COPIES)
+                everything_held = index == 0 and not routes.project
+                self._layers[key] = self._count(groups, None if everything_held else choice, local, targets)
+        return self._layers[key]
+
+    def _copies_of(self, routes: Routes) -> tuple[Copies, Copies]:
+        key = routes.groups, routes.recompute, routes.project
+        if key not in self._copies:
+            self._copies[key] = self._router.copies(routes)
+        return self._copies[key]
+
+    def _count(self, groups: tuple[int, ...], choice: LayerRoutes | None, local: Copies, again: Copies) -> LayerLoad:
+        sources, targets = self._nodes + self._by_rank(local.ranks), self._nodes + self._by_rank(again.ranks)
+        edges = self._edges + self._by_rank(again.ranks, self._degrees[again.nodes])
+        crossing = None if choice is None else self._router.crossing(groups, choice, local)
+        if crossing is None or not len(crossing.cross.items):
+            return LayerLoad(sources, targets, edges)
+        owner = self._router.owner
+        collect, cross, spread = (hop.counts(self._ranks).astype(np.float64) for hop in crossing.hops)
+        sums = self._by_rank(crossing.cross.receivers[crossing.cross.items >= len(owner)])
+        edges = edges - self._by_rank(owner[crossing.summed_targets]) + sums
+        summed = self._by_rank(owner[self._router.topology.sources[crossing.summed_edges]])
+        return LayerLoad(sources, targets, edges, (collect, cross, spread), summed, far_edges=crossing.far_edges + sums)
+
+    @staticmethod
+    def _overlapped(load: LayerLoad) -> LayerLoad:
+        return load if load.hops is None else replace(load, overlap=True)
+
+    def _by_rank(self, ranks: NDArray[np.int32], weights: NDArray[np.int64] | None = None) -> Counts:
+        return np.bincount(ranks, weights, self._ranks).astype(np.float64)
+
+
+def sampled_load(router: Router, ranks: int, sampling: Sampling) -> Load:
+    """Estimated from two batches on each rank, so its cost follows the batch and not the graph."""
+    topology, owner = router.topology, router.owner
+    seeds = np.flatnonzero(sampling.seeds)
+    steps = max(1, math.ceil(len(seeds) / sampling.batch_size))
+    random = np.random.default_rng(0)
+    sizes = np.zeros((len(sampling.fanouts), 3, ranks))  # sources, targets and edges of each hop
+    rows, reach = np.zeros((ranks, ranks)), np.zeros(ranks)
+    for rank in range(ranks):
+        mine, remote = seeds[owner[seeds] == rank], []
+        for _ in range(2):
+            nodes = random.choice(mine, math.ceil(len(mine) / steps), replace=False)
+            for hop, fanout in enumerate(sampling.fanouts):
+                targets, drawn = len(nodes), _neighbours(topology, nodes, fanout, random)
+                nodes = _distinct(np.concatenate([nodes, drawn]))
+                sizes[hop, :, rank] += np.array([len(nodes), targets, len(drawn)]) / 2
+            remote.append(nodes[owner[nodes] != rank])
+            rows[:, rank] += np.bincount(owner[remote[-1]], minlength=ranks) / 2
+        # The more of one batch's rows return in another, the fewer there are to draw from.
+        again = len(np.intersect1d(remote[0], remote[1], assume_unique=True))
+        reach[rank] = min(len(remote[0]) * len(remote[1]) / max(again, 1), len(owner))
+
+    owned = np.bincount(owner, minlength=ranks).astype(np.float64)
+    scoring = np.full(ranks, float(len(owner)))
+    if ranks > 1 and topology.num_edges <= COUNTED_EDGES:
+        scoring = owned + np.bincount(router.copies(Routes.direct(ranks, 1))[0].ranks, minlength=ranks)
+    layers = tuple(LayerLoad(*counts) for counts in sizes[::-1])
+    return Load(owned, layers, steps, Fetches(rows, reach, sampling.cache_rows, scoring), topology.weights is not None)
+
+
+def _neighbours(
+    topology: Topology, nodes: NDArray[np.int64], fanout: int, random: np.random.Generator
+) -> NDArray[np.int32]:
+    """Evenly spaced in-neighbours from a random start: as many as the sampler takes, each as likely."""
+    starts = topology.offsets[nodes]
+    degrees = topology.offsets[nodes + 1] - starts
+    counts = degrees if fanout < 0 else np.minimum(degrees, fanout)
+    row = np.repeat(np.arange(len(nodes)), counts)
+    place = np.arange(len(row)) - (np.cumsum(counts) - counts)[row]
+    return topology.sources[
+        starts[row] + (place * degrees[row] + random.integers(degrees + (degrees == 0))[row]) // counts[row]
+    ]
+
+
+def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    values = np.sort(values)  # several times as fast as the hashing of `np.unique`
+    return values[np.diff(values, prepend=-1) > 0]

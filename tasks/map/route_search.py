@@ -1,0 +1,113 @@
+"""Chooses routes for a mapping: one change at a time, kept if the cost model says that it pays and fits."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.storage.routes import EVERY_DEGREE, GroupLink, LayerRoutes, Routes
+from halograph.trainer.cost.costs import CostModel, Estimate
+from halograph.trainer.cost.load import Load
+
+TECHNIQUES = ("reduction", "project", "recompute", "relay", "sums", "overlap")
+LEAST_GAIN = 0.01  # a smaller one is within the model's error, and the plainer route is the safer
+MOST_SINGLE_LINKS = 12  # with more, links are decided by kind only: between groups, or inside them
+
+Links = frozenset[GroupLink]
+
+
+def better(new: Estimate, old: Estimate, least_gain: float = LEAST_GAIN) -> bool:
+    """Fitting in memory comes first."""
+    if new.overflow != old.overflow:
+        return new.overflow < old.overflow
+    return new.seconds < old.seconds * (1 - least_gain)
+
+
+@dataclass
+class RouteSearch:
+    model: CostModel
+    load_of: Callable[[Routes], Load]
+    sites: list[tuple[int, ...]]  # ways of grouping the ranks, coarsest first
+    degrees: NDArray[np.int64]  # in-degrees below which recomputing is worth a try, beside recomputing every node
+    techniques: Collection[str] = TECHNIQUES
+
+    def best(self, *, thorough: bool) -> tuple[Routes, Estimate]:
+        """With `thorough`, every level of the tree is tried, and links are also decided one by one."""
+        ranks, layers = len(self.model.dense), len(self.model.workload.layers)
+        routes = Routes.direct(ranks, layers)
+        best = routes, self._estimate(routes)
+        if ranks == 1 or not self.techniques:
+            return best
+        for groups in (self.sites if thorough else self.sites[:1]) or [routes.groups]:
+            found = self._descend(replace(routes, groups=groups), thorough)
+            best = found if better(found[1], best[1], 0) else best
+        return best
+
+    def _descend(self, routes: Routes, thorough: bool) -> tuple[Routes, Estimate]:
+        best = routes, self._estimate(routes)
+        groups = np.array(routes.groups)
+        between = frozenset(itertools.permutations(range(groups.max() + 1), 2))
+        inside = frozenset((group, group) for group in np.flatnonzero(np.bincount(groups) > 1).tolist())
+        every = between | inside
+        rounds = [[between, every, inside] if inside else [between]]
+        if thorough:
+            singles = [frozenset([link]) for link in sorted(every)] if len(every) <= MOST_SINGLE_LINKS else []
+            rounds += [rounds[0], *([links] for links in singles)]
+        for link_sets in rounds:
+            for changes in self._decisions(link_sets):
+                start = best
+                for changed in changes(start[0]):
+                    estimate = self._estimate(changed)
+                    if better(estimate, start[1]) and better(estimate, best[1], LEAST_GAIN / 2):
+                        best = changed, estimate
+        return self._tidied(*best)
+
+    def _tidied(self, routes: Routes, estimate: Estimate) -> tuple[Routes, Estimate]:
+        """Without the choices for a layer that a later choice, such as recomputing, has left with nothing to send."""
+        counted = zip(routes.layers, self.load_of(routes).layers, strict=True)
+        return replace(routes, layers=tuple(x if load.hops else LayerRoutes() for x, load in counted)), estimate
+
+    def _decisions(self, link_sets: list[Links]) -> Iterator[Callable[[Routes], Iterator[Routes]]]:
+        """Each gives the alternatives to one part of some routes."""
+        layers = self.model.workload.layers
+        if "reduction" in self.techniques:
+            yield self._reductions
+        if "project" in self.techniques and layers[0].narrows:
+            yield lambda routes: (replace(routes, project=_toggled(routes.project, links)) for links in link_sets)
+        for index in range(len(layers)):
+            yield lambda routes, index=index: self._layer_changes(routes, index, link_sets)  # type: ignore[misc]
+        if "recompute" in self.techniques and len(layers) > 1:
+            yield lambda routes: self._recomputations(routes, link_sets)
+
+    def _reductions(self, routes: Routes) -> Iterator[Routes]:
+        for groups in [None, (0,) * len(routes.groups), *self.sites]:
+            yield replace(routes, reduction=groups)
+
+    def _layer_changes(self, routes: Routes, index: int, link_sets: list[Links]) -> Iterator[Routes]:
+        if index == 0 and not routes.project:
+            return
+        now, linear, allowed = routes.layers[index], self.model.workload.linear, self.techniques
+        grouped = len(set(routes.groups)) < len(routes.groups)
+        far = frozenset(link for link in link_sets[0] if link[0] != link[1])
+        relays = [now.relay, _toggled(now.relay, far)] if "relay" in allowed and grouped and far else [now.relay]
+        sums = [now.sums, *(_toggled(now.sums, links) for links in link_sets[:2] if "sums" in allowed and linear)]
+        overlaps = (False, True) if "overlap" in allowed and linear else (False,)
+        for choice in itertools.starmap(LayerRoutes, itertools.product(relays, sums, overlaps)):
+            if choice != now:
+                yield replace(routes, layers=(*routes.layers[:index], choice, *routes.layers[index + 1 :]))
+
+    def _recomputations(self, routes: Routes, link_sets: list[Links]) -> Iterator[Routes]:
+        for links, limit in itertools.product(link_sets, [0, *self.degrees.tolist(), EVERY_DEGREE]):
+            limits = dict(routes.recompute) | dict.fromkeys(links, limit)
+            recompute = frozenset((link, below) for link, below in limits.items() if below)
+            if recompute != routes.recompute:
+                yield replace(routes, recompute=recompute)
+
+    def _estimate(self, routes: Routes) -> Estimate:
+        return self.model.estimate(self.load_of(routes), routes.reduction)
+
+
+def _toggled(chosen: Links, links: Links) -> Links:
+    return chosen - links if links <= chosen else chosen | links

@@ -1,0 +1,104 @@
+"""The map stage: which worker owns which node."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.storage.errors import InputError
+from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.mapping import OWNER
+from halograph.storage.stages import Stage, StageStore
+from halograph.tasks.map.adjacency import Undirected, undirected
+from halograph.tasks.map.coarsen import Level
+from halograph.tasks.map.limits import require_memory
+from halograph.tasks.map.multilevel import cut
+from halograph.tasks.map.quotas import Quotas
+
+VERSION = 1
+STRATEGIES = ("equal", "proportional", "random")
+BYTES_PER_NODE = 128
+
+
+def map_nodes(
+    graph: StoredGraph,
+    shares: Mapping[str, float],
+    strategy: Literal["equal", "proportional", "random"],
+    store: StageStore,
+    pool: Executor,
+    *,
+    balance_seeds: bool,
+) -> Stage:
+    """Give each node an owner. `shares` is each worker's relative speed, in rank order.
+
+    Only `proportional` heeds the speeds. With `balance_seeds`, the training nodes follow the shares too.
+    """
+    fractions = _fractions(shares, strategy)
+    several = len(fractions) > 1
+    method = "metis" if several and strategy != "random" else "random"
+    balance_seeds = balance_seeds and several
+    inputs = {
+        "version": VERSION,
+        "topology": graph.fingerprints.topology,
+        "method": method,
+        "shares": fractions,
+        "labels": graph.fingerprints.labels if balance_seeds else None,
+    }
+
+    def write(folder: Path) -> dict[str, Any]:
+        pool.submit(_check_size, graph).result()  # before any edge is read
+        edges = undirected(graph, store, pool) if method == "metis" else None
+        (folder / "scratch").mkdir()
+        pool.submit(_write_owners, graph, edges, fractions, balance_seeds, folder).result()
+        shutil.rmtree(folder / "scratch")
+        return {"shares": fractions}
+
+    return store.build("map", inputs, write)
+
+
+def _fractions(shares: Mapping[str, float], strategy: str) -> list[float]:
+    if strategy not in STRATEGIES:
+        raise InputError(f"mapping.strategy is {strategy!r}; use one of {', '.join(STRATEGIES)}.")
+    if not shares:
+        raise InputError("There is no worker to map the graph to. Start one, or give --workers.")
+    if strategy != "proportional":
+        shares = dict.fromkeys(shares, 1.0)
+    for name, speed in shares.items():
+        if not 0 < speed < math.inf:
+            raise InputError(f"Worker {name} has speed {speed}; a proportional mapping needs finite speeds above 0.")
+    # Rounded, so that speeds in the same proportion give the same stage.
+    return [float(f"{speed / sum(shares.values()):.12g}") for speed in shares.values()]
+
+
+def _check_size(graph: StoredGraph) -> None:
+    require_memory("Mapping", graph, BYTES_PER_NODE * graph.num_nodes)
+
+
+def _write_owners(
+    graph: StoredGraph, edges: Undirected | None, fractions: list[float], balance_seeds: bool, folder: Path
+) -> None:
+    _check_size(graph)
+    seeds = graph.splits() == TRAIN if balance_seeds else np.zeros(graph.num_nodes, bool)
+    quotas = Quotas.of(np.array(fractions), graph.num_nodes, int(seeds.sum()))
+    kinds = np.stack([seeds, ~seeds], axis=1) if seeds.any() else ~seeds[:, None]
+    if edges is None:
+        owner = _random_owners(kinds, quotas)
+    else:
+        # A folder for each attempt, since Dask reruns the task of a worker that died.
+        scratch = Path(tempfile.mkdtemp(dir=folder / "scratch"))
+        owner = cut(Level(edges.open(), kinds.astype(np.int64)), quotas, scratch)
+    np.save(folder / OWNER, owner)
+
+
+def _random_owners(kinds: NDArray[np.bool_], quotas: Quotas) -> NDArray[np.int32]:
+    generator = np.random.default_rng(0)
+    owner = np.empty(len(kinds), np.int32)
+    for members, sizes in zip(kinds.T, quotas.targets.T, strict=True):
+        owner[members] = generator.permutation(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
+    return owner

@@ -1,0 +1,200 @@
+"""The map stage on any cluster: which workers take part, which nodes each owns, and how rows travel."""
+
+import tempfile
+from collections.abc import Collection, Mapping
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from halograph.storage.errors import InputError
+from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.mapping import OWNER
+from halograph.storage.profile import ClusterProfile
+from halograph.storage.settings.fields import size_text
+from halograph.storage.settings.job import Job
+from halograph.storage.stages import Stage, StageStore
+from halograph.tasks.map.adjacency import Undirected, undirected
+from halograph.tasks.map.estimator import Judge, renumbered
+from halograph.tasks.map.forecast import Forecast
+from halograph.tasks.map.loads import Sampling
+from halograph.tasks.map.route_search import TECHNIQUES
+from halograph.tasks.map.shares import map_nodes
+from halograph.trainer.cost.costs import CostModel
+from halograph.trainer.cost.resource_tree import resource_tree
+from halograph.trainer.cost.workload import Workload
+
+VERSION = 2
+LARGE_EDGES = 20_000_000  # like workers all help with so many, and a partition made only to compare with takes minutes
+# A new profile within these factors of the one that a mapping was made for keeps the mapping.
+SPEED_DRIFT, LINK_DRIFT = 1.35, 2.0
+
+
+@dataclass(frozen=True)
+class Placement:
+    mapping: Stage  # its parts are numbered from 0
+    ranks: tuple[int, ...]  # the profile's worker for each part
+    strategy: str
+    speeds: list[float]  # of all the profile's workers on this job, the fastest being 1
+    forecast: Forecast
+    reused: bool
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a plan depends on, in a form that can go to a worker."""
+
+    graph: StoredGraph
+    workload: Workload
+    cluster: ClusterProfile
+    batches: tuple[tuple[int, ...], int, int] | None  # fanouts, batch size and cache rows; None in full mode
+    techniques: tuple[str, ...]
+
+    def inputs(self) -> dict[str, Any]:
+        found = self.graph.fingerprints
+        data = {"topology": found.topology, "labels": found.labels if self.batches else None}
+        return {"version": VERSION, **vars(self), "graph": data}
+
+    def judge(self) -> Judge:
+        sampling = None
+        if self.batches:
+            seeds = self.graph.splits() == TRAIN
+            sampling = Sampling(seeds if seeds.any() else ~seeds, *self.batches)  # unlabelled nodes are all scored
+        return Judge(self.graph.topology(), self.graph.keys(), self.workload, self.cluster, sampling, self.techniques)
+
+
+def place(
+    job: Job,
+    graph: StoredGraph,
+    workload: Workload,
+    cluster: ClusterProfile,
+    store: StageStore,
+    pool: Executor,
+    *,
+    keep_all: bool,
+    measured: bool = True,
+    techniques: Collection[str] = TECHNIQUES,
+) -> Placement:
+    """Map the graph as the job says. The result may not fit in memory: see `check_fit`.
+
+    With `keep_all`, no worker is left out. A profile that is not `measured` has no noise, and is followed exactly.
+    """
+    sampled, strategy = job.train.mode == "sampled", job.mapping.strategy
+    cached = job.cache.rows(graph.num_nodes, workload.features * workload.element_bytes) * (job.cache.policy != "none")
+    batches = (job.fanouts, job.train.batch_size, cached) if sampled else None
+    problem = Problem(graph, workload, cluster, batches, tuple(techniques) if job.mapping.migration == "auto" else ())
+    basis = _basis(workload, cluster, store) if measured else cluster
+    speeds = [float(f"{s:.2g}") for s in CostModel(workload, basis).speeds(graph.num_nodes, graph.num_edges)]
+    everyone, large = tuple(range(len(speeds))), graph.num_edges > LARGE_EDGES
+
+    def plain(name: Any) -> Stage:
+        return map_nodes(graph, dict(zip(cluster.names, speeds, strict=True)), name, store, pool, balance_seeds=sampled)
+
+    wanted = ["equal", "proportional"] if strategy == "auto" or not (large or strategy == "random") else [strategy]
+    plains = {name: plain(name) for name in (wanted if len(set(speeds)) > 1 else wanted[:1])}
+    plains |= {name: plains[wanted[0]] for name in wanted if name not in plains}
+
+    def placement(name: str, mapping: Stage, ranks: tuple[int, ...], reused: bool) -> Placement:
+        forecast = _forecast(problem, mapping, ranks, plains, store, pool)
+        return Placement(mapping, ranks, name, speeds, forecast, reused)
+
+    if strategy != "auto":
+        return placement(strategy, plains[strategy], everyone, plains[strategy].reused)
+    alike = len(set(speeds)) == 1 and (keep_all or (large and not resource_tree(basis).sites()))
+    if alike or len(everyone) == 1:
+        equal = placement("equal", plains["equal"], everyone, plains["equal"].reused)
+        if equal.forecast.fits or len(everyone) == 1:
+            return equal
+
+    def write(folder: Path) -> dict[str, Any]:
+        rivals = {name: stage.folder for name, stage in plains.items()}
+        edges = undirected(graph, store, pool)
+        return pool.submit(_search, replace(problem, cluster=basis), edges, rivals, keep_all, folder).result()
+
+    inputs = {**problem.inputs(), "cluster": basis, "keep_all": keep_all, "rivals": [s.key for s in plains.values()]}
+    found = store.build("map", inputs, write)
+    name = found.manifest["strategy"]
+    return placement(name, plains.get(name, found), tuple(found.manifest["ranks"]), found.reused)
+
+
+def check_fit(job: Job, placement: Placement, cluster: ClusterProfile) -> None:
+    if placement.forecast.fits:
+        return
+    workers = [cluster.workers[rank] for rank in placement.ranks]
+    needs = placement.forecast.memory_bytes
+    need, worst = max(zip(needs, workers, strict=True), key=lambda pair: pair[0] / pair[1].memory_bytes)
+    advice = ["add workers or memory", *(["set mapping.strategy to auto"] * (job.mapping.strategy != "auto"))]
+    advice += ["set train.mode to sampled" if job.train.mode == "full" else "lower train.batch_size"]
+    raise InputError(
+        f"The graph does not fit. The {'best' if job.mapping.strategy == 'auto' else placement.strategy} mapping "
+        f"needs {size_text(sum(needs))} in all, and the workers have "
+        f"{size_text(sum(worker.memory_bytes for worker in cluster.workers))}: worker {worst.name} would need "
+        f"{size_text(need)} and has {size_text(worst.memory_bytes)}. To make room, {', '.join(advice)}, "
+        "or lower model.hidden or train.precision."
+    )
+
+
+def _basis(workload: Workload, cluster: ClusterProfile, store: StageStore) -> ClusterProfile:
+    """The profile to map for: an earlier one while the cluster stays near it, so that noise costs no partition."""
+
+    def stands(folder: Path) -> bool:
+        earlier = ClusterProfile.open(folder)
+        then, now = CostModel(workload, earlier), CostModel(workload, cluster)
+        # On a graph of mean degree 16: how a fit divides a step between dense and sparse work is noisier than its sum.
+        speeds = [(x.unit_seconds()[0] + 16 * x.unit_seconds()[1]) for x in (then, now)]
+        links = ~np.eye(len(cluster.workers), dtype=bool)
+        return _near(speeds[0] / speeds[1], SPEED_DRIFT) and _near(
+            earlier.byte_seconds[links] / cluster.byte_seconds[links], LINK_DRIFT
+        )
+
+    inputs = {"version": VERSION, "basis": [(w.name, w.memory_bytes) for w in cluster.workers], "workload": workload}
+    return ClusterProfile.open(store.build("profile", inputs, lambda folder: asdict(cluster), stands).folder)
+
+
+def _near(ratios: Any, factor: float) -> bool:
+    return bool((np.abs(np.log(ratios)) <= np.log(factor)).all())
+
+
+def _forecast(
+    problem: Problem,
+    mapping: Stage,
+    ranks: tuple[int, ...],
+    plains: Mapping[str, Stage],
+    store: StageStore,
+    pool: Executor,
+) -> Forecast:
+    def write(folder: Path) -> dict[str, Any]:
+        rivals = {name: stage.folder for name, stage in plains.items()}
+        return {"forecast": pool.submit(_route, problem, mapping.folder, ranks, rivals).result()}
+
+    inputs = {**problem.inputs(), "mapping": mapping.key, "rivals": {name: s.key for name, s in plains.items()}}
+    return Forecast.from_json(store.build("routes", inputs, write).manifest["forecast"])
+
+
+def _route(problem: Problem, mapping: Path, ranks: tuple[int, ...], rivals: Mapping[str, Path]) -> dict[str, Any]:
+    judge, everyone = problem.judge(), tuple(range(len(problem.cluster.workers)))
+    chosen = judge(np.array(ranks, np.int32)[np.load(mapping / OWNER)], ranks, thorough=True)
+    priced = {folder: judge.direct(np.load(folder / OWNER), everyone) for folder in set(rivals.values())}
+    plains = {name: priced[folder] for name, folder in rivals.items()}
+    return Forecast.of(chosen, {**plains, "one worker": judge.alone()}, judge.model).to_json()
+
+
+def _search(
+    problem: Problem, edges: Undirected, rivals: Mapping[str, Path], keep_all: bool, folder: Path
+) -> dict[str, Any]:
+    from halograph.tasks.map.search import search  # SciPy and METIS, which a plain plan does without
+
+    judge, everyone = problem.judge(), tuple(range(len(problem.cluster.workers)))
+    names = {path: name for name, path in reversed(list(rivals.items()))}
+    plains = {name: judge(np.load(path / OWNER), everyone) for path, name in names.items()}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        best = search(judge, edges.open(), list(plains.values()), Path(scratch), keep_all=keep_all)
+    for name, plain in plains.items():
+        if best is plain:
+            return {"strategy": name, "ranks": everyone}
+    owner = renumbered(best.owner, best.ranks)
+    np.save(folder / OWNER, owner)
+    sizes = np.maximum(np.bincount(owner, minlength=len(best.ranks)), 1)
+    return {"strategy": "searched", "ranks": best.ranks, "shares": (sizes / sizes.sum()).tolist()}

@@ -1,0 +1,1 @@
+"""The train stage, and settling the model before it."""

@@ -1,0 +1,57 @@
+"""The train stage: one rank on each worker, from the last checkpoint of the same job and data if there is one."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from halograph.storage.assignment import Assignment
+from halograph.storage.checkpoints import latest_checkpoint
+from halograph.storage.files import locked
+from halograph.storage.graph import StoredGraph
+from halograph.storage.model import WEIGHTS, ModelCard
+from halograph.storage.settings.job import Job
+from halograph.storage.stages import fingerprint
+from halograph.tasks.cluster.connection import Member
+from halograph.tasks.cluster.launcher import Launcher
+from halograph.tasks.train.model_card import model_source
+
+# These change how fast a result comes, and not what it is. Nor do the workers, ordering, mapping or exact caching.
+SPEED_ONLY = ("backend", "timeout", "restarts", "checkpoint_seconds")
+
+
+def training_identity(job: Job, graph: StoredGraph, card: ModelCard, warm_start: Path | None) -> str:
+    """Equal for two runs exactly when one may continue the other."""
+    settings = {key: value for key, value in asdict(job.train).items() if key not in SPEED_ONLY}
+    if isinstance(job.train.class_weights, dict):
+        settings["class_weights"] = {str(name): weight for name, weight in job.train.class_weights.items()}
+    if job.train.mode == "sampled" and (job.cache.embedding_max_age or job.cache.lossy_below):
+        settings["approximate"] = job.cache.embedding_max_age, job.cache.lossy_below
+    start = warm_start and hashlib.sha256((warm_start / WEIGHTS).read_bytes()).hexdigest()
+    source = model_source(job.model)
+    code = source and hashlib.sha256(source.read_bytes()).hexdigest()
+    return fingerprint([job.name, graph.fingerprints, job.model, code, card.transform.to_json(), settings, start])
+
+
+@contextmanager
+def checkpoint_folder(shared: Path, private: Path) -> Iterator[Path]:
+    """`shared`, unless a twin of this run is using it. It is emptied only if the block succeeds."""
+    with locked(shared.with_suffix(".lock"), wait=False) as alone:
+        folder = shared if alone else private
+        yield folder
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def train(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> dict[str, Any]:
+    """Rank 0's account of the training. The ranks also score their nodes, as they hold the features already."""
+    resume = assignment.checkpoints and latest_checkpoint(assignment.checkpoints)
+    if resume:
+        launcher.on_event({"kind": "resume", "checkpoint": str(resume)})
+    shutil.rmtree(assignment.scores, ignore_errors=True)  # a failed attempt's may be of another partition
+    account: dict[str, Any] = launcher.run(
+        "train", {"assignment": replace(assignment, resume=resume).to_json()}, members
+    )[0]
+    return account

@@ -1,0 +1,12 @@
+import pytest
+
+from halograph.flows.reports.plan_report import label_of
+
+
+@pytest.mark.parametrize(
+    ("bits", "text"),
+    [(999_999_999.9, "1 Gbit/s"), (9.41e9, "9.41 Gbit/s"), (95.63e6, "95.6 Mbit/s"), (1e5, "0.1 Mbit/s")],
+)
+def test_a_links_rate_reads_as_people_write_it(bits, text):
+    branch = {"bytes_per_second": bits / 8, "share": 1.0, "used": True, "children": [{}]}
+    assert label_of(branch) == f"linked at {text}: 100% of the nodes"

@@ -1,0 +1,219 @@
+"""The one cost model: the time and memory of an epoch, from a cluster's profile and the load on its ranks.
+
+It follows each rank's clock through a step. A rank computes at its own speeds; an exchange starts when a rank and its
+peers are all there, and lasts as long as the busiest link or shared uplink that the rank uses.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from halograph.storage.profile import ClusterProfile
+from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Traffic
+from halograph.trainer.cost.memory import cache_capacity, peak_bytes
+from halograph.trainer.cost.workload import PASS, Layer, Workload
+from halograph.trainer.distributed.reduction import reduction_rounds
+
+BYTE_WORK = 30  # operations that a byte takes from its sender and from its receiver, in copies and the network stack
+PARAMETER_WORK = 20 * PASS  # Adam, and flattening the gradient
+# Fixed costs, as multiples of a layer's.
+HOP_LAYERS = 0.5
+SPREAD_LAYERS = 0.5
+STEP_LAYERS = 1.5
+SAMPLE_LAYERS = 0.7
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """Of one epoch."""
+
+    seconds: float
+    busy_seconds: Counts  # computing
+    memory_bytes: Counts
+    overflow: float  # the sum over ranks of the share by which each exceeds its memory; 0 if all fit
+    row_bytes: Traffic
+    gradient_bytes: Traffic
+    row_seconds: float  # on the wire, whether or not work hides them
+    gradient_seconds: float
+
+
+class CostModel:
+    def __init__(self, workload: Workload, cluster: ClusterProfile) -> None:
+        self.workload, self.cluster = workload, cluster
+        self.dense, self.sparse, self.sampling, self.fixed, self.memory = np.array(
+            [(w.dense_speed, w.sparse_speed, w.sample_speed, w.fixed_seconds, w.memory_bytes) for w in cluster.workers]
+        ).T
+        sides = np.zeros((2, len(cluster.shared), len(cluster.workers)))
+        for index, shared in enumerate(cluster.shared):
+            sides[0, index, list(shared.first)] = sides[1, index, list(shared.second)] = 1
+        self._from, self._to = np.concatenate(sides), np.concatenate(sides[::-1])  # [shared links x 2 ways, ranks]
+        self._shared_rates = np.array([shared.bytes_per_second for shared in cluster.shared] * 2)
+        self._rounds: dict[tuple[int, ...] | None, list[tuple[Traffic, int]]] = {}
+
+    def estimate(self, load: Load, reduction: tuple[int, ...] | None = None) -> Estimate:
+        memory, step = peak_bytes(self.workload, load), _Step(self)
+        if load.fetches is not None:
+            self._sample_and_fetch(step, load, self.memory - memory)
+        phases = [self._phases(layer, counts) for layer, counts in zip(self.workload.layers, load.layers, strict=True)]
+        for phase in phases:
+            phase.run(step, backward=False)
+        for phase in reversed(phases):
+            phase.run(step, backward=True)
+        row_bytes, row_seconds = step.bytes.copy(), step.wire_seconds
+        for traffic, times in self._gradient_rounds(reduction):
+            step.exchange(traffic, times=times)
+        step.compute(self.workload.parameters * PARAMETER_WORK / self.dense + STEP_LAYERS * self.fixed)
+        # Sampled mode fetches beside the steps, which hides the rows unless the links need longer for all their bytes.
+        wire = self.wire_seconds(step.bytes).max() if load.fetches else 0.0
+        return Estimate(
+            float(max(step.clock.max(), wire)) * load.steps,
+            step.busy * load.steps,
+            memory,
+            float(np.maximum(memory / self.memory - 1, 0).sum()),
+            row_bytes * load.steps,
+            (step.bytes - row_bytes) * load.steps,
+            row_seconds * load.steps,
+            (step.wire_seconds - row_seconds) * load.steps,
+        )
+
+    def unit_seconds(self) -> tuple[Counts, Counts]:
+        """What an owned node and an in-edge cost each rank in a step, with nothing remote."""
+        works = [layer.work(layer.narrows) for layer in self.workload.layers]
+        return sum(w.source + w.target for w in works) / self.dense, sum(w.edge for w in works) / self.sparse
+
+    def speeds(self, nodes: float, edges: float) -> Counts:
+        """Each rank's speed on a graph of this size, the fastest being 1."""
+        per_node, per_edge = self.unit_seconds()
+        seconds = per_node * nodes + per_edge * edges
+        return seconds.min() / seconds
+
+    def wire_seconds(self, traffic: Traffic) -> Counts:
+        """How long each rank's links take over these bytes."""
+        pairs = np.where(traffic > 0, self.cluster.latency + traffic * self.cluster.byte_seconds, 0)
+        arriving, leaving = (self._from @ traffic) * self._to, (self._to @ traffic.T) * self._from
+        shared = (arriving + leaving > 0) * (arriving.sum(axis=1) / self._shared_rates)[:, None]
+        return np.maximum(np.maximum(pairs, pairs.T).max(axis=0), shared.max(axis=0, initial=0))
+
+    def _phases(self, layer: Layer, counts: LayerLoad) -> "_Phases":
+        spread = layer.linear and counts.hops is not None
+        rows = counts.sources + (0 if spread else counts.incoming)
+        work = layer.work(layer.narrows if spread else layer.projects_first(rows, counts.targets, counts.edges))
+        on_sources, on_targets = rows * work.source / self.dense, counts.targets * work.target / self.dense
+        per_edge, width = work.edge / self.sparse, layer.sent_width
+        whole = on_sources + on_targets + counts.edges * per_edge + self.fixed
+        nothing = np.zeros(len(rows))
+        if counts.hops is None:
+            return _Phases(nothing, nothing, whole, (), layer.first)
+        hops = tuple(hop * (width * self.workload.element_bytes) for hop in counts.hops)
+        copying = PASS * width / self.dense
+        before = (counts.outgoing + counts.summed_edges) * per_edge + 3 * counts.sources * copying
+        joining = 2 * (counts.incoming + counts.sources) * copying + SPREAD_LAYERS * self.fixed
+        if not spread:
+            return _Phases(before, nothing, whole + joining, hops, layer.first)
+        during = nothing
+        if counts.overlap:
+            own_rows = counts.targets * layer.product_work / self.dense if layer.kind == "sage" else 0
+            during = (counts.edges - counts.far_edges) * per_edge + own_rows
+            joining = joining + (4 * counts.targets - counts.sources) * copying + SPREAD_LAYERS * self.fixed / 2
+        return _Phases(before + on_sources, during, whole - on_sources - during + joining, hops, layer.first)
+
+    def _sample_and_fetch(self, step: "_Step", load: Load, spare_bytes: Counts) -> None:
+        assert load.fetches is not None
+        fetches, workload = load.fetches, self.workload
+        row = workload.features * workload.element_bytes
+        cached = cache_capacity(fetches.cache_rows, spare_bytes, row)
+        missed = fetches.rows * (1 - _hit_rates(fetches, cached, self.cluster.byte_seconds))
+        for layer in load.layers:
+            step.compute(layer.edges / self.sampling + SAMPLE_LAYERS * self.fixed)
+        everyone = 8 * (1 - np.eye(len(missed)))
+        for traffic in (everyone, 4 * missed.T, row * missed):  # counts, ids and rows
+            step.in_background(traffic)
+        step.compute(load.layers[0].sources * workload.features * 2 * PASS / self.dense)
+
+    def _gradient_rounds(self, groups: tuple[int, ...] | None) -> list[tuple[Traffic, int]]:
+        """Each round's bytes, and how often it is repeated."""
+        if groups not in self._rounds:
+            size, length, each = len(self.dense), self.workload.parameters + 1, self.workload.parameter_bytes
+            rounds = []
+            if groups is None and size > 1:
+                ring = np.zeros((size, size))
+                ring[tuple(zip(*pairwise([*range(size), 0]), strict=True))] = length * each / size
+                rounds.append((ring, 2 * (size - 1)))
+            for pieces, _ in reduction_rounds(groups, length) if groups else ():
+                senders, receivers, starts, stops = np.array(pieces).T
+                traffic = np.zeros((size, size))
+                traffic[senders, receivers] = (stops - starts) * each
+                rounds.append((traffic, 1))
+            self._rounds[groups] = rounds
+        return self._rounds[groups]
+
+
+def _hit_rates(fetches: Fetches, cached: Counts, byte_seconds: Traffic) -> Traffic:
+    """[owner, holder]. Each cache is divided in proportion to its owners' costs, as far as they have rows to hold."""
+    reach = fetches.rows / np.maximum(fetches.rows.sum(axis=0), 1e-9) * fetches.reach
+    rates = np.zeros(reach.shape)
+    for _ in range(3):  # what a wholly cached owner leaves over goes to the others
+        weights = byte_seconds * (rates < 1)
+        left = np.maximum(cached - (rates * reach).sum(axis=0), 0)
+        rates = np.minimum(rates + weights * left / np.maximum((weights * reach).sum(axis=0), 1e-30), 1)
+    return rates
+
+
+class _Step:
+    def __init__(self, model: CostModel) -> None:
+        size = len(model.dense)
+        self._model = model
+        self.clock, self.busy, self.bytes = np.zeros(size), np.zeros(size), np.zeros((size, size))
+        self.wire_seconds = 0.0
+
+    def compute(self, seconds: Counts) -> None:
+        self.clock, self.busy = self.clock + seconds, self.busy + seconds
+
+    def in_background(self, traffic: Traffic) -> None:
+        """Bytes that nobody waits for, but that still take their share of the processors."""
+        if traffic.any():
+            model = self._model
+            self.compute(
+                (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense + HOP_LAYERS * model.fixed
+            )
+            self.bytes += traffic
+            self.wire_seconds += float(model.wire_seconds(traffic).max())
+
+    def exchange(self, traffic: Traffic, meanwhile: Counts | float = 0.0, times: int = 1) -> None:
+        if not traffic.any():
+            self.compute(np.zeros(len(self.clock)) + meanwhile)
+            return
+        model, peers = self._model, (traffic + traffic.T) > 0
+        involved = peers.any(axis=0)
+        handling = (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense
+        posting = involved * HOP_LAYERS * model.fixed
+        wire = model.wire_seconds(traffic)
+        if times > 1:  # a ring, which goes at the pace of its slowest member, and without returning to Python
+            self.clock = np.full(len(wire), (self.clock + times * (np.maximum(wire, handling) + posting / 2)).max())
+        else:
+            posted = self.clock + posting
+            began = np.maximum(posted, (peers * posted).max(axis=1))
+            self.clock = np.maximum(began + wire, posted + handling + meanwhile)
+        self.busy = self.busy + posting + times * handling + meanwhile
+        self.bytes += times * traffic
+        self.wire_seconds += times * float(wire.max())
+
+
+@dataclass(frozen=True, eq=False)
+class _Phases:
+    """A layer's seconds before, during and after its exchange, forward and backward together."""
+
+    before: Counts
+    during: Counts
+    after: Counts
+    hops: tuple[Traffic, ...]  # bytes
+    first: bool
+
+    def run(self, step: _Step, backward: bool) -> None:
+        forward_share = 0.5 if self.first else 0.4  # the backward pass has two products for each one, but in the first
+        share = 1 - forward_share if backward else forward_share
+        step.compute(share * (self.after if backward else self.before))
+        for index, hop in enumerate([hop.T for hop in reversed(self.hops)] if backward else self.hops):
+            step.exchange(hop, share * self.during if index == 1 else 0.0)
+        step.compute(share * (self.before if backward else self.after))

@@ -1,0 +1,89 @@
+"""One rank's view of the partitioned graph."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halograph.kernels import Graph
+from halograph.kernels.graph import WholeGraph
+from halograph.storage.graph import StoredGraph
+from halograph.storage.partition import PartitionedGraph
+from halograph.trainer.distributed.transport import Transport
+from halograph.trainer.measure.meter import Meter
+from halograph.trainer.sampled.sampler import Block, Sampler
+
+Encoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+
+
+class Part:
+    """All topology and labels, but only this rank's features. Nodes go by position: each rank owns one range."""
+
+    def __init__(self, stored: StoredGraph, parts: PartitionedGraph, transport: Transport, backend: str) -> None:
+        if parts.num_parts != transport.size:
+            raise ValueError(f"the graph is in {parts.num_parts} parts, but there are {transport.size} ranks")
+        self.stored = stored
+        self.transport = transport
+        self.device = transport.device
+        self.meter = Meter(self.device)
+        self.bounds = np.asarray(parts.bounds)
+        self.start, self.stop = (int(bound) for bound in self.bounds[transport.rank : transport.rank + 2])
+        self.owned = np.arange(self.start, self.stop, dtype=np.int32)
+        self.keys = parts.keys()
+        self.topology = parts.topology()
+        self.sampler = Sampler(self.topology, self.keys)
+        self.labels = stored.labels()[parts.nodes()]
+        self.splits = stored.splits()[parts.nodes()]
+        self._parts = parts
+        self.backend = backend
+        self.gcn_degrees = parts.gcn_degrees()
+        self._loop_weights = parts.loop_weights()
+
+    def owned_in(self, split: int) -> NDArray[np.int32]:
+        return self.owned[self.splits[self.start : self.stop] == split]
+
+    def owns(self, nodes: NDArray[np.int32]) -> NDArray[np.bool_]:
+        return (self.start <= nodes) & (nodes < self.stop)
+
+    def count_by_owner(self, ascending: NDArray[np.int32]) -> list[int]:
+        return np.diff(np.searchsorted(ascending, self.bounds)).tolist()
+
+    def tensor(self, array: NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(np.asarray(array)).to(self.device)
+
+    def load_features(self, encode: Encoder, width: int, dtype: torch.dtype, spare_rows: int = 0) -> Tensor:
+        """The owned rows, encoded, followed by `spare_rows` unfilled ones for copies of remote rows."""
+        table = torch.empty((len(self.owned) + spare_rows, width), dtype=dtype, device=self.device)
+        for rows, raw in self._parts.feature_chunks(self.transport.rank):
+            encoded = self.tensor(np.require(encode(raw), requirements="W")).to(dtype)
+            if dtype == torch.float16 and not encoded.isfinite().all():
+                raise OverflowError("a feature is too large for float16. Set data.normalize, or use bfloat16")
+            table[self.tensor(np.array(rows, np.int64))] = encoded
+            self.transport.events.advance()
+        return table
+
+    def graph(self, block: Block) -> Graph:
+        """The block as the layers take it, with what they must know of the whole graph."""
+        return self.host_graph(block).to(self.device)
+
+    def host_graph(self, block: Block) -> Graph:
+        loops = None if self._loop_weights is None else self._loop_weights[block.nodes[: block.num_dst]]
+        graph = Graph.from_csr(
+            torch.from_numpy(block.offsets),
+            torch.from_numpy(block.sources),
+            len(block.nodes),
+            weights=_optional(block.weights),
+            keys=torch.from_numpy(np.asarray(self.keys[block.nodes])),
+            whole=WholeGraph(
+                torch.from_numpy(np.asarray(self.gcn_degrees[block.nodes])),
+                _optional(loops),
+                _optional(block.sampling_scale),
+            ),
+        )
+        return graph.with_backend(self.backend)
+
+
+def _optional(array: NDArray[np.floating] | None) -> Tensor | None:
+    return None if array is None else torch.from_numpy(np.asarray(array))

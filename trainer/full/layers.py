@@ -1,0 +1,106 @@
+"""One rank's forward pass over its part of the whole graph, along the planned routes."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halograph.kernels import Graph
+from halograph.storage.routes import LayerRoutes, Routes
+from halograph.trainer.cost.workload import is_linear
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.full.halo import Halo
+from halograph.trainer.full.linear_layers import SpreadAggregation, run_spread, spread_aggregation
+from halograph.trainer.full.routing import NO_COPIES, Copies, Crossing, Router
+from halograph.trainer.model.model import Network
+
+
+class RoutedLayer(Protocol):
+    def __call__(self, network: Network, index: int, x: Tensor, step: int | None) -> Tensor:
+        """From the rows of this rank's own nodes and its copies, to those that the next layer takes."""
+
+
+@dataclass(frozen=True)
+class _Whole:
+    """Any layer: the remote rows come first, and then it runs as on one machine."""
+
+    graph: Graph
+    halo: Halo | None = None
+    sent: Tensor | None = None
+
+    def __call__(self, network: Network, index: int, x: Tensor, step: int | None) -> Tensor:
+        if self.halo is not None and self.sent is not None:
+            x = torch.cat([x, self.halo.start(x.index_select(0, self.sent))()])
+        return network.layer(index, x, self.graph, step)
+
+
+@dataclass(frozen=True)
+class _Spread:
+    aggregation: SpreadAggregation
+    keys: Tensor
+
+    def __call__(self, network: Network, index: int, x: Tensor, step: int | None) -> Tensor:
+        x = network.dropped(index, x, self.keys, self.aggregation.backend, step)
+        return network.apply(index, lambda layer: run_spread(layer, x, self.aggregation), step)
+
+
+def route_layers(network: Network, part: Part, routes: Routes) -> tuple[NDArray[np.int32], list[RoutedLayer]]:
+    """The remote nodes whose features follow this rank's own as the first input, and the layers.
+
+    Every rank works out all ranks' routes from the shared topology, so they agree without a word.
+    """
+    size, rank, count = part.transport.size, part.transport.rank, len(network.layers)
+    if (len(routes.groups), len(routes.layers)) != (size, count):
+        raise ValueError(f"the routes are for {len(routes.groups)} ranks and {len(routes.layers)} layers")
+    if size == 1:
+        return NO_COPIES.nodes, [_Whole(part.graph(part.sampler.block(part.owned)))] * count
+    router = Router(part.topology, np.repeat(np.arange(size, dtype=np.int32), np.diff(part.bounds)), part.keys)
+    held, recomputed = router.copies(routes)
+    again = recomputed.of(rank)
+    remote = np.concatenate([again, np.setdiff1d(held.of(rank), again, assume_unique=True)])
+    nodes = np.concatenate([part.owned, remote])
+    # Layer i reads the first rows[i] of `nodes`, and writes the first rows[i + 1].
+    rows = [len(nodes), len(part.owned) + len(again), *[len(part.owned)] * count]
+    copies: list[Copies] = [held, recomputed if len(recomputed.nodes) else NO_COPIES, *[NO_COPIES] * count]
+
+    builder = _Builder(network, part)
+    built: dict[tuple[LayerRoutes, int, int], RoutedLayer] = {}
+    layers = []
+    for index, choice in enumerate(routes.layers):
+        key = choice, id(copies[index]), rows[index + 1]  # like layers share their matrices
+        if key not in built:
+            crossing = router.crossing(routes.groups, choice, copies[index])
+            built[key] = builder.layer(nodes[: rows[index]], rows[index + 1], crossing, choice.overlap)
+            part.transport.events.advance()
+        layers.append(built[key])
+    return remote, layers
+
+
+class _Builder:
+    def __init__(self, network: Network, part: Part) -> None:
+        self._network, self._part = network, part
+        self._graphs: list[tuple[NDArray[np.int32], Graph]] = []
+
+    def layer(self, local: NDArray[np.int32], num_targets: int, crossing: Crossing, overlap: bool) -> RoutedLayer:
+        part, settings = self._part, self._network.card.settings
+        if not len(crossing.cross.items):
+            return _Whole(self._graph(local, num_targets))
+        if is_linear(settings, part.backend):
+            aggregation = spread_aggregation(part, settings, self._network.dtype, local, num_targets, crossing, overlap)
+            return _Spread(aggregation, part.tensor(part.keys[local]))
+        if len(crossing.summed_edges):
+            raise ValueError(f"the routes have partial sums, which a {settings.type} layer cannot use")
+        halo = Halo(part, crossing)
+        sources = np.concatenate([local, halo.incoming.astype(np.int32)])
+        return _Whole(self._graph(sources, num_targets), halo, part.tensor(halo.outgoing - part.start))
+
+    def _graph(self, sources: NDArray[np.int32], num_targets: int) -> Graph:
+        for known, graph in self._graphs:
+            if graph.num_dst == num_targets and np.array_equal(known, sources):
+                return graph
+        graph = self._part.graph(self._part.sampler.block(sources[:num_targets]).over(sources))
+        self._graphs.append((sources, graph))
+        return graph

@@ -1,0 +1,1 @@
+"""Probes that time workers and links, and the meter of an epoch."""

@@ -1,0 +1,178 @@
+"""Measurements that need a rank: the job's model on this device, and the candidate orderings."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from halograph.kernels import Graph
+from halograph.kernels.graph import WholeGraph
+from halograph.kernels.noise import dropout
+from halograph.storage.graph import StoredGraph
+from halograph.storage.settings.job import MODEL_TYPES, ModelSettings
+from halograph.storage.topology import Topology
+from halograph.trainer.cost.workload import Workload
+from halograph.trainer.distributed.transport import Transport
+from halograph.trainer.measure.meter import now
+from halograph.trainer.model.encoders import build_model
+from halograph.trainer.sampled.sampler import Sampler
+
+# (share of the largest size, in-degree): far enough apart to tell the cost of a node from that of an edge.
+SHAPES = ((1 / 64, 4), (1, 2), (1 / 2, 96), (1 / 2, 16))
+MOST_NODES = 4096
+MOST_WORK = 1.5e9  # floating-point operations in one timed step; a wide model gets fewer nodes
+GPU_SCALE = 64  # a GPU needs more to fill it
+TIMED_EDGES = 8 << 20  # the most that an ordering is timed on
+RUN_NODES = 4096
+
+
+@dataclass(frozen=True)
+class Timer:
+    """Times the job's model, forward and backward. A user's class may do anything, so GraphSAGE stands in for it."""
+
+    workload: Workload
+    device: torch.device
+
+    def step(self, offsets: NDArray[np.int64], sources: NDArray[np.int32], num_src: int) -> Callable[[], None]:
+        """One pass of all layers over these edges. With more sources than destinations, the model has one layer."""
+        workload, settings = self.workload, self.workload.model
+        graph = _graph(offsets, sources, num_src).to(self.device).with_backend(workload.backend)
+        dtype = getattr(torch, workload.precision)
+        exact_dtype = torch.promote_types(dtype, torch.float32)
+        if settings.type not in MODEL_TYPES:
+            width = settings.hidden * settings.heads
+            settings = ModelSettings(type="sage", layers=settings.layers, hidden=width, dropout=settings.dropout)
+        model = build_model(workload.features, workload.classes, settings).to(self.device, exact_dtype)
+        features = torch.randn(num_src, workload.features, device=self.device, dtype=dtype)
+        features.requires_grad_(settings.layers == 1)
+
+        def forward_and_backward() -> None:
+            x = features
+            for layer in cast(nn.ModuleList, model.layers):
+                x = dropout(x, graph.keys, settings.dropout, 0, backend=graph.backend)
+                with torch.autocast(self.device.type, dtype, enabled=dtype != exact_dtype):
+                    x = layer((x, x[: graph.num_dst]), graph.with_stream(0)).to(dtype)
+            x.backward(torch.ones_like(x))
+            model.zero_grad()
+            features.grad = None
+
+        return forward_and_backward
+
+
+def measure_worker(timer: Timer, transport: Transport, machines: Sequence[str]) -> dict[str, Any]:
+    """This rank's speeds, and its memory if it has a GPU. `machines` names each rank's host. A collective."""
+    device, workload = timer.device, timer.workload
+    per_node = sum(work.source + work.target for work in (layer.work(layer.narrows) for layer in workload.layers))
+    largest = int(np.clip(MOST_WORK / per_node, 256, MOST_NODES)) * (GPU_SCALE if device.type == "cuda" else 1)
+    graphs = [_random_graph(int(largest * share), degree) for share, degree in SHAPES]
+    steps = [timer.step(graph.offsets, graph.sources, graph.num_nodes) for graph in graphs]
+    steps.append(_sampling_step(graphs[2]))
+    for step in steps:
+        step()  # builds the graph's transpose, and on a GPU compiles
+
+    # Workers on one machine take turns, or the scheduler's luck would pass for a difference in speed.
+    turns = [machines[:rank].count(machine) for rank, machine in enumerate(machines)]
+    transport.barrier()
+    for turn in range(max(turns) + 1):
+        if turn == turns[transport.rank]:
+            seconds = _typical_seconds(steps, device, least=0.1)
+        transport.barrier()
+    # In training they run together, and share the machine's cores, caches and memory bus.
+    crowding = _typical_seconds(steps[3:4], device, least=0.3)[0] / seconds[3] if max(turns) else 1.0
+    by_rank = transport.gather(torch.tensor([crowding])).numpy()
+    mine = [machine == machines[transport.rank] for machine in machines]
+    crowding = max(1.0, float(by_rank[mine].mean())) if sum(mine) > 1 else 1.0
+
+    sizes = [(*_work(workload, graph), len(workload.layers)) for graph in graphs]
+    costs = np.array(fit_costs(sizes, seconds[:4]))
+    # A kind of work too slight to show in the timings is not free on a graph that has far more of it.
+    dense, sparse, fixed = np.maximum(costs, 0.02 * (np.array(seconds[:4])[:, None] / sizes).min(axis=0)) * crowding
+    speed = {
+        "dense_speed": 1 / dense,
+        "sparse_speed": 1 / sparse,
+        "sample_speed": graphs[2].num_nodes * 10 / seconds[4] / crowding,
+        "fixed_seconds": fixed,
+    }
+    gpu_bytes = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
+    return {"speed": speed, "gpu_bytes": gpu_bytes}
+
+
+def measure_orderings(timer: Timer, graph: Path, orders: dict[str, NDArray[np.int32]]) -> dict[str, float]:
+    """Seconds of a hidden layer on the whole graph under each ordering; on a large graph, scaled up from samples."""
+    stored, model = StoredGraph.open(graph), timer.workload.model
+    width = model.hidden * model.heads
+    one_layer = replace(timer.workload, model=replace(model, layers=1, dropout=0.0), features=width, classes=width)
+    sampler = Sampler(stored.topology(), stored.keys())
+    sampled_runs = np.arange(stored.num_nodes) // RUN_NODES % (stored.num_edges // TIMED_EDGES + 1) == 0
+    seconds = {}
+    for method, order in orders.items():
+        block = sampler.block(order[sampled_runs])
+        position_of = np.empty_like(order)
+        position_of[order] = np.arange(len(order))
+        block = replace(block, nodes=position_of[block.nodes]).with_sorted_sources()
+        step = Timer(one_layer, timer.device).step(block.offsets, block.sources, len(block.nodes))
+        step()
+        [taken] = _typical_seconds([step], timer.device, least=0.3)
+        seconds[method] = taken * (stored.num_edges + stored.num_nodes) / (len(block.sources) + block.num_dst)
+    return seconds
+
+
+def fit_costs(sizes: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[float]:
+    """The non-negative cost of each kind of unit, with the least relative error in `sizes @ costs = seconds`."""
+    relative = np.array(sizes, np.float64) / np.array(seconds)[:, None]
+    scale = relative.max(axis=0)
+    # With three kinds, trying each set of them is exact, and spares every rank the 50 MB that SciPy takes.
+    masks = itertools.product((0, 1), repeat=len(scale))
+    fits = (np.linalg.lstsq(relative / scale * mask, np.ones(len(seconds)))[0] * mask / scale for mask in masks)
+    return min((fit for fit in fits if (fit >= 0).all()), key=lambda fit: np.square(relative @ fit - 1).sum()).tolist()
+
+
+def _graph(offsets: NDArray[np.int64], sources: NDArray[np.int32], num_src: int) -> Graph:
+    whole = WholeGraph(torch.full((num_src,), 2.0, dtype=torch.float64))
+    return Graph.from_csr(torch.from_numpy(offsets), torch.from_numpy(sources), num_src, whole=whole)
+
+
+def _random_graph(nodes: int, degree: int) -> Topology:
+    sources = np.random.default_rng(0).integers(nodes, size=nodes * degree, dtype=np.int32)
+    return Topology(np.arange(nodes + 1) * degree, sources)
+
+
+def _sampling_step(graph: Topology) -> Callable[[], None]:
+    """Ten neighbours for each node, as far as a graph that a layer could go backwards through."""
+    sampler, targets = Sampler(graph, np.arange(graph.num_nodes)), np.arange(graph.num_nodes, dtype=np.int32)
+
+    def sample() -> None:
+        block = sampler.block(targets, 10)
+        _graph(block.offsets, block.sources, len(block.nodes))
+
+    return sample
+
+
+def _work(workload: Workload, graph: Topology) -> tuple[float, float]:
+    """Dense and sparse, of one step."""
+    nodes, edges = np.array([graph.num_nodes], np.float64), np.array([graph.num_edges], np.float64)
+    works = [layer.work(layer.projects_first(nodes, nodes, edges)) for layer in workload.layers]
+    return sum(nodes * (w.source + w.target) for w in works).item(), sum(edges * w.edge for w in works).item()  # type: ignore[union-attr]
+
+
+def _typical_seconds(steps: Sequence[Callable[[], None]], device: torch.device, least: float) -> list[float]:
+    """For each step the median of three windows' means. A window spans several periods of a CPU quota.
+
+    The steps take turns, so that a passing disturbance spoils one window of each rather than all of one.
+    """
+    means: list[list[float]] = [[] for _ in steps]
+    for _ in range(3):
+        for step, found in zip(steps, means, strict=True):
+            start, calls = now(device), 0
+            while calls == 0 or now(device) - start < least / 3:
+                step()
+                calls += 1
+            found.append((now(device) - start) / calls)
+    return [statistics.median(found) for found in means]

@@ -1,0 +1,65 @@
+"""Runs a model's layers, adding what lies between them: dropout and precision."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self, cast
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from halograph.kernels import Graph
+from halograph.kernels.noise import dropout
+from halograph.storage.model import WEIGHTS, ModelCard
+from halograph.trainer.model.encoders import build_model
+from halograph.trainer.streams import stream
+
+
+class Network:
+    def __init__(self, card: ModelCard, device: torch.device, seed: int = 0) -> None:
+        self.card = card
+        self.dtype: torch.dtype = getattr(torch, card.precision)  # of features and activations
+        self.exact_dtype = torch.promote_types(self.dtype, torch.float32)  # of weights, logits and the loss
+        model = build_model(card.transform.width, len(card.classes), card.settings, seed)
+        self.model = model.to(device, self.exact_dtype)
+        self.layers: list[nn.Module] = list(cast(nn.ModuleList, self.model.layers))
+        self._device = device
+        self._seed = seed
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> Self:
+        network = cls(ModelCard.open(folder), device)
+        network.load_weights(folder)
+        return network
+
+    def load_weights(self, folder: Path) -> None:
+        self.model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of the model's state, on the CPU."""
+        return {name: value.to("cpu", copy=True).contiguous() for name, value in self.model.state_dict().items()}
+
+    def layer(self, index: int, x: Tensor, graph: Graph, step: int | None = None) -> Tensor:
+        """One layer on the sources' rows `x`: as in training step `step`, or without dropout if that is None."""
+        x = self.dropped(index, x, graph.keys, graph.backend, step)
+        view = graph if step is None else graph.with_stream(stream(self._seed, "attention", step, index))
+        out = self.apply(index, lambda layer: layer((x, x[: graph.num_dst]), view), step)
+        if index == len(self.layers) - 1 and out.shape != (graph.num_dst, len(self.card.classes)):
+            raise ValueError(
+                f"the last layer gave shape {tuple(out.shape)}, not one row for each of {graph.num_dst} "
+                f"destinations and one column for each of {len(self.card.classes)} classes"
+            )
+        return out
+
+    def dropped(self, index: int, x: Tensor, keys: Tensor, backend: str, step: int | None) -> Tensor:
+        """A layer's input after dropout."""
+        if step is None or self.card.settings.dropout == 0:
+            return x
+        return dropout(x, keys, self.card.settings.dropout, stream(self._seed, "dropout", step, index), backend=backend)
+
+    def apply(self, index: int, call: Callable[[nn.Module], Tensor], step: int | None) -> Tensor:
+        """`call(layer)` in the model's precision."""
+        self.layers[index].train(step is not None)
+        with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != self.exact_dtype):
+            out = call(self.layers[index])
+        return out.to(self.dtype if index < len(self.layers) - 1 else self.exact_dtype)

@@ -1,0 +1,1 @@
+"""Mini-batch training: sampling, prefetching and the feature cache."""

@@ -1,0 +1,154 @@
+"""Keeps a sampled rank fed: one thread samples, a second fetches, and the caller computes.
+
+    sampling   ... t + depth + window      sampling is deterministic, so the cache can know these steps
+    fetching   ... t + depth
+    computing  t
+
+Work is only ever started when the caller takes a step. That bounds both queues, and leaves all ranks with the same
+number of fetches wherever training stops.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halograph.kernels import Graph
+from halograph.trainer.cost.memory import FETCH_DEPTH
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.sampled.cache.directory import MOST_AHEAD, Change, Rule
+from halograph.trainer.sampled.cache.embeddings import Reuse
+from halograph.trainer.sampled.cache.policy import Chooser
+from halograph.trainer.sampled.cache.store import FeatureStore
+from halograph.trainer.sampled.cache.tuning import Stall
+from halograph.trainer.sampled.fetcher import Courier, Parcel
+from halograph.trainer.sampled.sampler import Block
+
+WINDOW_BYTES = 128 << 20  # of host memory, for the samples of coming steps
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    batch: NDArray[np.int32]  # the seeds of all ranks
+    seeds: NDArray[np.int32]  # those that this rank owns
+    blocks: list[Block]
+    remote: NDArray[np.intp]  # the places among the first block's nodes of others' nodes, by ascending id
+    reuse: Reuse | None
+
+    @property
+    def remote_nodes(self) -> NDArray[np.int32]:
+        return self.blocks[0].nodes[self.remote]
+
+
+@dataclass(frozen=True, eq=False)
+class _Delivery:
+    rule: Rule
+    change: Change
+    parcel: Parcel
+    choosing_seconds: float
+    decisions: list[str]
+
+
+def window_for(sample: Sample) -> int:
+    """How many steps to look ahead, if they are of this one's size."""
+    size = sum(8 * block.sources.size + 24 * block.nodes.size for block in sample.blocks)
+    return int(np.clip(WINDOW_BYTES // (size + 1), 2, MOST_AHEAD))
+
+
+class Pipeline:
+    def __init__(
+        self,
+        part: Part,
+        sample: Callable[[int], Sample],
+        steps: range,
+        store: FeatureStore,
+        chooser: Chooser,
+        rounded: tuple[bool, ...],
+        depth: int = FETCH_DEPTH,
+    ) -> None:
+        """`sample` is called for each of `steps` in turn, on another thread. A collective."""
+        self._part, self._sample, self._steps, self._store = part, sample, steps, store
+        self._chooser, self._depth = chooser, depth
+        self._sampling, self._fetching = ThreadPoolExecutor(1, "sample"), ThreadPoolExecutor(1, "fetch")
+        # A thread waits for each peer, as nothing else tells which of them was slow.
+        self._waiters = ThreadPoolExecutor(part.transport.size, "arrival")
+        self._courier = Courier(part, store.owned, rounded, self._waiters)
+        self._samples = {steps.start: self._sampling.submit(sample, steps.start)}
+        self._window = window_for(self._samples[steps.start].result()) if chooser.looks_ahead else 0
+        self._under_way: deque[tuple[Future[list[Graph]], Future[_Delivery]]] = deque()
+        self._stalls: deque[Stall] = deque()
+        self._taken = self._announced = steps.start
+        self._taken_at = time.perf_counter()
+
+    def take(self, step: int) -> tuple[Sample, list[Graph], Tensor]:
+        """A step's sample, its blocks as graphs, and the features of the first block's nodes."""
+        if step != self._taken or step not in self._steps:
+            raise ValueError(f"step {step} was asked for, but the next of {self._steps} is {self._taken}")
+        part = self._part
+        self._start_work()
+        building, fetching = self._under_way.popleft()
+        with part.meter.phase("sample"):
+            graphs = [graph.to(part.device) for graph in building.result()]
+            sample = self._samples.pop(step).result()
+        with part.meter.phase("fetch"):
+            began = time.perf_counter()
+            with part.transport.events.waiting():
+                delivery = fetching.result()
+            change, rows = delivery.change, delivery.parcel.rows
+            features = self._store.take(sample.blocks[0].nodes, sample.remote, change.missed, rows)
+            arrived = time.perf_counter()
+            self._store.keep(sample.remote_nodes[change.missed[change.kept]], change.slots, rows, change.kept)
+        now = time.perf_counter()
+        upkeep = now - arrived + delivery.choosing_seconds
+        self._stalls.append(Stall(delivery.rule, arrived - began, upkeep, now - self._taken_at))
+        self._taken, self._taken_at = step + 1, now
+
+        part.transport.bytes_to += delivery.parcel.bytes_sent  # they count for the step that they serve
+        for decision in delivery.decisions:
+            part.transport.events.send("decision", rank=part.transport.rank, step=step, message=decision)
+        return sample, graphs, features
+
+    def close(self) -> None:
+        """Lets the fetches under way end, as the other ranks have started them too."""
+        with self._part.transport.events.waiting():
+            wait([fetching for _, fetching in self._under_way])
+        for threads in (self._sampling, self._fetching, self._waiters):
+            threads.shutdown(cancel_futures=True)
+
+    def _start_work(self) -> None:
+        stop = self._steps.stop
+        for step in range(self._taken + len(self._under_way), min(self._taken + self._depth + 1, stop)):
+            known = range(self._announced, min(step + self._window + 1, stop))
+            building = self._sampling.submit(self._build, self._sampled(step))
+            news = [self._sampled(later) for later in known]
+            self._under_way.append((building, self._fetching.submit(self._fetch, step, self._samples[step], news)))
+            self._announced = max(self._announced, known.stop)
+        if self._depth and self._announced < stop:
+            self._sampled(self._announced)  # so that the next fetch finds it ready
+
+    def _sampled(self, step: int) -> Future[Sample]:
+        if step not in self._samples:
+            self._samples[step] = self._sampling.submit(self._sample, step)
+        return self._samples[step]
+
+    def _build(self, sample: Future[Sample]) -> list[Graph]:
+        return [self._part.host_graph(block) for block in sample.result().blocks]
+
+    def _fetch(self, step: int, sample: Future[Sample], news: list[Future[Sample]]) -> _Delivery:
+        chooser = self._chooser
+        coming = [later.result().remote_nodes for later in news]
+        while self._stalls:
+            chooser.stalled(self._stalls.popleft())
+        began, wanted = time.thread_time(), sample.result().remote_nodes
+        for rows in coming:
+            chooser.announce(rows)
+        rule, change = chooser.rule, chooser.step(wanted)
+        choosing = time.thread_time() - began
+        parcel = self._courier.fetch(wanted[change.missed])
+        chooser.transferred(parcel.counts, parcel.seconds, self._steps.stop - step - 1)
+        return _Delivery(rule, change, parcel, choosing, chooser.decisions())
