@@ -6,6 +6,7 @@ source's first and the destination's second for an edge, and a counter: the chan
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,12 +18,29 @@ _EDGE_SALT = 0x5851F42D4C957F2D
 
 @dataclass(frozen=True)
 class Mask:
-    """A dropout mask that is never stored. The words are the bits of unsigned numbers."""
+    """A dropout mask that is never stored. Its words are made on first use, as a GPU kernel makes its own."""
 
-    first: Tensor  # int32: a word for each row of features, or for each source
-    second: Tensor  # int32: a word for each row of features, or for each destination
+    keys: Tensor  # int64: one for each row of features, or for each node on the larger side of a graph
+    seed: int  # the stream, mixed, as a signed 64-bit number
+    sizes: tuple[int, int]  # of `first` and `second`
     threshold: int  # in [0, 2^24]; a draw below it is dropped
     scale: float  # 1 / (1 - p), the factor on what is kept
+
+    @cached_property
+    def _words(self) -> tuple[Tensor, Tensor]:
+        """The low and high halves of each node's 64-bit state."""
+        state = _mix64(self.keys ^ self.seed)
+        return state.int(), (state >> 32).int()
+
+    @property
+    def first(self) -> Tensor:
+        """int32, the bits of an unsigned number: a word for each row of features, or for each source."""
+        return self._words[0][: self.sizes[0]]
+
+    @property
+    def second(self) -> Tensor:
+        """As `first`, for each row of features, or for each destination."""
+        return self._words[1][: self.sizes[1]]
 
 
 def _signed(value: int, bits: int) -> int:
@@ -42,10 +60,12 @@ def _mix64(x: Tensor) -> Tensor:
     return x ^ _shift(x, 31)
 
 
-def node_words(keys: Tensor, stream: int) -> tuple[Tensor, Tensor]:
-    """The low and high halves of each node's 64-bit state."""
-    state = _mix64(keys ^ _mix64(torch.tensor(stream, dtype=torch.int64)))
-    return state.int(), (state >> 32).int()
+def _seed(stream: int) -> int:
+    """`_mix64` of one number, without the cost of sixteen tensor operations."""
+    x = (stream + 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return _signed(x ^ x >> 31, 64)
 
 
 def draw(first: Tensor, second: Tensor, counter: Tensor) -> Tensor:
@@ -58,18 +78,17 @@ def draw(first: Tensor, second: Tensor, counter: Tensor) -> Tensor:
     return _shift(x, 32 - DRAW_BITS)
 
 
-def _mask(first: Tensor, second: Tensor, p: float) -> Mask:
-    return Mask(first, second, round(p * (1 << DRAW_BITS)), 1 / (1 - p) if p < 1 else 0.0)
+def _mask(keys: Tensor, sizes: tuple[int, int], p: float, stream: int) -> Mask:
+    return Mask(keys, _seed(stream), sizes, round(p * (1 << DRAW_BITS)), 1 / (1 - p) if p < 1 else 0.0)
 
 
 def feature_mask(keys: Tensor, p: float, stream: int) -> Mask:
-    return _mask(*node_words(keys, stream), p)
+    return _mask(keys, (keys.shape[0], keys.shape[0]), p, stream)
 
 
 def edge_mask(keys: Tensor, num_src: int, num_dst: int, p: float, stream: int) -> Mask:
     """`keys` covers the larger side of the graph."""
-    first, second = node_words(keys, stream ^ _EDGE_SALT)
-    return _mask(first[:num_src], second[:num_dst], p)
+    return _mask(keys, (num_src, num_dst), p, stream ^ _EDGE_SALT)
 
 
 def edge_factors(mask: Mask, sources: Tensor, destinations: Tensor, heads: int, dtype: torch.dtype) -> Tensor:

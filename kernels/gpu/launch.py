@@ -19,7 +19,7 @@ WIDEST_BLOCK = 128  # channels: a 16-byte load for each thread of a warp
 MOST_WARPS = 8  # any more, and a thread cannot have the full 255 registers
 
 # Sizes change with every sampled block, and Triton would compile again for a 1 or a multiple of 16.
-_SIZES = ["num_rows", "out_rows", "num_pieces", "piece_length", "num_hubs", "limit", "threshold"]
+_SIZES = ["num_rows", "out_rows", "num_pieces", "piece_length", "num_hubs", "limit", "threshold", "seed"]
 kernel = triton.jit(do_not_specialize=_SIZES)
 
 

@@ -16,7 +16,7 @@ from halograph.kernels.backend import Attention
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.gpu.hubs import hubs_of
 from halograph.kernels.gpu.tiles import SIDE, tiles_of
-from halograph.kernels.hashing import DRAW_BITS, Mask
+from halograph.kernels.hashing import Mask, edge_mask
 
 ROWS, COLUMNS = 37, 43
 
@@ -49,11 +49,8 @@ class _Numbers:
         return values.to(self._device, model.dtype)
 
     def mask(self, firsts: int, seconds: int) -> Mask:
-        first, second = (
-            torch.randint(-(2**31), 2**31, (size,), generator=self._generator, device="cpu").int().to(self._device)
-            for size in (firsts, seconds)
-        )
-        return Mask(first, second, round(0.3 * 2**DRAW_BITS), 1 / 0.7)
+        keys = torch.randint(-(2**63), 2**63 - 1, (max(firsts, seconds),), generator=self._generator, device="cpu")
+        return edge_mask(keys.to(self._device), firsts, seconds, p=0.3, stream=1)
 
 
 def spmm(matrix: Matrix, x: Tensor, bias: Tensor | None) -> tuple[Any, ...]:

@@ -136,37 +136,37 @@ def _tile_by_source(
     write(d_source, source_partials, key_sums, index, window, within, wanted, is_piece, is_whole, WIDTH)
 
 
-def _over_tiles(function: Any, csr: Csr, problem: Attention, *tensors: Tensor) -> None:
+def _over_tiles(function: Any, csr: Csr, problem: Attention, *arguments: Any) -> None:
     tiles, (_, heads, channels) = tiles_of(csr), problem.value.shape
     block = max(LEAST_BLOCK, power_of_two(channels))
     shape = Shape(parts=heads, items=1, lanes=SIDE, block=block, warps=2 if block == LEAST_BLOCK else 4)
-    inputs = (problem.value, problem.source, problem.destination, *mask_arguments(problem.mask))
+    inputs = (problem.value, problem.source, problem.destination)
     constants = {"CHANNELS": channels, "SPLIT": problem.value.dtype == torch.float32, "num_stages": 2}
     constants["maxnreg"] = 255  # given no limit, ptxas picks a lower one and spills a few registers to keep to it
-    over_segments(function, tiles.windows, shape, tiles.words, csr.num_rows, *inputs, *tensors, **constants)
+    over_segments(function, tiles.windows, shape, tiles.words, csr.num_rows, *inputs, *arguments, **constants)
 
 
 def attention(csr: Csr, problem: Attention) -> tuple[Tensor, Tensor]:
     windows = tiles_of(csr).windows
     out, log_sum = results_for(csr, problem)
     states = states_for(windows, out, SIDE)
-    _over_tiles(_tile_attend, csr, problem, out, log_sum, *states)
+    _over_tiles(_tile_attend, csr, problem, *mask_arguments(problem.mask), out, log_sum, *states)
     merge_states(windows, states, out, log_sum)
     return out, log_sum
 
 
 def attention_backward(csr: Csr, problem: Attention, out: Tensor, log_sum: Tensor, grad: Tensor) -> AttentionGradients:
     corrections, d_destination = log_sum.new_empty(log_sum.shape), out.new_empty(out.shape)
-    windows = tiles_of(csr).windows
+    windows, mask = tiles_of(csr).windows, mask_arguments(problem.mask)
     partials = partials_for(windows, d_destination, SIDE)
-    _over_tiles(_tile_by_destination, csr, problem, out, log_sum, grad, corrections, d_destination, partials)
+    _over_tiles(_tile_by_destination, csr, problem, *mask, out, log_sum, grad, corrections, d_destination, partials)
     add_pieces(windows, partials, d_destination)
 
     windows = tiles_of(csr.transposed).windows
     d_value, d_source = out.new_empty(problem.value.shape), out.new_empty(problem.value.shape)
     value_partials, source_partials = partials_for(windows, d_value, SIDE), partials_for(windows, d_source, SIDE)
     results = (d_value, value_partials, d_source, source_partials)
-    _over_tiles(_tile_by_source, csr.transposed, problem, log_sum, grad, corrections, *results)
+    _over_tiles(_tile_by_source, csr.transposed, problem, *mask, log_sum, grad, corrections, *results)
     add_pieces(windows, value_partials, d_value)
     add_pieces(windows, source_partials, d_source)
     return AttentionGradients(d_value, d_source, d_destination, None, None)

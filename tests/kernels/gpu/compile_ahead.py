@@ -21,12 +21,11 @@ from triton.runtime.jit import JITFunction
 from halograph.kernels.backend import Attention, accumulation_dtype
 from halograph.kernels.csr import Matrix
 from halograph.kernels.gpu import attention, dropout, extreme, samples, spmm, tile_attention, tile_spmm
-from halograph.kernels.hashing import Mask
+from halograph.kernels.hashing import feature_mask
 
 F32, F64, BF16, F16 = torch.float32, torch.float64, torch.bfloat16, torch.float16
 CSR = samples.pattern(torch.device("cpu"))
-WORDS = torch.zeros(samples.COLUMNS, dtype=torch.int32)
-MASK = Mask(WORDS, WORDS, 1, 2.0)
+MASK = feature_mask(torch.arange(samples.COLUMNS), 0.5, stream=0)
 
 
 class AbsentGpu:
@@ -118,7 +117,7 @@ def main(capability, word=""):
     JITFunction.__getitem__ = lambda self, grid: lambda *a, **k: compiled.append(self.warmup(*a, grid=grid, **k))
     for function, *arguments in CASES:
         case = " ".join(map(str, [function.__name__, *arguments]))
-        if word in case:
+        if word in case and (int(capability) >= 80 or not case.startswith("tiled")):  # as `backend.has_tf32` decides
             compiled.clear()
             function(*arguments)
             for kernel in dict.fromkeys(compiled):

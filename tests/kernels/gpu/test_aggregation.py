@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -130,9 +128,8 @@ def test_dropout_equals_the_reference_bit_for_bit(numbers, device, width, dtype,
     assert torch.equal(dropout.dropout(x, mask), reference.dropout(x, mask))
 
 
-def test_dropout_takes_strided_words(numbers, device):
-    x, mask = numbers(9, 1), hashing.feature_mask(torch.arange(18, device=device), 0.5, stream=1)
-    mask = replace(mask, first=mask.first[::2], second=mask.second[::2])
+def test_dropout_takes_strided_keys(numbers, device):
+    x, mask = numbers(9, 8), hashing.feature_mask(torch.arange(18, device=device)[::2], 0.5, stream=1)
     assert torch.equal(dropout.dropout(x, mask), reference.dropout(x, mask))
 
 
