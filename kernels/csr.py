@@ -28,6 +28,13 @@ class Cache:
                 self._values[key] = build()
         return self._values[key]
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._values
+
+    def discard(self, *keys: Hashable) -> None:
+        for key in keys:
+            self._values.pop(key, None)
+
 
 @dataclass(frozen=True, eq=False)
 class Csr:

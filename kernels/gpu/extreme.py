@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halograph.kernels import indexing
 from halograph.kernels.csr import Csr
 from halograph.kernels.gpu.hubs import hubs_of
 from halograph.kernels.gpu.launch import Layout, channel_shape, kernel, over_hubs, over_segments, wide_type
@@ -117,7 +118,12 @@ def extreme_backward(csr: Csr, grad: Tensor, winners: Tensor, layout: Layout) ->
     """`layout` is that of the transpose."""
 
     def find_positions() -> Tensor:
-        return (csr.transposed_slots - csr.offsets[csr.transposed.columns]).int()
+        slots, rows = csr.transposed_slots, csr.transposed.columns
+        found = torch.empty_like(rows)
+        for chunk in indexing.chunks(csr.num_edges):
+            found[chunk] = slots[chunk] - csr.offsets.index_select(0, rows[chunk])
+        csr.cache.discard("transposed_slots")  # twice the size of the positions, and built again if they are needed
+        return found
 
     positions = csr.cache.get("gpu positions", find_positions)
     width = grad.shape[1]

@@ -5,11 +5,13 @@ which of the rows have it. A kernel takes 32 of them at a time: a dense tile, fo
 once and not once an edge.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from halograph.kernels import indexing
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.gpu.hubs import hubs_of
 
@@ -30,22 +32,38 @@ class Tiles:
     exact: bool  # False if there are parallel edges, which a bit cannot count
 
 
-def _cells(csr: Csr) -> Tensor:
+def _cells(csr: Csr, slots: slice) -> Tensor:
     """For each slot its window, column and row within the window, as one number below 2^62 that sorts in that order."""
-    rows = csr.rows()
-    return (rows // SIDE * csr.num_columns + csr.columns) * SIDE + rows % SIDE
+    rows = indexing.rows_in(csr.offsets, slots)
+    return ((rows // SIDE).long() * csr.num_columns + csr.columns[slots]) * SIDE + rows % SIDE
+
+
+def _pack_rows(csr: Csr, rows: slice, slots: slice) -> tuple[Tensor, Tensor, Tensor, int]:
+    """For whole windows: how many packed columns each has, those columns, their words, and the distinct edges."""
+    cells = _cells(csr, slots).unique()
+    pairs, packed = (cells // SIDE).unique_consecutive(return_inverse=True)
+    words = torch.zeros_like(pairs).index_add_(0, packed, 1 << cells % SIDE).int()
+    bounds = torch.arange(rows.start // SIDE, -(-rows.stop // SIDE) + 1, device=pairs.device) * csr.num_columns
+    return torch.searchsorted(pairs, bounds).diff(), (pairs % csr.num_columns).int(), words, len(cells)
+
+
+def _packed_chunks(csr: Csr) -> Iterator[tuple[Tensor, Tensor, Tensor, int]]:
+    for rows, slots in indexing.row_chunks(csr.offsets, csr.num_edges, SIDE):
+        yield _pack_rows(csr, rows, slots)
+
+
+def _count_cells(lengths: Tensor) -> int:
+    return int(((lengths + SIDE - 1) // SIDE).sum()) * SIDE * SIDE
 
 
 def pack(csr: Csr, piece_columns: int = PIECE_COLUMNS) -> Tiles:
     """For a pattern with at least one edge."""
-    cells = _cells(csr).unique()
-    pairs, packed = (cells // SIDE).unique_consecutive(return_inverse=True)
-    words = torch.zeros_like(pairs).index_add_(0, packed, torch.ones_like(cells) << cells % SIDE).int()
-    bounds = torch.arange(-(-csr.num_rows // SIDE) + 1, device=pairs.device) * csr.num_columns
-    windows = Csr(torch.searchsorted(pairs, bounds), (pairs % csr.num_columns).int(), csr.num_columns)
+    lengths, columns, words, edges = zip(*_packed_chunks(csr), strict=True)
+    offsets = torch.nn.functional.pad(torch.cat(lengths).cumsum(0), (1, 0))
+    windows = Csr(offsets, torch.cat(columns), csr.num_columns)
+    del columns  # before the words are copied too
     hubs_of(windows, piece_columns)
-    count = int(((windows.degrees() + SIDE - 1) // SIDE).sum())
-    return Tiles(windows, words, len(cells) / (count * SIDE * SIDE), len(cells) == csr.num_edges)
+    return Tiles(windows, torch.cat(words), sum(edges) / _count_cells(windows.degrees()), sum(edges) == csr.num_edges)
 
 
 def tiles_of(csr: Csr, piece_columns: int = PIECE_COLUMNS) -> Tiles:
@@ -57,14 +75,15 @@ def tiles_of(csr: Csr, piece_columns: int = PIECE_COLUMNS) -> Tiles:
 
 
 def is_dense(csr: Csr) -> bool:
-    """Measured once. Only tiles that will be used are kept."""
+    """Measured once, and without keeping the tiles, which for a sparse pattern are twice its size."""
 
     def measure() -> bool:
-        tiles = pack(csr)
-        dense = tiles.exact and tiles.density >= LEAST_DENSITY
-        if dense:
-            csr.cache.get("gpu tiles", lambda: tiles)
-        return dense
+        cells = edges = 0
+        for lengths, _, _, distinct in _packed_chunks(csr):
+            cells, edges = cells + _count_cells(lengths), edges + distinct
+            if cells * LEAST_DENSITY > csr.num_edges:
+                return False
+        return edges == csr.num_edges
 
     if csr.num_edges < max(FEWEST_EDGES, LEAST_MEAN_DEGREE * csr.num_rows):
         return False
@@ -78,8 +97,12 @@ def tile_values(matrix: Matrix) -> Tensor | None:
         return None
 
     def find_places() -> Tensor:
-        cells = _cells(csr)
-        return (cells // SIDE).unique(return_inverse=True)[1] * SIDE + cells % SIDE
+        places, windows = csr.offsets.new_empty(csr.num_edges), tiles_of(csr).windows
+        for rows, slots in indexing.row_chunks(csr.offsets, csr.num_edges, SIDE):
+            cells = _cells(csr, slots)
+            packed = (cells // SIDE).unique(return_inverse=True)[1] + windows.offsets[rows.start // SIDE]
+            places[slots] = packed * SIDE + cells % SIDE
+        return places
 
     def spread() -> Tensor:
         places = csr.cache.get("gpu tile places", find_places)
