@@ -14,6 +14,7 @@ Every primitive may assume, and must keep to, the following.
 - Results are new contiguous tensors, and a gradient has the shape and dtype of its input.
 """
 
+import functools
 import importlib
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, cast
@@ -102,6 +103,7 @@ class Backend(Protocol):
         """
 
 
+@functools.cache
 def select(name: str, device: torch.device) -> Backend:
     """The primitives for tensors on `device`. The name "gpu" forces Triton, whose interpreter takes CPU tensors."""
     if name == "gpu" or (name == "native" and device.type == "cuda"):

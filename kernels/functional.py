@@ -65,7 +65,7 @@ def spmm(
         bias = bias.to(wide)
     if graph.backend == "dgl":
         return dgl_backend.spmm(graph._topology, x, kind, loops, values, bias)
-    if values is None and x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor:
+    if values is None and (x.is_cpu or x.is_cuda) and ops.is_eager(x):
         return ops.ConstantProduct.apply(x, bias, graph._topology.matrix(kind, loops, wide), False, graph.backend)
     return _ops.spmm(x, values, bias, graph._handle, kind, loops, False, graph.num_dst, graph.backend)
 
@@ -79,7 +79,8 @@ def aggregate(graph: Graph, x: Tensor, reduce: str) -> Tensor:
     checks.features("x", x, graph.num_src, "source node", graph.device)
     if graph.backend == "dgl":
         return dgl_backend.extreme(graph._topology, x, reduce)
-    return _ops.extreme(x, graph._handle, reduce == "max", graph.num_dst, graph.backend)[0]
+    arguments = (x, graph._handle, reduce == "max", graph.num_dst, graph.backend)
+    return ops.EagerExtreme.apply(*arguments) if ops.is_eager_on_gpu(x, graph.backend) else _ops.extreme(*arguments)[0]
 
 
 def dropout_stream(graph: Graph, p: float) -> Tensor | None:
@@ -115,6 +116,8 @@ def attention(
         return dgl_backend.attention(graph._topology.pattern(loops), replace(problem, edge=edge, mask=mask))
     tensors = (problem.value, problem.source, problem.destination, edge, problem.att)
     settings = (problem.score, loops, problem.negative_slope, p, graph.backend)
+    if ops.is_eager_on_gpu(problem.value, graph.backend):
+        return ops.EagerAttention.apply(*tensors, graph._handle, stream, *settings)
     return _ops.attention(*tensors, graph._handle, stream, *settings)[0]
 
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-import halograph.kernels.ops  # noqa: F401  (registers the operators)
-from halograph.kernels import checks
+from halograph.kernels import checks, ops
 
 
 def dropout(x: Tensor, keys: Tensor, p: float, stream: int, *, backend: str = "native") -> Tensor:
@@ -21,4 +20,5 @@ def dropout(x: Tensor, keys: Tensor, p: float, stream: int, *, backend: str = "n
     if p == 0:
         return x
     # DGL has no operator for this, and its models should not be slowed by the lack.
-    return torch.ops.halograph.dropout(x, keys, p, stream, "native" if backend == "dgl" else backend)
+    operator = ops.EagerDropout.apply if ops.is_eager_on_gpu(x, backend) else torch.ops.halograph.dropout
+    return operator(x, keys, p, stream, "native" if backend == "dgl" else backend)

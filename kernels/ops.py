@@ -199,6 +199,22 @@ _register(
 )
 
 
+class EagerExtreme(torch.autograd.Function):
+    """`extreme` without the dispatcher, which takes longer than a GPU needs for a graph of a million edges."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *settings: Any) -> Tensor:
+        output = _extreme(x, *settings)
+        _extreme_save(ctx, (x, *settings), output)
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None or torch.is_grad_enabled():  # the operator knows to refuse a second derivative
+            return _extreme_gradient(ctx, grad, None)
+        return _extreme_backward(grad, ctx.saved_tensors[0], ctx.handle, ctx.rows, ctx.backend), *[None] * 4
+
+
 # Attention. The first five arguments are the tensors of `Attention`, which may have gradients.
 
 _ATTENTION = (
@@ -235,8 +251,12 @@ def _attention_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
 
 
 def _attention_gradient(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return _input_gradients(_ops.attention_backward, ctx, grad)
+
+
+def _input_gradients(backward: Callable[..., list[Tensor]], ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     out, log_sum, *tensors = ctx.saved_tensors
-    grads = iter(_ops.attention_backward(grad, out, log_sum, *tensors, *ctx.settings))
+    grads = iter(backward(grad, out, log_sum, *tensors, *ctx.settings))
     return *(None if tensor is None else next(grads) for tensor in tensors), *[None] * len(ctx.settings)
 
 
@@ -254,6 +274,21 @@ _register(
     _attention_backward,
     lambda *arguments: [tensor.new_empty(tensor.shape) for tensor in arguments[3:8] if tensor is not None],
 )
+
+
+class EagerAttention(torch.autograd.Function):
+    """`attention` without the dispatcher. See `EagerExtreme`."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        out, log_sum = _attention(*inputs)
+        ctx.settings = inputs[5:]
+        ctx.save_for_backward(out, log_sum, *inputs[:5])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _input_gradients(_ops.attention_backward if torch.is_grad_enabled() else _attention_backward, ctx, grad)
 
 
 # Dropout.
@@ -288,3 +323,27 @@ _register(
     lambda ctx, grad: (_ops.dropout(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 4),
     _dropout_save,
 )
+
+
+class EagerDropout(torch.autograd.Function):
+    """`dropout` without the dispatcher. See `EagerExtreme`."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        out = _dropout(*inputs)
+        _dropout_save(ctx, inputs, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        again = EagerDropout.apply if torch.is_grad_enabled() else _dropout
+        return again(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 4
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether nothing is tracing the call, so that it need not be an operator."""
+    return not torch.compiler.is_compiling() and type(x) is Tensor
+
+
+def is_eager_on_gpu(x: Tensor, backend: str) -> bool:
+    return (x.is_cuda or backend == "gpu") and is_eager(x)

@@ -48,6 +48,8 @@ def compare(got: Any, expected: Any, dtype: torch.dtype) -> None:
 
 def _variant(value: Any) -> Hashable:
     """As much of an argument as decides what code is compiled."""
+    if value is None:
+        return None
     if isinstance(value, Tensor):
         return value.dtype, value.shape[1:]
     if isinstance(value, Matrix):
@@ -84,7 +86,8 @@ def run(primitive: str, paths: Iterable[Path], features: Tensor, *arguments: Any
     """The result of the first path that works, or else the reference's. `features` gives the device and dtype."""
     variant = (features.device, *map(_variant, arguments))
     # Triton launches on the current device's current stream, wherever the tensors are.
-    with torch.cuda.device(features.device) if features.is_cuda else nullcontext():
+    elsewhere = features.is_cuda and features.get_device() != torch.cuda.current_device()
+    with torch.cuda.device(features.device) if elsewhere else nullcontext():
         for path in paths:
             verdict = _verdicts.get((path, variant))
             if verdict is False:
