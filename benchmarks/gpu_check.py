@@ -3,6 +3,7 @@
 python -m benchmarks.gpu_check
 """
 
+import importlib.util
 import os
 import signal
 import subprocess
@@ -16,12 +17,13 @@ FOLDER = ROOT / "build" / "gpu-check"
 CHECKS_END, BENCHMARK_END = 290, 465
 
 _PYTEST = ["-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider"]
-# Most of the time goes on compiling, on one core for each process.
+# Most of the time goes on compiling, on one core for each process, so pytest-xdist is used if it is there.
+_FILES = ("test_aggregation", "test_attention", "test_backend", "test_resources")
+_WORKERS = min(4, len(os.sched_getaffinity(0)) // len(_FILES))  # for each file; every one takes a CUDA context
+if _WORKERS > 1 and importlib.util.find_spec("xdist"):
+    _PYTEST += ["-n", str(_WORKERS)]
 CHECKS = {
-    **{
-        name: [*_PYTEST, f"tests/kernels/gpu/{name}.py"]
-        for name in ("test_aggregation", "test_attention", "test_backend")
-    },
+    **{name: [*_PYTEST, f"tests/kernels/gpu/{name}.py"] for name in _FILES},
     "training": ["-m", "benchmarks.gpu_training"],
 }
 BENCHMARK = {"benchmark": ["-m", "benchmarks.gpu", "--out", str(FOLDER)]}

@@ -1,7 +1,8 @@
 """The primitives of `halograph.kernels.backend.Backend` on CUDA: which kernels each call tries, and in what order."""
 
 import itertools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,8 @@ from halograph.kernels.hashing import Mask
 
 # A smaller product costs about as much as its launches, and the Triton kernel has the bias in the same one.
 CUSPARSE_FEWEST_EDGES = 100_000
+# In a pattern's cache once memory has run out on it. From then on it gets only the kernels that keep no copy of it.
+_SHORT_OF_MEMORY = "gpu short of memory"
 
 
 def _layout(csr: Csr) -> Layout:
@@ -37,8 +40,12 @@ def has_tf32(device: torch.device) -> bool:
     return device.type == "cpu" or (torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8)
 
 
+def _is_dense(csr: Csr) -> bool:
+    return _SHORT_OF_MEMORY not in csr.cache and tiles.is_dense(csr)
+
+
 def _suits_tiles(csr: Csr, features: Tensor) -> bool:
-    return features.dtype != torch.float64 and has_tf32(features.device) and tiles.is_dense(csr)
+    return features.dtype != torch.float64 and has_tf32(features.device) and _is_dense(csr)
 
 
 def _suits_cusparse(matrix: Matrix, x: Tensor) -> bool:
@@ -48,6 +55,7 @@ def _suits_cusparse(matrix: Matrix, x: Tensor) -> bool:
         x.dtype in (torch.float32, torch.float64)  # torch would round the matrix to a 16-bit type too
         and CUSPARSE_FEWEST_EDGES <= csr.num_edges <= cusparse.MOST_ENTRIES - csr.num_rows
         and max(csr.num_rows, csr.num_columns) * x.shape[1] <= cusparse.MOST_ENTRIES
+        and _SHORT_OF_MEMORY not in csr.cache
         and not torch.are_deterministic_algorithms_enabled()
         and next(matrix.cache.get("gpu products", itertools.count)) > 0
     )
@@ -73,7 +81,7 @@ def attention_paths(csr: Csr, problem: Attention) -> Iterator[Path]:
 
 
 def attention_backward_paths(csr: Csr, problem: Attention) -> Iterator[Path]:
-    if _attention_suits_tiles(csr, problem) and tiles.is_dense(csr.transposed):
+    if _attention_suits_tiles(csr, problem) and _is_dense(csr.transposed):
         yield tile_attention.attention_backward, ()
     yield row_attention.attention_backward, (_layout(csr), _transposed_layout(csr))
 
@@ -83,8 +91,34 @@ def _run(primitive: str, paths: Iterator[Path] | list[Path], csr: Csr, features:
     return guard.run(primitive, paths if csr.num_edges and features.numel() else (), features, *arguments)
 
 
+def _run_or_shed(
+    primitive: str, paths: Callable[[], Iterator[Path]], csr: Csr, features: Tensor, *arguments: Any
+) -> Any:
+    """If memory runs out, frees the tiles and cuSPARSE's matrix, and tries once more without them."""
+    try:
+        return _run(primitive, paths(), csr, features, *arguments)
+    except torch.OutOfMemoryError:
+        if _SHORT_OF_MEMORY in csr.cache:
+            raise
+    # Only past the handler are the failed attempt's tensors freed, as its traceback holds them.
+    for side in (csr, csr.transposed) if "transposed" in csr.cache else (csr,):
+        side.cache.get(_SHORT_OF_MEMORY, lambda: True)
+        side.cache.discard("gpu tiles", "gpu tile places")
+    if isinstance(matrix := arguments[0], Matrix):
+        for copy in (matrix, matrix.transposed) if "transposed" in matrix.cache else (matrix,):
+            copy.cache.discard("cusparse", "gpu tile values")
+    result = _run(primitive, paths(), csr, features, *arguments)
+    warnings.warn(
+        f"{features.device} ran out of memory in {primitive} on a graph of {csr.num_edges:,} edges, which from now on "
+        "uses neither tiles nor cuSPARSE. Results stay right, but may come more slowly.",
+        guard.KernelFallbackWarning,
+        stacklevel=2,
+    )
+    return result
+
+
 def spmm(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
-    return _run("spmm", spmm_paths(matrix, x), matrix.csr, x, matrix, x, bias)
+    return _run_or_shed("spmm", lambda: spmm_paths(matrix, x), matrix.csr, x, matrix, x, bias)
 
 
 def edge_dot(csr: Csr, by_row: Tensor, by_column: Tensor) -> Tensor:
@@ -101,12 +135,12 @@ def extreme_backward(csr: Csr, grad: Tensor, winners: Tensor) -> Tensor:
 
 
 def attention(csr: Csr, problem: Attention) -> tuple[Tensor, Tensor]:
-    return _run("attention", attention_paths(csr, problem), csr, problem.value, csr, problem)
+    return _run_or_shed("attention", lambda: attention_paths(csr, problem), csr, problem.value, csr, problem)
 
 
 def attention_backward(csr: Csr, problem: Attention, out: Tensor, log_sum: Tensor, grad: Tensor) -> AttentionGradients:
-    paths = attention_backward_paths(csr, problem)
-    return _run("attention_backward", paths, csr, problem.value, csr, problem, out, log_sum, grad)
+    arguments = (csr, problem.value, csr, problem, out, log_sum, grad)
+    return _run_or_shed("attention_backward", lambda: attention_backward_paths(csr, problem), *arguments)
 
 
 def dropout(x: Tensor, mask: Mask) -> Tensor:

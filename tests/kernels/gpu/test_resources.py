@@ -1,0 +1,170 @@
+"""What a call costs besides its kernel: memory for derived arrays, launches, and waits for the device."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.jit import KernelInterface
+
+from halograph.kernels import Graph, indexing, nn, noise, reference
+from halograph.kernels.backend import Attention
+from halograph.kernels.csr import Csr, Matrix
+from halograph.kernels.gpu import backend, cusparse, guard, tiles
+from halograph.kernels.gpu.guard import KernelFallbackWarning
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+LAYERS = {
+    "gcn": lambda: nn.GCNConv(16, 16),
+    "sage max": lambda: nn.SAGEConv(16, 16, aggr="max"),
+    "gat": lambda: nn.GATConv(16, 8, heads=2, dropout=0.3),
+    "transformer": lambda: nn.TransformerConv(16, 8, heads=2, dropout=0.3),
+}
+
+
+def banded(device, rows, stride, degree=64):
+    """With a stride of 1 neighbouring rows share all but one column, and with `degree` none."""
+    columns = (torch.arange(rows, device=device)[:, None] * stride + torch.arange(degree, device=device)) % rows
+    return Csr(torch.arange(rows + 1, device=device) * degree, columns.flatten().int(), rows)
+
+
+@pytest.mark.parametrize("graph", ["block", "tall", "star", "dense"])
+def test_chunks_change_no_derived_array(pattern, numbers, monkeypatch, graph):
+    csr = pattern(graph)
+    offsets, columns, added = csr.offsets, csr.columns, min(csr.num_rows, csr.num_columns)
+    keys, loops = torch.randperm(csr.num_columns).to(offsets.device), int((csr.rows() == columns).sum())
+    values, diagonal = numbers(csr.num_edges).round(), numbers(added).round()  # whole numbers add up in any order
+
+    def derive():
+        fresh = Csr(offsets, columns, csr.num_columns)
+        packed, sparse = tiles.pack(fresh), cusparse._assemble(Matrix(fresh, values, diagonal=diagonal), values.dtype)
+        return [
+            indexing.compress.__wrapped__(columns.long(), csr.rows(), csr.num_columns),
+            indexing.transpose.__wrapped__(offsets, columns, csr.num_columns, with_slots=True),
+            indexing.count_loops.__wrapped__(offsets, columns),
+            indexing.replace_loops.__wrapped__(offsets, columns, loops, added, with_slots=True),
+            indexing.sort_rows.__wrapped__(offsets, columns, keys),
+            (packed.windows.offsets, packed.windows.columns, packed.words, packed.density, packed.exact),
+            tiles.tile_values(Matrix(fresh, values)) if packed.exact else None,
+            (sparse.crow_indices(), sparse.col_indices(), sparse.values()),
+        ]
+
+    whole = derive()
+    monkeypatch.setattr(indexing, "CHUNK_EDGES", csr.num_edges // 7)
+    torch.testing.assert_close(derive(), whole, rtol=0, atol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("stride", "build", "kept"),
+    [
+        (64, lambda csr: csr.transposed, 4),
+        (64, lambda csr: cusparse._assemble(Matrix(csr), torch.float32), 8),
+        (64, tiles.is_dense, 0),
+        (1, tiles.tiles_of, 0.4),
+    ],
+    ids=["transpose", "cusparse", "density", "tiles"],
+)
+def test_bytes_an_edge(device, monkeypatch, stride, build, kept):
+    """Beyond what is kept there is only a chunk's scratch, and a few numbers for each node."""
+    csr = banded(device, 2**17, stride)
+    monkeypatch.setattr(indexing, "CHUNK_EDGES", csr.num_edges // 64)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    _result = build(csr)
+    assert (torch.cuda.memory_allocated() - before) / csr.num_edges <= kept + 0.5
+    assert (torch.cuda.max_memory_allocated() - before) / csr.num_edges <= kept + 2.5
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "primitive"),
+    [
+        (tiles, "_pack_rows", "spmm"),
+        (tiles, "pack", "spmm"),
+        (tiles, "pack", "attention"),
+        (cusparse, "_assemble", "spmm"),
+    ],
+    ids=["density", "tiles", "attention tiles", "cusparse"],
+)
+def test_running_out_of_memory_falls_back_to_the_untiled_kernel(device, numbers, monkeypatch, module, name, primitive):
+    if module is tiles and not backend.has_tf32(device):
+        pytest.skip("tiles need an Ampere GPU or newer")
+    csr, x, attempts = banded(device, 32, 1, degree=16), numbers(32, 1, 4), []
+    arguments = (Matrix(csr), x[:, 0], None) if primitive == "spmm" else (csr, Attention("dot", x, x, x))
+    original = getattr(module, name)
+
+    def exhausted(subject, *rest):
+        if subject is not arguments[0] and subject is not csr:  # the self-check's sample
+            return original(subject, *rest)
+        attempts.append(name)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(module, name, exhausted)
+    monkeypatch.setattr(guard, "_verdicts", {})
+    monkeypatch.setattr(tiles, "FEWEST_EDGES", 0 if module is tiles else 2**31)
+    monkeypatch.setattr(tiles, "LEAST_MEAN_DEGREE", 0)
+    monkeypatch.setattr(backend, "CUSPARSE_FEWEST_EDGES", 0)
+    monkeypatch.setattr(reference, primitive, expected := Counted(getattr(reference, primitive)))
+    with pytest.warns(KernelFallbackWarning, match="ran out of memory") as caught:
+        results = [getattr(backend, primitive)(*arguments) for _ in range(3)]
+    assert len(attempts) == len(caught) == 1
+    assert all(call[0] is not arguments[0] for call in expected.calls)
+    assert False not in guard._verdicts.values()  # other graphs keep the faster kernel
+    torch.testing.assert_close(results, [expected(*arguments)] * 3)
+
+
+class Counted:
+    def __init__(self, function):
+        self.function, self.calls = function, []
+
+    def __call__(self, *arguments):
+        self.calls.append(arguments)
+        return self.function(*arguments)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.seen.add(function.overloadpacket)
+        return function(*arguments, **options or {})
+
+
+def test_a_dropout_is_one_launch_each_way(device, numbers, monkeypatch):
+    x, keys = numbers(9, 8).requires_grad_(), torch.arange(9, device=device)
+    noise.dropout(x, keys, 0.5, 0, backend="gpu")  # the self-check
+    launches = Counted(KernelInterface.__getitem__)
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *arguments: launches(*arguments))
+    with Operations() as operations:
+        noise.dropout(x, keys, 0.5, 1, backend="gpu").sum().backward()
+    assert len(launches.calls) == 2
+    assert torch.ops.aten.sum in operations.seen
+    assert torch.ops.aten.bitwise_xor not in operations.seen  # which the hash in torch begins with
+
+
+@needs_gpu
+@pytest.mark.parametrize("stride", [1, 64], ids=["tiled", "untiled"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_steady_call_never_waits_for_the_device(device, numbers, name, stride):
+    csr = banded(device, 2**15, stride)
+    graph, layer = Graph.from_csr(csr.offsets, csr.columns, csr.num_rows), LAYERS[name]().to(device)
+    x = numbers(csr.num_rows, 16).requires_grad_()
+
+    def step(stream):
+        layer(noise.dropout(x, graph.keys, 0.5, stream), graph.with_stream(stream)).sum().backward()
+
+    step(0), step(1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("name", ["sage max", "transformer"])
+def test_eager_calls_refuse_second_derivatives(device, numbers, name):
+    graph = Graph.from_edge_index(torch.tensor([[0, 1], [1, 1]], device=device)).with_backend("gpu")
+    x = numbers(2, 16).requires_grad_()
+    (first,) = torch.autograd.grad(LAYERS[name]().to(device)(x, graph).square().sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        first.sum().backward()
