@@ -69,6 +69,19 @@ def test_what_tiles_cannot_do_is_not_tiled(device, small_tiles):
     assert not tiles.is_dense(repeated)
 
 
+@pytest.mark.parametrize(("capability", "tiled"), [((7, 5), False), ((8, 0), True)], ids=["Turing", "Ampere"])
+def test_a_gpu_without_tf32_gets_no_tiles(device, monkeypatch, capability, tiled):
+    x, dense = torch.zeros(4096, 2, 8, device=device), banded(device, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        answer = backend.has_tf32.__wrapped__(torch.device("cuda:0"))
+    monkeypatch.setattr(backend, "has_tf32", lambda _: answer)
+    assert (first_choice(backend.spmm_paths(Matrix(dense), x[:, 0])) is tile_spmm.spmm) == tiled
+    assert (
+        first_choice(backend.attention_paths(dense, Attention("dot", x, x, x))) is tile_attention.attention
+    ) == tiled
+
+
 def test_cusparse_takes_over_a_matrix_that_is_used_again(device, monkeypatch):
     matrix, x = Matrix(banded(device, 64)), torch.zeros(4096, 8, device=device)
     assert [first_choice(backend.spmm_paths(matrix, x)) for _ in range(3)] == [spmm.spmm, cusparse.spmm, cusparse.spmm]

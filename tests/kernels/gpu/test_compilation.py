@@ -9,11 +9,12 @@ import pytest
 
 from halograph.kernels import gpu
 
-SHARED_BYTES = 99 * 1024  # the most for one program on the smaller Ampere and Ada chips
+# The most for one program: on Turing, and on the smaller Ampere and Ada chips.
+SHARED_BYTES = {"75": 64 * 1024, "80": 99 * 1024, "90": 99 * 1024}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_without_spills(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_ahead.py")
@@ -21,9 +22,11 @@ def test_every_kernel_compiles_without_spills(capability):
     compiled = [json.loads(line) for line in output.splitlines()]
 
     source = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
-    assert {entry["kernel"] for entry in compiled} == set(re.findall(r"@kernel\ndef (\w+)", source))
+    names = re.findall(r"@kernel\ndef (\w+)", source)
+    expected = {name for name in names if capability != "75" or not name.startswith("_tile")}
+    assert {entry["kernel"] for entry in compiled} == expected
     for entry in compiled:
         assert entry["spilled_bytes"] == 0, entry
-        assert entry["shared_bytes"] <= SHARED_BYTES, entry
+        assert entry["shared_bytes"] <= SHARED_BYTES[capability], entry
         assert entry["atomics"] == 0, entry
         assert (entry["matrix_instructions"] > 0) == entry["kernel"].startswith("_tile"), entry
