@@ -28,7 +28,7 @@ ORPHAN_SECONDS = 15  # what a run whose runner died is given to record its end
 
 
 @dataclass(frozen=True)
-class Posting:
+class RunnerContext:
     """What a runner tells its flow processes, through their environment."""
 
     request: Request
@@ -64,7 +64,7 @@ OverridesField = Annotated[tuple[str, ...], Field(description="Any other job key
 
 def _run_name() -> str:
     date = flow_run.parameters.get("date")
-    due = Posting.received().scheduled_time()  # first, as MLflow's table shows only the start of a name
+    due = RunnerContext.received().scheduled_time()  # first, as MLflow's table shows only the start of a name
     name = f"{due:%Y-%m-%d %H.%M.%S} {deployment.name}{f' for {date}' if date else ''}"
     return name.translate(dict.fromkeys(b"/%&><"))
 
@@ -96,11 +96,11 @@ def predict(
 
 
 def _carry_out(command: str, work: Callable[[Run], None], job: str, date: str, overrides: list[str]) -> None:
-    posting = Posting.received()
-    _follow(posting.runner)
-    day = date.strip() or posting.scheduled_time().date().isoformat()
-    request = dataclasses.replace(posting.request, job=os.path.abspath(job.strip()), date=day, overrides=overrides)
-    with locked(Path(posting.lock)):
+    context = RunnerContext.received()
+    _follow(context.runner)
+    day = date.strip() or context.scheduled_time().date().isoformat()
+    request = dataclasses.replace(context.request, job=os.path.abspath(job.strip()), date=day, overrides=overrides)
+    with locked(Path(context.lock)):
         _say("started")
         try:
             with open_run(command, request) as run:

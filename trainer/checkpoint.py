@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halograph.storage.checkpoints import write_checkpoint
 from halograph.storage.stages import FORMAT_VERSION, check_format
-from halograph.trainer.model.model import Network
+from halograph.trainer.model.model import Model
 from halograph.trainer.optimiser import Optimiser
 
 
@@ -21,8 +21,8 @@ class Progress:
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 
-def save_checkpoint(folder: Path, network: Network, optimiser: Optimiser, progress: Progress) -> None:
-    groups = {"model": network.weights(), "best": progress.best_weights}
+def save_checkpoint(folder: Path, model: Model, optimiser: Optimiser, progress: Progress) -> None:
+    groups = {"model": model.weights(), "best": progress.best_weights}
     groups |= {f"adam.{index}": state for index, state in optimiser.adam.state_dict()["state"].items()}
     tensors = {f"{group}/{name}": t.cpu().contiguous() for group, named in groups.items() for name, t in named.items()}
     record = {
@@ -34,7 +34,7 @@ def save_checkpoint(folder: Path, network: Network, optimiser: Optimiser, progre
     write_checkpoint(folder, len(progress.history), safetensors.torch.save(tensors, {"record": json.dumps(record)}))
 
 
-def restore_checkpoint(path: Path, network: Network, optimiser: Optimiser) -> Progress:
+def restore_checkpoint(path: Path, model: Model, optimiser: Optimiser) -> Progress:
     groups: dict[str, dict[str, Tensor]] = {}
     with safetensors.safe_open(path, "pt") as stored:
         record = json.loads(stored.metadata()["record"])
@@ -42,7 +42,7 @@ def restore_checkpoint(path: Path, network: Network, optimiser: Optimiser) -> Pr
         for key in stored.keys():  # noqa: SIM118 (the handle is not iterable)
             group, _, name = key.partition("/")
             groups.setdefault(group, {})[name] = stored.get_tensor(key).clone()
-    network.model.load_state_dict(groups.pop("model"))
+    model.module.load_state_dict(groups.pop("model"))
     best_weights = groups.pop("best")
     moments = {int(group.removeprefix("adam.")): state for group, state in groups.items()}
     optimiser.adam.load_state_dict({**optimiser.adam.state_dict(), "state": moments})

@@ -14,7 +14,7 @@ from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.checkpoint import Progress, restore_checkpoint, save_checkpoint
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.measure.meter import PHASES, peak_memory
-from halograph.trainer.model.model import Network
+from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Mode
 from halograph.trainer.objectives.metrics import evaluate
 from halograph.trainer.optimiser import Optimiser
@@ -23,11 +23,11 @@ STEP_REPORT_SECONDS = 0.5
 
 
 def fit(
-    network: Network, part: Part, mode: Mode, train: TrainSettings, checkpoints: Path | None, resume: Path | None
+    model: Model, part: Part, mode: Mode, train: TrainSettings, checkpoints: Path | None, resume: Path | None
 ) -> Progress:
-    """Train, and leave the network with the weights of its best validation epoch."""
-    optimiser = Optimiser(network, part, train)
-    progress = restore_checkpoint(resume, network, optimiser) if resume else Progress()
+    """Train, and leave the model with the weights of its best validation epoch."""
+    optimiser = Optimiser(model, part, train)
+    progress = restore_checkpoint(resume, model, optimiser) if resume else Progress()
     first_rank, events = part.transport.rank == 0, part.transport.events
     for record in progress.history if first_rank else ():
         events.send("epoch", **record)
@@ -36,20 +36,20 @@ def fit(
     validation = part.owned_in(VAL)
     while not _finished(progress, train):
         record = train_epoch(part, mode, optimiser, len(progress.history))
-        record["val"] = evaluate(part, validation, mode.exact_logits(validation), network.card.classes)
+        record["val"] = evaluate(part, validation, mode.exact_logits(validation), model.card.classes)
         _require_finite(record["val"].get("loss", 0.0), "validation", record["epoch"])
         progress.history.append(record)
         best = progress.history[progress.best_epoch]
         if record is best or not record["val"] or _merit(record["val"]) > _merit(best["val"]):
-            progress.best_epoch, progress.best_weights = record["epoch"], network.weights()
+            progress.best_epoch, progress.best_weights = record["epoch"], model.weights()
         if first_rank:
             due = time.monotonic() - saved_at >= train.checkpoint_seconds or _finished(progress, train)
             if checkpoints and due:
-                save_checkpoint(checkpoints, network, optimiser, progress)
+                save_checkpoint(checkpoints, model, optimiser, progress)
                 saved_at = time.monotonic()
             events.send("epoch", **record)
     mode.finish()
-    network.model.load_state_dict(progress.best_weights)
+    model.module.load_state_dict(progress.best_weights)
     return progress
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from halograph.storage.graph import TRAIN
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.model.model import Network
+from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step
 
 
@@ -27,15 +27,15 @@ def class_weights(train: TrainSettings, classes: Sequence[Any], labels: NDArray[
 class Optimiser:
     """Adam on the gradient of the whole batch's mean loss, however unequally its seeds are spread over the ranks."""
 
-    def __init__(self, network: Network, part: Part, train: TrainSettings) -> None:
+    def __init__(self, model: Model, part: Part, train: TrainSettings) -> None:
         self._part = part
-        self._parameters = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
-        self._weights = class_weights(train, network.card.classes, part.labels[part.splits == TRAIN])
-        self._loss_weights = part.tensor(self._weights).to(network.exact_dtype)
+        self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
+        self._weights = class_weights(train, model.card.classes, part.labels[part.splits == TRAIN])
+        self._loss_weights = part.tensor(self._weights).to(model.exact_dtype)
         self.adam = torch.optim.Adam(self._parameters, train.lr, weight_decay=train.weight_decay)
         # Small gradients vanish in float16. The scaler sees summed gradients, so all ranks skip the same steps.
         # It starts low, as in full mode each step that overflows costs an epoch.
-        self.scaler = torch.amp.GradScaler(part.device.type, 2.0**10, enabled=network.dtype == torch.float16)
+        self.scaler = torch.amp.GradScaler(part.device.type, 2.0**10, enabled=model.dtype == torch.float16)
 
     def backward(self, step: Step) -> tuple[float, float]:
         """Leave the batch's gradient in the parameters; return its mean loss, and its weight within the epoch."""

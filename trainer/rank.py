@@ -113,13 +113,13 @@ def _act(request: dict[str, Any], transport: "Transport") -> dict[str, Any]:
 
     from halograph.trainer.cost.workload import Workload
     from halograph.trainer.measure.compute_probe import Timer, measure_orderings, measure_worker
-    from halograph.trainer.measure.link_probe import measure_network
+    from halograph.trainer.measure.link_probe import measure_links
 
     timer = Timer(Workload.from_json(request["workload"]), transport.device)
     if "orders" in request:
         orders = {method: np.load(path) for method, path in request["orders"].items()}
         return measure_orderings(timer, Path(request["graph"]), orders)
-    return measure_worker(timer, transport, request["machines"]) | measure_network(transport)
+    return measure_worker(timer, transport, request["machines"]) | measure_links(transport)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,13 @@ from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.distributed.transport import Transport
+from halograph.trainer.full.mode import FullGraph
 from halograph.trainer.loop import fit
 from halograph.trainer.model.inference import infer
-from halograph.trainer.model.model import Network
-from halograph.trainer.modes import FullGraph, Mode, Sampled, load_features
+from halograph.trainer.model.model import Model
+from halograph.trainer.modes import Mode, load_features
 from halograph.trainer.objectives.metrics import evaluate
+from halograph.trainer.sampled.mode import Sampled
 
 
 def carry_out(assignment: Assignment, transport: Transport) -> dict[str, Any]:
@@ -32,53 +34,51 @@ def carry_out(assignment: Assignment, transport: Transport) -> dict[str, Any]:
     stored = StoredGraph.open(assignment.graph)
     part = Part(stored, PartitionedGraph.open(assignment.partition), transport, assignment.backend)
     if assignment.train is None:
-        network = Network.load(assignment.model, part.device)
-        features = RowTable(part, load_features(network, part))
-        return _score(assignment, network, part, *infer(network, part, features, part.owned))
+        model = Model.load(assignment.model, part.device)
+        features = RowTable(part, load_features(model, part))
+        return _score(assignment, model, part, *infer(model, part, features, part.owned))
     result = _train(assignment, assignment.train, part)
     if assignment.champion:
         result["champion"] = _rescore(assignment.champion, part)
     return result
 
 
-def prepare(assignment: Assignment, train: TrainSettings, part: Part, depth: int = FETCH_DEPTH) -> tuple[Network, Mode]:
-    """The network at its initial weights, with its features loaded. Sampled mode fetches `depth` steps ahead."""
-    network = Network(assignment.card(), part.device, train.seed)
+def prepare(assignment: Assignment, train: TrainSettings, part: Part, depth: int = FETCH_DEPTH) -> tuple[Model, Mode]:
+    """The model at its initial weights, with its features loaded. Sampled mode fetches `depth` steps ahead."""
+    model = Model(assignment.card(), part.device, train.seed)
     if assignment.warm_start:
-        network.load_weights(assignment.warm_start)
-    for tensor in network.model.state_dict().values():
+        model.load_weights(assignment.warm_start)
+    for tensor in model.module.state_dict().values():
         part.transport.copy_from_first(tensor)  # unlike processors may round the same seeded draw differently
-    routes = assignment.routes or Routes.direct(part.transport.size, len(network.layers))
+    routes = assignment.routes or Routes.direct(part.transport.size, len(model.layers))
     if train.mode == "full":
-        return network, FullGraph(network, part, routes)
+        return model, FullGraph(model, part, routes)
     cache = CachePlan.open(assignment.cache) if assignment.cache else None
-    return network, Sampled(network, part, train, routes, cache, depth)
+    return model, Sampled(model, part, train, routes, cache, depth)
 
 
 def _train(assignment: Assignment, train: TrainSettings, part: Part) -> dict[str, Any]:
-    network, mode = prepare(assignment, train, part)
-    progress = fit(network, part, mode, train, assignment.checkpoints, assignment.resume)
-    scores = _score(assignment, network, part, *mode.outputs())
+    model, mode = prepare(assignment, train, part)
+    progress = fit(model, part, mode, train, assignment.checkpoints, assignment.resume)
+    scores = _score(assignment, model, part, *mode.outputs())
     if part.transport.rank == 0:
         with replacing(assignment.model / WEIGHTS) as scratch:
             scratch.write_bytes(safetensors.torch.save(progress.best_weights))
     return {**scores, "best_epoch": progress.best_epoch, "history": progress.history}
 
 
-def _score(
-    assignment: Assignment, network: Network, part: Part, logits: Tensor, last_inputs: RowTable
-) -> dict[str, Any]:
+def _score(assignment: Assignment, model: Model, part: Part, logits: Tensor, last_inputs: RowTable) -> dict[str, Any]:
     if not logits.isfinite().all():
         raise FloatingPointError("the model gives scores that are not finite. Lower train.lr, or set data.normalize")
     save_scores(assignment.scores, "probabilities", part.transport.rank, logits.softmax(1).cpu().numpy())
     if assignment.embeddings:
-        embeddings = last_inputs.fetch(part.owned).to("cpu", network.exact_dtype)
+        embeddings = last_inputs.fetch(part.owned).to("cpu", model.exact_dtype)
         save_scores(assignment.scores, "embedding", part.transport.rank, embeddings.numpy())
     metrics = {}
     for name, split in (("val", VAL), ("test", TEST)):
         nodes = part.owned_in(split)
         chosen = logits[part.tensor(nodes - part.start)]
-        metrics[name] = evaluate(part, nodes, chosen, network.card.classes) if part.stored.classes else {}
+        metrics[name] = evaluate(part, nodes, chosen, model.card.classes) if part.stored.classes else {}
     return metrics
 
 
@@ -86,12 +86,12 @@ def _rescore(champion: Path, part: Part) -> dict[str, Any]:
     """The champion's validation metrics, or the reason that it has none. An outdated champion fails no run."""
     reason = ""
     try:
-        network = Network.load(champion, part.device)
-        features = load_features(network, part)
+        model = Model.load(champion, part.device)
+        features = load_features(model, part)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
     if part.transport.max(bool(reason)):
         return {"error": reason or "it could not be loaded on every worker"}
     validation = part.owned_in(VAL)
-    logits, _ = infer(network, part, RowTable(part, features), validation)
-    return {"val": evaluate(part, validation, torch.nan_to_num(logits), network.card.classes)}
+    logits, _ = infer(model, part, RowTable(part, features), validation)
+    return {"val": evaluate(part, validation, torch.nan_to_num(logits), model.card.classes)}

@@ -21,7 +21,7 @@ from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.loop import train_epoch
 from halograph.trainer.measure.compute_probe import Timer, measure_worker
-from halograph.trainer.measure.link_probe import measure_network
+from halograph.trainer.measure.link_probe import measure_links
 from halograph.trainer.optimiser import Optimiser
 from halograph.trainer.work import prepare
 
@@ -35,8 +35,8 @@ class Training:
         assert assignment.train is not None
         stored, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
         self._part = Part(stored, parts, transport, assignment.backend)
-        network, self._mode = prepare(assignment, assignment.train, self._part)
-        self._optimiser = Optimiser(network, self._part, assignment.train)
+        model, self._mode = prepare(assignment, assignment.train, self._part)
+        self._optimiser = Optimiser(model, self._part, assignment.train)
         self._done = count()
 
     def epochs(self, number: int) -> list[dict[str, Any]]:
@@ -71,7 +71,7 @@ def probes(transport: Transport) -> dict[str, Callable[..., Any]]:
         timer = Timer(Workload.from_json(workload), transport.device)
         return measure_worker(timer, transport, ["this machine"] * transport.size)
 
-    return {"speeds": speeds, "network": lambda: measure_network(transport), "ready": transport.barrier}
+    return {"speeds": speeds, "network": lambda: measure_links(transport), "ready": transport.barrier}
 
 
 def serve(request: dict[str, Any], transport: Transport) -> dict[str, Any]:

@@ -19,11 +19,11 @@ class Session(Orders):
     def __init__(self, emulation: Emulation, cluster: Cluster, folder: Path, function: str, thread: Executor) -> None:
         self.emulation, self.members = emulation, cluster.members
         launcher = Launcher(cluster, cluster.workspace / "logs", 120, (str(Path(__file__).parents[2]),))
-        gang = thread.submit(launcher.run, "benchmark", {"function": function, "orders": str(folder)})
+        group = thread.submit(launcher.run, "benchmark", {"function": function, "orders": str(folder)})
 
         def check() -> None:
-            if gang.done():
-                raise gang.exception() or RuntimeError("the ranks have ended")
+            if group.done():
+                raise group.exception() or RuntimeError("the ranks have ended")
 
         super().__init__(folder, WORKERS, check)
 

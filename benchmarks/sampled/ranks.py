@@ -29,8 +29,8 @@ class Rank:
         assert given.train is not None
         stored, parts = StoredGraph.open(given.graph), PartitionedGraph.open(given.partition)
         self._part = Part(stored, parts, self._transport, given.backend)
-        self._network, self._mode = prepare(given, given.train, self._part, depth)
-        self._optimiser, self._done = Optimiser(self._network, self._part, given.train), count()
+        self._model, self._mode = prepare(given, given.train, self._part, depth)
+        self._optimiser, self._done = Optimiser(self._model, self._part, given.train), count()
 
     def epochs(self, number: int, scored: bool = False) -> dict[str, Any]:
         self._transport.barrier()
@@ -48,7 +48,7 @@ class Rank:
         val, test = self._part.owned_in(VAL), self._part.owned_in(TEST)
         logits = self._mode.exact_logits(np.concatenate([val, test])).split([len(val), len(test)])
         splits = zip(("val", "test"), (val, test), logits, strict=True)
-        return {name: evaluate(self._part, nodes, rows, self._network.card.classes) for name, nodes, rows in splits}
+        return {name: evaluate(self._part, nodes, rows, self._model.card.classes) for name, nodes, rows in splits}
 
 
 def serve(request: dict[str, Any], transport: Transport) -> dict[str, Any]:

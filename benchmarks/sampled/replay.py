@@ -38,7 +38,7 @@ from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
 from halograph.trainer.sampled.batches import Batches
-from halograph.trainer.sampled.cache.policy import Chooser
+from halograph.trainer.sampled.cache.policy import CachePolicy
 from halograph.trainer.sampled.cache.tuning import Stall
 from halograph.trainer.sampled.prefetch import window_for
 
@@ -50,20 +50,20 @@ Steps = Sequence[NDArray[np.int32]]
 
 
 def missed_rows(plan: CachePlan, rank: int, bounds: NDArray[np.int64], steps: Steps, window: int) -> NDArray[np.int64]:
-    """[steps, owners]: what the trainer's own chooser fetches, told of transfers and stalls at the planned rates."""
+    """[steps, owners]: what the trainer's cache fetches, told of transfers and stalls at the planned rates."""
     cache = plan.ranks[rank]
-    chooser, missed = Chooser(plan.policy, cache, plan.value(rank), bounds), []
+    policy, missed = CachePolicy(plan.policy, cache, plan.value(rank), bounds), []
     for rows in steps[:window]:
-        chooser.announce(rows)
+        policy.announce(rows)
     for number, rows in enumerate(steps):
         if number + window < len(steps):
-            chooser.announce(steps[number + window])
-        rule = chooser.rule
-        missed.append(np.diff(np.searchsorted(rows[chooser.step(rows).missed], bounds)))
+            policy.announce(steps[number + window])
+        rule = policy.rule
+        missed.append(np.diff(np.searchsorted(rows[policy.step(rows).missed], bounds)))
         seconds = missed[-1] * cache.row_seconds() + cache.latency_seconds
         arrivals = {int(owner): seconds[owner] for owner in np.flatnonzero(missed[-1])}
-        chooser.transferred(missed[-1].tolist(), arrivals, len(steps) - number - 1)
-        chooser.stalled(Stall(rule, seconds.max(), 0.0, seconds.max()))
+        policy.transferred(missed[-1].tolist(), arrivals, len(steps) - number - 1)
+        policy.stalled(Stall(rule, seconds.max(), 0.0, seconds.max()))
     return np.array(missed)
 
 

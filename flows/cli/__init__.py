@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from halograph.flows.cli import compare, data, jobs, services, upkeep
+from halograph.flows.cli import compare, demo, doctor, gc, init, plan, predict, run, schedule, ui, validate, worker
 from halograph.storage.errors import InputError, RunError
 
 app = typer.Typer(
@@ -17,8 +17,18 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(jobs.demo, data.init, data.validate, jobs.plan, jobs.run, compare.compare, jobs.predict),
-    *(services.schedule, services.ui, services.worker, upkeep.doctor, upkeep.gc),
+    demo.demo,
+    init.init,
+    validate.validate,
+    plan.plan,
+    run.run,
+    compare.compare,
+    predict.predict,
+    schedule.schedule,
+    ui.ui,
+    worker.worker,
+    doctor.doctor,
+    gc.gc,
 ):
     app.command()(command)
 

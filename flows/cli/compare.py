@@ -1,4 +1,4 @@
-"""The command that compares settings."""
+"""`halograph compare`."""
 
 import json
 import sys

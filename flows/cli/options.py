@@ -30,3 +30,9 @@ Date = Annotated[
     Option("--date", metavar="YYYY-MM-DD", help="What {date} in the job's paths stands for. Default: today."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+PrefectPort = Annotated[
+    int | None, Option(metavar="N", min=0, max=65535, help="Prefect's port; 0 for any. Default: 4200, if that is free.")
+]
+MlflowPort = Annotated[
+    int | None, Option(metavar="N", min=0, max=65535, help="MLflow's port; 0 for any. Default: 5000, if that is free.")
+]

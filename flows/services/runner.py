@@ -36,9 +36,9 @@ SCHEDULER_SECONDS = 130  # two rounds of the server's scheduler
 
 def serve(schedule: "Schedule", workspace: Workspace, servers: Servers) -> None:
     run_lock = workspace.lock(f"scheduled-{schedule.key}")
-    posting = scheduled_flows.Posting(schedule.request, schedule.timezone, os.getpid(), str(run_lock))
+    context = scheduled_flows.RunnerContext(schedule.request, schedule.timezone, os.getpid(), str(run_lock))
     # PYTHONSAFEPATH: a `random.py` in the user's folder must not shadow a module in the flow's process.
-    with environment({**posting.environment(), "PYTHONSAFEPATH": "1"}):
+    with environment({**context.environment(), "PYTHONSAFEPATH": "1"}):
         try:
             asyncio.run(_serve(schedule, _deployment(schedule), run_lock, servers))
         except* RunError as errors:

@@ -51,7 +51,7 @@ class Tracker:
         self._closing = threading.Event()
         self._give_up_at = float("inf")
         self._exit = ExitStack()
-        self._courier = threading.Thread(target=self._keep_delivering, name="tracker", daemon=True)
+        self._sender = threading.Thread(target=self._keep_delivering, name="tracker", daemon=True)
 
     @classmethod
     def recover(cls, workspace: Workspace, folder: Path) -> Self:
@@ -67,14 +67,14 @@ class Tracker:
     def __enter__(self) -> Self:
         self._exit.enter_context(environment(IMPATIENT))
         write_json(self._folder / STATE, self.state)
-        self._courier.start()
+        self._sender.start()
         return self
 
     def __exit__(self, *error: object) -> None:
         with self._exit:
             self._give_up_at = min(self._give_up_at, time.monotonic() + PATIENCE_SECONDS)
             self._closing.set()
-            self._courier.join()
+            self._sender.join()
 
     def try_once(self) -> None:
         """Leave without waiting out an outage."""

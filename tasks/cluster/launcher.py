@@ -37,12 +37,12 @@ class Launcher:
 
     def run(self, purpose: str, request: dict[str, Any], members: Sequence[Member] | None = None) -> list[Any]:
         """Each rank's result. No rank is left when this returns or raises."""
-        gang = _Gang(self, purpose, tuple(members or self.cluster.members))
+        group = _RankGroup(self, purpose, tuple(members or self.cluster.members))
         try:
-            gang.start(request)
-            return gang.follow()
+            group.start(request)
+            return group.follow()
         finally:
-            gang.stop()
+            group.stop()
 
 
 @dataclass
@@ -58,7 +58,7 @@ class _Rank:
     result: Any = None
 
 
-class _Gang:
+class _RankGroup:
     def __init__(self, launcher: Launcher, purpose: str, members: tuple[Member, ...]) -> None:
         self._launcher, self._cluster = launcher, launcher.cluster
         token = uuid.uuid4().hex

@@ -29,7 +29,7 @@ from halograph.tasks.ingest.ids import (
     type_name,
     write_arrow,
 )
-from halograph.tasks.ingest.readers.file_part import Part
+from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import to_float32, to_numbers
 from halograph.tasks.ingest.work import run_all
@@ -84,7 +84,7 @@ def named_ids(table: Table, columns: EdgeColumns, scratch: Path, pool: Executor)
     return _distinct(read_arrow(path)["id"] for _, _, path in calls), types
 
 
-def _collect_ids(parts: list[Part], columns: EdgeColumns, path: Path) -> set[str]:
+def _collect_ids(parts: list[FilePart], columns: EdgeColumns, path: Path) -> set[str]:
     types: set[str] = set()
 
     def chunks() -> Iterator[pa.Array]:
@@ -167,7 +167,7 @@ def _dangling_message(
     return f"{where}: of {rows:,} edges, there are {' and '.join(faults)}. {advice}"
 
 
-def _scan(parts: list[Part], columns: EdgeColumns, undirected: bool, scratch: Path, number: int) -> _Scan:
+def _scan(parts: list[FilePart], columns: EdgeColumns, undirected: bool, scratch: Path, number: int) -> _Scan:
     index, scan = IdIndex.open(scratch), _Scan()
     held: list[tuple[Codes, Weights]] = []
 
@@ -205,11 +205,11 @@ def _stride() -> int:
     return max(RUN_EDGES // _SAMPLES_A_RUN, 1)
 
 
-def _weights(values: pa.Array, part: Part, name: str) -> NDArray[np.float32]:
+def _weights(values: pa.Array, part: FilePart, name: str) -> NDArray[np.float32]:
     return to_float32(to_numbers(values, part.origin(name)))
 
 
-def _check_weights(weights: NDArray[np.float32], part: Part, columns: EdgeColumns, ends: list[pa.Array]) -> None:
+def _check_weights(weights: NDArray[np.float32], part: FilePart, columns: EdgeColumns, ends: list[pa.Array]) -> None:
     bad = np.flatnonzero(~((weights >= 0) & (weights < np.inf)))
     if len(bad):
         raise InputError(

@@ -19,7 +19,7 @@ from halograph.tasks.ingest.columns import NodeColumns
 from halograph.tasks.ingest.feature_columns import Layout, read_column
 from halograph.tasks.ingest.ids import clean_ids, join_ids, read_arrow, sort_order, type_name, write_arrow
 from halograph.tasks.ingest.labels import Classes
-from halograph.tasks.ingest.readers.file_part import Part
+from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import Origin
 from halograph.tasks.ingest.work import run_all
@@ -64,7 +64,7 @@ def scan_nodes(table: Table, columns: NodeColumns, scratch: Path, pool: Executor
     return chunks
 
 
-def _scan(parts: list[Part], columns: NodeColumns, scratch: Path, number: int) -> list[Chunk]:
+def _scan(parts: list[FilePart], columns: NodeColumns, scratch: Path, number: int) -> list[Chunk]:
     chunks: list[Chunk] = []
     for part in parts:
         for batch in part.batches(columns.used):
@@ -72,7 +72,7 @@ def _scan(parts: list[Part], columns: NodeColumns, scratch: Path, number: int) -
     return chunks
 
 
-def _spill(batch: dict[str, pa.Array], part: Part, columns: NodeColumns, path: Path) -> Chunk:
+def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, path: Path) -> Chunk:
     ids = clean_ids(batch[columns.id], part.origin(columns.id))
     if ids.null_count:
         at = int(np.argmax(ids.is_null().to_numpy(zero_copy_only=False)))

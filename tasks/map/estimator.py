@@ -32,7 +32,7 @@ class Candidate:
     estimate: Estimate
 
 
-class Judge:
+class Estimator:
     def __init__(
         self,
         topology: Topology,

@@ -22,7 +22,7 @@ TOLERANCE = 0.01
 RESOLUTION = 16  # the weight of a mean node
 
 
-class Cutter:
+class Partitioner:
     def __init__(
         self, graph: Adjacency, costs: NDArray[np.float64], seeds: NDArray[np.bool_] | None, tree: Branch, scratch: Path
     ) -> None:

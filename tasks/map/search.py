@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.tasks.map.adjacency import Adjacency
-from halograph.tasks.map.estimator import Candidate, Judge
-from halograph.tasks.map.partitioner import Cutter
+from halograph.tasks.map.estimator import Candidate, Estimator
+from halograph.tasks.map.partitioner import Partitioner
 from halograph.tasks.map.route_search import better
 from halograph.trainer.cost.memory import fixed_bytes
 from halograph.trainer.cost.resource_tree import Branch, resource_tree
@@ -30,24 +30,26 @@ LEAST_GAIN = 0.003
 RIVAL_GAIN = 0.03  # a plain partition stays unless the search beats it by more than the model's own error
 
 
-def search(judge: Judge, graph: Adjacency, rivals: Sequence[Candidate], scratch: Path, *, keep_all: bool) -> Candidate:
+def search(
+    estimator: Estimator, graph: Adjacency, rivals: Sequence[Candidate], scratch: Path, *, keep_all: bool
+) -> Candidate:
     """Never worse than any of `rivals`, under the model. With `keep_all`, no worker is left out."""
     plain = min(rivals, key=lambda rival: (rival.estimate.overflow, rival.estimate.seconds))
-    found = _Search(judge, graph, scratch, keep_all).run(plain)
+    found = _Search(estimator, graph, scratch, keep_all).run(plain)
     return found if better(found.estimate, plain.estimate, RIVAL_GAIN) else plain
 
 
 class _Search:
-    def __init__(self, judge: Judge, graph: Adjacency, scratch: Path, keep_all: bool) -> None:
-        self._judge, self._keep_all = judge, keep_all
-        model, topology = judge.model, judge.topology
+    def __init__(self, estimator: Estimator, graph: Adjacency, scratch: Path, keep_all: bool) -> None:
+        self._estimator, self._keep_all = estimator, keep_all
+        model, topology = estimator.model, estimator.topology
         self._size = len(model.dense)
         self._speeds = model.speeds(topology.num_nodes, topology.num_edges)
         self._tree = resource_tree(model.cluster, self._speeds.tolist())
         per_node, per_edge = (np.average(cost, weights=self._speeds) for cost in model.unit_seconds())
-        seeds = judge.sampling.seeds if judge.sampling else None
-        self._cutter = Cutter(graph, per_node + per_edge * topology.in_degrees(), seeds, self._tree, scratch)
-        self._alone = judge.alone()
+        seeds = estimator.sampling.seeds if estimator.sampling else None
+        self._partitioner = Partitioner(graph, per_node + per_edge * topology.in_degrees(), seeds, self._tree, scratch)
+        self._alone = estimator.alone()
         self._fixed_bytes = fixed_bytes(model.workload)
         self._room = np.maximum(model.memory - self._fixed_bytes, 0)
         # The largest share of each worker if it had no halo. A sampled rank's batch does not shrink with its share.
@@ -64,16 +66,16 @@ class _Search:
         for shares in self._starts():
             if self._effort > 2 * for_moves or not self._tried:
                 self._try(shares)
-        shares = self._speeds if len(self._best.ranks) == 1 else self._cutter.shares_of(self._best.owner)
+        shares = self._speeds if len(self._best.ranks) == 1 else self._partitioner.shares_of(self._best.owner)
         while self._effort > for_moves and (changed := self._resize_branches(shares, for_moves)) is not None:
             shares = changed
         for seed in (1, 2):
             if self._effort > for_moves / 2 and len(self._best.ranks) > 1:
-                self._try(self._cutter.shares_of(self._best.owner), seed)
+                self._try(self._partitioner.shares_of(self._best.owner), seed)
         self._even_out()
         self._swap_parts()
         self._relieve()
-        self._offer(self._judge(self._best.owner, self._best.ranks))
+        self._offer(self._estimator(self._best.owner, self._best.ranks))
         return self._best
 
     def _starts(self) -> Iterator[Shares]:
@@ -106,7 +108,7 @@ class _Search:
                     resized = before.copy()
                     resized[ranks] *= factor
                     if self._effort > reserve and self._try(resized):
-                        shares, improved = self._cutter.shares_of(self._best.owner), True
+                        shares, improved = self._partitioner.shares_of(self._best.owner), True
                         fruitless.clear()
         return shares if improved else None
 
@@ -117,15 +119,15 @@ class _Search:
         if fitted is None or (key := np.round(fitted, 2 + self._size // 16).tobytes() + bytes(seed)) in self._tried:
             return False
         self._tried.add(key)
-        candidate = self._priced(self._cutter.cut(fitted, seed))
+        candidate = self._priced(self._partitioner.cut(fitted, seed))
         improved = self._offer(candidate)
         for _ in range(3):
             if not candidate.estimate.overflow:
                 break
-            fitted = _within(self._cutter.shares_of(candidate.owner), self._limits_after(candidate))
+            fitted = _within(self._partitioner.shares_of(candidate.owner), self._limits_after(candidate))
             if fitted is None:
                 break
-            candidate = self._priced(self._cutter.rebalanced(candidate.owner, fitted))
+            candidate = self._priced(self._partitioner.rebalanced(candidate.owner, fitted))
             improved |= self._offer(candidate)
         return improved
 
@@ -133,7 +135,7 @@ class _Search:
         """The shares at which each worker's memory would be nearly full, if it grew with the share."""
         limits, ranks = np.zeros(self._size), list(candidate.ranks)
         used = np.maximum(candidate.estimate.memory_bytes - self._fixed_bytes, 1)
-        limits[ranks] = 0.97 * self._cutter.shares_of(candidate.owner)[ranks] * self._room[ranks] / used
+        limits[ranks] = 0.97 * self._partitioner.shares_of(candidate.owner)[ranks] * self._room[ranks] / used
         return limits
 
     def _even_out(self) -> None:
@@ -142,13 +144,13 @@ class _Search:
             best = self._best
             if len(best.ranks) == 1 or self._effort <= 0:
                 return
-            shares, busy = self._cutter.shares_of(best.owner), best.estimate.busy_seconds
+            shares, busy = self._partitioner.shares_of(best.owner), best.estimate.busy_seconds
             now = shares.copy()
             shares[list(best.ranks)] *= (busy.mean() / busy) ** strength
             limits = self._limits_after(best)
             fitted = _within(shares, limits if best.estimate.overflow else np.maximum(limits, now))
             if fitted is not None:
-                self._offer(self._priced(self._cutter.rebalanced(best.owner, fitted), like=best))
+                self._offer(self._priced(self._partitioner.rebalanced(best.owner, fitted), like=best))
 
     def _swap_parts(self) -> None:
         """The busiest worker, and the one with the slowest traffic, may do better with another's part."""
@@ -163,7 +165,7 @@ class _Search:
         batch = max(1, len(self._best.owner) // (8 * len(self._best.ranks)))
         while batch and self._effort > 0:
             for giver, taker in itertools.islice(self._pairs(), 6):
-                nodes = self._cutter.boundary(self._best.owner, giver, taker)
+                nodes = self._partitioner.boundary(self._best.owner, giver, taker)
                 # Once a batch is a single node, the first in line need not be the best.
                 batches = [nodes[:batch]] if batch > 1 else list(nodes[:4, None])
                 if any(self._move(moved, taker) for moved in batches):
@@ -178,7 +180,7 @@ class _Search:
 
     def _pairs(self) -> Iterator[tuple[int, int]]:
         """(giver, taker): from the workers that are fullest or slowest to those that are idlest."""
-        best, model = self._best, self._judge.model
+        best, model = self._best, self._estimator.model
         ranks, estimate = np.array(best.ranks), best.estimate
         traffic = np.zeros((self._size,) * 2)
         traffic[np.ix_(ranks, ranks)] = estimate.row_bytes
@@ -191,7 +193,7 @@ class _Search:
         ranks = tuple(range(self._size) if self._keep_all else np.flatnonzero(np.bincount(owner)).tolist())
         routes = like.routes if like and like.ranks == ranks else None
         self._effort -= 1 if routes else FRESH
-        return self._judge(owner, ranks, routes)
+        return self._estimator(owner, ranks, routes)
 
     def _offer(self, candidate: Candidate) -> bool:
         improves = better(candidate.estimate, self._best.estimate, LEAST_GAIN)

@@ -17,7 +17,7 @@ from halograph.storage.settings.fields import size_text
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.map.adjacency import Undirected, undirected
-from halograph.tasks.map.estimator import Judge, renumbered
+from halograph.tasks.map.estimator import Estimator, renumbered
 from halograph.tasks.map.forecast import Forecast
 from halograph.tasks.map.loads import Sampling
 from halograph.tasks.map.route_search import TECHNIQUES
@@ -27,7 +27,9 @@ from halograph.trainer.cost.resource_tree import resource_tree
 from halograph.trainer.cost.workload import Workload
 
 VERSION = 2
-LARGE_EDGES = 20_000_000  # like workers all help with so many, and a partition made only to compare with takes minutes
+# From this many edges, equal workers are all used without a search, and no partition is made only for comparison:
+# every worker helps at that size, and each partition takes minutes.
+LARGE_EDGES = 20_000_000
 # A new profile within these factors of the one that a mapping was made for keeps the mapping.
 SPEED_DRIFT, LINK_DRIFT = 1.35, 2.0
 
@@ -57,12 +59,14 @@ class Problem:
         data = {"topology": found.topology, "labels": found.labels if self.batches else None}
         return {"version": VERSION, **vars(self), "graph": data}
 
-    def judge(self) -> Judge:
+    def estimator(self) -> Estimator:
         sampling = None
         if self.batches:
             seeds = self.graph.splits() == TRAIN
             sampling = Sampling(seeds if seeds.any() else ~seeds, *self.batches)  # unlabelled nodes are all scored
-        return Judge(self.graph.topology(), self.graph.keys(), self.workload, self.cluster, sampling, self.techniques)
+        return Estimator(
+            self.graph.topology(), self.graph.keys(), self.workload, self.cluster, sampling, self.techniques
+        )
 
 
 def place(
@@ -174,11 +178,11 @@ def _forecast(
 
 
 def _route(problem: Problem, mapping: Path, ranks: tuple[int, ...], rivals: Mapping[str, Path]) -> dict[str, Any]:
-    judge, everyone = problem.judge(), tuple(range(len(problem.cluster.workers)))
-    chosen = judge(np.array(ranks, np.int32)[np.load(mapping / OWNER)], ranks, thorough=True)
-    priced = {folder: judge.direct(np.load(folder / OWNER), everyone) for folder in set(rivals.values())}
+    estimator, everyone = problem.estimator(), tuple(range(len(problem.cluster.workers)))
+    chosen = estimator(np.array(ranks, np.int32)[np.load(mapping / OWNER)], ranks, thorough=True)
+    priced = {folder: estimator.direct(np.load(folder / OWNER), everyone) for folder in set(rivals.values())}
     plains = {name: priced[folder] for name, folder in rivals.items()}
-    return Forecast.of(chosen, {**plains, "one worker": judge.alone()}, judge.model).to_json()
+    return Forecast.of(chosen, {**plains, "one worker": estimator.alone()}, estimator.model).to_json()
 
 
 def _search(
@@ -186,11 +190,11 @@ def _search(
 ) -> dict[str, Any]:
     from halograph.tasks.map.search import search  # SciPy and METIS, which a plain plan does without
 
-    judge, everyone = problem.judge(), tuple(range(len(problem.cluster.workers)))
+    estimator, everyone = problem.estimator(), tuple(range(len(problem.cluster.workers)))
     names = {path: name for name, path in reversed(list(rivals.items()))}
-    plains = {name: judge(np.load(path / OWNER), everyone) for path, name in names.items()}
+    plains = {name: estimator(np.load(path / OWNER), everyone) for path, name in names.items()}
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        best = search(judge, edges.open(), list(plains.values()), Path(scratch), keep_all=keep_all)
+        best = search(estimator, edges.open(), list(plains.values()), Path(scratch), keep_all=keep_all)
     for name, plain in plains.items():
         if best is plain:
             return {"strategy": name, "ranks": everyone}

@@ -40,9 +40,9 @@ def test_each_seed_is_used_once_an_epoch_in_even_steps_on_all_ranks(tmp_path):
 def test_inference_in_many_chunks_equals_the_whole_graph_at_once(tmp_path):
     def both(transport, assignment):
         inference.CHUNK_EDGES = 50  # fewer than the hub has
-        part, network, mode = prepared(transport, assignment)
+        part, model, mode = prepared(transport, assignment)
         targets = part.owned_in(VAL)
-        return inference.infer(network, part, mode.features, targets)[0].numpy(), mode.exact_logits(targets).numpy()
+        return inference.infer(model, part, mode.features, targets)[0].numpy(), mode.exact_logits(targets).numpy()
 
     for chunked, whole in on_ranks(3, both, assign(write_job(tmp_path, model={"layers": 3}), 3)):
         np.testing.assert_allclose(chunked, whole, atol=1e-6)
@@ -51,10 +51,10 @@ def test_inference_in_many_chunks_equals_the_whole_graph_at_once(tmp_path):
 @pytest.mark.parametrize("setting", ["balanced", {"bee": 7}])
 def test_class_weights_give_torchs_weighted_mean(tmp_path, setting):
     def loss_and_inputs(transport, assignment):
-        part, network, mode = prepared(transport, assignment)
+        part, model, mode = prepared(transport, assignment)
         step = next(mode.steps(0))
         return (
-            Optimiser(network, part, assignment.train).backward(step)[0],
+            Optimiser(model, part, assignment.train).backward(step)[0],
             step.logits.detach(),
             part.labels[step.seeds],
         )

@@ -35,9 +35,9 @@ CLUSTERS = [
 def first_gradients(transport, assignment):
     stored = StoredGraph.open(assignment.graph)
     part = Part(stored, PartitionedGraph.open(assignment.partition), transport, assignment.backend)
-    network, mode = prepare(assignment, assignment.train, part)
-    Optimiser(network, part, assignment.train).backward(next(mode.steps(epoch=1)))
-    return len(part.owned_in(TRAIN)), {name: p.grad.numpy() for name, p in network.model.named_parameters()}
+    model, mode = prepare(assignment, assignment.train, part)
+    Optimiser(model, part, assignment.train).backward(next(mode.steps(epoch=1)))
+    return len(part.owned_in(TRAIN)), {name: p.grad.numpy() for name, p in model.module.named_parameters()}
 
 
 def job_for(folder, mode, model, **more):

@@ -12,7 +12,7 @@ from halograph.trainer.distributed.part import Part
 
 
 @dataclass(frozen=True)
-class Route:
+class RowRequest:
     """Which owned rows go to which rank, agreed once and usable for rows of any width."""
 
     part: Part
@@ -21,7 +21,7 @@ class Route:
     receive: list[int]
 
     @classmethod
-    def request(cls, part: Part, wanted: NDArray[np.int32]) -> Self:
+    def send_for(cls, part: Part, wanted: NDArray[np.int32]) -> Self:
         """Ask the owners for `wanted`, which is ascending. A collective."""
         receive = part.count_by_owner(wanted)
         with part.meter.phase("fetch"):
@@ -48,7 +48,7 @@ class RowTable:
         self._slot_of[part.start : part.stop] = np.arange(len(part.owned))
         if cached is not None:
             order = np.argsort(cached)
-            held[part.tensor(len(part.owned) + order)] = Route.request(part, cached[order]).pull(held)
+            held[part.tensor(len(part.owned) + order)] = RowRequest.send_for(part, cached[order]).pull(held)
             self._slot_of[cached] = np.arange(len(part.owned), len(held))
 
     def fetch(self, nodes: NDArray[np.int32]) -> Tensor:
@@ -57,7 +57,7 @@ class RowTable:
             slots = self._exact_slots(nodes)
             absent = np.flatnonzero(slots < 0)
             absent = absent[np.argsort(nodes[absent])]
-            return self._assemble(slots, absent, Route.request(self._part, nodes[absent]).pull(self._held))
+            return self._assemble(slots, absent, RowRequest.send_for(self._part, nodes[absent]).pull(self._held))
 
     def tally(self) -> dict[str, NDArray[np.int64]]:
         """What a cache has done in training since the last call. A plain table is none."""

@@ -15,11 +15,11 @@ from halograph.trainer.distributed.part import Part
 from halograph.trainer.full.halo import Halo
 from halograph.trainer.full.linear_layers import SpreadAggregation, run_spread, spread_aggregation
 from halograph.trainer.full.routing import NO_COPIES, Copies, Crossing, Router
-from halograph.trainer.model.model import Network
+from halograph.trainer.model.model import Model
 
 
 class RoutedLayer(Protocol):
-    def __call__(self, network: Network, index: int, x: Tensor, step: int | None) -> Tensor:
+    def __call__(self, model: Model, index: int, x: Tensor, step: int | None) -> Tensor:
         """From the rows of this rank's own nodes and its copies, to those that the next layer takes."""
 
 
@@ -31,10 +31,10 @@ class _Whole:
     halo: Halo | None = None
     sent: Tensor | None = None
 
-    def __call__(self, network: Network, index: int, x: Tensor, step: int | None) -> Tensor:
+    def __call__(self, model: Model, index: int, x: Tensor, step: int | None) -> Tensor:
         if self.halo is not None and self.sent is not None:
             x = torch.cat([x, self.halo.start(x.index_select(0, self.sent))()])
-        return network.layer(index, x, self.graph, step)
+        return model.layer(index, x, self.graph, step)
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,17 @@ class _Spread:
     aggregation: SpreadAggregation
     keys: Tensor
 
-    def __call__(self, network: Network, index: int, x: Tensor, step: int | None) -> Tensor:
-        x = network.dropped(index, x, self.keys, self.aggregation.backend, step)
-        return network.apply(index, lambda layer: run_spread(layer, x, self.aggregation), step)
+    def __call__(self, model: Model, index: int, x: Tensor, step: int | None) -> Tensor:
+        x = model.dropped(index, x, self.keys, self.aggregation.backend, step)
+        return model.apply(index, lambda layer: run_spread(layer, x, self.aggregation), step)
 
 
-def route_layers(network: Network, part: Part, routes: Routes) -> tuple[NDArray[np.int32], list[RoutedLayer]]:
+def route_layers(model: Model, part: Part, routes: Routes) -> tuple[NDArray[np.int32], list[RoutedLayer]]:
     """The remote nodes whose features follow this rank's own as the first input, and the layers.
 
     Every rank works out all ranks' routes from the shared topology, so they agree without a word.
     """
-    size, rank, count = part.transport.size, part.transport.rank, len(network.layers)
+    size, rank, count = part.transport.size, part.transport.rank, len(model.layers)
     if (len(routes.groups), len(routes.layers)) != (size, count):
         raise ValueError(f"the routes are for {len(routes.groups)} ranks and {len(routes.layers)} layers")
     if size == 1:
@@ -66,7 +66,7 @@ def route_layers(network: Network, part: Part, routes: Routes) -> tuple[NDArray[
     rows = [len(nodes), len(part.owned) + len(again), *[len(part.owned)] * count]
     copies: list[Copies] = [held, recomputed if len(recomputed.nodes) else NO_COPIES, *[NO_COPIES] * count]
 
-    builder = _Builder(network, part)
+    builder = _Builder(model, part)
     built: dict[tuple[LayerRoutes, int, int], RoutedLayer] = {}
     layers = []
     for index, choice in enumerate(routes.layers):
@@ -80,16 +80,16 @@ def route_layers(network: Network, part: Part, routes: Routes) -> tuple[NDArray[
 
 
 class _Builder:
-    def __init__(self, network: Network, part: Part) -> None:
-        self._network, self._part = network, part
+    def __init__(self, model: Model, part: Part) -> None:
+        self._model, self._part = model, part
         self._graphs: list[tuple[NDArray[np.int32], Graph]] = []
 
     def layer(self, local: NDArray[np.int32], num_targets: int, crossing: Crossing, overlap: bool) -> RoutedLayer:
-        part, settings = self._part, self._network.card.settings
+        part, settings = self._part, self._model.card.settings
         if not len(crossing.cross.items):
             return _Whole(self._graph(local, num_targets))
         if is_linear(settings, part.backend):
-            aggregation = spread_aggregation(part, settings, self._network.dtype, local, num_targets, crossing, overlap)
+            aggregation = spread_aggregation(part, settings, self._model.dtype, local, num_targets, crossing, overlap)
             return _Spread(aggregation, part.tensor(part.keys[local]))
         if len(crossing.summed_edges):
             raise ValueError(f"the routes have partial sums, which a {settings.type} layer cannot use")

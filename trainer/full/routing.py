@@ -83,8 +83,8 @@ class Router:
         (nodes, consumers), (targets, contributors), *summed = _routing.crossings(
             *self._graph(), *local, covers, len(distinct)
         )
-        gateways = self._spokesmen(nodes, consumers, group, relayed[self.owner[nodes], consumers])
-        collectors = self._spokesmen(targets, contributors, group, relayed[contributors, self.owner[targets]])
+        gateways = self._gateways(nodes, consumers, group, relayed[self.owner[nodes], consumers])
+        collectors = self._gateways(targets, contributors, group, relayed[contributors, self.owner[targets]])
         sums = targets.astype(np.int64) + len(self.owner)
         first, last = gateways == consumers, collectors == contributors
         cross = Transfers(
@@ -98,7 +98,7 @@ class Router:
     def _graph(self) -> tuple[NDArray[np.int64], Ints, Ints]:
         return self.topology.offsets, self.topology.sources, self.owner
 
-    def _spokesmen(self, nodes: Ints, ranks: Ints, group: NDArray[np.int64], relayed: NDArray[np.bool_]) -> Ints:
+    def _gateways(self, nodes: Ints, ranks: Ints, group: NDArray[np.int64], relayed: NDArray[np.bool_]) -> Ints:
         """For each (node, rank), the rank that uses the slow link for all of its group that deal with that node."""
         chosen, at = ranks.copy(), np.flatnonzero(relayed)
         if len(at):
@@ -107,8 +107,11 @@ class Router:
             at, party = at[order], party[order]
             starts = np.flatnonzero(np.diff(party, prepend=-1))
             sizes = np.diff(starts, append=len(at))
-            # A key is a hash, so the members of a group share the work evenly.
-            chosen[at] = np.repeat(ranks[at[starts + self.keys[nodes[at[starts]]] % sizes]], sizes)
+            # Each run of equal `party` lists one group's ranks that need one node. The node's key picks one of them,
+            # and as a key is a hash, the members of a group share the work evenly.
+            node_of_run = nodes[at[starts]]
+            picked = starts + self.keys[node_of_run] % sizes
+            chosen[at] = np.repeat(ranks[at[picked]], sizes)
         return chosen
 
 

@@ -19,7 +19,7 @@ FIRST_BYTES, MOST_BYTES = 1 << 19, 8 << 20
 MOST_RANKS_IN_TURN = 8  # beyond this, timing each pair alone would take minutes
 
 
-def measure_network(transport: Transport) -> dict[str, Any]:
+def measure_links(transport: Transport) -> dict[str, Any]:
     """`links` and `shared`, the same on every rank. A collective."""
     size, rank = transport.size, transport.rank
     found = []

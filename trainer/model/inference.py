@@ -8,25 +8,25 @@ from torch import Tensor
 from halograph.trainer.cost.memory import CHUNK_BYTES
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
-from halograph.trainer.model.model import Network
+from halograph.trainer.model.model import Model
 
 CHUNK_EDGES = 4 << 20
 
 
 @torch.no_grad()
-def infer(network: Network, part: Part, features: RowTable, targets: NDArray[np.int32]) -> tuple[Tensor, RowTable]:
+def infer(model: Model, part: Part, features: RowTable, targets: NDArray[np.int32]) -> tuple[Tensor, RowTable]:
     """The logits of `targets`, which this rank owns, and every node's input to the last layer. A collective."""
     inputs = features
-    for index in range(len(network.layers) - 1):
-        inputs = RowTable(part, _layer(network, index, part, inputs, part.owned))
-    return _layer(network, len(network.layers) - 1, part, inputs, targets), inputs
+    for index in range(len(model.layers) - 1):
+        inputs = RowTable(part, _layer(model, index, part, inputs, part.owned))
+    return _layer(model, len(model.layers) - 1, part, inputs, targets), inputs
 
 
-def _layer(network: Network, index: int, part: Part, inputs: RowTable, targets: NDArray[np.int32]) -> Tensor:
+def _layer(model: Model, index: int, part: Part, inputs: RowTable, targets: NDArray[np.int32]) -> Tensor:
     out, done = None, 0
     for chunk in _chunks(part, targets, inputs.row_bytes):
         block = part.sampler.block(chunk)
-        rows = network.layer(index, inputs.fetch(block.nodes), part.graph(block))
+        rows = model.layer(index, inputs.fetch(block.nodes), part.graph(block))
         out = rows.new_empty((len(targets), rows.shape[1])) if out is None else out
         out[done : done + len(chunk)] = rows
         done += len(chunk)

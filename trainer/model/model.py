@@ -15,29 +15,29 @@ from halograph.trainer.model.encoders import build_model
 from halograph.trainer.streams import stream
 
 
-class Network:
+class Model:
     def __init__(self, card: ModelCard, device: torch.device, seed: int = 0) -> None:
         self.card = card
         self.dtype: torch.dtype = getattr(torch, card.precision)  # of features and activations
         self.exact_dtype = torch.promote_types(self.dtype, torch.float32)  # of weights, logits and the loss
         model = build_model(card.transform.width, len(card.classes), card.settings, seed)
-        self.model = model.to(device, self.exact_dtype)
-        self.layers: list[nn.Module] = list(cast(nn.ModuleList, self.model.layers))
+        self.module = model.to(device, self.exact_dtype)
+        self.layers: list[nn.Module] = list(cast(nn.ModuleList, self.module.layers))
         self._device = device
         self._seed = seed
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
-        network = cls(ModelCard.open(folder), device)
-        network.load_weights(folder)
-        return network
+        model = cls(ModelCard.open(folder), device)
+        model.load_weights(folder)
+        return model
 
     def load_weights(self, folder: Path) -> None:
-        self.model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
+        self.module.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
 
     def weights(self) -> dict[str, Tensor]:
         """A copy of the model's state, on the CPU."""
-        return {name: value.to("cpu", copy=True).contiguous() for name, value in self.model.state_dict().items()}
+        return {name: value.to("cpu", copy=True).contiguous() for name, value in self.module.state_dict().items()}
 
     def layer(self, index: int, x: Tensor, graph: Graph, step: int | None = None) -> Tensor:
         """One layer on the sources' rows `x`: as in training step `step`, or without dropout if that is None."""

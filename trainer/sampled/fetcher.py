@@ -12,21 +12,21 @@ from halograph.trainer.distributed.part import Part
 
 
 @dataclass(frozen=True, eq=False)
-class Parcel:
+class FetchedRows:
     rows: Tensor  # in host memory
     counts: list[int]  # by owner
     seconds: dict[int, float]  # until each owner's rows had arrived
     bytes_sent: NDArray[np.int64]  # by receiving rank
 
 
-class Courier:
+class FeatureFetcher:
     def __init__(self, part: Part, owned: Tensor, rounded: tuple[bool, ...], waiters: Executor) -> None:
         """Rows to and from the ranks marked `rounded` travel as bfloat16. A collective."""
         self._part, self._owned, self._waiters = part, owned, waiters
         self._channel = part.transport.side_channel()
         self._types = [torch.bfloat16 if lossy else owned.dtype for lossy in rounded]
 
-    def fetch(self, wanted: NDArray[np.int32]) -> Parcel:
+    def fetch(self, wanted: NDArray[np.int32]) -> FetchedRows:
         """The rows of `wanted`, which is ascending. A collective, made by one thread."""
         part, channel = self._part, self._channel
         channel.bytes_to[:] = 0
@@ -45,4 +45,4 @@ class Courier:
         for place, piece in zip(places, arriving, strict=True):
             if piece is not place:
                 place.copy_(piece)
-        return Parcel(rows, counts, seconds, channel.bytes_to.copy())
+        return FetchedRows(rows, counts, seconds, channel.bytes_to.copy())

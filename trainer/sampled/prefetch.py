@@ -23,10 +23,10 @@ from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD, Change, Rule
 from halograph.trainer.sampled.cache.embeddings import Reuse
-from halograph.trainer.sampled.cache.policy import Chooser
+from halograph.trainer.sampled.cache.policy import CachePolicy
 from halograph.trainer.sampled.cache.store import FeatureStore
 from halograph.trainer.sampled.cache.tuning import Stall
-from halograph.trainer.sampled.fetcher import Courier, Parcel
+from halograph.trainer.sampled.fetcher import FeatureFetcher, FetchedRows
 from halograph.trainer.sampled.sampler import Block
 
 WINDOW_BYTES = 128 << 20  # of host memory, for the samples of coming steps
@@ -46,10 +46,10 @@ class Sample:
 
 
 @dataclass(frozen=True, eq=False)
-class _Delivery:
+class _Fetch:
     rule: Rule
     change: Change
-    parcel: Parcel
+    fetched: FetchedRows
     choosing_seconds: float
     decisions: list[str]
 
@@ -60,27 +60,27 @@ def window_for(sample: Sample) -> int:
     return int(np.clip(WINDOW_BYTES // (size + 1), 2, MOST_AHEAD))
 
 
-class Pipeline:
+class Prefetcher:
     def __init__(
         self,
         part: Part,
         sample: Callable[[int], Sample],
         steps: range,
         store: FeatureStore,
-        chooser: Chooser,
+        policy: CachePolicy,
         rounded: tuple[bool, ...],
         depth: int = FETCH_DEPTH,
     ) -> None:
         """`sample` is called for each of `steps` in turn, on another thread. A collective."""
         self._part, self._sample, self._steps, self._store = part, sample, steps, store
-        self._chooser, self._depth = chooser, depth
+        self._policy, self._depth = policy, depth
         self._sampling, self._fetching = ThreadPoolExecutor(1, "sample"), ThreadPoolExecutor(1, "fetch")
         # A thread waits for each peer, as nothing else tells which of them was slow.
         self._waiters = ThreadPoolExecutor(part.transport.size, "arrival")
-        self._courier = Courier(part, store.owned, rounded, self._waiters)
+        self._fetcher = FeatureFetcher(part, store.owned, rounded, self._waiters)
         self._samples = {steps.start: self._sampling.submit(sample, steps.start)}
-        self._window = window_for(self._samples[steps.start].result()) if chooser.looks_ahead else 0
-        self._under_way: deque[tuple[Future[list[Graph]], Future[_Delivery]]] = deque()
+        self._window = window_for(self._samples[steps.start].result()) if policy.looks_ahead else 0
+        self._under_way: deque[tuple[Future[list[Graph]], Future[_Fetch]]] = deque()
         self._stalls: deque[Stall] = deque()
         self._taken = self._announced = steps.start
         self._taken_at = time.perf_counter()
@@ -99,7 +99,7 @@ class Pipeline:
             began = time.perf_counter()
             with part.transport.events.waiting():
                 delivery = fetching.result()
-            change, rows = delivery.change, delivery.parcel.rows
+            change, rows = delivery.change, delivery.fetched.rows
             features = self._store.take(sample.blocks[0].nodes, sample.remote, change.missed, rows)
             arrived = time.perf_counter()
             self._store.keep(sample.remote_nodes[change.missed[change.kept]], change.slots, rows, change.kept)
@@ -108,7 +108,7 @@ class Pipeline:
         self._stalls.append(Stall(delivery.rule, arrived - began, upkeep, now - self._taken_at))
         self._taken, self._taken_at = step + 1, now
 
-        part.transport.bytes_to += delivery.parcel.bytes_sent  # they count for the step that they serve
+        part.transport.bytes_to += delivery.fetched.bytes_sent  # they count for the step that they serve
         for decision in delivery.decisions:
             part.transport.events.send("decision", rank=part.transport.rank, step=step, message=decision)
         return sample, graphs, features
@@ -139,16 +139,16 @@ class Pipeline:
     def _build(self, sample: Future[Sample]) -> list[Graph]:
         return [self._part.host_graph(block) for block in sample.result().blocks]
 
-    def _fetch(self, step: int, sample: Future[Sample], news: list[Future[Sample]]) -> _Delivery:
-        chooser = self._chooser
+    def _fetch(self, step: int, sample: Future[Sample], news: list[Future[Sample]]) -> _Fetch:
+        policy = self._policy
         coming = [later.result().remote_nodes for later in news]
         while self._stalls:
-            chooser.stalled(self._stalls.popleft())
+            policy.stalled(self._stalls.popleft())
         began, wanted = time.thread_time(), sample.result().remote_nodes
         for rows in coming:
-            chooser.announce(rows)
-        rule, change = chooser.rule, chooser.step(wanted)
+            policy.announce(rows)
+        rule, change = policy.rule, policy.step(wanted)
         choosing = time.thread_time() - began
-        parcel = self._courier.fetch(wanted[change.missed])
-        chooser.transferred(parcel.counts, parcel.seconds, self._steps.stop - step - 1)
-        return _Delivery(rule, change, parcel, choosing, chooser.decisions())
+        fetched = self._fetcher.fetch(wanted[change.missed])
+        policy.transferred(fetched.counts, fetched.seconds, self._steps.stop - step - 1)
+        return _Fetch(rule, change, fetched, choosing, policy.decisions())

@@ -16,14 +16,14 @@ from halograph.storage.settings.data import TableSettings
 from halograph.tasks.ingest.limits import MAX_LINE_BYTES
 from halograph.tasks.ingest.names import positional
 from halograph.tasks.ingest.readers.dialect import Dialect, detect_dialect
-from halograph.tasks.ingest.readers.file_part import Part
+from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.files import InputFile
 from halograph.tasks.ingest.readers.lines import text_blocks, text_head
 from halograph.tasks.ingest.readers.records import BLANKS, SPACE, is_plain_comment, split_records
 
 
 @dataclass(frozen=True, kw_only=True)
-class DelimitedPart(Part):
+class DelimitedPart(FilePart):
     typed: ClassVar[bool] = False
 
     dialect: Dialect
@@ -134,7 +134,7 @@ def _tidy_pattern(separator: str) -> str:
 
 def open_delimited(
     file: InputFile, key: str, settings: TableSettings, expected: frozenset[str], first: Dialect | None
-) -> list[Part]:
+) -> list[FilePart]:
     head, scale = text_head(file, settings.encoding, key)
     dialect = detect_dialect(head, settings, file.name, key, expected, first)
     if dialect is None:

@@ -13,7 +13,7 @@ from halograph.tasks.ingest.values import Origin
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part(ABC):
+class FilePart(ABC):
     """A file or some of its rows, which one worker reads in bounded batches."""
 
     typed: ClassVar[bool] = True  # false where every value is text, so that `7` may mean the integer

@@ -10,13 +10,13 @@ import pyarrow.json
 
 from halograph.storage.errors import InputError
 from halograph.tasks.ingest import names
-from halograph.tasks.ingest.readers.file_part import Part
+from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.files import InputFile
 from halograph.tasks.ingest.readers.lines import text_blocks, text_head
 
 
 @dataclass(frozen=True, kw_only=True)
-class JsonLinesPart(Part):
+class JsonLinesPart(FilePart):
     encoding: str | None
 
     def locate(self, name: str) -> int | None:
@@ -71,7 +71,7 @@ def _column(values: list[Any]) -> pa.Array:
         return pa.array([value if value is None or isinstance(value, str) else json.dumps(value) for value in values])
 
 
-def open_json_lines(file: InputFile, key: str, encoding: str | None) -> list[Part]:
+def open_json_lines(file: InputFile, key: str, encoding: str | None) -> list[FilePart]:
     head, scale = text_head(file, encoding, key)
     rows = _parse_in_python(head, file.name, 1)
     columns = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from halograph.tasks.ingest.readers.file_part import Part
+from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.files import InputFile, open_raw, reading
 
 _PART_VALUES = 8 << 20
@@ -15,7 +15,7 @@ _BATCH_VALUES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParquetPart(Part):
+class ParquetPart(FilePart):
     row_groups: tuple[int, ...]
 
     def read(self, positions: list[int]) -> Iterator[pa.Table]:
@@ -35,10 +35,10 @@ def _open(file: InputFile) -> Iterator[pq.ParquetFile]:
         yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
 
 
-def open_parquet(file: InputFile, key: str) -> list[Part]:
+def open_parquet(file: InputFile, key: str) -> list[FilePart]:
     with _open(file) as parquet:
         metadata, columns = parquet.metadata, tuple(parquet.schema_arrow.names)
-    parts: list[Part] = []
+    parts: list[FilePart] = []
     groups: list[int] = []
     rows = values = 0
     for index in range(metadata.num_row_groups):

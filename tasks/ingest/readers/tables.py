@@ -17,7 +17,7 @@ from halograph.tasks.ingest import names
 from halograph.tasks.ingest.readers import arrays, dgl_graphs, ogb
 from halograph.tasks.ingest.readers.delimited import DelimitedPart, open_delimited
 from halograph.tasks.ingest.readers.dialect import Dialect
-from halograph.tasks.ingest.readers.file_part import Part
+from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.files import InputFile, list_files, open_bytes, plain_copy
 from halograph.tasks.ingest.readers.json_lines import open_json_lines
 from halograph.tasks.ingest.readers.parquet import open_parquet
@@ -52,7 +52,7 @@ class Table:
     key: str
     columns: tuple[str, ...]
     named: bool  # false for text without a header
-    parts: tuple[Part, ...]
+    parts: tuple[FilePart, ...]
 
     @property
     def rows(self) -> int:
@@ -63,9 +63,9 @@ class Table:
     def titles(self) -> list[str]:
         return sorted({line for part in self.parts if isinstance(part, DelimitedPart) for line in part.dialect.titles})
 
-    def shares(self) -> Iterator[list[Part]]:
+    def shares(self) -> Iterator[list[FilePart]]:
         """The parts in groups of about equal work, so that a thousand small files are not a thousand tasks."""
-        share: list[Part] = []
+        share: list[FilePart] = []
         for part in self.parts:
             share.append(part)
             if sum(member.size for member in share) >= _SHARE_BYTES or len(share) == 100:
@@ -114,7 +114,7 @@ def open_tables(
 def _open_table(
     files: list[InputFile], key: str, settings: TableSettings, expected: frozenset[str], scratch: Path, pool: Executor
 ) -> Table:
-    parts: list[Part] = []
+    parts: list[FilePart] = []
     waiting = list(files)
     while waiting and not parts:
         parts = _open_file(waiting.pop(0), key, settings, expected, scratch, None)
@@ -134,7 +134,7 @@ def _open_table(
 
 def _open_file(
     file: InputFile, key: str, settings: TableSettings, expected: frozenset[str], scratch: Path, first: Dialect | None
-) -> list[Part]:
+) -> list[FilePart]:
     kind = _format_of(file, settings.encoding)
     if kind == "parquet":
         with open_bytes(file) as (stream, raw):

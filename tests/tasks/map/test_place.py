@@ -11,7 +11,7 @@ from halograph.storage.mapping import Mapping
 from halograph.storage.settings.data import DataSettings, EdgeSettings
 from halograph.storage.settings.job import CacheSettings, Job, MappingSettings, ModelSettings, TrainSettings
 from halograph.tasks.map.adjacency import undirected
-from halograph.tasks.map.estimator import Judge
+from halograph.tasks.map.estimator import Estimator
 from halograph.tasks.map.search import RIVAL_GAIN, search
 from halograph.tasks.map.stage import check_fit, place
 from halograph.trainer.cost.workload import Workload
@@ -133,10 +133,10 @@ def test_the_search_comes_near_the_exhaustive_optimum(store, pool, tmp_path):
         speeds = random.uniform(1, 4, size).tolist()
         workers = {f"w{r}": {"dense": s / 10, "sparse": s / 1e6, "site": r % 2} for r, s in enumerate(speeds)}
         cluster = declared(workers, {"0/1": {"rate": f"{random.integers(1000, 20000)}kbit"}})
-        judge = Judge(graph.topology(), graph.keys(), Workload.of(JOB, 32, 4), cluster, techniques=())
-        every = (judge(np.array(owner, np.int32)) for owner in itertools.product(range(size), repeat=nodes))
+        estimator = Estimator(graph.topology(), graph.keys(), Workload.of(JOB, 32, 4), cluster, techniques=())
+        every = (estimator(np.array(owner, np.int32)) for owner in itertools.product(range(size), repeat=nodes))
         optimum = min(every, key=lambda candidate: candidate.estimate.seconds)
-        found = search(judge, undirected(graph, store, pool).open(), [judge.alone()], tmp_path, keep_all=False)
+        found = search(estimator, undirected(graph, store, pool).open(), [estimator.alone()], tmp_path, keep_all=False)
         gaps.append(found.estimate.seconds / optimum.estimate.seconds - 1)
         spread += len(optimum.ranks) > 1
     print(f"gaps: median {np.median(gaps):.1%}, largest {max(gaps):.1%}; {spread} optima use several workers")

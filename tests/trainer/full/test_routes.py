@@ -11,7 +11,7 @@ from halograph.flows.config.job_file import load_job
 from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.routes import EVERY_DEGREE, LayerRoutes, Routes
-from halograph.tasks.map.estimator import Judge
+from halograph.tasks.map.estimator import Estimator
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.optimiser import Optimiser
@@ -63,10 +63,10 @@ def one_step_each(transport, assignment, choices):
     stored, found = StoredGraph.open(assignment.graph), []
     part = Part(stored, PartitionedGraph.open(assignment.partition), transport, assignment.backend)
     for routes in choices:
-        network, mode = prepare(replace(assignment, routes=routes), assignment.train, part)
+        model, mode = prepare(replace(assignment, routes=routes), assignment.train, part)
         transport.bytes_to[:] = transport.bytes_reduced = 0
-        Optimiser(network, part, assignment.train).backward(next(mode.steps(epoch=1)))
-        gradients = torch.cat([parameter.grad.flatten() for parameter in network.model.parameters()]).numpy()
+        Optimiser(model, part, assignment.train).backward(next(mode.steps(epoch=1)))
+        gradients = torch.cat([parameter.grad.flatten() for parameter in model.module.parameters()]).numpy()
         found.append((gradients, transport.bytes_to.copy(), transport.bytes_reduced))
     return found
 
@@ -76,8 +76,8 @@ def estimates(assignment, workload, choices):
     graph, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
     owner = np.empty(graph.num_nodes, np.int32)
     owner[parts.nodes()] = np.repeat(np.arange(4), np.diff(parts.bounds))
-    judge = Judge(graph.topology(), graph.keys(), workload, declared({"w": {"count": 4}}))
-    return [judge(owner, (0, 1, 2, 3), routes).estimate for routes in choices]
+    estimator = Estimator(graph.topology(), graph.keys(), workload, declared({"w": {"count": 4}}))
+    return [estimator(owner, (0, 1, 2, 3), routes).estimate for routes in choices]
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -14,7 +14,7 @@ def first_rule(policy: str) -> Rule:
     return rules.get(policy, "lookahead")
 
 
-class Chooser:
+class CachePolicy:
     def __init__(self, policy: str, plan: RankCache, value: NDArray[np.float32], bounds: NDArray[np.int64]) -> None:
         self.looks_ahead = policy in ("auto", "lookahead") and plan.rows > 0
         self._directory = Directory(value, bounds, plan.rows, plan.device_rows)

@@ -72,8 +72,9 @@ class LinkWatch:
 class Bandit:
     """Chooses between `lookahead`, which fetches least, and `affinity`, which hardly ever has a row to copy in.
 
-    It is discounted UCB on the seconds stalled, with its hopes bounded by what is known: `affinity` can save no more
-    than the upkeep, and `lookahead` no more than the wait. So it never explores where the network is the bottleneck.
+    It is discounted UCB on the seconds stalled. The optimistic estimate of the other rule is capped by what that rule
+    could save at most: `affinity` only the time spent on upkeep, and `lookahead` only the time spent waiting for rows.
+    So where the network is the bottleneck, it never tries `affinity`.
     """
 
     def __init__(self) -> None:

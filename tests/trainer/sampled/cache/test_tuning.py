@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from halograph.storage.cache_plan import RankCache
-from halograph.trainer.sampled.cache.policy import Chooser
+from halograph.trainer.sampled.cache.policy import CachePolicy
 from halograph.trainer.sampled.cache.tuning import Bandit, LinkWatch, Stall
 
 BOUNDS = np.array([0, 0, 1000, 2000])  # this is rank 0
@@ -14,18 +14,18 @@ NEED = np.random.default_rng(0).uniform(0.05, 0.6, 2000).astype(np.float32)
 
 def share_of_owner_2(policy, slowdown):
     """Of the hits in each step. `slowdown(step)` is that of the link to owner 2."""
-    chooser, random, shares = Chooser(policy, PLAN, NEED, BOUNDS), np.random.default_rng(1), []
+    caching, random, shares = CachePolicy(policy, PLAN, NEED, BOUNDS), np.random.default_rng(1), []
     steps = [np.flatnonzero(random.random(2000) < NEED) for _ in range(100)]
     for rows in steps[:10]:
-        chooser.announce(rows)
+        caching.announce(rows)
     for number, rows in enumerate(steps[:-10]):
-        chooser.announce(steps[number + 10])
-        missed = np.diff(np.searchsorted(rows[chooser.step(rows).missed], BOUNDS))
+        caching.announce(steps[number + 10])
+        missed = np.diff(np.searchsorted(rows[caching.step(rows).missed], BOUNDS))
         seconds = missed * PLAN.row_seconds() * [0, 1, slowdown(number)] * random.uniform(1, 1.3, 3)
-        chooser.transferred(missed.tolist(), {r: seconds[r] for r in (1, 2) if missed[r]}, 1000)
+        caching.transferred(missed.tolist(), {r: seconds[r] for r in (1, 2) if missed[r]}, 1000)
         hits = np.diff(np.searchsorted(rows, BOUNDS)) - missed
         shares.append(hits[2] / max(hits.sum(), 1))
-    return np.array(shares), chooser.decisions()
+    return np.array(shares), caching.decisions()
 
 
 def test_the_cache_moves_to_a_slowed_link_and_back_and_a_frozen_one_does_not():

@@ -1,4 +1,4 @@
-"""The commands that look after a site and its workspace."""
+"""`halograph gc`."""
 
 import json
 import math
@@ -8,29 +8,9 @@ from typing import Annotated
 
 from typer import Option
 
-from halograph.flows.cli.options import AsJson, Scheduler, SiteFile, Workers, WorkspaceOption
-from halograph.storage.errors import InputError, RunError
+from halograph.flows.cli.options import AsJson, SiteFile, WorkspaceOption
+from halograph.storage.errors import InputError
 from halograph.storage.settings.fields import require
-
-
-def doctor(
-    workspace: WorkspaceOption = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    site: SiteFile = None,
-    as_json: AsJson = False,
-) -> None:
-    """Check each worker: versions, device, network, workspace, one kernel and one collective."""
-    from halograph.flows.config.job_file import load_site
-    from halograph.flows.services.doctor import examine, print_report
-
-    report = examine(load_site(site, workspace, workers, scheduler))
-    if as_json:
-        print(json.dumps(report))
-    else:
-        print_report(report)
-    if report["problems"]:
-        raise RunError("\n".join(report["problems"]))
 
 
 def gc(

@@ -1,0 +1,29 @@
+"""What the commands that run a flow share."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from halograph.flows.run.launch import Command
+
+
+def carry_out(command: "Command", as_json: bool, *options: Any, **parameters: Any) -> None:
+    from halograph.flows.reports.plan_report import print_plan
+    from halograph.flows.reports.terminal import Terminal, print_summary
+    from halograph.flows.run.launch import launch
+    from halograph.flows.run.request import Caller, Request
+    from halograph.flows.run.workspace import Workspace
+
+    request = Request.of(*options)
+    with redirect_stdout(sys.stderr), Terminal() as terminal:  # whatever a library prints is not the result
+        result = launch(command, request, Caller(terminal), **parameters)
+    if as_json:
+        print(json.dumps(result))
+    elif command == "plan":
+        print_plan(result)
+    else:
+        workspace = Workspace(Path(request.load_site().workspace))
+        print_summary(result, workspace.root, workspace.running_servers())
