@@ -1,4 +1,4 @@
-"""Rewrites the tables in reference.md from the settings' own descriptions: `python docs/write_reference.py`."""
+"""Rewrites the tables in interface.md from the settings' descriptions: `python docs/reference/write_reference.py`."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from halograph.flows.config.settings_file import section_of
 from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
 
-PAGE = Path(__file__).with_name("reference.md")
+PAGE = Path(__file__).with_name("interface.md")
 WORDS = {str: "text", int: "integer", float: "number", bool: "true, false", tuple: "list", dict: "map"}
 
 
