@@ -28,7 +28,7 @@ lint: install
 	mkdir -p build/typing && ln -sfn ../.. build/typing/halograph
 	$(BIN)/mypy $(PACKAGES:%=-p halograph.%)
 
-# Runs from the source folders with no install, so that a GPU machine's own torch will do. See docs/gpu.md.
+# Runs from the source folders with no install, so that a GPU machine's own torch will do. See docs/guides/gpu.md.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 .PHONY: gpu-check
 gpu-check:

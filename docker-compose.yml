@@ -1,4 +1,4 @@
-# A nightly job with its servers and workers, on one machine. docs/compose.md lists the settings, which go in .env.
+# A nightly job with its servers and workers, on one machine. docs/guides/compose.md lists the settings, which go in .env.
 name: halograph
 
 x-environment: &environment

@@ -7,12 +7,13 @@ import pytest
 from halograph.flows.config.job_file import load_job
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_reference_describes_the_settings_as_they_are():
-    script = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))
+    script = runpy.run_path(str(ROOT / "docs" / "reference" / "write_reference.py"))
     page = script["PAGE"].read_text()
-    assert script["rewritten"](page) == page, "run `python docs/write_reference.py`"
+    assert script["rewritten"](page) == page, "run `python docs/reference/write_reference.py`"
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
@@ -20,9 +21,7 @@ def test_each_example_is_a_valid_job(path):
     assert load_job(path).data.nodes is not None
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
         linked = page.parent / target if target else page
