@@ -35,6 +35,7 @@ PARQUET = """\
   edges: {path: edges.parquet}
   nodes: {path: nodes.parquet}
 """
+BOTH_WORKERS = "mapping: {strategy: equal}\n"  # `auto` would leave one out, on so small a graph
 FILES = {
     "site.yaml": "workers: 2\nprofile: {workers: {w: {count: 2}}}\n",
     "defaults.yaml": f"data:\n{PARQUET}",
@@ -45,12 +46,12 @@ data:
 model: {{hidden: 8, layer_norm: true, residual: true}}
 train: {{epochs: 12}}
 predict: {{embeddings: true}}
-""",
+{BOTH_WORKERS}""",
     "sampled.yaml": f"""\
 data:
 {PARQUET}model: {{type: sage, hidden: 8}}
 train: {{mode: sampled, epochs: 6, batch_size: 32, fanouts: [4, 3], class_weights: balanced}}
-""",
+{BOTH_WORKERS}""",
     "own.yaml": f'data:\n{PARQUET}model: {{type: "gated:GatedSage", hidden: 8}}\ntrain: {{epochs: 6}}\n',
     "others.yaml": f"data:\n{PARQUET}model: {{hidden: 8}}\ntrain: {{epochs: 4}}\n",
     # Fitted statistics are part of a checkpoint's name, and their last bits might differ between CPUs. `row` has none.
@@ -59,7 +60,7 @@ data:
 {PARQUET}  normalize: row
 model: {{type: gat, hidden: 4, heads: 2}}
 train: {{mode: sampled, epochs: 20, batch_size: 32, fanouts: [4, 3], checkpoint_seconds: 0}}
-""",
+{BOTH_WORKERS}""",
 }
 
 
@@ -135,9 +136,9 @@ def interrupt(program, root):
 
 
 def pack(root):
-    """Leave out logs and scratch files, and all that names this machine."""
+    """Leave out logs, plots and scratch files, and all that names this machine."""
     workspace = root / ".halograph"
-    for pattern in ("runs/*/logs", "runs/*/scratch", "logs/*", "locks/*", "prefect/*", "../**/__pycache__"):
+    for pattern in ("runs/*/logs", "runs/*/scratch", "logs/*", "locks/*", "prefect/*", "**/plots", "../**/__pycache__"):
         for path in list(workspace.glob(pattern)):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     worker = json.loads(next(workspace.glob("runs/*/hardware.json")).read_text())[0]
@@ -161,7 +162,10 @@ def record_outcomes(python, scratch):
     root = write_project(scratch / "project")
     for name in ("full", "sampled", "own"):
         record(name, root)
-    outcomes["others"] = [observe(run, root) for run in record("compare", root)["runs"]]
+    outcomes["others"] = {}
+    for run in record("compare", root)["runs"]:
+        seen = observe(run, root)
+        outcomes["others"][run["varied"]["model.type"]] = {key: seen[key] for key in ("loss", "model", "predictions")}
     checkpoint = interrupt(program, root)
     pack(root)
 

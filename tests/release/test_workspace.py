@@ -20,7 +20,7 @@ MODELS = {
     "full@champion": RELEASED["full"],
     "sampled@champion": RELEASED["sampled"],
     "own@champion": RELEASED["own"],
-    **{f"others/{outcome['model']['version']}": outcome for outcome in RELEASED["others"]},
+    **{f"others/{outcome['model']['version']}": outcome for outcome in RELEASED["others"].values()},
 }
 PYFUNC_SCRIPT = """
 import sys, mlflow, pandas
@@ -80,7 +80,7 @@ def test_a_released_job_gives_the_same_losses_and_predictions_from_scratch(job, 
     fresh = archive.unpack(tmp_path.resolve() / "fresh", workspace=False)
     measured_workers = ("run", "full.yaml", "--workers", 2) if job == "full" else None
     result = run_as_released(job, fresh, measured_workers)
-    assert not result["stages"]["ingest"]["reused"]
+    assert len(result["workers"]) == 2 and not result["stages"]["ingest"]["reused"]
     assert result["model"]["champion"] and champion_version(fresh, job) == 1
     assert_same_predictions(result, project / RELEASED[job]["predictions"], TRAINING)
 
@@ -131,6 +131,11 @@ def test_a_killed_run_is_closed_and_continues_to_the_losses_of_an_uninterrupted_
     tags = client.get_run(result["mlflow"]["run_id"]).data.tags
     assert tags.get("resumed_from", "it started afresh").endswith(RELEASED["resumed"]["checkpoint"])
     assert client.get_run(killed.info.run_id).info.status == "KILLED"
+
+
+def test_compare_reports_as_released(project, prefect):
+    (run,) = run_as_released("compare", project, ("compare", "others.yaml", "--vary", "model.type=transformer"))["runs"]
+    np.testing.assert_allclose(run["loss"], RELEASED["others"]["transformer"]["loss"], rtol=TRAINING)
 
 
 def test_a_job_that_sets_nothing_gets_the_released_defaults(project, prefect):
