@@ -37,4 +37,4 @@ def run(
 
     with tables_of(graph, site, workspace) as tables:
         settings = assignments({**tables, **(overrides or {})})
-        return launch("run", Request.of(job, settings, date, workspace, workers, scheduler, site))
+        return launch("run", Request.of(job, settings, date, workspace, workers, scheduler, site)).to_json()

@@ -1,102 +1,65 @@
 """The flows: ingest -> reorder -> profile -> map -> partition -> cache -> train -> predict."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
-from prefect import Flow, flow
-from prefect.runtime import flow_run
-
-from halograph.flows.run.context import Run, open_run
-from halograph.flows.run.request import Request
-from halograph.flows.steps import planning, training
-
-
-def retrain(run: Run) -> None:
-    graph = planning.ingest(run)
-    draft = training.draft_model(run, graph, to_train=True)
-    orderings = planning.reorder(run, graph)
-    with training.checkpoints(run, graph, draft) as checkpoints:
-        for attempt in run.attempts():
-            with attempt:  # made again, on the workers that remain, if a rank is lost
-                fitted = planning.fit_to_cluster(run, graph, draft.card, orderings)
-                trained = training.train(run, graph, draft, fitted, checkpoints)
-        training.predict(run, trained.assignment)
-        training.register(run, graph, trained)
+from halograph.flows.run.context import Run
+from halograph.flows.run.result import GraphCounts, Outcome
+from halograph.flows.steps.ingest import ingest
+from halograph.flows.steps.model import adopt_model, check_scorable, draft_model
+from halograph.flows.steps.plan import fit_to_cluster
+from halograph.flows.steps.predict import check_destination, predict, score_and_predict
+from halograph.flows.steps.register import register
+from halograph.flows.steps.reorder import reorder
+from halograph.flows.steps.train import Trained, checkpoints, train
 
 
-def plan(run: Run) -> None:
-    graph = planning.ingest(run)
-    draft = training.draft_model(run, graph, to_train=False)
-    orderings = planning.reorder(run, graph)
-    for attempt in run.attempts():
-        with attempt:
-            planning.fit_to_cluster(run, graph, draft.card, orderings)
-
-
-def score(run: Run, reference: str) -> None:
-    card, model = training.adopt_model(run, reference)
-    graph = planning.ingest(run, to_score=card)
-    training.check_scorable(run, graph, card)
-    orderings = planning.reorder(run, graph)
-    for attempt in run.attempts():
-        with attempt:
-            fitted = planning.fit_to_cluster(run, graph, card, orderings)
-            training.score_and_predict(run, graph, fitted, model)
-
-
-def _run_name() -> str:
-    started = flow_run.scheduled_start_time.astimezone()
-    # The time comes first, as MLflow's table shows only the start of a name.
-    return f"{started:%Y-%m-%d %H.%M.%S} {Path(flow_run.parameters['job']).stem}".translate(dict.fromkeys(b"/%&><"))
-
-
-@flow(name="halograph-run", flow_run_name=_run_name, persist_result=False)
-def run_flow(
-    job: str,
-    overrides: list[str] | None = None,
-    date: str | None = None,
-    workspace: str | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    site: str | None = None,
-) -> dict[str, Any]:
+def retrain(run: Run, *, trial: bool = False) -> Outcome:
     """Train a model on a job's tables, score every node, and register the model."""
-    with open_run("run", Request.of(job, overrides, date, workspace, workers, scheduler, site)) as run:
-        retrain(run)
-    return run.result
+    destination = None if trial else run.job.predict.path  # a trial publishes nothing, and challenges no champion
+    graph = ingest(run)
+    draft = draft_model(run, graph, to_train=True)
+    check_destination(destination)
+    orderings = reorder(run, graph)
+
+    def plan_and_train() -> Trained:  # done again, on the workers that remain, if a rank is lost
+        fitted = fit_to_cluster(run, graph, draft.card, orderings)
+        return train(run, graph, draft, fitted, checkpoint_folder, challenge=not trial)
+
+    with checkpoints(run, graph, draft) as checkpoint_folder:
+        trained = run.with_restarts(plan_and_train)
+        predictions = predict(run, trained.assignment, destination)
+        verdict = register(run, graph, trained, trial=trial)
+    return Outcome(
+        GraphCounts.of(graph), trained.plan, trained.evaluation, trained.summary, predictions, verdict=verdict
+    )
 
 
-@flow(name="halograph-plan", flow_run_name=_run_name, persist_result=False)
-def plan_flow(
-    job: str,
-    overrides: list[str] | None = None,
-    date: str | None = None,
-    workspace: str | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    site: str | None = None,
-) -> dict[str, Any]:
+def plan(run: Run) -> Outcome:
     """Go through every stage before training."""
-    with open_run("plan", Request.of(job, overrides, date, workspace, workers, scheduler, site)) as run:
-        plan(run)
-    return run.result
+    graph = ingest(run)
+    draft = draft_model(run, graph, to_train=False)
+    check_destination(run.job.predict.path)
+    orderings = reorder(run, graph)
+    fitted = run.with_restarts(lambda: fit_to_cluster(run, graph, draft.card, orderings))
+    return Outcome(GraphCounts.of(graph), fitted.summary)
 
 
-@flow(name="halograph-predict", flow_run_name=_run_name, persist_result=False)
-def predict_flow(
-    job: str,
-    model: str,
-    overrides: list[str] | None = None,
-    date: str | None = None,
-    workspace: str | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    site: str | None = None,
-) -> dict[str, Any]:
+def score(run: Run, *, model: str) -> Outcome:
     """Score a job's tables with a registered model."""
-    with open_run("predict", Request.of(job, overrides, date, workspace, workers, scheduler, site)) as run:
-        score(run, model)
-    return run.result
+    adopted = adopt_model(run, model)
+    scoring = replace(run, job=adopted.job)
+    check_destination(scoring.job.predict.path)
+    graph = ingest(scoring, to_score=adopted.card)
+    check_scorable(scoring, graph, adopted.card)
+    orderings = reorder(scoring, graph)
+
+    def plan_and_score() -> Outcome:
+        fitted = fit_to_cluster(scoring, graph, adopted.card, orderings)
+        evaluation, predictions = score_and_predict(scoring, graph, fitted, adopted)
+        return Outcome(GraphCounts.of(graph), fitted.summary, evaluation, None, predictions, adopted.version)
+
+    return scoring.with_restarts(plan_and_score)
 
 
-FLOWS: dict[str, Flow[..., dict[str, Any]]] = {"run": run_flow, "plan": plan_flow, "predict": predict_flow}
+FLOWS: dict[str, Callable[..., Outcome]] = {"run": retrain, "plan": plan, "predict": score}

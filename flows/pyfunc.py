@@ -84,9 +84,11 @@ class Scorer:
         from halograph.trainer.work import carry_out
 
         with StageStore(scratch) as store, ThreadPoolExecutor(2) as pool:
-            graph = StoredGraph.open(ingest(without_labels(data, self._card), store, pool).folder)
+            graph = StoredGraph.open(
+                ingest(without_labels(data, self._card), store, pool, self._card.target.task).folder
+            )
             check_scorable(self._card, graph)
-            mapping = map_nodes(graph, {"here": 1.0}, "equal", store, pool, balance_seeds=False)
+            mapping = map_nodes(graph, {"here": 1.0}, "equal", store, pool)
             parts = partition(graph, mapping, reorder(graph, ["none"], store, pool), "none", store, pool)
             assignment = Assignment(graph=graph.folder, partition=parts.folder, model=self._model, scores=scratch / "s")
             carry_out(assignment, Transport(torch.device("cpu"), Events()))

@@ -19,8 +19,11 @@ from prefect.runtime import deployment, flow_run
 from pydantic import Field
 
 from halograph.flows import pipeline
-from halograph.flows.run.context import Run, open_run
-from halograph.flows.run.request import Request
+from halograph.flows.run.context import Run
+from halograph.flows.run.lifecycle import carry_out
+from halograph.flows.run.prefect_flow import flow_name
+from halograph.flows.run.request import Caller, Request
+from halograph.flows.run.result import Outcome
 from halograph.storage.files import locked
 from halograph.storage.settings.job import TrainSettings
 
@@ -69,7 +72,7 @@ def _run_name() -> str:
     return name.translate(dict.fromkeys(b"/%&><"))
 
 
-@flow(name=pipeline.run_flow.name, flow_run_name=_run_name, persist_result=False)
+@flow(name=flow_name("run"), flow_run_name=_run_name, persist_result=False)
 def retrain(
     job: JobField,
     date: DateField = "",
@@ -84,7 +87,7 @@ def retrain(
     _carry_out("run", pipeline.retrain, job, date, [*overrides, *given])
 
 
-@flow(name=pipeline.predict_flow.name, flow_run_name=_run_name, persist_result=False)
+@flow(name=flow_name("predict"), flow_run_name=_run_name, persist_result=False)
 def predict(
     job: JobField,
     model: Annotated[str, Field(description="A registered model: NAME@ALIAS or NAME/VERSION.")],
@@ -92,10 +95,10 @@ def predict(
     overrides: OverridesField = (),
 ) -> None:
     """Score a job's tables with a registered model."""
-    _carry_out("predict", lambda run: pipeline.score(run, model), job, date, list(overrides))
+    _carry_out("predict", lambda run: pipeline.score(run, model=model), job, date, list(overrides))
 
 
-def _carry_out(command: str, work: Callable[[Run], None], job: str, date: str, overrides: list[str]) -> None:
+def _carry_out(command: str, steps: Callable[[Run], Outcome], job: str, date: str, overrides: list[str]) -> None:
     context = RunnerContext.received()
     _follow(context.runner)
     day = date.strip() or context.scheduled_time().date().isoformat()
@@ -103,13 +106,11 @@ def _carry_out(command: str, work: Callable[[Run], None], job: str, date: str, o
     with locked(Path(context.lock)):
         _say("started")
         try:
-            with open_run(command, request) as run:
-                run.tracker.tags({"date": day})
-                work(run)
+            result = carry_out(command, request, steps, Caller(tags={"date": day}))
         except BaseException as error:
             _say(f"failed: {error}" if isinstance(error, Exception) else "was stopped")
             raise
-        _say(f"finished. Predictions: {run.result['predictions']}")
+        _say(f"finished. Predictions: {result.predictions}")
 
 
 def _say(news: str) -> None:

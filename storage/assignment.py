@@ -1,6 +1,6 @@
-"""What the ranks are asked to do. It reaches them as JSON, so that `torchrun` can start them too."""
+"""What the ranks are asked to train and score, and their account of it. Both travel as JSON."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,7 +36,23 @@ class Assignment:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        paths = {field.name for field in fields(cls) if field.type in (Path, Path | None)}
+        paths = {each.name for each in fields(cls) if each.type in (Path, Path | None)}
         values: dict[str, Any] = {name: Path(v) if name in paths and v else v for name, v in stored.items()}
         values["routes"] = stored.get("routes") and Routes.from_json(stored["routes"])
         return cls(**{**values, "train": stored.get("train") and TrainSettings(**stored["train"])})
+
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """What came of an assignment. Metrics are over all ranks' examples, and empty for a split that has none."""
+
+    val: Metrics
+    test: Metrics
+    baselines: dict[str, dict[str, Metrics]] = field(default_factory=dict)  # by name, and then by split
+    history: list[dict[str, Any]] = field(default_factory=list)  # a record for each epoch, as `history.json` has it
+    best_epoch: int = 0  # counted from 0
+    champion_val: Metrics | None = None  # the champion on the same validation examples
+    champion_error: str | None = None  # or why it could not be scored

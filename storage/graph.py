@@ -2,7 +2,8 @@
 
 A node's index is its rank in sorted id order. The folder holds:
 
-    nodes.parquet       id, key, label (index into the classes) and split, one row a node
+    nodes.parquet       id, key, label and split, one row a node
+    examples.parquet    where the labels have a table of their own: the node and perhaps the time of each of its rows
     edges/*.parquet     src, dst (node indices) and perhaps weight, sorted by dst and then src across the files
     features/*.parquet  the raw float32 matrix of a range of nodes, row after row in one column
     arrays/             the edges again, for memory mapping; made on demand, and safe to delete
@@ -26,8 +27,10 @@ from halograph.storage.stages import read_manifest
 from halograph.storage.topology import Topology
 
 NO_SPLIT, TRAIN, VAL, TEST = 0, 1, 2, 3
+SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 NODE_TYPE, EDGE_TYPE = "node", "edge"
 NODES_FILE = "nodes.parquet"
+EXAMPLES_FILE = "examples.parquet"
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class StoredGraph:
     num_edges: int
     weighted: bool
     fingerprints: Fingerprints
-    classes: tuple[Any, ...]  # the user's label values, sorted
+    label_kind: str  # the reader in `tasks/ingest/labels/` that stored the labels
+    classes: tuple[Any, ...]  # the user's label values, sorted; none where the labels are numbers
     label_type: pa.DataType
     # The raw matrix from left to right: name, kind (number, list or category), width, gaps, largest, categories.
     columns: list[dict[str, Any]] = field(repr=False)
@@ -60,12 +64,16 @@ class StoredGraph:
     def open(cls, folder: Path | str) -> Self:
         manifest = read_manifest(Path(folder))
         nodes, edges = manifest["nodes"][NODE_TYPE], manifest["edges"][EDGE_TYPE]
+        if manifest["format_version"] == 1:  # it had only classes, and counted the splits only by class
+            nodes["label_kind"], labels = "classes", manifest["report"]["labels"]
+            labels["split_sizes"] = {split: sum(counts) for split, counts in labels["splits"].items()}
         return cls(
             folder=Path(folder),
             num_nodes=nodes["count"],
             num_edges=edges["count"],
             weighted=edges["weighted"],
             fingerprints=Fingerprints(**manifest["fingerprints"]),
+            label_kind=nodes["label_kind"],
             classes=tuple(nodes["classes"]),
             label_type=pa.type_for_alias(nodes["label_type"]),
             columns=nodes["columns"],
@@ -78,6 +86,10 @@ class StoredGraph:
     def raw_width(self) -> int:
         return sum(column["width"] for column in self.columns)
 
+    @property
+    def num_labelled(self) -> int:
+        return int(self.report["labels"]["labelled"])
+
     def ids(self) -> pa.Array:
         """The user's ids, in the user's type."""
         return self._node_column("id")
@@ -85,9 +97,19 @@ class StoredGraph:
     def keys(self) -> NDArray[np.int64]:
         return np.array(self._node_column("key"))
 
-    def labels(self) -> NDArray[np.int32]:
-        """Each node's index into `classes`, or -1."""
-        return np.array(self._node_column("label"))
+    def labels(self) -> NDArray[Any]:
+        """A value or a row for each node, as the reader that `label_kind` names describes them."""
+        column = self._node_column("label")
+        if pa.types.is_fixed_size_list(column.type):
+            return np.array(column.flatten()).reshape(self.num_nodes, -1)
+        return np.array(column)
+
+    def examples(self) -> pa.Table | None:
+        """The `node` index, and perhaps the `time`, of each row of the job's target table. None if it has none."""
+        if not self.report["labels"].get("own_table"):
+            return None
+        with pq.ParquetFile(self.folder / EXAMPLES_FILE) as file:
+            return file.read(use_threads=False)
 
     def splits(self) -> NDArray[np.int8]:
         """TRAIN, VAL, TEST or NO_SPLIT. An unlabelled node is in no split."""

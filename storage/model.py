@@ -7,8 +7,8 @@ from typing import Any, Self
 import pyarrow as pa
 
 from halograph.storage.files import read_json, write_json
+from halograph.storage.formats import check_format, format_version
 from halograph.storage.settings.job import ModelSettings
-from halograph.storage.stages import FORMAT_VERSION, check_format
 from halograph.storage.transform import FeatureTransform
 
 CARD = "model.json"
@@ -16,36 +16,50 @@ WEIGHTS = "weights.safetensors"
 
 
 @dataclass(frozen=True)
+class Target:
+    """What a model predicts. The first two fields name its objective."""
+
+    task: str
+    label_kind: str
+    classes: tuple[Any, ...]  # the user's label values, in the order of the outputs
+    label_type: pa.DataType
+    fitted: dict[str, Any]  # what the objective took from the training labels and the job, such as a scale
+
+
+@dataclass(frozen=True)
 class ModelCard:
     settings: ModelSettings
     precision: str
     transform: FeatureTransform  # fitted on the training nodes, and never again
-    classes: tuple[Any, ...]  # the user's label values, in the order of the logits
-    label_type: pa.DataType
+    target: Target
     weighted: bool  # whether it was trained with edge weights
     data: dict[str, Any]  # the job's `data` section, by which new tables are read the same way
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
-            "task": "node_classification",
+            "format_version": format_version("model"),
+            "task": self.target.task,
             "model": asdict(self.settings),
             "precision": self.precision,
             "transform": self.transform.to_json(),
-            "classes": list(self.classes),
-            "label_type": str(self.label_type),
+            "label_kind": self.target.label_kind,
+            "classes": list(self.target.classes),
+            "label_type": str(self.target.label_type),
+            "fitted": self.target.fitted,
             "weighted": self.weighted,
             "data": self.data,
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
+        if stored["format_version"] == 1:
+            stored = {**stored, "label_kind": "classes", "fitted": {}}
+        label_type = pa.type_for_alias(stored["label_type"])
         return cls(
             ModelSettings(**stored["model"]),
             stored["precision"],
             FeatureTransform.from_json(stored["transform"]),
-            tuple(stored["classes"]),
-            pa.type_for_alias(stored["label_type"]),
+            Target(stored["task"], stored["label_kind"], tuple(stored["classes"]), label_type, stored["fitted"]),
             stored["weighted"],
             stored["data"],
         )
@@ -56,5 +70,5 @@ class ModelCard:
     @classmethod
     def open(cls, folder: Path) -> Self:
         stored = read_json(folder / CARD)
-        check_format(stored, folder / CARD)
+        check_format("model", stored, folder / CARD)
         return cls.from_json(stored)

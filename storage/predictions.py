@@ -1,8 +1,8 @@
 """Predictions: each rank's scores, and the one Parquet file under the user's ids that they become."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -10,48 +10,67 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from halograph.storage.files import replacing
+from halograph.storage.formats import format_version
 from halograph.storage.graph import StoredGraph
-from halograph.storage.model import ModelCard
 from halograph.storage.partition import PartitionedGraph
-from halograph.storage.stages import FORMAT_VERSION
 
 ROW_GROUP_BYTES = 64 << 20
 
 
-def save_scores(folder: Path, column: str, rank: int, rows: NDArray[np.floating]) -> None:
-    """Leave one rank's `probabilities` or `embedding` rows, in the order of its part."""
-    with replacing(folder / f"{column}-{rank}.npy") as scratch, scratch.open("wb") as handle:
+Rows = NDArray[np.floating]
+
+
+class Output(Protocol):
+    """What an objective says about its predictions."""
+
+    def columns(self, scores: Rows) -> dict[str, pa.Array]:
+        """The columns that follow the id, from the scores that the ranks left."""
+
+    def metadata(self) -> dict[str, str]:
+        """For the Parquet file's schema."""
+
+
+def save_scores(folder: Path, name: str, rank: int, rows: Rows) -> None:
+    """Leave one rank's `scores` or `embedding` rows, in the order of its part."""
+    with replacing(folder / f"{name}-{rank}.npy") as scratch, scratch.open("wb") as handle:
         np.save(handle, rows)
 
 
-def write_predictions(graph: StoredGraph, parts: PartitionedGraph, card: ModelCard, scores: Path, path: Path) -> None:
-    """One row a node, in id order, whatever the partition was."""
-    groups = _row_groups(graph, parts, card, scores)
+def write_predictions(graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, path: Path) -> None:
+    """One row a node in id order, or one for each row of the target table in its order, whatever the partition."""
+    groups = _row_groups(graph, parts, output, scores)
     first = next(groups)
-    metadata = {"classes": json.dumps(list(card.classes)), "format_version": str(FORMAT_VERSION)}
+    metadata = {**output.metadata(), "format_version": str(format_version("predictions"))}
     with replacing(path) as scratch, pq.ParquetWriter(scratch, first.schema.with_metadata(metadata)) as writer:
         writer.write_table(first)
         for group in groups:
             writer.write_table(group)
 
 
-def _row_groups(graph: StoredGraph, parts: PartitionedGraph, card: ModelCard, scores: Path) -> Iterator[pa.Table]:
-    columns = {
-        column: [np.load(scores / f"{column}-{rank}.npy", mmap_mode="r") for rank in range(parts.num_parts)]
-        for column in ("probabilities", "embedding")
-        if (scores / f"{column}-0.npy").exists()
+def list_column(rows: NDArray[Any]) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
+
+
+def _row_groups(graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path) -> Iterator[pa.Table]:
+    left = {
+        name: [np.load(scores / f"{name}-{rank}.npy", mmap_mode="r") for rank in range(parts.num_parts)]
+        for name in ("scores", "embedding")
+        if (scores / f"{name}-0.npy").exists()
     }
-    position_of = np.empty(graph.num_nodes, np.int64)
-    position_of[parts.nodes()] = np.arange(graph.num_nodes)
-    ids, classes = graph.ids(), pa.array(card.classes, card.label_type)
-    row_bytes = sum(by_rank[0].shape[1] * by_rank[0].itemsize for by_rank in columns.values())
+    positions = np.empty(graph.num_nodes, np.int64)
+    positions[parts.nodes()] = np.arange(graph.num_nodes)
+    keys = {"id": graph.ids()}
+    if (examples := graph.examples()) is not None:
+        nodes = examples["node"].to_numpy()
+        positions, keys = positions[nodes], {"id": keys["id"].take(nodes)}
+        keys |= {"time": examples["time"]} if "time" in examples.column_names else {}
+    row_bytes = sum(by_rank[0].shape[1] * by_rank[0].itemsize for by_rank in left.values())
     step = max(1, ROW_GROUP_BYTES // row_bytes)
-    for start in range(0, graph.num_nodes, step):
-        positions = position_of[start : start + step]
-        rows = {column: _take(by_rank, parts.bounds, positions) for column, by_rank in columns.items()}
-        lists = {column: pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1]) for column, x in rows.items()}
-        prediction = classes.take(rows["probabilities"].argmax(axis=1))
-        yield pa.table({"id": ids[start : start + step], "prediction": prediction, **lists})
+    for start in range(0, len(positions), step):
+        span = slice(start, start + step)
+        rows = {name: _take(by_rank, parts.bounds, positions[span]) for name, by_rank in left.items()}
+        columns = {name: values[span] for name, values in keys.items()} | output.columns(rows.pop("scores"))
+        yield pa.table(columns | {name: list_column(values) for name, values in rows.items()})
 
 
 def _take(

@@ -1,6 +1,5 @@
 """Stage folders: named by a hash of what they were made from, and visible only once they are whole."""
 
-import dataclasses
 import hashlib
 import json
 import shutil
@@ -11,31 +10,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from halograph.storage.errors import InputError
 from halograph.storage.files import locked, read_json, sync, write_json
+from halograph.storage.formats import check_format, format_version
+from halograph.storage.settings.fields import identifying
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+# Part of every stage's name since the first release. It never changes, so that stored stages keep their names.
+_NAME_SALT = {"format_version": 1}
 
 
 def fingerprint(value: Any) -> str:
     """A stable 128-bit hash of JSON values and dataclasses."""
-    text = json.dumps(value, sort_keys=True, default=dataclasses.asdict)
+    text = json.dumps(value, sort_keys=True, default=identifying)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def check_format(stored: Mapping[str, Any], where: Path | str) -> None:
-    """Refuse what a later release wrote, rather than misread it."""
-    if stored["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{where} has format version {stored['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade Halograph."
-        )
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = read_json(folder / MANIFEST)
-    check_format(manifest, folder)
+    check_format(manifest["stage"], manifest, folder)
     return manifest
 
 
@@ -76,7 +68,7 @@ class StageStore:
         `write` returns the manifest's own entries. Its folder is renamed afterwards, so it stores no absolute path.
         `stands` can reject a finished stage that depends on more than its inputs, as a measurement does.
         """
-        key = fingerprint({"format_version": FORMAT_VERSION, **inputs})
+        key = fingerprint({**_NAME_SALT, **inputs})
         folder = self.root / name / key
         self._leases.enter_context(locked(self._lock(folder, "lease"), shared=True))
         with locked(self._lock(folder, "build")):
@@ -120,7 +112,8 @@ class StageStore:
             for path in files:
                 sync(path)
             sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
-            write_json(draft / MANIFEST, {"format_version": FORMAT_VERSION, "stage": name, **entries, "files": sizes})
+            header = {"format_version": format_version(name), "stage": name}
+            write_json(draft / MANIFEST, {**header, **entries, "files": sizes})
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
+from halograph.storage.formats import check_format, format_version
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.settings.data import DataSettings
-from halograph.storage.stages import FORMAT_VERSION, check_format
 
 Rows = NDArray[np.float32]
 MAX_WIDTH = 100_000
@@ -57,11 +57,11 @@ class FeatureTransform:
         return replace(transform, mean=tuple(mean.tolist()), deviation=tuple(deviation.tolist()))
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {"format_version": format_version("transform"), **asdict(self)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        check_format(stored, "The model's feature transform")
+        check_format("transform", stored, "The model's feature transform")
         columns = (InputColumn(c["name"], c["width"], _frozen(c["categories"])) for c in stored["columns"])
         mean, deviation = _frozen(stored["mean"]), _frozen(stored["deviation"])
         return cls(tuple(columns), stored["normalize"], stored["fill"], mean, deviation)

@@ -19,6 +19,8 @@ from halograph.storage.stages import Stage, StageStore
 from halograph.storage.topology import Topology
 from halograph.trainer.cost.memory import cache_capacity
 from halograph.trainer.cost.workload import ELEMENT_BYTES
+from halograph.trainer.objectives import objective_type
+from halograph.trainer.objectives.base import Objective
 from halograph.trainer.sampled.affinity import affinity, most_valuable, sum_over_in_edges, sum_over_out_edges
 from halograph.trainer.sampled.cache.forecast import Simulation
 from halograph.trainer.sampled.cache.policy import first_rule
@@ -40,6 +42,7 @@ class Room:
 @dataclass(frozen=True)
 class _Task:
     graph: StoredGraph
+    objective: type[Objective]
     partition: Path
     policy: str
     fanouts: tuple[int, ...]
@@ -64,7 +67,7 @@ def plan_cache(
         return store.build("cache", {"version": VERSION, "mode": "full"}, lambda _: nothing)
     hidden = job.model.hidden * job.model.heads
     settings = job.cache.policy, job.fanouts, job.train.batch_size, job.cache.embedding_max_age, hidden / max(width, 1)
-    task = _Task(graph, parts.folder, *settings)
+    task = _Task(graph, objective_type(job.task, graph.label_kind), parts.folder, *settings)
     most = [_most(job, graph.num_nodes, width, cluster, rank, room) for rank, room in enumerate(rooms)]
 
     def write(folder: Path) -> dict[str, Any]:
@@ -102,7 +105,7 @@ def _plan_rank(
     parts = PartitionedGraph.open(task.partition)
     topology, bounds = parts.topology(), np.asarray(parts.bounds)
     owned = slice(*bounds[rank : rank + 2])
-    training = task.graph.splits()[parts.nodes()] == TRAIN
+    training = task.objective.seeds(task.graph, TRAIN)[parts.nodes()]
     steps = max(1, math.ceil(training.sum() / task.batch_size))
     # Each remote node's chance of being a destination of the first layer, and a source.
     destination, need = np.zeros((2, topology.num_nodes))

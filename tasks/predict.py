@@ -5,12 +5,11 @@ import uuid
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from halograph.storage.assignment import Assignment
+from halograph.storage.assignment import Account, Assignment
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import replacing
 from halograph.storage.graph import StoredGraph
@@ -18,13 +17,14 @@ from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import write_predictions
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.cluster.launcher import Launcher
+from halograph.trainer.objectives import objective_of
+from halograph.trainer.requests import RunAssignment
 
 
-def score(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> dict[str, Any]:
+def score(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> Account:
     """Score every node with a model that is already trained, and return the metrics on any labelled splits."""
     shutil.rmtree(assignment.scores, ignore_errors=True)
-    account: dict[str, Any] = launcher.run("predict", {"assignment": assignment.to_json()}, members)[0]
-    return account
+    return Account(**launcher.run("predict", RunAssignment(assignment), members)[0])
 
 
 def gather_predictions(assignment: Assignment, path: Path, pool: Executor) -> None:
@@ -66,4 +66,4 @@ def publish(predictions: Path, url: str) -> None:
 
 def _write(assignment: Assignment, path: Path) -> None:
     graph, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
-    write_predictions(graph, parts, assignment.card(), assignment.scores, path)
+    write_predictions(graph, parts, objective_of(assignment.card().target), assignment.scores, path)

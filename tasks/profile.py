@@ -20,6 +20,7 @@ from halograph.tasks.cluster.hardware import quick_check
 from halograph.tasks.cluster.launcher import Launcher
 from halograph.tasks.reorder import load_order
 from halograph.trainer.cost.workload import Workload
+from halograph.trainer.requests import ProfileCluster, TimeOrderings
 
 VERSION = 3
 DRIFT = 0.2  # a quick check this far off ends a profile
@@ -120,7 +121,7 @@ def _profile_cluster(workload: Workload, site: Site, store: StageStore, launcher
         return any(is_near(seconds, recorded, DRIFT if site.scheduler else LOCAL_DRIFT) for seconds in timings)
 
     def write(folder: Path) -> dict[str, Any]:
-        request = {"workload": asdict(workload), "machines": [member.worker.machine for member in members]}
+        request = ProfileCluster(workload, [member.worker.machine for member in members])
         before = checked()
         measured = cluster_of(members, launcher.run("profile", request))
         checks = [sorted(pair) for pair in zip(before, checked(), strict=True)]
@@ -150,7 +151,7 @@ def _profile_orderings(
             orders = {method: f"{scratch}/{method}.npy" for method in orderings.manifest["seconds"]}
             for method, path in orders.items():
                 np.save(path, load_order(orderings.folder, method))
-            request = {"workload": asdict(workload), "graph": str(graph.folder), "orders": orders}
+            request = TimeOrderings(workload, str(graph.folder), orders)
             return {"layer_seconds": launcher.run("orderings", request, [timer])[0]}
 
     inputs = {"version": VERSION, "orderings": orderings.key, "worker": asdict(timer.worker), "workload": workload}

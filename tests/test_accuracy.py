@@ -23,7 +23,7 @@ def tables(folder):
 def test_full_graph_training_reaches_the_published_accuracy(real_data, tmp_path, job, graph, seeds, least):
     overrides = [{**tables(real_data / "graphs" / graph), "train.seed": seed} for seed in range(seeds)]
     accounts = [account_of(assign(EXAMPLES / f"{job}.yaml", 2, changes, tmp_path), 2) for changes in overrides]
-    accuracies = [account["test"]["accuracy"] for account in accounts]
+    accuracies = [account.test["accuracy"] for account in accounts]
     print(f"\n{job} on {graph}: {np.mean(accuracies):.2%}, from {np.round(accuracies, 3)}")
     assert np.mean(accuracies) >= least
 

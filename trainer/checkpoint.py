@@ -9,7 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from halograph.storage.checkpoints import write_checkpoint
-from halograph.storage.stages import FORMAT_VERSION, check_format
+from halograph.storage.formats import check_format, format_version
 from halograph.trainer.model.model import Model
 from halograph.trainer.optimiser import Optimiser
 
@@ -26,7 +26,7 @@ def save_checkpoint(folder: Path, model: Model, optimiser: Optimiser, progress: 
     groups |= {f"adam.{index}": state for index, state in optimiser.adam.state_dict()["state"].items()}
     tensors = {f"{group}/{name}": t.cpu().contiguous() for group, named in groups.items() for name, t in named.items()}
     record = {
-        "format_version": FORMAT_VERSION,
+        "format_version": format_version("checkpoint"),
         "history": progress.history,
         "best_epoch": progress.best_epoch,
         "scaler": optimiser.scaler.state_dict(),
@@ -38,7 +38,7 @@ def restore_checkpoint(path: Path, model: Model, optimiser: Optimiser) -> Progre
     groups: dict[str, dict[str, Tensor]] = {}
     with safetensors.safe_open(path, "pt") as stored:
         record = json.loads(stored.metadata()["record"])
-        check_format(record, path)
+        check_format("checkpoint", record, path)
         for key in stored.keys():  # noqa: SIM118 (the handle is not iterable)
             group, _, name = key.partition("/")
             groups.setdefault(group, {})[name] = stored.get_tensor(key).clone()

@@ -2,21 +2,22 @@
 
 import math
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from halograph.storage.assignment import Metrics
 from halograph.storage.graph import VAL
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.checkpoint import Progress, restore_checkpoint, save_checkpoint
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.evaluation import evaluate
 from halograph.trainer.measure.meter import PHASES, peak_memory
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Mode
-from halograph.trainer.objectives.metrics import evaluate
+from halograph.trainer.objectives.base import Objective
 from halograph.trainer.optimiser import Optimiser
 
 STEP_REPORT_SECONDS = 0.5
@@ -33,14 +34,14 @@ def fit(
         events.send("epoch", **record)
 
     saved_at = time.monotonic()
-    validation = part.owned_in(VAL)
+    objective, validation = model.objective, part.owned_in(VAL)
     while not _finished(progress, train):
         record = train_epoch(part, mode, optimiser, len(progress.history))
-        record["val"] = evaluate(part, validation, mode.exact_logits(validation), model.card.classes)
+        record["val"] = evaluate(objective, part, VAL, model.outputs(mode.embed(validation)))
         _require_finite(record["val"].get("loss", 0.0), "validation", record["epoch"])
         progress.history.append(record)
         best = progress.history[progress.best_epoch]
-        if record is best or not record["val"] or _merit(record["val"]) > _merit(best["val"]):
+        if record is best or not record["val"] or _merit(objective, record["val"]) > _merit(objective, best["val"]):
             progress.best_epoch, progress.best_weights = record["epoch"], model.weights()
         if first_rank:
             due = time.monotonic() - saved_at >= train.checkpoint_seconds or _finished(progress, train)
@@ -58,9 +59,9 @@ def _finished(progress: Progress, train: TrainSettings) -> bool:
     return done >= train.epochs or (train.patience is not None and done - 1 - progress.best_epoch >= train.patience)
 
 
-def _merit(metrics: Mapping[str, float]) -> tuple[float, float]:
-    """Accuracy on a few hundred nodes often ties, and the loss then decides."""
-    return metrics.get("roc_auc", metrics["accuracy"]), -metrics["loss"]
+def _merit(objective: Objective, metrics: Metrics) -> tuple[float, float]:
+    """A score that counts a few hundred examples often ties, and the loss then decides."""
+    return objective.selects_by(metrics).merit(metrics), -metrics["loss"]
 
 
 def _require_finite(loss: float, kind: str, epoch: int) -> None:

@@ -19,7 +19,7 @@ class Step:
 
     batch: NDArray[np.int32]  # the seeds of all ranks
     seeds: NDArray[np.int32]  # those that this rank owns
-    logits: Tensor  # of `seeds`
+    embeddings: Tensor  # of `seeds`
     reduction: tuple[int, ...] | None  # each rank's group, if gradients are summed inside groups first
 
 
@@ -33,11 +33,11 @@ class Mode(Protocol):
     def finish(self) -> None:
         """No more steps will be asked for. A collective."""
 
-    def exact_logits(self, targets: NDArray[np.int32]) -> Tensor:
-        """Logits of owned nodes, from all neighbours and without dropout. A collective."""
+    def embed(self, targets: NDArray[np.int32]) -> Tensor:
+        """Embeddings of owned nodes, from all neighbours and without dropout. A collective."""
 
-    def outputs(self) -> tuple[Tensor, RowTable]:
-        """The exact logits of all owned nodes, and their inputs to the last layer. A collective."""
+    def embed_all(self) -> tuple[Tensor, RowTable]:
+        """The exact embeddings of all owned nodes, and their inputs to the last layer. A collective."""
 
 
 def load_features(model: Model, part: Part, spare_rows: int = 0) -> Tensor:

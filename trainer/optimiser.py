@@ -1,27 +1,11 @@
 """One optimiser step over all ranks."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch.nn.functional import cross_entropy
 
-from halograph.storage.graph import TRAIN
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step
-
-
-def class_weights(train: TrainSettings, classes: Sequence[Any], labels: NDArray[np.int32]) -> NDArray[np.float64]:
-    """Each class's weight in the loss, given the training nodes' labels."""
-    if train.class_weights == "balanced":
-        counts = np.bincount(labels, minlength=len(classes))
-        return len(labels) / (np.count_nonzero(counts) * np.maximum(counts, 1))
-    given = {str(name): weight for name, weight in train.class_weights.items()} if train.class_weights != "none" else {}
-    return np.array([given.get(str(value), 1.0) for value in classes], np.float64)
 
 
 class Optimiser:
@@ -30,8 +14,8 @@ class Optimiser:
     def __init__(self, model: Model, part: Part, train: TrainSettings) -> None:
         self._part = part
         self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
-        self._weights = class_weights(train, model.card.classes, part.labels[part.splits == TRAIN])
-        self._loss_weights = part.tensor(self._weights).to(model.exact_dtype)
+        self._objective, self._head = model.objective, model.head
+        self._criterion = model.objective.criterion(part.device, model.exact_dtype)
         self.adam = torch.optim.Adam(self._parameters, train.lr, weight_decay=train.weight_decay)
         # Small gradients vanish in float16. The scaler sees summed gradients, so all ranks skip the same steps.
         # It starts low, as in full mode each step that overflows costs an epoch.
@@ -40,9 +24,9 @@ class Optimiser:
     def backward(self, step: Step) -> tuple[float, float]:
         """Leave the batch's gradient in the parameters; return its mean loss, and its weight within the epoch."""
         part = self._part
-        weight = float(self._weights[part.labels[step.batch]].sum())
-        labels = part.tensor(part.labels[step.seeds]).long()
-        loss = cross_entropy(step.logits, labels, self._loss_weights, reduction="sum") / weight
+        weight = self._objective.weight(part.labels[step.batch])
+        truth = part.tensor(self._objective.truth(part.labels[step.seeds]))
+        loss = self._criterion(self._head.train()(step.embeddings), truth) / weight
         self.adam.zero_grad()
         self.scaler.scale(loss).backward()
 

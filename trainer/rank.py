@@ -2,7 +2,6 @@
 
 import json
 import os
-import pkgutil
 import sys
 import traceback
 import warnings
@@ -14,6 +13,7 @@ from halograph.trainer.events import Events
 
 if TYPE_CHECKING:
     from halograph.trainer.distributed.transport import Transport
+    from halograph.trainer.requests import Launch
 
 # The supervisor finds a stuck group and names the rank at fault; the collectives' own limit is only a backstop.
 TIMEOUT_MARGIN_SECONDS = 60
@@ -26,11 +26,13 @@ def main() -> None:
         events.start_heartbeat()  # before torch is imported, which takes seconds
     status = 0
     try:
-        request = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
-        sys.path += request.get("code_paths", [])  # last, so that they shadow nothing
-        transport = _join(request, events)
+        from halograph.trainer.requests import Launch
+
+        launch = Launch.from_json(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")))
+        sys.path += launch.code_paths  # last, so that they shadow nothing
+        transport = _join(launch, events)
         _report_warnings(events)
-        result = _act(request, transport)
+        result = launch.request.carry_out(transport)
         transport.barrier()  # nobody closes a socket that a peer is still reading
         events.send("result", result=result)
     except BaseException as error:
@@ -45,7 +47,7 @@ def main() -> None:
             os._exit(status)
 
 
-def _join(request: dict[str, Any], events: Events) -> "Transport":
+def _join(launch: "Launch", events: Events) -> "Transport":
     import torch
     import torch.distributed as dist
 
@@ -56,9 +58,9 @@ def _join(request: dict[str, Any], events: Events) -> "Transport":
     device = torch.device(os.environ.get("HALOGRAPH_DEVICE", own_gpu))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    timeout = timedelta(seconds=request.get("timeout", 600) + TIMEOUT_MARGIN_SECONDS)
+    timeout = timedelta(seconds=launch.timeout + TIMEOUT_MARGIN_SECONDS)
     if size > 1:
-        backend = request.get("collectives") or ("nccl" if device.type == "cuda" else "gloo")
+        backend = launch.collectives or ("nccl" if device.type == "cuda" else "gloo")
         try:
             with events.waiting():
                 dist.init_process_group(
@@ -93,33 +95,6 @@ def _report_warnings(events: Events) -> None:
         show(message, category, *where, **more)
 
     warnings.showwarning = report
-
-
-def _act(request: dict[str, Any], transport: "Transport") -> dict[str, Any]:
-    if "assignment" in request:
-        from halograph.storage.assignment import Assignment
-        from halograph.trainer.work import carry_out
-
-        result = carry_out(Assignment.from_json(request["assignment"]), transport)
-        return result if transport.rank == 0 else {}
-    if "function" in request:  # `module:name`; a benchmark keeps one group of ranks for many runs this way
-        return dict(pkgutil.resolve_name(request["function"])(request, transport))
-    if "self_check" in request:
-        from halograph.trainer.measure.self_check import self_check
-
-        return self_check(transport)
-
-    import numpy as np
-
-    from halograph.trainer.cost.workload import Workload
-    from halograph.trainer.measure.compute_probe import Timer, measure_orderings, measure_worker
-    from halograph.trainer.measure.link_probe import measure_links
-
-    timer = Timer(Workload.from_json(request["workload"]), transport.device)
-    if "orders" in request:
-        orders = {method: np.load(path) for method, path in request["orders"].items()}
-        return measure_orderings(timer, Path(request["graph"]), orders)
-    return measure_worker(timer, transport, request["machines"]) | measure_links(transport)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
 """One rank's whole assignment: train if asked to, then score every node it owns."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from halograph.storage.assignment import Assignment
+from halograph.storage.assignment import Account, Assignment, Metrics
 from halograph.storage.cache_plan import CachePlan
 from halograph.storage.files import replacing
-from halograph.storage.graph import TEST, VAL, StoredGraph
-from halograph.storage.model import WEIGHTS
-from halograph.storage.partition import PartitionedGraph
+from halograph.storage.graph import TEST, VAL
+from halograph.storage.model import WEIGHTS, Target
 from halograph.storage.predictions import save_scores
 from halograph.storage.routes import Routes
 from halograph.storage.settings.job import TrainSettings
@@ -20,27 +19,27 @@ from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.distributed.transport import Transport
+from halograph.trainer.evaluation import evaluate, evaluate_baselines
 from halograph.trainer.full.mode import FullGraph
 from halograph.trainer.loop import fit
 from halograph.trainer.model.inference import infer
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Mode, load_features
-from halograph.trainer.objectives.metrics import evaluate
+from halograph.trainer.objectives import objective_of
 from halograph.trainer.sampled.mode import Sampled
 
 
-def carry_out(assignment: Assignment, transport: Transport) -> dict[str, Any]:
-    """Return the metrics by split, with `best_epoch` and `history` after training and `champion` if one was given."""
-    stored = StoredGraph.open(assignment.graph)
-    part = Part(stored, PartitionedGraph.open(assignment.partition), transport, assignment.backend)
+def carry_out(assignment: Assignment, transport: Transport) -> Account:
+    part = Part(assignment, transport)
     if assignment.train is None:
         model = Model.load(assignment.model, part.device)
         features = RowTable(part, load_features(model, part))
         return _score(assignment, model, part, *infer(model, part, features, part.owned))
-    result = _train(assignment, assignment.train, part)
+    account = _train(assignment, assignment.train, part)
     if assignment.champion:
-        result["champion"] = _rescore(assignment.champion, part)
-    return result
+        metrics, error = _rescore(assignment.champion, assignment.card().target, part)
+        account = replace(account, champion_val=metrics, champion_error=error)
+    return account
 
 
 def prepare(assignment: Assignment, train: TrainSettings, part: Part, depth: int = FETCH_DEPTH) -> tuple[Model, Mode]:
@@ -57,41 +56,44 @@ def prepare(assignment: Assignment, train: TrainSettings, part: Part, depth: int
     return model, Sampled(model, part, train, routes, cache, depth)
 
 
-def _train(assignment: Assignment, train: TrainSettings, part: Part) -> dict[str, Any]:
+def _train(assignment: Assignment, train: TrainSettings, part: Part) -> Account:
     model, mode = prepare(assignment, train, part)
     progress = fit(model, part, mode, train, assignment.checkpoints, assignment.resume)
-    scores = _score(assignment, model, part, *mode.outputs())
+    account = _score(assignment, model, part, *mode.embed_all())
     if part.transport.rank == 0:
         with replacing(assignment.model / WEIGHTS) as scratch:
             scratch.write_bytes(safetensors.torch.save(progress.best_weights))
-    return {**scores, "best_epoch": progress.best_epoch, "history": progress.history}
+    baselines = evaluate_baselines(model.objective, part)
+    return replace(account, baselines=baselines, history=progress.history, best_epoch=progress.best_epoch)
 
 
-def _score(assignment: Assignment, model: Model, part: Part, logits: Tensor, last_inputs: RowTable) -> dict[str, Any]:
-    if not logits.isfinite().all():
+def _score(assignment: Assignment, model: Model, part: Part, embeddings: Tensor, last_inputs: RowTable) -> Account:
+    outputs = model.outputs(embeddings)
+    if not outputs.isfinite().all():
         raise FloatingPointError("the model gives scores that are not finite. Lower train.lr, or set data.normalize")
-    save_scores(assignment.scores, "probabilities", part.transport.rank, logits.softmax(1).cpu().numpy())
+    save_scores(assignment.scores, "scores", part.transport.rank, model.objective.scores(outputs).cpu().numpy())
     if assignment.embeddings:
-        embeddings = last_inputs.fetch(part.owned).to("cpu", model.exact_dtype)
-        save_scores(assignment.scores, "embedding", part.transport.rank, embeddings.numpy())
-    metrics = {}
-    for name, split in (("val", VAL), ("test", TEST)):
-        nodes = part.owned_in(split)
-        chosen = logits[part.tensor(nodes - part.start)]
-        metrics[name] = evaluate(part, nodes, chosen, model.card.classes) if part.stored.classes else {}
-    return metrics
+        rows = last_inputs.fetch(part.owned).to("cpu", model.exact_dtype)
+        save_scores(assignment.scores, "embedding", part.transport.rank, rows.numpy())
+
+    def metrics(split: int) -> Metrics:
+        return evaluate(model.objective, part, split, outputs[part.tensor(part.owned_in(split) - part.start)])
+
+    return Account(val=metrics(VAL), test=metrics(TEST))
 
 
-def _rescore(champion: Path, part: Part) -> dict[str, Any]:
+def _rescore(champion: Path, wanted: Target, part: Part) -> tuple[Metrics | None, str | None]:
     """The champion's validation metrics, or the reason that it has none. An outdated champion fails no run."""
     reason = ""
     try:
         model = Model.load(champion, part.device)
         features = load_features(model, part)
+        learned = model.card.target
+        if type(model.objective) is not type(objective_of(wanted)):
+            reason = f"it was trained for {learned.task}, with {learned.label_kind.replace('_', ' ')} as labels"
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
     if part.transport.max(bool(reason)):
-        return {"error": reason or "it could not be loaded on every worker"}
-    validation = part.owned_in(VAL)
-    logits, _ = infer(model, part, RowTable(part, features), validation)
-    return {"val": evaluate(part, validation, torch.nan_to_num(logits), model.card.classes)}
+        return None, reason or "it could not be loaded on every worker"
+    embeddings, _ = infer(model, part, RowTable(part, features), part.owned_in(VAL))
+    return evaluate(model.objective, part, VAL, torch.nan_to_num(model.outputs(embeddings))), None

@@ -20,6 +20,7 @@ from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
 from halograph.trainer.cost.workload import Workload
+from halograph.trainer.objectives import objective_of
 
 CLUSTERS = {
     "uniform": Shape((0.4, 0.4, 0.4, 0.4)),
@@ -58,7 +59,9 @@ class Case:
         graph = StoredGraph.open(ingest(data, store, pool).folder)
         card, saved = draft_card(job, graph, pool), store.root.parent / "models" / f"{folder.name}-{model}"
         card.save(saved)
-        return cls(job, graph, Workload.of(job, card.transform.width, len(card.classes)), saved, store, pool)
+        return cls(
+            job, graph, Workload.of(job, card.transform.width, objective_of(card.target).width), saved, store, pool
+        )
 
     def place(self, cluster: ClusterProfile, strategy: Any, techniques: tuple[str, ...]) -> Placement:
         job = replace(self.job, mapping=MappingSettings(strategy=strategy))

@@ -14,8 +14,7 @@ import torch.distributed as dist
 from benchmarks.clusters.orders import obey
 from halograph.kernels.cpu import buffers
 from halograph.storage.assignment import Assignment
-from halograph.storage.graph import VAL, StoredGraph
-from halograph.storage.partition import PartitionedGraph
+from halograph.storage.graph import VAL
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
@@ -33,8 +32,7 @@ class Training:
 
     def __init__(self, assignment: Assignment, transport: Transport) -> None:
         assert assignment.train is not None
-        stored, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
-        self._part = Part(stored, parts, transport, assignment.backend)
+        self._part = Part(assignment, transport)
         model, self._mode = prepare(assignment, assignment.train, self._part)
         self._optimiser = Optimiser(model, self._part, assignment.train)
         self._done = count()
@@ -45,8 +43,8 @@ class Training:
 
     def score(self) -> None:
         self._mode.finish()
-        self._mode.exact_logits(self._part.owned_in(VAL))
-        self._mode.outputs()
+        self._mode.embed(self._part.owned_in(VAL))
+        self._mode.embed_all()
 
 
 def peak_tensor_bytes(assignment: Assignment, transport: Transport) -> int:

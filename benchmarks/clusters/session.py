@@ -11,6 +11,7 @@ from benchmarks.clusters.orders import Orders
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster.connection import Cluster, open_cluster
 from halograph.tasks.cluster.launcher import Launcher
+from halograph.trainer.requests import CallFunction
 
 WORKERS = 4
 
@@ -19,7 +20,7 @@ class Session(Orders):
     def __init__(self, emulation: Emulation, cluster: Cluster, folder: Path, function: str, thread: Executor) -> None:
         self.emulation, self.members = emulation, cluster.members
         launcher = Launcher(cluster, cluster.workspace / "logs", 120, (str(Path(__file__).parents[2]),))
-        group = thread.submit(launcher.run, "benchmark", {"function": function, "orders": str(folder)})
+        group = thread.submit(launcher.run, "benchmark", CallFunction(function, {"orders": str(folder)}))
 
         def check() -> None:
             if group.done():

@@ -25,7 +25,8 @@ from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
 from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.cost.workload import Workload
-from halograph.trainer.model.encoders import build_model
+from halograph.trainer.model.encoders import build_encoder
+from halograph.trainer.objectives import objective_of
 
 SHAPED, UNSHAPED = "two sites", "unshaped"
 NETWORKS = {SHAPED: CLUSTERS[SHAPED], UNSHAPED: Shape(CLUSTERS[SHAPED].quotas, card_mbit=None)}
@@ -72,7 +73,7 @@ class Case:
         self._card = draft_card(self.job, self._graph, pool)
         self.ingest_seconds = time.perf_counter() - began
         self._card.save(self._model)
-        self.workload = Workload.of(self.job, self._card.transform.width, len(self._card.classes))
+        self.workload = Workload.of(self.job, self._card.transform.width, objective_of(self._card.target).width)
         self.steps = math.ceil((self._graph.splits() == TRAIN).sum() / SETTINGS.batch_size)
 
     @property
@@ -93,7 +94,7 @@ class Case:
         return range(3 if self.steps < 4 else 1)
 
     def first_weights(self, seed: int) -> Path:
-        model = build_model(self._card.transform.width, len(self._card.classes), self.job.model, seed)
+        model = build_encoder(self._card.transform.width, objective_of(self._card.target).width, self.job.model, seed)
         save_file(model.state_dict(), path := self._model / f"first-{seed}.safetensors")
         return path
 

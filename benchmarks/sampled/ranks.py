@@ -10,12 +10,11 @@ from benchmarks.clusters.orders import obey
 from benchmarks.clusters.ranks import probes
 from benchmarks.sampled.readings import reading
 from halograph.storage.assignment import Assignment
-from halograph.storage.graph import TEST, VAL, StoredGraph
-from halograph.storage.partition import PartitionedGraph
+from halograph.storage.graph import TEST, VAL
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
+from halograph.trainer.evaluation import evaluate
 from halograph.trainer.loop import train_epoch
-from halograph.trainer.objectives.metrics import evaluate
 from halograph.trainer.optimiser import Optimiser
 from halograph.trainer.work import prepare
 
@@ -27,8 +26,7 @@ class Rank:
     def start(self, assignment: dict[str, Any], depth: int) -> None:
         given = Assignment.from_json(assignment)
         assert given.train is not None
-        stored, parts = StoredGraph.open(given.graph), PartitionedGraph.open(given.partition)
-        self._part = Part(stored, parts, self._transport, given.backend)
+        self._part = Part(given, self._transport)
         self._model, self._mode = prepare(given, given.train, self._part, depth)
         self._optimiser, self._done = Optimiser(self._model, self._part, given.train), count()
 
@@ -46,9 +44,9 @@ class Rank:
 
     def _scores(self) -> dict[str, Any]:
         val, test = self._part.owned_in(VAL), self._part.owned_in(TEST)
-        logits = self._mode.exact_logits(np.concatenate([val, test])).split([len(val), len(test)])
-        splits = zip(("val", "test"), (val, test), logits, strict=True)
-        return {name: evaluate(self._part, nodes, rows, self._model.card.classes) for name, nodes, rows in splits}
+        outputs = self._model.outputs(self._mode.embed(np.concatenate([val, test]))).split([len(val), len(test)])
+        splits = zip(("val", "test"), (VAL, TEST), outputs, strict=True)
+        return {name: evaluate(self._model.objective, self._part, split, rows) for name, split, rows in splits}
 
 
 def serve(request: dict[str, Any], transport: Transport) -> dict[str, Any]:

@@ -37,6 +37,7 @@ from halograph.tasks.reorder import reorder
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
+from halograph.trainer.objectives.node_classification import NodeClassification
 from halograph.trainer.sampled.batches import Batches
 from halograph.trainer.sampled.cache.policy import CachePolicy
 from halograph.trainer.sampled.cache.tuning import Stall
@@ -94,7 +95,7 @@ def replay(folder: Path, count: int, cluster: ClusterProfile, scratch: Path) -> 
     job = Job(name="replay", data=tables_of(folder, scratch), model=ModelSettings(layers=3), train=TRAIN)
     with StageStore(scratch) as store, ThreadPoolExecutor(2) as pool:
         graph = StoredGraph.open(ingest(job.data, store, pool).folder)
-        mapping = map_nodes(graph, dict.fromkeys(cluster.names, 1.0), "equal", store, pool, balance_seeds=True)
+        mapping = map_nodes(graph, dict.fromkeys(cluster.names, 1.0), "equal", store, pool, balance=NodeClassification)
         stage = partition(graph, mapping, reorder(graph, ["none"], store, pool), "none", store, pool)
         parts = PartitionedGraph.open(stage.folder)
         bounds, traces = np.asarray(parts.bounds), [trace(graph, parts, rank, count) for rank in range(4)]

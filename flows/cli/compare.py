@@ -30,11 +30,11 @@ def compare(
 
     variants = comparison.variants_of(Request.of(job, overrides, date, workspace, workers, scheduler, site), vary)
     with redirect_stdout(sys.stderr):
-        results, failure = comparison.compare(variants)
+        trials, failure = comparison.compare(variants)
     if as_json:
-        print(json.dumps({"runs": results}))
+        print(json.dumps({"runs": [trial.to_json() for trial in trials]}))
     else:
         print()
-        print_table(*comparison.table_of(results))
+        print_table(*comparison.table_of(trials))
     if failure:
         raise failure

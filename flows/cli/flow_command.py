@@ -11,8 +11,7 @@ if TYPE_CHECKING:
 
 
 def carry_out(command: "Command", as_json: bool, *options: Any, **parameters: Any) -> None:
-    from halograph.flows.reports.plan_report import print_plan
-    from halograph.flows.reports.terminal import Terminal, print_summary
+    from halograph.flows.reports.terminal import Terminal
     from halograph.flows.run.launch import launch
     from halograph.flows.run.request import Caller, Request
     from halograph.flows.run.workspace import Workspace
@@ -21,9 +20,13 @@ def carry_out(command: "Command", as_json: bool, *options: Any, **parameters: An
     with redirect_stdout(sys.stderr), Terminal() as terminal:  # whatever a library prints is not the result
         result = launch(command, request, Caller(terminal), **parameters)
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(result.to_json()))
     elif command == "plan":
-        print_plan(result)
+        from halograph.flows.reports.plan_report import print_plan
+
+        print_plan(result.graph, result.plan)
     else:
+        from halograph.flows.reports.summary import print_summary
+
         workspace = Workspace(Path(request.load_site().workspace))
         print_summary(result, workspace.root, workspace.running_servers())

@@ -37,7 +37,8 @@ def schedule(
 ) -> None:
     """Run a job on a schedule, and whenever it is started from Prefect's UI. Starts the servers if need be."""
     from halograph.flows.run.request import Request
-    from halograph.flows.services.schedule import checked_schedule, serve_schedule
+    from halograph.flows.services.schedule import checked_schedule
+    from halograph.flows.services.serve_schedule import serve_schedule
 
     request = Request.of(job, overrides, None, workspace, workers, scheduler, site)
     with until_told_to_stop():

@@ -30,24 +30,25 @@ def validate(
     """Ingest the job's data, and print a report on it."""
     from halograph.flows.reports.data_report import report_markdown, report_warnings
     from halograph.flows.run.request import Request
-    from halograph.flows.run.results import graph_counts
+    from halograph.flows.run.result import GraphCounts
     from halograph.flows.run.workspace import Workspace
     from halograph.storage.graph import StoredGraph
     from halograph.storage.stages import StageStore
     from halograph.storage.transform import FeatureTransform
     from halograph.tasks.cluster.connection import open_cluster
-    from halograph.tasks.ingest import ingest
+    from halograph.tasks.ingest import ingest_job
 
     request = Request.of(job, overrides, date, workspace, workers, scheduler, site)
-    data, place = request.load_job().data, request.load_site()
+    settings, place = request.load_job(), request.load_site()
     home = Workspace.create(place)
     with open_cluster(place, home.logs) as cluster, StageStore(home.root) as store:
         cluster.check()
         start = time.monotonic()
         with redirect_stdout(sys.stderr):
-            stage = ingest(data, store, cluster.pool)
+            stage = ingest_job(settings, store, cluster.pool)
         stages = {"ingest": {"reused": stage.reused, "seconds": round(time.monotonic() - start, 3)}}
         graph = StoredGraph.open(stage.folder)
-        result = {"graph": graph_counts(graph), "stages": stages, "report": graph.report}
+        result = {"graph": vars(GraphCounts.of(graph)), "stages": stages, "report": graph.report}
         print(json.dumps({**result, "warnings": report_warnings(graph)}) if as_json else report_markdown(graph))
-        cluster.pool.submit(FeatureTransform.fit, graph, data).result()  # after the report, which shows what it refuses
+        # After the report, which shows what this refuses.
+        cluster.pool.submit(FeatureTransform.fit, graph, settings.data).result()

@@ -10,8 +10,10 @@ from typing import Any
 
 from halograph.flows.config.settings_file import build, located, read_mapping, with_overrides
 from halograph.storage.errors import InputError
+from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
+from halograph.trainer.objectives import task_names
 
 TRACKING_SCHEMES = r"databricks|(https?|sqlite|postgresql|mysql|mssql)(\+\w+)?://"
 
@@ -25,7 +27,9 @@ def load_job(path: str | Path, overrides: Mapping[str, Any] | None = None, date:
     elif isinstance(tree["name"], str):
         tree["name"] = unicodedata.normalize("NFC", tree["name"])  # one model, however its accents were typed
     day = checked_date(date)
-    return build(Job, tree, path.name, lambda value: located(path.parent, value.replace("{date}", day)))
+    job = build(Job, tree, path.name, lambda value: located(path.parent, value.replace("{date}", day)))
+    require(job.task in task_names(), f"{path.name}: task", job.task, f"one of {', '.join(task_names())}")
+    return job
 
 
 def checked_date(date: str | None) -> str:

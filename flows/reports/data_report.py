@@ -7,6 +7,7 @@ from typing import Any
 
 from halograph.flows.reports import markdown
 from halograph.storage.graph import StoredGraph
+from halograph.tasks.ingest.labels.class_lists import list_separator
 from halograph.tasks.ingest.names import listing
 from halograph.tasks.ingest.values import MISSING
 
@@ -90,19 +91,26 @@ def _feature_section(graph: StoredGraph) -> str:
 
 
 def _label_section(graph: StoredGraph) -> str:
-    labels = graph.report["labels"]
-    if not graph.classes:
+    labels, labelled = graph.report["labels"], graph.num_labelled
+    if not labelled:
         return "No node has a label. That is enough to plan and to predict, but not to train."
-    counts, splits = labels["counts"], labels["splits"].values()
-    rows = [("All", labels["labelled"], "100%", *map(sum, splits))]
-    for at in sorted(range(len(counts)), key=lambda at: -counts[at]):
-        share = f"{counts[at] / labels['labelled']:.1%}"
-        rows.append((repr(graph.classes[at]), counts[at], share, *(split[at] for split in splits)))
-    summary = (
-        f"Classes in {graph.report['nodes']['columns']['label']!r}: {len(counts):,}. "
-        f"Unlabelled nodes: {graph.num_nodes - labels['labelled']:,}. Split by {_SPLIT_RULES[labels['split_by']]}."
-    )
-    return f"{_escape(summary)}\n\n{_table(('Class', 'Nodes', 'Share', 'Train', 'Val', 'Test'), rows)}"
+    column = (labels.get("own_table") or graph.report["nodes"])["columns"]["label"]
+    sizes = labels["split_sizes"].values()
+    if numbers := labels.get("summary"):
+        holds = f"Numbers in {column!r}: {labelled:,}."
+        figures = [f"{value:,.6g}" for value in numbers.values()]
+        table = _table([*map(str.capitalize, numbers), "Train", "Val", "Test"], [(*figures, *sizes)])
+    else:
+        counts, splits = labels["counts"], labels["splits"].values()
+        rows = [("All", labelled, "100%", *sizes)]
+        for at in sorted(range(len(counts)), key=lambda at: -counts[at]):
+            share = f"{counts[at] / labelled:.1%}"
+            rows.append((repr(graph.classes[at]), counts[at], share, *(split[at] for split in splits)))
+        holds = f"Classes in {column!r}: {len(counts):,}."
+        holds += "" if sum(counts) == labelled else f" A node has {sum(counts) / labelled:.2f} of them on average."
+        table = _table(("Class", "Nodes", "Share", "Train", "Val", "Test"), rows)
+    summary = f"{holds} Unlabelled nodes: {graph.num_nodes - labelled:,}. Split by {_SPLIT_RULES[labels['split_by']]}."
+    return f"{_escape(summary)}\n\n{table}"
 
 
 def _edge_warnings(graph: StoredGraph) -> Iterator[str]:
@@ -155,15 +163,34 @@ def _spelt_alike(values: Iterable[Any]) -> list[Any]:
 
 
 def _label_warnings(graph: StoredGraph) -> Iterator[str]:
+    labels = graph.report["labels"]
+    own_table = labels.get("own_table")
+    if own_table and own_table["dangling"]:
+        yield (
+            f"Rows of target.path dropped for naming an unknown node: {own_table['dangling']:,}, such as "
+            f"{listing(own_table['dangling_examples'])}. They get no prediction."
+        )
+    if own_table and own_table["columns"]["time"] and graph.num_labelled:
+        yield (
+            "The labels have times, but the graph has none, so every example sees all of it. Unless the tables were "
+            "exported as of before those times, scores will be too good."
+        )
+    if graph.classes:
+        yield from _class_warnings(graph, "target" if own_table else "data.nodes")
+    if graph.num_labelled and (empty := [name for name, size in labels["split_sizes"].items() if not size]):
+        yield f"No labelled node is in the {' or '.join(empty)} split."
+    if labels["unlabelled_in_split"]:
+        yield f"Nodes that have a split but no label, and so are left out of it: {labels['unlabelled_in_split']:,}."
+
+
+def _class_warnings(graph: StoredGraph, key: str) -> Iterator[str]:
     labels, classes = graph.report["labels"], graph.classes
-    if not classes:
-        return
     counts, splits = labels["counts"], labels["splits"]
-    if len(classes) == 1:
+    if len(classes) == 1 and counts[0] == graph.num_labelled:
         yield f"Every label is {classes[0]!r}, and training needs two classes or more."
     blanks = [value for value in classes if str(value).casefold() in (*MISSING, "unknown")]
     if blanks := blanks + [value for value in classes if value == -1 and 0 in classes]:
-        yield f"The label {listing(blanks)} counts as a class. If it means no label, add it to data.nodes.unlabelled."
+        yield f"The label {listing(blanks)} counts as a class. If it means no label, add it to {key}.unlabelled."
     if alike := _spelt_alike(classes):
         yield f"The labels {listing(alike)} are spelt almost alike, and count as different classes."
     if min(counts) < _RARE_SHARE * max(counts):
@@ -172,10 +199,11 @@ def _label_warnings(graph: StoredGraph) -> Iterator[str]:
             f"Class {rarest!r} has {min(counts):,} nodes, against {max(counts):,} in the largest. "
             "Consider train.class_weights: balanced."
         )
-    if empty := [name for name, members in splits.items() if not sum(members)]:
-        yield f"No labelled node is in the {' or '.join(empty)} split."
     untrained = [value for value, count in zip(classes, splits["train"], strict=True) if not count]
-    if untrained and "train" not in empty:
+    if untrained and labels["split_sizes"]["train"]:
         yield f"No training node has the class {listing(untrained)}, so the model cannot learn it."
-    if labels["unlabelled_in_split"]:
-        yield f"Nodes that have a split but no label, and so are left out of it: {labels['unlabelled_in_split']:,}."
+    if separator := list_separator(classes):
+        yield (
+            f"Labels such as {next(x for x in classes if separator in x)!r} look like lists, but each counts as one "
+            f'class. To predict several classes for a node, set {key}.label_separator to "{separator}".'
+        )

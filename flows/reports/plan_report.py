@@ -1,32 +1,32 @@
 """The plan, for people: on a terminal, and as Markdown for Prefect and MLflow."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from halograph.flows.reports import markdown
 from halograph.flows.reports.terminal import print_table
+from halograph.flows.run.plan_summary import PlanSummary, TreeBranch
+from halograph.flows.run.result import GraphCounts
 from halograph.storage.settings.fields import size_text
 
-Result = Mapping[str, Any]
 Table = tuple[list[str], list[list[str]]]
 
 _APPROXIMATE = {"cached_embeddings": "cached embeddings", "lossy_links": "links with 16-bit rows"}
 
 
-def print_plan(result: Result) -> None:
+def print_plan(graph: GraphCounts, plan: PlanSummary) -> None:
     print()
-    for title, text in _facts(result).items():
+    for title, text in _facts(graph, plan).items():
         print(f"{title:<11} {text}")
-    print("", *tree_lines(result["plan"]["tree"]), sep="\n")
-    for table in _tables(result):
+    print("", *tree_lines(plan.tree), sep="\n")
+    for table in _tables(plan):
         print()
         print_table(*table)
 
 
-def plan_markdown(result: Result) -> str:
-    facts = "\n".join(f"- **{title}:** {text}" for title, text in _facts(result).items())
-    tree = "\n".join(tree_lines(result["plan"]["tree"]))
-    return "\n\n".join(["## Plan", facts, f"```\n{tree}\n```", *(markdown.table(*each) for each in _tables(result))])
+def plan_markdown(graph: GraphCounts, plan: PlanSummary) -> str:
+    facts = "\n".join(f"- **{title}:** {text}" for title, text in _facts(graph, plan).items())
+    tree = "\n".join(tree_lines(plan.tree))
+    return "\n\n".join(["## Plan", facts, f"```\n{tree}\n```", *(markdown.table(*each) for each in _tables(plan))])
 
 
 def outcome_markdown(pairs: Mapping[str, tuple[float, float]]) -> str:
@@ -38,81 +38,78 @@ def outcome_markdown(pairs: Mapping[str, tuple[float, float]]) -> str:
     return "## Predicted and measured\n\n" + markdown.table(["", "predicted", "measured", "error"], rows)
 
 
-def tree_lines(branch: Mapping[str, Any]) -> list[str]:
+def tree_lines(branch: TreeBranch) -> list[str]:
     return ["  " * depth + label_of(each) for depth, each in branches(branch)]
 
 
-def branches(branch: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[int, Mapping[str, Any]]]:
+def branches(branch: TreeBranch, depth: int = 0) -> Iterator[tuple[int, TreeBranch]]:
     yield depth, branch
-    for child in branch["children"]:
+    for child in branch.children:
         yield from branches(child, depth + 1)
 
 
-def label_of(branch: Mapping[str, Any]) -> str:
-    share = f"{branch['share']:.0%} of the nodes" if branch["used"] else "left out"
-    if not branch["children"]:
-        return f"{branch['name']}: {share}"
+def label_of(branch: TreeBranch) -> str:
+    share = f"{branch.share:.0%} of the nodes" if branch.used else "left out"
+    if not branch.children:
+        return f"{branch.name}: {share}"
     # Rounded first, or a rate just under a gigabit would print as 1e+03 Mbit/s.
-    bits = float(f"{8 * (branch['bytes_per_second'] or 0):.3g}")
+    bits = float(f"{8 * (branch.bytes_per_second or 0):.3g}")
     link = f"{bits / 1e9:g} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:g} Mbit/s"
     return f"{f'linked at {link}' if bits else 'of like speed'}: {share}"
 
 
-def epoch_bars(result: Result) -> list[tuple[str, float, bool]]:
+def epoch_bars(plan: PlanSummary) -> list[tuple[str, float, bool]]:
     """Each plan's name, its predicted seconds an epoch, and whether it fits."""
-    plan = result["plan"]
-    rivals = [(name, rival["epoch_seconds"], rival["fits"]) for name, rival in plan["alternatives"].items()]
-    return [("this plan", plan["predicted_epoch_seconds"], True), *rivals]
+    rivals = [(name, rival.epoch_seconds, rival.fits) for name, rival in plan.alternatives.items()]
+    return [("this plan", plan.predicted_epoch_seconds, True), *rivals]
 
 
-def _facts(result: Result) -> dict[str, str]:
-    plan = result["plan"]
-    timings = ", ".join(f"{method} {s * 1e3:.3g} ms" for method, s in plan["layer_seconds_by_ordering"].items())
-    hit_rate = plan["predicted_hit_rate"]
+def _facts(graph: GraphCounts, plan: PlanSummary) -> dict[str, str]:
+    timings = ", ".join(f"{method} {s * 1e3:.3g} ms" for method, s in plan.layer_seconds_by_ordering.items())
+    hit_rate = plan.predicted_hit_rate
     facts = {
-        "Graph": ", ".join(f"{count:,} {name}" for name, count in result["graph"].items()),
-        "Profile": plan["profile"],
-        "Ordering": plan["ordering"] + (f" (one layer: {timings})" if timings else ""),
-        "Mapping": f"{plan['strategy']}: {plan['edge_cut']:.1%} of edges cut, {plan['halo_rows']:,} halo rows",
-        "Left out": ", ".join(plan["left_out"]),
-        "Migration": ", ".join(plan["migration"]) or "none",
-        "Traffic": f"{size_text(plan['predicted_epoch_bytes'])} an epoch" if plan["predicted_epoch_bytes"] else "",
-        "Cache": "" if hit_rate is None else f"{plan['cache_policy']}: predicted hit rate {hit_rate:.0%}",
-        "Approximate": ", ".join(f"{plan[key]:,} {words}" for key, words in _APPROXIMATE.items() if plan[key]),
-        "Bottleneck": plan["bottleneck"],
+        "Graph": str(graph),
+        "Profile": plan.profile,
+        "Ordering": plan.ordering + (f" (one layer: {timings})" if timings else ""),
+        "Mapping": f"{plan.strategy}: {plan.edge_cut:.1%} of edges cut, {plan.halo_rows:,} halo rows",
+        "Left out": ", ".join(plan.left_out),
+        "Migration": ", ".join(plan.migration) or "none",
+        "Traffic": f"{size_text(plan.predicted_epoch_bytes)} an epoch" if plan.predicted_epoch_bytes else "",
+        "Cache": "" if hit_rate is None else f"{plan.cache_policy}: predicted hit rate {hit_rate:.0%}",
+        "Approximate": ", ".join(
+            f"{getattr(plan, key):,} {words}" for key, words in _APPROXIMATE.items() if getattr(plan, key)
+        ),
+        "Bottleneck": plan.bottleneck,
     }
     return {title: text for title, text in facts.items() if text}
 
 
-def _tables(result: Result) -> list[Table]:
-    sizes = [
-        [f"{size['share']:.0%}", f"{size['hit_rate']:.0%}", size_text(size["epoch_bytes"])]
-        for size in result["plan"]["cache_by_size"]
-    ]
+def _tables(plan: PlanSummary) -> list[Table]:
+    sizes = [[f"{size.share:.0%}", f"{size.hit_rate:.0%}", size_text(size.epoch_bytes)] for size in plan.cache_by_size]
     by_size = ["cache size", "predicted hit rate", "fetched in an epoch"], sizes
-    return [_workers(result), _epochs(result), *([by_size] if sizes else [])]
+    return [_workers(plan), _epochs(plan), *([by_size] if sizes else [])]
 
 
-def _workers(result: Result) -> Table:
+def _workers(plan: PlanSummary) -> Table:
     counts = ("nodes", "edges", "halo_rows", "cached_rows")
     rows = [
         [
-            worker["name"],
-            f"{worker['speed']:.2f}",
-            f"{worker['share']:.1%}",
-            *(f"{worker.get(key, 0):,}" for key in counts),
-            f"{size_text(worker['predicted_memory_bytes'])} of {size_text(worker['memory_bytes'])}",
-            f"{worker['predicted_busy_seconds']:.3g} s",
+            worker.name,
+            f"{worker.speed:.2f}",
+            f"{worker.share:.1%}",
+            *(f"{getattr(worker, key) or 0:,}" for key in counts),
+            f"{size_text(worker.predicted_memory_bytes)} of {size_text(worker.memory_bytes)}",
+            f"{worker.predicted_busy_seconds:.3g} s",
         ]
-        for worker in result["workers"]
+        for worker in plan.workers
     ]
     return ["worker", "speed", "share", *(key.replace("_", " ") for key in counts), "memory", "busy"], rows
 
 
-def _epochs(result: Result) -> Table:
-    ours = result["plan"]["predicted_epoch_seconds"]
+def _epochs(plan: PlanSummary) -> Table:
+    ours = plan.predicted_epoch_seconds
     rows = [
         [name, f"{seconds:.3g} s", f"{seconds / ours:.2f}x", "" if fits else "does not fit"]
-        for name, seconds, fits in epoch_bars(result)
+        for name, seconds, fits in epoch_bars(plan)
     ]
     return ["plan", "predicted epoch", "relative", ""], rows

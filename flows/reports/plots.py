@@ -10,20 +10,24 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from halograph.trainer.objectives.base import Score
+
 History = Sequence[Mapping[str, Any]]
 
 LABELLED_WORKERS = 8  # beyond that, a figure in every cell or a line for every worker is only clutter
 _BYTES = EngFormatter("B", places=1)
 
 
-def figures_of(history: History, workers: Sequence[str], predicted_hit_rate: float | None = None) -> dict[str, Figure]:
+def figures_of(
+    history: History, scores: Sequence[Score], workers: Sequence[str], predicted_hit_rate: float | None = None
+) -> dict[str, Figure]:
     """By file name. `workers` are those of the last epoch. A picture that would be empty is left out."""
     # After a restart on other workers, only the epochs since then can be told apart by worker.
     count = len(history[-1]["row_bytes"])
     recent = list(itertools.takewhile(lambda record: len(record["row_bytes"]) == count, reversed(history)))[::-1]
     steady = recent[1:] or recent  # the first epoch warms up
     names = list(workers) if len(workers) == count else [f"rank {rank}" for rank in range(count)]
-    figures = {"learning-curves": _learning_curves(history), "time-by-worker": _time_by_worker(steady, names)}
+    figures = {"learning-curves": _learning_curves(history, scores), "time-by-worker": _time_by_worker(steady, names)}
     if count > 1:
         figures["link-traffic"] = _link_traffic(steady, names)
     if _lookups(history[-1]).sum():
@@ -37,16 +41,23 @@ def save_figures(figures: Mapping[str, Figure], folder: Path) -> None:
         figure.savefig(folder / f"{name}.png", dpi=100)
 
 
-def _learning_curves(history: History) -> Figure:
-    scores = [name for name in ("accuracy", "macro_f1", "roc_auc", "pr_auc") if name in history[-1]["val"]]
-    figure = Figure((9 if scores else 5, 3.6), layout="constrained")
-    panels = figure.subplots(1, 2 if scores else 1, squeeze=False)[0]
-    _curve(panels[0], history, [record["loss"] for record in history], "training")
+def _learning_curves(history: History, shown: Sequence[Score]) -> Figure:
+    """The loss, and the validation scores. Errors, which have the label's units, get a panel apart from shares."""
+    scores = [score for score in shown if score.name in history[-1]["val"]]
+    groups = {
+        "Validation scores": [score for score in scores if score.higher_is_better],
+        "Validation errors": [score for score in scores if not score.higher_is_better],
+    }
+    groups = {title: group for title, group in groups.items() if group}
+    figure = Figure((5 + 4 * len(groups), 3.6), layout="constrained")
+    losses, *panels = figure.subplots(1, 1 + len(groups), squeeze=False)[0]
+    _curve(losses, history, [record["loss"] for record in history], "training")
     if scores:
-        _curve(panels[0], history, [record["val"]["loss"] for record in history], "validation")
-        for name in scores:
-            _curve(panels[1], history, [record["val"].get(name, np.nan) for record in history], name)
-    for axes, title in zip(panels, ("Loss", "Validation scores"), strict=False):
+        _curve(losses, history, [record["val"]["loss"] for record in history], "validation")
+    _by_epoch(losses, "Loss")
+    for axes, (title, group) in zip(panels, groups.items(), strict=True):
+        for score in group:
+            _curve(axes, history, [record["val"].get(score.name, np.nan) for record in history], score.name)
         _by_epoch(axes, title)
     return figure
 

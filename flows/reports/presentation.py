@@ -1,80 +1,71 @@
 """What a run adds to the two UIs as it goes, beyond its metrics."""
 
+import base64
 import os
-import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from halograph.flows.reports import markdown
 from halograph.flows.reports.data_report import report_markdown
+from halograph.flows.reports.plan_picture import plan_svg
+from halograph.flows.reports.plan_report import outcome_markdown, plan_markdown
+from halograph.flows.reports.summary import result_markdown
+from halograph.flows.run.context import Run
+from halograph.flows.run.plan_summary import PlanSummary
+from halograph.flows.run.result import Evaluation, GraphCounts, Result, TrainingSummary
 from halograph.flows.services.servers import USUAL_PORTS, without_user
+from halograph.flows.tracking import records
 from halograph.storage.graph import StoredGraph
 
-if TYPE_CHECKING:
-    from halograph.flows.run.context import Run
 
-_SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "roc_auc": "ROC AUC", "pr_auc": "PR AUC"}
-
-
-def show_data(run: "Run", graph: StoredGraph) -> None:
+def show_data(run: Run, graph: StoredGraph) -> None:
     run.artifacts.markdown("data", report_markdown(graph), f"{graph.num_nodes:,} nodes, {graph.num_edges:,} edges")
     _link_to_mlflow(run)  # early, as the curves are most wanted while they grow
 
 
-def show_training(run: "Run", history: Sequence[Mapping[str, Any]]) -> None:
+def show_plan(run: Run, graph: GraphCounts, plan: PlanSummary) -> None:
+    text, picture = plan_markdown(graph, plan), plan_svg(plan)
+    records.log_json(run.tracker, run.folder / "plan.json", plan.to_json())
+    for name, content in (("plan.md", text), ("plan.svg", picture)):
+        (run.folder / name).write_text(content, encoding="utf-8")
+        run.tracker.artifact(run.folder / name)
+    # Prefect stores no files, so the picture travels inside the text.
+    inline = base64.b64encode(picture.encode()).decode()
+    run.artifacts.markdown(
+        "plan", f"{text}\n\n![The plan](data:image/svg+xml;base64,{inline})\n", "Shares, routes and memory"
+    )
+    rivals = {name.replace(" ", "_"): rival.epoch_seconds for name, rival in plan.alternatives.items()}
+    run.tracker.metrics({"predicted_epoch_seconds": plan.predicted_epoch_seconds})
+    run.tracker.metrics({f"plan/{name}_epoch_seconds": seconds for name, seconds in rivals.items()})
+
+
+def show_training(
+    run: Run, history: Sequence[Mapping[str, Any]], evaluation: Evaluation, summary: TrainingSummary, plan: PlanSummary
+) -> None:
     """Called with each epoch's record once training has ended."""
     from halograph.flows.reports.plots import figures_of, save_figures
 
+    run.artifacts.markdown("plan-outcome", outcome_markdown(summary.beside(plan)), "Predicted and measured")
     if len(history) < run.job.train.epochs:
         run.artifacts.progress(1, f"stopped early, after {len(history)} epochs")
-    names = [worker["name"] for worker in run.result["workers"]]
+    names = [worker.name for worker in plan.workers]
     try:
-        save_figures(figures_of(history, names, run.result["plan"].get("predicted_hit_rate")), run.folder / "plots")
+        save_figures(figures_of(history, evaluation.shown, names, plan.predicted_hit_rate), run.folder / "plots")
     except Exception as error:  # hours of training must not be lost for a picture
-        run.warn(f"The plots could not be drawn: {error}")
+        run.monitor.warn(f"The plots could not be drawn: {error}")
     else:
         run.tracker.artifact(run.folder / "plots")
 
 
-def show_result(run: "Run") -> None:
-    """Called last in a run that succeeded, when `run.result` is complete and the tracker closed."""
+def show_result(run: Run, result: Result) -> None:
+    """Called last in a run that succeeded, when the tracker has closed."""
     _link_to_mlflow(run)
-    metrics = run.result.get("metrics", {})
-    headlines = [f"{name} {metrics[name]:.4f}" for name in ("val_roc_auc", "val_accuracy") if name in metrics]
-    run.artifacts.markdown("result", result_markdown(run.result), next(iter(headlines), "What the run made"))
+    description = "What the run made"
+    if result.evaluation and (score := result.evaluation.headline):
+        description = f"val_{score.name} {score.text(result.evaluation.model.val[score.name])}"
+    run.artifacts.markdown("result", result_markdown(result), description)
 
 
-def result_markdown(result: Mapping[str, Any]) -> str:
-    metrics, facts = result.get("metrics", {}), {}
-    if model := result.get("model"):
-        facts["Model"] = f"{model['name']} version {model['version']}"
-        if "champion" in model:
-            facts["Model"] += f", {'now' if model['champion'] else 'not'} the champion: {model['reason']}"
-    if "loss" in result:
-        epochs = f"{len(result['loss'])} epochs of {metrics['epoch_seconds']:.3g} s"
-        facts["Training"] = f"{epochs}; kept epoch {metrics['best_epoch']}"
-    facts["Workers"] = ", ".join(f"{worker['name']} ({worker['nodes']:,} nodes)" for worker in result["workers"])
-    if "predictions" in result:
-        facts["Predictions"] = without_user(result["predictions"])
-    scores = [
-        [title, *(f"{metrics[key]:.4f}" if key in metrics else "" for key in (f"val_{name}", f"test_{name}"))]
-        for name, title in _SCORES.items()
-        if f"val_{name}" in metrics or f"test_{name}" in metrics
-    ]
-    stages = [
-        [name, "reused" if stage["reused"] else "done", f"{stage['seconds']:.1f}"]
-        for name, stage in result["stages"].items()
-    ]
-    sections = {
-        "Result": "\n".join(f"- **{title}:** {_plain(text)}" for title, text in facts.items()),
-        "Scores": scores and markdown.table(["Score", "Validation", "Test"], scores),
-        "Warnings": "\n".join(f"- {_plain(warning)}" for warning in result.get("warnings", ())),
-        "Stages": markdown.table(["Stage", "Outcome", "Seconds"], stages),
-    }
-    return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items() if text) + "\n"
-
-
-def _link_to_mlflow(run: "Run") -> None:
+def _link_to_mlflow(run: Run) -> None:
     state = run.tracker.state
     if run.site.tracking_uri:
         # In a container, the address that a run writes to is not one that a browser can reach.
@@ -84,8 +75,3 @@ def _link_to_mlflow(run: "Run") -> None:
     if state["run_id"] and base.startswith("http"):
         url = f"{without_user(base)}/#/experiments/{state['experiment_id']}/runs/{state['run_id']}"
         run.artifacts.link("mlflow", f"{url}?workflowType=machine_learning", "This run in MLflow")
-
-
-def _plain(text: str) -> str:
-    """Paths and messages must not be taken for Markdown or HTML."""
-    return re.sub(r"([\\`*_<\[])", r"\\\1", text).replace("\n", " ")

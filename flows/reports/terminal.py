@@ -1,9 +1,6 @@
-"""What a person at a terminal sees: progress on standard error, and a summary on standard output."""
+"""What a person at a terminal sees: progress on standard error, and tables on standard output."""
 
-import shlex
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
@@ -67,31 +64,6 @@ class Terminal(Display):
     def _show(self, description: str) -> None:
         self._bars.remove_task(self._bar)
         self._bar = self._bars.add_task(description, total=None, note="")
-
-
-def print_summary(result: Mapping[str, Any], workspace: Path, servers: Mapping[str, str]) -> None:
-    graph, metrics = result["graph"], result.get("metrics", {})
-    lines = {"Graph": ", ".join(f"{count:,} {name}" for name, count in graph.items())}
-    lines["Workers"] = ", ".join(f"{worker['name']} ({worker['nodes']:,} nodes)" for worker in result["workers"])
-    if "loss" in result:
-        lines["Training"] = (
-            f"{len(result['loss'])} epochs of {metrics['epoch_seconds']:.3g} s; kept epoch {metrics['best_epoch']}"
-        )
-    for split, title in (("val", "Validation"), ("test", "Test")):
-        shown = [name for name in ("accuracy", "macro_f1", "roc_auc", "pr_auc") if f"{split}_{name}" in metrics]
-        lines[title] = ", ".join(f"{name} {metrics[f'{split}_{name}']:.4f}" for name in shown)
-    if model := result.get("model"):
-        lines["Model"] = f"{model['name']} version {model['version']}"
-        if "champion" in model:
-            lines["Model"] += f", {'now' if model['champion'] else 'not'} the champion: {model['reason']}"
-    lines["Predictions"] = result.get("predictions", "")
-    option = "" if workspace == Path.cwd() / ".halograph" else f" --workspace {shlex.quote(str(workspace))}"
-    where = f"Prefect {servers.get('prefect')}, MLflow {servers.get('mlflow')}"
-    lines["UIs"] = where if servers else f"open Prefect and MLflow with `halograph ui{option}`"
-    print()
-    for title, text in lines.items():
-        if text:
-            print(f"{title:<12} {text}")
 
 
 def print_table(headings: list[str], rows: list[list[str]]) -> None:

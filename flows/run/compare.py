@@ -4,29 +4,25 @@ import itertools
 import json
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from halograph.flows.config.job_file import checked_date
 from halograph.flows.config.settings_file import parse_yaml
+from halograph.flows.reports import markdown
 from halograph.flows.reports.terminal import Terminal
 from halograph.flows.run.launch import serving
-from halograph.flows.run.request import CALLER, Caller, Request, assignments
+from halograph.flows.run.request import Caller, Request, assignments
 from halograph.flows.run.workspace import Workspace
 from halograph.storage.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from halograph.flows.run.result import Result
     from halograph.flows.tracking.journal import Tracker
 
-Result = dict[str, Any]
-
-_COLUMNS = {  # metric: heading, format; a column that no run has is left out
-    "val_accuracy": ("val accuracy", "{:.4f}"),
-    "test_accuracy": ("test accuracy", "{:.4f}"),
-    "val_roc_auc": ("val ROC AUC", "{:.4f}"),
-    "test_roc_auc": ("test ROC AUC", "{:.4f}"),
+_COSTS = {  # metric: heading, format; a column that no run has is left out
     "best_epoch": ("best epoch", "{:.0f}"),
     "epoch_seconds": ("s/epoch", "{:.3g}"),
     "epoch_bytes": ("bytes/epoch", "{:,.0f}"),
@@ -42,6 +38,18 @@ class Variant:
     @property
     def label(self) -> str:
         return " ".join(f"{key}={_shown(value)}" for key, value in self.values.items())
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A variant's result, or why it has none."""
+
+    varied: dict[str, Any]
+    result: "Result | None" = None
+    error: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"varied": self.varied, **(self.result.to_json() if self.result else {"error": self.error})}
 
 
 def variants_of(request: Request, vary: Sequence[str]) -> list[Variant]:
@@ -69,56 +77,64 @@ def variants_of(request: Request, vary: Sequence[str]) -> list[Variant]:
     return variants
 
 
-def compare(variants: Sequence[Variant]) -> tuple[list[Result], Exception | None]:
-    """Each run's result, or its `error`, as one failure does not stop the rest; and what to raise for those."""
-    results, errors = [], {}
+def compare(variants: Sequence[Variant]) -> tuple[list[Trial], Exception | None]:
+    """Every variant's trial, as one failure does not stop the rest; and what to raise for those that failed."""
+    trials, errors = [], {}
     with serving(variants[0].request), _parent_run(variants) as parent:
         for number, variant in enumerate(variants, start=1):
             print(f"\nRun {number} of {len(variants)}: {variant.label}", file=sys.stderr)
             try:
-                result = _run(variant, parent.state["run_id"])
+                trials.append(Trial(variant.values, _run(variant, parent.state["run_id"])))
             except (InputError, RunError) as error:
                 print(f"Error: {error}", file=sys.stderr)
-                result, errors[variant.label] = {"error": str(error)}, error
-            results.append({"varied": variant.values, **result})
-        headings, rows = table_of(results)
-        lines = (f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))
-        parent.tags({"mlflow.note.content": "\n".join(lines)[:5000]})  # the run's description, and its limit
+                trials.append(Trial(variant.values, error=str(error)))
+                errors[variant.label] = error
+        parent.tags(
+            {"mlflow.note.content": markdown.table(*table_of(trials))[:5000]}
+        )  # the run's description, and its limit
         parent.end("FAILED" if errors else "FINISHED")
     if not errors:
-        return results, None
+        return trials, None
     kind = InputError if all(isinstance(error, InputError) for error in errors.values()) else RunError
     reasons = "".join(f"\n{label}: {error}" for label, error in errors.items())
-    return results, kind(f"{len(errors)} of {len(variants)} runs failed.{reasons}")
+    return trials, kind(f"{len(errors)} of {len(variants)} runs failed.{reasons}")
 
 
-def table_of(results: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
-    shown = [name for name in _COLUMNS if any(result.get("metrics", {}).get(name) for result in results)]
-    rows = []
-    for result in results:
-        metrics, stages = result.get("metrics", {}), result.get("stages", {}).values()
-        figures = [_COLUMNS[name][1].format(metrics[name]) if name in metrics else "-" for name in shown]
-        reused = "failed" if "error" in result else f"{sum(stage['reused'] for stage in stages)} of {len(stages)}"
-        rows.append([*map(_shown, result["varied"].values()), *figures, reused])
-    return [*results[0]["varied"], *(_COLUMNS[name][0] for name in shown), "stages reused"], rows
+def table_of(trials: Sequence[Trial]) -> tuple[list[str], list[list[str]]]:
+    results = [trial.result for trial in trials if trial.result]
+    columns: dict[str, tuple[str, Callable[[float], str]]] = {}  # by metric: its heading, and how a value is written
+    for evaluation in filter(None, (result.evaluation for result in results)):
+        for score in evaluation.shown:
+            if score in (evaluation.shown[0], evaluation.headline):  # more would not fit a terminal
+                columns |= {f"{x}_{score.name}": (f"{x} {score.title}", score.text) for x in ("val", "test")}
+    columns = {name: column for name, column in columns.items() if any(name in result.metrics for result in results)}
+    for name, (heading, form) in _COSTS.items():
+        if any(result.metrics.get(name) for result in results):
+            columns[name] = heading, form.format
+
+    def row(trial: Trial) -> list[str]:
+        metrics, stages = (trial.result.metrics, trial.result.stages) if trial.result else ({}, {})
+        figures = [write(metrics[name]) if name in metrics else "-" for name, (_, write) in columns.items()]
+        reused = f"{sum(stage.reused for stage in stages.values())} of {len(stages)}" if trial.result else "failed"
+        return [*map(_shown, trial.varied.values()), *figures, reused]
+
+    headings = [*trials[0].varied, *(heading for heading, _ in columns.values()), "stages reused"]
+    return headings, [row(trial) for trial in trials]
 
 
 def _shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-def _run(variant: Variant, parent_id: str) -> Result:
-    from halograph.flows.pipeline import run_flow
+def _run(variant: Variant, parent_id: str) -> "Result":
+    from halograph.flows.run.prefect_flow import run_as_flow
 
     # Prefect refuses the first characters in a name, and takes braces for a template.
     name = variant.label.translate(str.maketrans("/%&><{}", "_____()"))[:200]
     with Terminal() as terminal:
-        token = CALLER.set(Caller(terminal, {"mlflow.parentRunId": parent_id}, promote=False))
-        try:
-            result: Result = run_flow.with_options(flow_run_name=name)(**asdict(variant.request))
-            return result
-        finally:
-            CALLER.reset(token)
+        return run_as_flow(
+            "run", variant.request, Caller(terminal, {"mlflow.parentRunId": parent_id}, name), trial=True
+        )
 
 
 @contextmanager

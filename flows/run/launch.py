@@ -7,30 +7,34 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from halograph.flows.config.job_file import load_site
 from halograph.flows.config.settings_file import flatten
-from halograph.flows.run.request import CALLER, Caller, Request
+from halograph.flows.run.request import Caller, Request
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.services.prefect_server import prefect_api
+
+if TYPE_CHECKING:
+    from halograph.flows.run.result import Result
 
 Command = Literal["run", "plan", "predict"]
 
 
-def launch(command: Command, request: Request, caller: Caller | None = None, **parameters: Any) -> dict[str, Any]:
+def launch(command: Command, request: Request, caller: Caller | None = None, **options: Any) -> "Result":
     request.load_job()  # a mistake in it should not wait for a server
     with serving(request):
-        return call_flow(command, request, caller, **parameters)
+        from halograph.flows.run.prefect_flow import run_as_flow  # now: Prefect reads its settings as it is imported
+
+        return run_as_flow(command, request, caller or Caller(), **options)
 
 
 @contextmanager
 def serving(request: Request) -> Iterator[None]:
     with (
         _unwinding_on_sigterm(),
-        prefect_api(request.load_site(), meanwhile=lambda: importlib.import_module("halograph.flows.pipeline")),
+        prefect_api(request.load_site(), meanwhile=lambda: importlib.import_module("halograph.flows.run.prefect_flow")),
     ):
         yield
 
@@ -46,18 +50,6 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def call_flow(command: Command, request: Request, caller: Caller | None = None, **parameters: Any) -> dict[str, Any]:
-    """Run one flow, within `serving`."""
-    from halograph.flows.pipeline import FLOWS
-
-    token = CALLER.set(caller)
-    try:
-        result: dict[str, Any] = FLOWS[command](**asdict(request), **parameters)
-        return result
-    finally:
-        CALLER.reset(token)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -49,14 +48,11 @@ class Request:
 
 @dataclass(frozen=True)
 class Caller:
-    """What a caller in the flow's own process adds to a request."""
+    """How a caller in the flow's own process wants the run shown and named."""
 
     display: Display = field(default_factory=Display)
     tags: Mapping[str, str] = field(default_factory=dict)  # for the MLflow run
-    promote: bool = True  # False for an experiment, which moves no champion and publishes no predictions
-
-
-CALLER: ContextVar[Caller | None] = ContextVar("caller", default=None)
+    run_name: str | None = None  # by default, the time and the job file's name
 
 
 def assignments(overrides: Mapping[str, Any]) -> list[str]:

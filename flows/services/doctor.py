@@ -11,6 +11,7 @@ from halograph.storage.errors import RunError
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster.connection import Cluster, Member, open_cluster
 from halograph.tasks.cluster.launcher import Launcher
+from halograph.trainer.requests import SelfCheck
 
 SUBJECTS = ("versions", "device", "interface", "workspace", "kernel", "collective")
 STUCK_SECONDS = 60
@@ -50,7 +51,7 @@ def print_report(report: dict[str, Any]) -> None:
 
 def _self_checks(cluster: Cluster, workspace: Workspace, members: list[Member]) -> list[dict[str, str | None]]:
     launcher = Launcher(cluster, workspace.logs / "doctor", STUCK_SECONDS)
-    return launcher.run("doctor", {"self_check": True}, members) if members else []
+    return launcher.run("doctor", SelfCheck(), members) if members else []
 
 
 def _server_problems(site: Site) -> list[str]:

@@ -6,7 +6,6 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -23,18 +22,16 @@ from prefect.states import Crashed
 from halograph.flows import scheduled_flows
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.services.prefect_server import environment
+from halograph.flows.services.schedule import Schedule
 from halograph.flows.services.servers import Servers
 from halograph.storage.errors import RunError
 from halograph.storage.files import locked
-
-if TYPE_CHECKING:
-    from halograph.flows.services.schedule import Schedule
 
 POLL_SECONDS = 3  # how long a run started from the UI may wait
 SCHEDULER_SECONDS = 130  # two rounds of the server's scheduler
 
 
-def serve(schedule: "Schedule", workspace: Workspace, servers: Servers) -> None:
+def serve(schedule: Schedule, workspace: Workspace, servers: Servers) -> None:
     run_lock = workspace.lock(f"scheduled-{schedule.key}")
     context = scheduled_flows.RunnerContext(schedule.request, schedule.timezone, os.getpid(), str(run_lock))
     # PYTHONSAFEPATH: a `random.py` in the user's folder must not shadow a module in the flow's process.
@@ -50,7 +47,7 @@ def serve(schedule: "Schedule", workspace: Workspace, servers: Servers) -> None:
             raise RunError(f"The schedule stopped, as it cannot work with its Prefect server: {cause!r}") from None
 
 
-def _deployment(schedule: "Schedule") -> RunnerDeployment:
+def _deployment(schedule: Schedule) -> RunnerDeployment:
     parameters = {"job": schedule.request.job, "overrides": schedule.request.overrides}
     return RunnerDeployment.from_flow(
         scheduled_flows.predict if schedule.model else scheduled_flows.retrain,
@@ -61,7 +58,7 @@ def _deployment(schedule: "Schedule") -> RunnerDeployment:
     )
 
 
-async def _serve(schedule: "Schedule", deployment: RunnerDeployment, run_lock: Path, servers: Servers) -> None:
+async def _serve(schedule: Schedule, deployment: RunnerDeployment, run_lock: Path, servers: Servers) -> None:
     # One run at a time by the runner's limit and a lock. The deployment's own limit is a lease, which the server
     # forgets when it restarts, and that would end a long run.
     runner = Runner(limit=1, query_seconds=POLL_SECONDS, prefetch_seconds=0, pause_on_shutdown=False)
@@ -89,7 +86,7 @@ async def _tend(servers: Servers) -> None:
         await asyncio.sleep(1)
 
 
-async def _announce(schedule: "Schedule", deployment_id: UUID) -> None:
+async def _announce(schedule: Schedule, deployment_id: UUID) -> None:
     """Prefect accepts a schedule that will never fire, so ask it what it has planned."""
     deadline = time.monotonic() + SCHEDULER_SECONDS
     while time.monotonic() < deadline:

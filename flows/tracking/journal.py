@@ -16,6 +16,7 @@ from mlflow.exceptions import MlflowException
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.services.prefect_server import environment
 from halograph.flows.tracking import registry
+from halograph.flows.tracking.champion import Verdict
 from halograph.storage.files import locked, read_json, write_json
 
 JOURNAL = "tracking.jsonl"
@@ -104,7 +105,7 @@ class Tracker:
         """Attach a file or folder that lies in the run's folder."""
         self._add("artifact", path=str(path.relative_to(self._folder)))
 
-    def register(self, name: str, verdict: registry.Verdict) -> None:
+    def register(self, name: str, verdict: Verdict) -> None:
         """Register the `model` artifact as a new version. `state["model"]` then says what became of it."""
         self._add("register", name=name, verdict=vars(verdict))
 
@@ -176,7 +177,7 @@ class Tracker:
                     run_id, str(path)
                 )
             case "register":
-                verdict = registry.Verdict(**record["verdict"])
+                verdict = Verdict(**record["verdict"])
                 self.state["model"] = registry.register(self._workspace, client, record["name"], run_id, verdict)
             case "end":
                 client.set_terminated(run_id, record["status"], record["time"])

@@ -1,7 +1,6 @@
-"""Registered models, and the rule by which the alias `champion` moves."""
+"""Registered models: fetching one, and adding a version."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from halograph.flows.run.workspace import Workspace
+from halograph.flows.tracking.champion import Verdict
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import locked
 from halograph.storage.model import CARD
@@ -35,13 +35,6 @@ class Registered:
     code: Path  # the user's module, if it was stored with the model
 
 
-@dataclass(frozen=True)
-class Verdict:
-    promote: bool
-    reason: str
-    against: str | None  # the champion's version when the verdict was reached
-
-
 def fetch(client: MlflowClient, reference: str, folder: Path) -> Registered:
     """Download `NAME@ALIAS` or `NAME/VERSION`."""
     match = re.fullmatch(r"([^@/]+)(?:@([\w-]+)|/(\d+))", reference)
@@ -59,24 +52,6 @@ def fetch(client: MlflowClient, reference: str, folder: Path) -> Registered:
 def fetch_champion(client: MlflowClient, name: str, folder: Path) -> Registered | None:
     version = _find(client, name, CHAMPION)
     return _download(client, version, folder) if version else None
-
-
-def judge(
-    new: Mapping[str, float], champion: Mapping[str, Any] | None, against: str | None, tolerance: float
-) -> Verdict:
-    """Compare validation metrics. `champion` is its `val` on the same nodes, or an `error`; None if there is none."""
-    if champion is None:
-        return Verdict(True, "there was no champion", None)
-    if "error" in champion:
-        return Verdict(False, f"the champion could not be rescored: {champion['error']}", against)
-    if not new:
-        return Verdict(False, "there are no validation nodes to compare on", against)
-    metric = "roc_auc" if "roc_auc" in new else "accuracy"
-    ours, theirs = new[metric], champion["val"][metric]
-    scores = f"val_{metric} {ours:.4f} against {theirs:.4f} for version {against} on the same nodes"
-    return Verdict(
-        ours >= theirs - tolerance, scores + (f", with tolerance {tolerance:g}" if tolerance else ""), against
-    )
 
 
 def register(workspace: Workspace, client: MlflowClient, name: str, run_id: str, verdict: Verdict) -> dict[str, Any]:

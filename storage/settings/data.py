@@ -1,4 +1,4 @@
-"""The `data` section of a job file."""
+"""The `data` and `target` sections of a job file."""
 
 import codecs
 import math
@@ -8,6 +8,7 @@ from typing import Literal
 from halograph.storage.settings.fields import require, setting
 
 AUTO = "auto"
+_LABEL_SEPARATOR = "Read each label as a list of classes, split at this text, as `;` does for `drama;comedy`."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,12 @@ class NodeSettings(TableSettings):
     categories: tuple[str | int, ...] = setting(
         (), doc="Feature columns to read as categories even where they look like numbers, such as postcodes."
     )
-    label: str | int | None = setting(AUTO, doc="Column of classes, or null for none. A null value means unlabelled.")
+    label: str | int | None = setting(
+        AUTO,
+        doc="Column of labels, or null for none: classes, lists of classes, or numbers to regress. "
+        "A null value means unlabelled.",
+    )
+    label_separator: str | None = setting(None, doc=_LABEL_SEPARATOR, added=True)
     unlabelled: tuple[str | int, ...] = setting((), doc="Other labels that mean unlabelled, such as `[-1, unknown]`.")
     split: str | int | None = setting(
         AUTO, doc="Column of `train`, `val`, `test` or null. Without one, a hash of the id decides."
@@ -76,11 +82,40 @@ class NodeSettings(TableSettings):
 
     def __post_init__(self) -> None:
         self.check_text_settings("data.nodes")
-        shares = list(self.split_shares)
-        whole = min(shares) >= 0 and shares[0] > 0 and math.isclose(sum(shares), 1, abs_tol=1e-6)
-        require(whole, "data.nodes.split_shares", shares, "three shares that add up to 1, the first above 0")
+        _check_labels(self, "data.nodes")
         one_rule = self.split_time is None or self.split in (AUTO, None)
         require(one_rule, "data.nodes.split", self.split, "left out, as data.nodes.split_time is set")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSettings(TableSettings):
+    path: str = setting(
+        doc="Labels in a table of their own: a file, folder, pattern or URL. The predictions have one row for each "
+        "of its rows.",
+        path=True,
+    )
+    id: str | int = setting(AUTO, doc="Column of node ids, by name or by position from 0.")
+    label: str | int | None = setting(AUTO, doc="Column of labels. A row with a null label is only scored.")
+    label_separator: str | None = setting(None, doc=_LABEL_SEPARATOR)
+    unlabelled: tuple[str | int, ...] = setting((), doc="Other labels that mean unlabelled, such as `[-1, unknown]`.")
+    split: str | int | None = setting(
+        AUTO, doc="Column of `train`, `val`, `test` or null. Without one, `time` decides, or else a hash of the id."
+    )
+    time: str | int | None = setting(AUTO, doc="Column of dates or numbers, which the predictions repeat.")
+    split_shares: tuple[float, float, float] = setting(
+        (0.6, 0.2, 0.2), doc="Shares of labelled rows for training, validation and test, in a split by hash or time."
+    )
+
+    def __post_init__(self) -> None:
+        self.check_text_settings("target")
+        _check_labels(self, "target")
+
+
+def _check_labels(table: NodeSettings | TargetSettings, key: str) -> None:
+    shares = list(table.split_shares)
+    whole = min(shares) >= 0 and shares[0] > 0 and math.isclose(sum(shares), 1, abs_tol=1e-6)
+    require(whole, f"{key}.split_shares", shares, "three shares that add up to 1, the first above 0")
+    require(table.label_separator != "", f"{key}.label_separator", "", "some text, such as `;`")
 
 
 @dataclass(frozen=True, kw_only=True)

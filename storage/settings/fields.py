@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import MISSING, field
+from dataclasses import MISSING, field, fields
 from typing import Any
 
 from halograph.storage.errors import InputError
@@ -11,9 +11,21 @@ from halograph.storage.errors import InputError
 _BYTES = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b", re.IGNORECASE)
 
 
-def setting(default: Any = MISSING, *, doc: str, path: bool = False) -> Any:
-    """A dataclass field. One marked `path` is read relative to the file that sets it, and may hold `{date}`."""
-    return field(default=default, metadata={"description": doc, "path": path})
+def setting(default: Any = MISSING, *, doc: str, path: bool = False, added: bool = False) -> Any:
+    """A dataclass field. One marked `path` is read relative to the file that sets it, and may hold `{date}`.
+
+    Mark `added` each key that the first release lacked: see `identifying`.
+    """
+    return field(default=default, metadata={"description": doc, "path": path, "added": added})
+
+
+def identifying(settings: Any) -> dict[str, Any]:
+    """The fields of a dataclass, for hashing.
+
+    An added key counts only where a job sets it, so that stages and checkpoints keep their names across releases.
+    """
+    values = {each: getattr(settings, each.name) for each in fields(settings)}
+    return {each.name: v for each, v in values.items() if not (each.metadata.get("added") and v == each.default)}
 
 
 def require(holds: bool, key: str, value: object, expected: str) -> None:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from halograph.storage.settings.data import DataSettings
+from halograph.storage.settings.data import AUTO, DataSettings, TargetSettings
 from halograph.storage.settings.fields import parse_bytes, parse_rate, require, setting
 
 ATTENTION_TYPES = ("gat", "gatv2", "transformer")
@@ -112,6 +112,9 @@ class TrainSettings:
     class_weights: Literal["none", "balanced"] | dict[str | int, float] = setting(
         "none", doc="Weights in the loss: `balanced` by inverse frequency, or a map such as `{fraud: 10}`."
     )
+    loss: str | None = setting(
+        None, doc="For regression: `mse` (the default), `l1` or `huber`. The last two heed outliers less.", added=True
+    )
     warm_start: str | None = setting(None, doc="Start from a registered model: `NAME@ALIAS` or `NAME/VERSION`.")
     backend: Literal["native", "reference", "dgl"] = setting(
         "native", doc="Whose operators run the model: our kernels, plain torch, or DGL's."
@@ -151,7 +154,7 @@ class PredictSettings:
 @dataclass(frozen=True, kw_only=True)
 class RegistrySettings:
     tolerance: float = setting(
-        0.0, doc="How far below the champion's validation score a new model may be and still replace it."
+        0.0, doc="How much worse than the champion's a new model's validation score may be for it to replace it."
     )
 
     def __post_init__(self) -> None:
@@ -161,8 +164,9 @@ class RegistrySettings:
 @dataclass(frozen=True, kw_only=True)
 class Job:
     name: str = setting(doc="MLflow experiment and registered model. Default: the job file's name.")
-    task: Literal["node_classification"] = setting("node_classification", doc="What is learned.")
+    task: str = setting("node_classification", doc="What is learned: see [Tasks](../guides/tasks.md).")
     data: DataSettings = setting(doc="The input tables.")
+    target: TargetSettings | None = setting(None, doc="The labels, where they are not in the node table.", added=True)
     reorder: Literal["auto", "none", "degree", "rcm", "community"] = setting(
         "auto", doc="Order of nodes in memory. `auto` times the job's layer and reorders only where that repays."
     )
@@ -176,6 +180,9 @@ class Job:
     def __post_init__(self) -> None:
         plain = re.fullmatch(r"\w[\w -]{0,99}", self.name) is not None
         require(plain, "name", self.name, "up to 100 letters, digits, spaces, dashes and underscores")
+        if self.target and self.data.nodes:
+            label = self.data.nodes.label
+            require(label in (AUTO, None), "data.nodes.label", label, "left out, as the labels come from target.path")
         matches = len(self.fanouts) == self.model.layers
         require(matches, "train.fanouts", list(self.fanouts), f"{self.model.layers} long, one for each of model.layers")
         age = self.cache.embedding_max_age

@@ -16,6 +16,7 @@ from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import write_json
 from halograph.tasks.cluster import supervisor
 from halograph.tasks.cluster.connection import Cluster, Member, RanksLost, thread_limits
+from halograph.trainer.requests import Launch, RankRequest
 
 Event = dict[str, Any]
 
@@ -35,7 +36,7 @@ class Launcher:
     code_paths: tuple[str, ...] = ()  # where a user's model may be imported from
     on_event: Callable[[Event], None] = lambda event: None
 
-    def run(self, purpose: str, request: dict[str, Any], members: Sequence[Member] | None = None) -> list[Any]:
+    def run(self, purpose: str, request: RankRequest, members: Sequence[Member] | None = None) -> list[Any]:
         """Each rank's result. No rank is left when this returns or raises."""
         group = _RankGroup(self, purpose, tuple(members or self.cluster.members))
         try:
@@ -70,10 +71,10 @@ class _RankGroup:
         self._events: queue.Queue[tuple[int, Event]] = queue.Queue()
         self._stopping = threading.Event()
 
-    def start(self, request: dict[str, Any]) -> None:
+    def start(self, request: RankRequest) -> None:
         all_gpus = all(rank.member.worker.device != "cpu" for rank in self._ranks)
-        shared = {"timeout": self._launcher.timeout, "code_paths": self._launcher.code_paths}
-        write_json(self._request, {**request, **shared, "collectives": "nccl" if all_gpus else "gloo"})
+        launch = Launch(request, self._launcher.timeout, self._launcher.code_paths, "nccl" if all_gpus else "gloo")
+        write_json(self._request, launch.to_json())
         meeting: dict[str, str] = {}
         for number, rank in enumerate(self._ranks):
             member = rank.member

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.storage.errors import InputError
-from halograph.storage.settings.data import AUTO, EdgeSettings, NodeSettings
+from halograph.storage.settings.data import AUTO, EdgeSettings, NodeSettings, TargetSettings
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import AMOUNT, NUMBER, NUMBER_LIST, fits, is_list, is_numeric, is_text, without_gaps
@@ -45,10 +45,12 @@ class NodeColumns:
         return list(dict.fromkeys(name for name in roles if name is not None))
 
 
-def expected_names(settings: EdgeSettings | NodeSettings) -> frozenset[str]:
+def expected_names(settings: EdgeSettings | NodeSettings | TargetSettings) -> frozenset[str]:
     """The names that a job gives. Finding one in a file's first row shows that row to be a header."""
     if isinstance(settings, EdgeSettings):
         given: list[object] = [settings.src, settings.dst, settings.weight]
+    elif isinstance(settings, TargetSettings):
+        given = [settings.id, settings.label, settings.split, settings.time]
     else:
         given = [settings.id, settings.label, settings.split, settings.split_time, *_listed(settings.features)]
     return frozenset(names.plain(name) for name in given if isinstance(name, str) and re.search(r"[^\W\d]", name)) - {
@@ -89,14 +91,9 @@ def node_columns(table: Table, settings: NodeSettings) -> NodeColumns:
     outright = [name for name in chosen or () if name in _listed(settings.features)]
     free = [name for name in table.columns if name != node_id and name not in outright]
 
-    def optional(given: str | int | None, key: str, known: Sequence[str]) -> str | None:
-        if given == AUTO:
-            return _known(free, known)
-        return None if given is None else _one(table, given, key)
-
-    label = optional(settings.label, "label", names.LABELS)
-    time = optional(settings.split_time, "split_time", ())
-    split = None if time else optional(settings.split, "split", names.SPLITS)
+    label = _optional(table, free, settings.label, "label", names.LABELS)
+    time = _optional(table, free, settings.split_time, "split_time", ())
+    split = None if time else _optional(table, free, settings.split, "split", names.SPLITS)
     all_masks = tuple(_known(free, known) for known in names.MASKS)
     masks = all_masks if settings.split == AUTO and not split and not time and all_masks[0] else ()
     if label == node_id:
@@ -111,6 +108,29 @@ def node_columns(table: Table, settings: NodeSettings) -> NodeColumns:
         features = [name for name in chosen if name not in taken or name in outright]
     features = list(dict.fromkeys(features + [name for name in categories if name not in taken]))
     return NodeColumns(node_id, label, split, masks, time, tuple(features), frozenset(categories))
+
+
+def target_columns(table: Table, settings: TargetSettings) -> NodeColumns:
+    node_id = _id_column(table) if settings.id == AUTO else _one(table, settings.id, "id")
+    free = [name for name in table.columns if name != node_id and not is_bookkeeping(table, name)]
+    label = _optional(table, free, settings.label, "label", names.LABELS)
+    split = _optional(table, free, settings.split, "split", names.SPLITS)
+    time = _optional(table, free, settings.time, "time", names.TIMES)
+    if settings.label == AUTO and label is None:
+        others = [name for name in free if name not in (split, time)]
+        if len(others) > 1:
+            raise InputError(f"{table.name} has {names.listing(others)}, and each may be the label. Set target.label.")
+        label = others[0] if others else None
+    if label == node_id:
+        raise InputError(f"target.id and target.label are both the column {label!r} of {table.name}.")
+    return NodeColumns(node_id, label, split, (), time, (), frozenset())
+
+
+def _optional(table: Table, free: Sequence[str], given: str | int | None, key: str, known: Sequence[str]) -> str | None:
+    """The column that a key names, or for `auto` the free one with a known name."""
+    if given == AUTO:
+        return _known(free, known)
+    return None if given is None else _one(table, given, key)
 
 
 def looks_numeric(values: pa.Array) -> bool:
@@ -156,7 +176,7 @@ def _id_column(table: Table) -> str:
         return first
     raise InputError(
         f"{table.name} has the columns {names.listing(table.columns)}, and it is unclear which holds the node ids. "
-        "Set data.nodes.id."
+        f"Set {table.key}.id."
     )
 
 

@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 from halograph.storage.graph import feature_file, write_columns
 from halograph.storage.stages import fingerprint
 from halograph.tasks.ingest.feature_columns import Block, Layout, agree, conform
+from halograph.tasks.ingest.labels.column import Labels
 from halograph.tasks.ingest.limits import check_width
 from halograph.tasks.ingest.nodes import Chunk, Nodes
+from halograph.tasks.ingest.values import to_float32
 from halograph.tasks.ingest.work import run_all
 
 PIECE_BYTES = 64_000_000
@@ -44,6 +46,7 @@ class _Summary:
     first_gap: NDArray[np.int64]  # a node index, where there is a gap
     low: Block
     high: Block
+    equal: NDArray[np.bool_]  # whether the place repeats every label, where labels are numbers
     by_class: dict[int, dict[int, float]]  # for each place that the label seems to decide, its value in each class
 
 
@@ -62,7 +65,7 @@ def store_features(
     ranks = np.empty(len(order), np.int32)
     ranks[order] = np.arange(len(order), dtype=np.int32)
     np.save(scratch / "ranks.npy", ranks)
-    np.save(scratch / "labels.npy", nodes.labels)
+    np.save(scratch / "labels.npy", _comparable(nodes.labels))
     placed = list(zip(chunks, np.cumsum([0] + [chunk.rows for chunk in chunks[:-1]]).tolist(), strict=True))
     groups = [placed[at : at + _CHUNKS_A_CALL] for at in range(0, len(placed), _CHUNKS_A_CALL)]
     run_all(pool, _sort_chunks, [(group, layouts, scratch / f"sorted-{at}") for at, group in enumerate(groups)])
@@ -125,7 +128,7 @@ def _write_piece(runs: list[Path], piece: tuple[int, int], width: int, target: P
     return _store(rows, start, np.load(runs[0].with_name("labels.npy"), mmap_mode="r")[start:stop], target)
 
 
-def _store(rows: Block, start: int, labels: NDArray[np.int32], target: Path) -> _Summary:
+def _store(rows: Block, start: int, labels: NDArray[Any], target: Path) -> _Summary:
     write_columns(target, {"value": pa.array(rows.reshape(-1))})
     low, high = rows.min(axis=0), rows.max(axis=0)
     gaps, first_gap = np.zeros((2, rows.shape[1]), np.int64)
@@ -133,7 +136,27 @@ def _store(rows: Block, start: int, labels: NDArray[np.int32], target: Path) -> 
         finite = np.isfinite(rows)
         gaps, first_gap = len(rows) - finite.sum(axis=0), start + finite.argmin(axis=0)
         low, high = rows.min(axis=0, where=finite, initial=np.inf), rows.max(axis=0, where=finite, initial=-np.inf)
-    return _Summary(hashlib.sha256(rows.data).hexdigest(), gaps, first_gap, low, high, _by_class(rows, labels))
+    if labels.dtype == np.float32:
+        equal, by_class = _equal_to(rows, labels), {}
+    else:
+        equal, by_class = np.zeros(rows.shape[1], bool), _by_class(rows, labels)
+    return _Summary(hashlib.sha256(rows.data).hexdigest(), gaps, first_gap, low, high, equal, by_class)
+
+
+def _comparable(labels: Labels) -> NDArray[Any]:
+    """Labels as one feature could repeat them: numbers as float32, a class as its index, and else -1."""
+    if labels.summary:
+        return to_float32(labels.values)
+    return labels.values if labels.classes and labels.values.ndim == 1 else np.full(len(labels.values), -1, np.int32)
+
+
+def _equal_to(rows: Block, numbers: NDArray[np.float32]) -> NDArray[np.bool_]:
+    labelled, equal = np.flatnonzero(~np.isnan(numbers)), np.ones(rows.shape[1], bool)
+    for at in range(0, len(labelled), _LEAK_ROWS):  # nearly every place drops out in the first round
+        some = labelled[at : at + _LEAK_ROWS]
+        places = np.flatnonzero(equal)
+        equal[places] = (rows[np.ix_(some, places)] == numbers[some, None]).all(axis=0)
+    return equal
 
 
 def _by_class(rows: Block, labels: NDArray[np.int32]) -> dict[int, dict[int, float]]:
@@ -152,9 +175,11 @@ def _by_class(rows: Block, labels: NDArray[np.int32]) -> dict[int, dict[int, flo
 
 
 def _copies_of_label(summaries: list[_Summary], nodes: Nodes) -> list[int]:
-    """The places whose values and the classes match one to one, over all labelled nodes."""
-    count = len(nodes.classes.values)
-    if count < 2 or np.count_nonzero(nodes.labels >= 0) < 2 * count:
+    """The places that equal the labels, or whose values match the classes one to one, over all labelled nodes."""
+    if nodes.labels.summary:
+        return np.flatnonzero(np.all([summary.equal for summary in summaries], axis=0)).tolist()
+    count = len(nodes.labels.classes)
+    if count < 2 or nodes.labels.labelled.sum() < 2 * count:
         return []
     copies = []
     for place in sorted(set.intersection(*(set(summary.by_class) for summary in summaries))):

@@ -1,5 +1,6 @@
-"""The node table: workers spill it in chunks, and only ids, labels and splits are gathered in one process."""
+"""A node or target table: workers spill it in chunks, and only ids, labels and splits are gathered in one process."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +14,13 @@ from numpy.typing import NDArray
 from halograph.storage.errors import InputError
 from halograph.storage.graph import NO_SPLIT
 from halograph.storage.keys import check_distinct, node_keys
-from halograph.storage.settings.data import NodeSettings
-from halograph.tasks.ingest import labels
+from halograph.storage.settings.data import NodeSettings, TargetSettings
+from halograph.tasks.ingest import splits as splitting
 from halograph.tasks.ingest.columns import NodeColumns
 from halograph.tasks.ingest.feature_columns import Layout, read_column
 from halograph.tasks.ingest.ids import clean_ids, join_ids, read_arrow, sort_order, type_name, write_arrow
-from halograph.tasks.ingest.labels import Classes
+from halograph.tasks.ingest.labels import read_labels
+from halograph.tasks.ingest.labels.column import LabelColumn, Labels, Piece
 from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import Origin
@@ -33,7 +35,7 @@ class Chunk:
     file: str
     rows: int
     id_types: set[str]
-    label_types: set[str]
+    label_source: tuple[Origin, bool] | None  # and whether that column is typed
     layouts: tuple[Layout, ...]
 
 
@@ -44,23 +46,24 @@ class Nodes:
     ids: pa.Array  # int64 or large text
     id_types: set[str]
     keys: NDArray[np.int64]
-    labels: NDArray[np.int32]
+    label_kind: str
+    labels: Labels
     splits: NDArray[np.int8]
-    classes: Classes = field(default_factory=lambda: Classes((), "int64", {}))
     report: dict[str, Any] = field(default_factory=lambda: {"split_by": None, "unlabelled_in_split": 0})
 
     @classmethod
-    def unlabelled(cls, sorted_ids: pa.Array, id_types: set[str]) -> Self:
+    def unlabelled(cls, sorted_ids: pa.Array, id_types: set[str], label_kinds: Sequence[str]) -> Self:
         keys = node_keys(sorted_ids)
         check_distinct(sorted_ids, keys)
-        return cls(sorted_ids, id_types, keys, np.full(len(keys), -1, np.int32), np.zeros(len(keys), np.int8))
+        kind, labels = read_labels(LabelColumn.absent(), label_kinds)
+        return cls(sorted_ids, id_types, keys, kind, labels.at(np.full(len(keys), -1)), np.zeros(len(keys), np.int8))
 
 
 def scan_nodes(table: Table, columns: NodeColumns, scratch: Path, pool: Executor) -> list[Chunk]:
     calls = [(share, columns, scratch, number) for number, share in enumerate(table.shares())]
     chunks = [chunk for chunks in run_all(pool, _scan, calls) for chunk in chunks]
     if not chunks:
-        raise InputError(f"{table.name} has no rows. Export it again, or leave out data.nodes.")
+        raise InputError(f"{table.name} has no rows. Export it again, or leave out {table.key}.")
     return chunks
 
 
@@ -68,7 +71,7 @@ def _scan(parts: list[FilePart], columns: NodeColumns, scratch: Path, number: in
     chunks: list[Chunk] = []
     for part in parts:
         for batch in part.batches(columns.used):
-            chunks.append(_spill(batch, part, columns, scratch / f"nodes-{number}-{len(chunks)}"))
+            chunks.append(_spill(batch, part, columns, scratch / f"{part.key}-{number}-{len(chunks)}.chunk"))
     return chunks
 
 
@@ -79,18 +82,17 @@ def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, pat
         after = f", as in the row after node {ids[at - 1].as_py()!r}" if at else ""
         raise InputError(f"{part.origin(columns.id)} has null or empty ids{after}. Give each row an id, or remove it.")
     small: dict[str, Any] = {"id": ids}
-    label_types = set()
     if columns.label:
-        values = labels.one_a_node(batch[columns.label], part.origin(columns.label))
-        small["label"] = labels.label_text(values, part.origin(columns.label))
-        label_types = type_name(values, part.is_typed(columns.label))
+        small["label"] = batch[columns.label]
     if columns.split:
-        small["split"] = labels.read_splits(batch[columns.split], part.origin(columns.split))
+        small["split"] = splitting.read_splits(batch[columns.split], part.origin(columns.split))
     elif columns.masks:
         masks = [(batch[name], part.origin(name)) if name else None for name in columns.masks]
-        small["split"] = labels.read_masks(masks, ids)
+        small["split"] = splitting.read_masks(masks, ids)
     elif columns.time:
-        small["time"] = labels.read_times(batch[columns.time], part.origin(columns.time))
+        small["time"] = splitting.read_times(batch[columns.time], part.origin(columns.time))
+    if columns.time:
+        small["written_time"] = batch[columns.time]
     write_arrow(path.with_suffix(".arrow"), pa.table(small))
 
     read = [read_column(batch[name], part.origin(name), ids, name in columns.categories) for name in columns.features]
@@ -100,11 +102,16 @@ def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, pat
     shared: dict[Layout, Layout] = {}
     layouts = tuple(shared.setdefault(layout, layout) for _, layout in read)
     id_types = type_name(batch[columns.id], part.is_typed(columns.id))
-    return Chunk(path, part.file.name, len(ids), id_types, label_types, layouts)
+    label_source = (part.origin(columns.label), part.is_typed(columns.label)) if columns.label else None
+    return Chunk(path, part.file.name, len(ids), id_types, label_source, layouts)
 
 
 def gather_nodes(
-    table: Table, columns: NodeColumns, settings: NodeSettings, chunks: list[Chunk]
+    table: Table,
+    columns: NodeColumns,
+    settings: NodeSettings | TargetSettings,
+    chunks: list[Chunk],
+    label_kinds: Sequence[str],
 ) -> tuple[Nodes, NDArray[np.int64]]:
     """The nodes, and for each the row that it came from, counted through all the chunks."""
     small = [read_arrow(chunk.path.with_suffix(".arrow")) for chunk in chunks]
@@ -112,20 +119,15 @@ def gather_nodes(
     order = sort_order(ids)
     ids = ids.take(order)
     _check_unique(ids, order, chunks)
-    bare = Nodes.unlabelled(ids, set().union(*(chunk.id_types for chunk in chunks)))
+    bare = Nodes.unlabelled(ids, set().union(*(chunk.id_types for chunk in chunks)), label_kinds)
     if not columns.label:
         return bare, order
 
-    texts = [piece["label"].dictionary.to_pylist() for piece in small]
-    types = set().union(*(chunk.label_types for chunk in chunks))
+    pieces = [Piece(x.pop("label"), *c.label_source) for x, c in zip(small, chunks, strict=True) if c.label_source]
     origin = Origin(table.name, columns.label, table.key)
-    classes = labels.find_classes([text for some in texts for text in some], types, settings.unlabelled, origin)
-    recoded = [
-        labels.recode(piece.pop("label"), [classes.codes.get(text, -1) for text in some], -1)
-        for piece, some in zip(small, texts, strict=True)
-    ]
-    codes = np.concatenate(recoded)[order]
-    labelled, splits, lost = codes >= 0, bare.splits, 0
+    kind, labels = read_labels(LabelColumn(pieces, origin, settings.unlabelled, settings.label_separator), label_kinds)
+    labels = labels.at(order)
+    labelled, splits, lost = labels.labelled, bare.splits, 0
     if "split" in small[0]:
         rule, splits = "column", np.concatenate([piece["split"].to_numpy() for piece in small])[order]
         lost = int(np.count_nonzero(splits[~labelled]))
@@ -135,15 +137,15 @@ def gather_nodes(
         if len(undated):
             raise InputError(
                 f"{table.name}, column {columns.time!r}, has no time for {len(undated):,} labelled nodes, such as "
-                f"{ids[undated[0]].as_py()!r}. Give them one, or leave out data.nodes.split_time."
+                f"{ids[undated[0]].as_py()!r}. Give them one, or split them another way."
             )
         if labelled.any():
-            splits[labelled] = labels.split_by_time(times[labelled], settings.split_shares)
+            splits[labelled] = splitting.split_by_time(times[labelled], settings.split_shares)
     else:
-        rule, splits = "hash", labels.split_by_hash(bare.keys, settings.split_shares)
+        rule, splits = "hash", splitting.split_by_hash(bare.keys, settings.split_shares)
     splits[~labelled] = NO_SPLIT
     report = {"split_by": rule, "unlabelled_in_split": lost}
-    return Nodes(ids, bare.id_types, bare.keys, codes, splits, classes, report), order
+    return Nodes(ids, bare.id_types, bare.keys, kind, labels, splits, report), order
 
 
 def _check_unique(ids: pa.Array, order: NDArray[np.int64], chunks: list[Chunk]) -> None:

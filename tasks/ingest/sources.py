@@ -1,17 +1,17 @@
 """A job's input: its files, what identifies their content, and the tables in them."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from halograph.storage.errors import InputError
-from halograph.storage.settings.data import DataSettings, NodeSettings
+from halograph.storage.settings.data import DataSettings, NodeSettings, TargetSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest.columns import expected_names
 from halograph.tasks.ingest.readers.dgl_graphs import SCHEME
 from halograph.tasks.ingest.readers.files import InputFile, content_hash, version_of
-from halograph.tasks.ingest.readers.tables import EDGES, NODES, Table, find_files, open_tables
+from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET, Table, find_files, open_tables
 from halograph.tasks.ingest.work import run_all
 
 _FILES_A_CALL = 16
@@ -21,18 +21,22 @@ State = tuple[str, str]  # a file's version and the hash of its content
 @dataclass(frozen=True)
 class Sources:
     data: DataSettings
-    files: dict[str, list[InputFile]]  # under EDGES, and perhaps NODES
+    target: TargetSettings | None
+    files: dict[str, list[InputFile]]  # under EDGES, and perhaps NODES and TARGET
 
     @classmethod
-    def find(cls, data: DataSettings, store: StageStore) -> Self:
+    def find(cls, data: DataSettings, store: StageStore, target: TargetSettings | None = None) -> Self:
         paths = {EDGES: data.edges.path}
         if data.nodes or data.edges.path.startswith(SCHEME):
             paths[NODES] = (data.nodes or data.edges).path
-        return cls(data, {key: find_files(path, key, store) for key, path in paths.items()})
+        if target:
+            paths[TARGET] = target.path
+        return cls(data, target, {key: find_files(path, key, store) for key, path in paths.items()})
 
     @property
     def node_settings(self) -> NodeSettings:
-        return self.data.nodes or NodeSettings(path=self.data.edges.path)
+        nodes = self.data.nodes or NodeSettings(path=self.data.edges.path)
+        return replace(nodes, label=None) if self.target else nodes
 
     def states(self, pool: Executor) -> dict[InputFile, State]:
         files = list(dict.fromkeys(file for files in self.files.values() for file in files))
@@ -48,7 +52,7 @@ class Sources:
         }
 
     def check_unchanged(self, before: dict[InputFile, State], store: StageStore, pool: Executor) -> None:
-        after = self.find(self.data, store).states(pool)
+        after = self.find(self.data, store, self.target).states(pool)
         changed = sorted(file.name for file in before.keys() | after.keys() if before.get(file) != after.get(file))
         if changed:
             raise InputError(f"{changed[0]} changed while it was being read. Run again once the export has finished.")
@@ -60,6 +64,9 @@ class Sources:
         if NODES in self.files and not (NODES in tables and self.files[NODES] == self.files[EDGES]):
             tables[NODES] = open_tables(self.files[NODES], NODES, nodes, expected_names(nodes), scratch, pool)[NODES]
         return tables[EDGES], tables.get(NODES)
+
+    def open_target(self, target: TargetSettings, scratch: Path, pool: Executor) -> Table:
+        return open_tables(self.files[TARGET], TARGET, target, expected_names(target), scratch, pool)[TARGET]
 
 
 def _states(files: list[InputFile]) -> list[State]:

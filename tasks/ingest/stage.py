@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict
 from pathlib import Path
@@ -11,8 +12,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 from halograph.storage.errors import InputError
-from halograph.storage.graph import EDGE_TYPE, NODE_TYPE, NODES_FILE, TEST, TRAIN, VAL, StoredGraph, write_columns
-from halograph.storage.settings.data import DataSettings
+from halograph.storage.graph import EDGE_TYPE, NODE_TYPE, NODES_FILE, SPLITS, StoredGraph, write_columns
+from halograph.storage.settings.data import DataSettings, TargetSettings
+from halograph.storage.settings.fields import identifying
+from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore, fingerprint
 from halograph.tasks.ingest import limits
 from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns
@@ -22,20 +25,28 @@ from halograph.tasks.ingest.ids import IdIndex, in_user_type, odd_ids, sort_orde
 from halograph.tasks.ingest.nodes import Nodes, gather_nodes, scan_nodes
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.sources import Sources
+from halograph.tasks.ingest.target import TargetRows
 from halograph.tasks.ingest.values import is_list, is_text
 from halograph.tasks.ingest.work import release_memory
+from halograph.trainer.objectives import label_kinds
 
 ALGORITHM_VERSION = 3
 
 
-def ingest(data: DataSettings, store: StageStore, pool: Executor) -> Stage:
+def ingest_job(job: Job, store: StageStore, pool: Executor) -> Stage:
+    return ingest(job.data, store, pool, job.task, job.target)
+
+
+def ingest(
+    data: DataSettings, store: StageStore, pool: Executor, task: str = Job.task, target: TargetSettings | None = None
+) -> Stage:
     """Store the job's graph, or find it stored. The pool's workers must reach the files and the workspace."""
-    sources = Sources.find(data, store)
+    sources, kinds = Sources.find(data, store, target), label_kinds(task)
     states = sources.states(pool)
 
     def write(folder: Path) -> dict[str, Any]:
         try:
-            entries = _write_graph(sources, folder, pool)
+            entries = _write_graph(sources, kinds, folder, pool)
         except InputError:
             sources.check_unchanged(states, store, pool)  # a file that is still being written explains most faults
             raise
@@ -45,17 +56,20 @@ def ingest(data: DataSettings, store: StageStore, pool: Executor) -> Stage:
     inputs = {
         "version": ALGORITHM_VERSION,
         "content": sources.content(states),
-        "edges": asdict(data.edges) | {"path": None},
-        "nodes": asdict(sources.node_settings) | {"path": None},
+        "edges": identifying(data.edges) | {"path": None},
+        "nodes": identifying(sources.node_settings) | {"path": None},
         "dangling": data.dangling,
     }
+    # Only where they are not the defaults, so that the stages of the first release keep their names.
+    inputs |= {"labels": kinds} if kinds != label_kinds(Job.task) else {}
+    inputs |= {"target": identifying(target) | {"path": None}} if target else {}
     stage = store.build("ingest", inputs, write)
     StoredGraph.open(stage.folder).topology()  # once here, rather than by every worker that next needs it
     release_memory()
     return stage
 
 
-def _write_graph(sources: Sources, folder: Path, pool: Executor) -> dict[str, Any]:
+def _write_graph(sources: Sources, kinds: Sequence[str], folder: Path, pool: Executor) -> dict[str, Any]:
     data, scratch = sources.data, folder / "scratch"
     scratch.mkdir()
     edge_table, node_table = sources.open(scratch, pool)
@@ -63,16 +77,23 @@ def _write_graph(sources: Sources, folder: Path, pool: Executor) -> dict[str, An
     roles = node_columns(node_table, sources.node_settings) if node_table else None
     _check_size(edge_table, ends, node_table, roles, data, folder)
 
+    targets = None
+    if settings := sources.target:
+        targets = TargetRows.read(sources.open_target(settings, scratch, pool), settings, kinds, scratch, pool)
     if node_table and roles:
         chunks = scan_nodes(node_table, roles, scratch, pool)
-        nodes, order = gather_nodes(node_table, roles, sources.node_settings, chunks)
+        nodes, order = gather_nodes(node_table, roles, sources.node_settings, chunks, kinds)
     else:
         ids, id_types = named_ids(edge_table, ends, scratch, pool)
         if not len(ids):
             raise InputError(f"{edge_table.name} has no edges, and there is no node table. Export it again.")
+        if targets:
+            ids, id_types = targets.with_edge_ids(ids), id_types | targets.by_id.id_types
         limits.check_size(edge_table.name, folder, nodes=len(ids))
-        nodes = Nodes.unlabelled(ids.take(sort_order(ids)), id_types)
+        nodes = Nodes.unlabelled(ids.take(sort_order(ids)), id_types, kinds)
     IdIndex.write(scratch, nodes.ids, nodes.keys)
+    if targets:
+        nodes = targets.label(nodes, IdIndex.open(scratch), data.dangling, folder)
     release_memory()
 
     edges = store_edges(edge_table, ends, data, nodes.ids, scratch, folder, pool)
@@ -82,7 +103,8 @@ def _write_graph(sources: Sources, folder: Path, pool: Executor) -> dict[str, An
         features = store_degree_features(edges.in_degrees, edges.out_degrees, nodes, folder)
     user_ids = in_user_type(nodes.ids, nodes.id_types)
     write_columns(
-        folder / NODES_FILE, {"id": user_ids, "key": nodes.keys, "label": nodes.labels, "split": nodes.splits}
+        folder / NODES_FILE,
+        {"id": user_ids, "key": nodes.keys, "label": nodes.labels.as_column(), "split": nodes.splits},
     )
     shutil.rmtree(scratch)
 
@@ -113,11 +135,12 @@ def _manifest(nodes: Nodes, edges: StoredEdges, features: StoredFeatures, *, wei
         return hashlib.sha256(values.data).hexdigest()
 
     # By their text, so that the integer 7 and the text `7` are one class, as they are one id.
-    classes = [str(int(value) if isinstance(value, float) else value) for value in nodes.classes.values]
+    classes = [str(int(value) if isinstance(value, float) else value) for value in nodes.labels.classes]
     node_entry = {
         "count": len(nodes.ids),
-        "classes": nodes.classes.values,
-        "label_type": nodes.classes.type,
+        "label_kind": nodes.label_kind,
+        "classes": nodes.labels.classes,
+        "label_type": nodes.labels.type,
         "columns": features.columns,
         "feature_pieces": features.pieces,
     }
@@ -128,7 +151,7 @@ def _manifest(nodes: Nodes, edges: StoredEdges, features: StoredFeatures, *, wei
         "fingerprints": {
             "topology": fingerprint([digest(nodes.keys), edges.digest]),
             "features": features.digest,
-            "labels": fingerprint([classes, digest(nodes.labels), digest(nodes.splits)]),
+            "labels": fingerprint([classes, digest(nodes.labels.values), digest(nodes.splits)]),
         },
     }
 
@@ -141,9 +164,7 @@ def _table_report(table: Table | None, used: list[str]) -> dict[str, Any]:
 def _report(nodes: Nodes, edges: StoredEdges, features: StoredFeatures) -> dict[str, Any]:
     """Counts and examples. It names no file, as the stage is reused wherever the same content turns up."""
     isolated = np.flatnonzero((edges.in_degrees == 0) & (edges.out_degrees == 0))
-    odd, labelled = odd_ids(nodes.ids), nodes.labels >= 0
-    by_split = np.bincount(nodes.labels[labelled] * 4 + nodes.splits[labelled], minlength=4 * len(nodes.classes.values))
-    counts = by_split.reshape(-1, 4)  # [class, split]
+    odd = odd_ids(nodes.ids)
     degrees = {
         side: {
             "min": int(values.min()),
@@ -154,7 +175,6 @@ def _report(nodes: Nodes, edges: StoredEdges, features: StoredFeatures) -> dict[
         }
         for side, values in (("in", edges.in_degrees), ("out", edges.out_degrees))
     }
-    splits = {"train": TRAIN, "val": VAL, "test": TEST}
     return {
         "nodes": {
             "isolated": len(isolated),
@@ -165,10 +185,18 @@ def _report(nodes: Nodes, edges: StoredEdges, features: StoredFeatures) -> dict[
         "edges": dict(edges.report),
         "degrees": degrees,
         "features": features.report,
-        "labels": {
-            "labelled": int(labelled.sum()),
-            "counts": counts.sum(axis=1).tolist(),
-            "splits": {name: counts[:, split].tolist() for name, split in splits.items()},
-            **nodes.report,
-        },
+        "labels": _label_report(nodes),
+    }
+
+
+def _label_report(nodes: Nodes) -> dict[str, Any]:
+    labels = nodes.labels
+    members = {name: nodes.splits == split for name, split in SPLITS.items()}
+    return {
+        "labelled": int(labels.labelled.sum()),
+        "split_sizes": {name: int(chosen.sum()) for name, chosen in members.items()},
+        "counts": labels.count(labels.values[labels.labelled]),  # by class, as are the splits' counts
+        "splits": {name: labels.count(labels.values[chosen]) for name, chosen in members.items()},
+        **({"summary": labels.summary} if labels.summary else {}),
+        **nodes.report,
     }

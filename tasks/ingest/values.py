@@ -1,5 +1,6 @@
 """Numbers, however a column holds them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +79,12 @@ def to_text(values: pa.Array, origin: Origin) -> pa.Array:
         return values if is_text(values.type) else values.cast(pa.string())
     except pa.ArrowException:
         raise InputError(f"{origin} holds {values.type} values that are not text. Export them as text.") from None
+
+
+def recode(encoded: pa.DictionaryArray, codes: Sequence[int], null: int) -> NDArray[np.int32]:
+    """Each row's entry of `codes`, which follows the dictionary."""
+    recoded: NDArray[np.int32] = np.array([*codes, null], np.int32)[encoded.indices.fill_null(-1).to_numpy()]
+    return recoded
 
 
 def to_numbers(values: pa.Array, origin: Origin) -> NDArray[np.floating[Any]]:

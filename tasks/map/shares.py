@@ -20,6 +20,7 @@ from halograph.tasks.map.coarsen import Level
 from halograph.tasks.map.limits import require_memory
 from halograph.tasks.map.multilevel import cut
 from halograph.tasks.map.quotas import Quotas
+from halograph.trainer.objectives.base import Objective
 
 VERSION = 1
 STRATEGIES = ("equal", "proportional", "random")
@@ -33,29 +34,29 @@ def map_nodes(
     store: StageStore,
     pool: Executor,
     *,
-    balance_seeds: bool,
+    balance: type[Objective] | None = None,
 ) -> Stage:
     """Give each node an owner. `shares` is each worker's relative speed, in rank order.
 
-    Only `proportional` heeds the speeds. With `balance_seeds`, the training nodes follow the shares too.
+    Only `proportional` heeds the speeds. Given an objective to `balance`, its training seeds follow the shares too.
     """
     fractions = _fractions(shares, strategy)
     several = len(fractions) > 1
     method = "metis" if several and strategy != "random" else "random"
-    balance_seeds = balance_seeds and several
+    balance = balance if several else None
     inputs = {
         "version": VERSION,
         "topology": graph.fingerprints.topology,
         "method": method,
         "shares": fractions,
-        "labels": graph.fingerprints.labels if balance_seeds else None,
+        "labels": graph.fingerprints.labels if balance else None,
     }
 
     def write(folder: Path) -> dict[str, Any]:
         pool.submit(_check_size, graph).result()  # before any edge is read
         edges = undirected(graph, store, pool) if method == "metis" else None
         (folder / "scratch").mkdir()
-        pool.submit(_write_owners, graph, edges, fractions, balance_seeds, folder).result()
+        pool.submit(_write_owners, graph, edges, fractions, balance, folder).result()
         shutil.rmtree(folder / "scratch")
         return {"shares": fractions}
 
@@ -81,10 +82,10 @@ def _check_size(graph: StoredGraph) -> None:
 
 
 def _write_owners(
-    graph: StoredGraph, edges: Undirected | None, fractions: list[float], balance_seeds: bool, folder: Path
+    graph: StoredGraph, edges: Undirected | None, fractions: list[float], balance: type[Objective] | None, folder: Path
 ) -> None:
     _check_size(graph)
-    seeds = graph.splits() == TRAIN if balance_seeds else np.zeros(graph.num_nodes, bool)
+    seeds = balance.seeds(graph, TRAIN) if balance else np.zeros(graph.num_nodes, bool)
     quotas = Quotas.of(np.array(fractions), graph.num_nodes, int(seeds.sum()))
     kinds = np.stack([seeds, ~seeds], axis=1) if seeds.any() else ~seeds[:, None]
     if edges is None:

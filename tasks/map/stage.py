@@ -25,6 +25,8 @@ from halograph.tasks.map.shares import map_nodes
 from halograph.trainer.cost.costs import CostModel
 from halograph.trainer.cost.resource_tree import resource_tree
 from halograph.trainer.cost.workload import Workload
+from halograph.trainer.objectives import objective_type
+from halograph.trainer.objectives.base import Objective
 
 VERSION = 2
 # From this many edges, equal workers are all used without a search, and no partition is made only for comparison:
@@ -43,12 +45,16 @@ class Placement:
     forecast: Forecast
     reused: bool
 
+    def left_out(self, cluster: ClusterProfile) -> list[str]:
+        return [name for rank, name in enumerate(cluster.names) if rank not in self.ranks]
+
 
 @dataclass(frozen=True)
 class Problem:
     """All that a plan depends on, in a form that can go to a worker."""
 
     graph: StoredGraph
+    objective: type[Objective]
     workload: Workload
     cluster: ClusterProfile
     batches: tuple[tuple[int, ...], int, int] | None  # fanouts, batch size and cache rows; None in full mode
@@ -57,12 +63,12 @@ class Problem:
     def inputs(self) -> dict[str, Any]:
         found = self.graph.fingerprints
         data = {"topology": found.topology, "labels": found.labels if self.batches else None}
-        return {"version": VERSION, **vars(self), "graph": data}
+        return {"version": VERSION, **{k: v for k, v in vars(self).items() if k != "objective"}, "graph": data}
 
     def estimator(self) -> Estimator:
         sampling = None
         if self.batches:
-            seeds = self.graph.splits() == TRAIN
+            seeds = self.objective.seeds(self.graph, TRAIN)
             sampling = Sampling(seeds if seeds.any() else ~seeds, *self.batches)  # unlabelled nodes are all scored
         return Estimator(
             self.graph.topology(), self.graph.keys(), self.workload, self.cluster, sampling, self.techniques
@@ -88,13 +94,17 @@ def place(
     sampled, strategy = job.train.mode == "sampled", job.mapping.strategy
     cached = job.cache.rows(graph.num_nodes, workload.features * workload.element_bytes) * (job.cache.policy != "none")
     batches = (job.fanouts, job.train.batch_size, cached) if sampled else None
-    problem = Problem(graph, workload, cluster, batches, tuple(techniques) if job.mapping.migration == "auto" else ())
+    objective = objective_type(job.task, graph.label_kind)
+    problem = Problem(
+        graph, objective, workload, cluster, batches, tuple(techniques) if job.mapping.migration == "auto" else ()
+    )
     basis = _basis(workload, cluster, store) if measured else cluster
     speeds = [float(f"{s:.2g}") for s in CostModel(workload, basis).speeds(graph.num_nodes, graph.num_edges)]
     everyone, large = tuple(range(len(speeds))), graph.num_edges > LARGE_EDGES
 
     def plain(name: Any) -> Stage:
-        return map_nodes(graph, dict(zip(cluster.names, speeds, strict=True)), name, store, pool, balance_seeds=sampled)
+        by_name = dict(zip(cluster.names, speeds, strict=True))
+        return map_nodes(graph, by_name, name, store, pool, balance=objective if sampled else None)
 
     wanted = ["equal", "proportional"] if strategy == "auto" or not (large or strategy == "random") else [strategy]
     plains = {name: plain(name) for name in (wanted if len(set(speeds)) > 1 else wanted[:1])}

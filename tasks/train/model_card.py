@@ -7,12 +7,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from halograph.storage.errors import InputError
-from halograph.storage.graph import TRAIN, StoredGraph
-from halograph.storage.model import ModelCard
+from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard, Target
 from halograph.storage.settings.data import DataSettings
 from halograph.storage.settings.job import MODEL_TYPES, Job, ModelSettings
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.ingest.features import DEGREE_COLUMN
+from halograph.trainer.objectives import objective_of, objective_type
 
 
 def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | None = None) -> ModelCard:
@@ -24,8 +25,9 @@ def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | N
     if warm:
         _check_warm_start(job, graph, warm)
     transform = warm.transform if warm else pool.submit(FeatureTransform.fit, graph, job.data).result()
-    precision = job.train.precision
-    card = ModelCard(job.model, precision, transform, graph.classes, graph.label_type, graph.weighted, asdict(job.data))
+    fitted = objective_type(job.task, graph.label_kind).fit(job, graph, warm.target if warm else None)
+    target = Target(job.task, graph.label_kind, graph.classes, graph.label_type, fitted)
+    card = ModelCard(job.model, job.train.precision, transform, target, graph.weighted, asdict(job.data))
     pool.submit(check_scorable, card, graph).result()
     return card
 
@@ -49,18 +51,7 @@ def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
 
 
 def check_trainable(job: Job, graph: StoredGraph) -> None:
-    if not graph.classes:
-        raise InputError("No node has a label. Set data.nodes.path and data.nodes.label.")
-    if len(graph.classes) == 1:
-        raise InputError(
-            f"Every label is {graph.classes[0]!r}, and training needs two classes. Check data.nodes.label."
-        )
-    if not (graph.splits() == TRAIN).any():
-        raise InputError("No labelled node is in the split `train`. Check data.nodes.split.")
-    names = [str(value) for value in graph.classes]
-    for name in job.train.class_weights if isinstance(job.train.class_weights, dict) else ():
-        if str(name) not in names:
-            raise InputError(f"train.class_weights names {name!r}, but the classes are {', '.join(names[:20])}.")
+    objective_type(job.task, graph.label_kind).check_trainable(job, graph)
 
 
 def check_code(card: ModelCard, backend: str, code_paths: Sequence[str]) -> list[str]:
@@ -74,10 +65,10 @@ def check_code(card: ModelCard, backend: str, code_paths: Sequence[str]) -> list
             raise InputError(f"train.backend is dgl. {error}") from error
     if card.settings.type in MODEL_TYPES:
         return []
-    from halograph.trainer.model.encoders import build_model, partition_warnings
+    from halograph.trainer.model.encoders import build_encoder, partition_warnings
 
     sys.path += [path for path in code_paths if path not in sys.path]  # last, so that they shadow nothing
-    return partition_warnings(build_model(card.transform.width, len(card.classes), card.settings))
+    return partition_warnings(build_encoder(card.transform.width, objective_of(card.target).width, card.settings))
 
 
 def model_source(settings: ModelSettings) -> Path | None:
@@ -89,8 +80,10 @@ def model_source(settings: ModelSettings) -> Path | None:
 def _check_warm_start(job: Job, graph: StoredGraph, warm: ModelCard) -> None:
     then = {f"model.{key}": v for key, v in asdict(replace(warm.settings, dropout=job.model.dropout)).items()}
     now = {f"model.{key}": v for key, v in asdict(job.model).items()}
-    then |= {"data.normalize": warm.transform.normalize, "classes": warm.classes, "edge weights": warm.weighted}
-    now |= {"data.normalize": job.data.normalize, "classes": graph.classes, "edge weights": graph.weighted}
+    then |= {"data.normalize": warm.transform.normalize, "edge weights": warm.weighted}
+    now |= {"data.normalize": job.data.normalize, "edge weights": graph.weighted}
+    then |= {"task": warm.target.task, "labels": warm.target.label_kind, "classes": warm.target.classes}
+    now |= {"task": job.task, "labels": graph.label_kind, "classes": graph.classes}
     differences = [f"{key} {then[key]!r} (now {now[key]!r})" for key in now if then[key] != now[key]]
     if differences:
         raise InputError(

@@ -4,20 +4,21 @@ import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from halograph.storage.assignment import Assignment
+from halograph.storage.assignment import Account, Assignment
 from halograph.storage.checkpoints import latest_checkpoint
 from halograph.storage.files import locked
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import WEIGHTS, ModelCard
+from halograph.storage.settings.fields import identifying
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import fingerprint
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.cluster.launcher import Launcher
 from halograph.tasks.train.model_card import model_source
+from halograph.trainer.requests import RunAssignment
 
 # These change how fast a result comes, and not what it is. Nor do the workers, ordering, mapping or exact caching.
 SPEED_ONLY = ("backend", "timeout", "restarts", "checkpoint_seconds")
@@ -25,7 +26,7 @@ SPEED_ONLY = ("backend", "timeout", "restarts", "checkpoint_seconds")
 
 def training_identity(job: Job, graph: StoredGraph, card: ModelCard, warm_start: Path | None) -> str:
     """Equal for two runs exactly when one may continue the other."""
-    settings = {key: value for key, value in asdict(job.train).items() if key not in SPEED_ONLY}
+    settings = {key: value for key, value in identifying(job.train).items() if key not in SPEED_ONLY}
     if isinstance(job.train.class_weights, dict):
         settings["class_weights"] = {str(name): weight for name, weight in job.train.class_weights.items()}
     if job.train.mode == "sampled" and (job.cache.embedding_max_age or job.cache.lossy_below):
@@ -45,13 +46,10 @@ def checkpoint_folder(shared: Path, private: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def train(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> dict[str, Any]:
+def train(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> Account:
     """Rank 0's account of the training. The ranks also score their nodes, as they hold the features already."""
     resume = assignment.checkpoints and latest_checkpoint(assignment.checkpoints)
     if resume:
         launcher.on_event({"kind": "resume", "checkpoint": str(resume)})
     shutil.rmtree(assignment.scores, ignore_errors=True)  # a failed attempt's may be of another partition
-    account: dict[str, Any] = launcher.run(
-        "train", {"assignment": replace(assignment, resume=resume).to_json()}, members
-    )[0]
-    return account
+    return Account(**launcher.run("train", RunAssignment(replace(assignment, resume=resume)), members)[0])

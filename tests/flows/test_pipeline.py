@@ -45,7 +45,7 @@ def test_the_result_is_that_of_one_worker_and_the_terminal_is_quiet(first):
     assert sum(worker["nodes"] for worker in result["workers"]) == result["graph"]["nodes"] == 240
     alone = account_of(assign(first.job, 1, {"train.lr": 0.02}), 1)
     np.testing.assert_allclose(result["loss"], losses(alone), rtol=1e-3)
-    assert result["metrics"]["test_accuracy"] == alone["test"]["accuracy"] > 0.6
+    assert result["metrics"]["test_accuracy"] == alone.test["accuracy"] > 0.6
     lines = [line for line in first.ran.stderr.splitlines() if not line.startswith("Warning: ")]
     assert [line.split()[:2] for line in lines] == [[name, "done"] for name in STAGES]
 

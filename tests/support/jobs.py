@@ -14,7 +14,7 @@ from halograph.storage.assignment import Assignment
 from halograph.storage.graph import StoredGraph
 from halograph.storage.stages import StageStore
 from halograph.tasks.cache import Room, plan_cache
-from halograph.tasks.ingest import ingest
+from halograph.tasks.ingest import ingest_job
 from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
@@ -72,10 +72,10 @@ def assign(job_file, workers, overrides=None, workspace=None, cluster=None, room
     names = [f"w{rank}" for rank in range(workers)]
     ordering = job.reorder.replace("auto", "none")
     with StageStore(workspace) as store, ThreadPoolExecutor(2) as pool:
-        graph = StoredGraph.open(ingest(job.data, store, pool).folder)
+        graph = StoredGraph.open(ingest_job(job, store, pool).folder)
         card = draft_card(job, graph, pool)
         strategy = job.mapping.strategy.replace("auto", "equal")
-        mapping = map_nodes(graph, dict.fromkeys(names, 1.0), strategy, store, pool, balance_seeds=False)
+        mapping = map_nodes(graph, dict.fromkeys(names, 1.0), strategy, store, pool)
         parts = partition(graph, mapping, reorder(graph, [ordering], store, pool), ordering, store, pool)
         cluster, rooms = cluster or declared({"w": {"count": workers}}), [room or Room(8 << 30)] * workers
         cache = plan_cache(job, graph, card.transform.width, parts, cluster, rooms, store, pool)
@@ -100,7 +100,7 @@ def account_of(assignment, workers):
 
 
 def losses(account):
-    return [record["loss"] for record in account["history"]]
+    return [record["loss"] for record in account.history]
 
 
 def _carry_out(transport, assignment):

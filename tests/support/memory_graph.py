@@ -29,6 +29,7 @@ class MemoryGraph:
         features = np.arange(n * width, dtype=np.float32).reshape(n, width)
         return cls(n, pairs % n, pairs // n, weights, np.isin(np.arange(n), seeds), features)
 
+    label_kind = "classes"
     num_edges = property(lambda self: len(self.src))
     weighted = property(lambda self: self.weights is not None)
     raw_width = property(lambda self: self.features.shape[1])

@@ -19,7 +19,7 @@ DIRECTED = GRAPHS["directed with loops and loners"]
 
 def build(graph, store, pool, workers=4, method="rcm", others=()):
     shares = {f"w{rank}": 1.0 for rank in range(workers)}
-    mapped = map_nodes(graph, shares, "random", store, pool, balance_seeds=False)
+    mapped = map_nodes(graph, shares, "random", store, pool)
     ordered = reorder(graph, [method, *others], store, pool)
     return mapped, ordered, partition(graph, mapped, ordered, method, store, pool)
 

@@ -19,6 +19,7 @@ from halograph.tasks.ingest import ingest
 from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
+from halograph.trainer.objectives.node_classification import NodeClassification
 from support.memory_graph import planted
 
 
@@ -35,7 +36,7 @@ def ingested(folder, n, src, dst, store, pool):
 
 def partitioned(graph, store, pool):
     ordered = reorder(graph, ORDERINGS, store, pool)
-    mapped = map_nodes(graph, {"a": 1, "b": 2, "c": 1}, "proportional", store, pool, balance_seeds=True)
+    mapped = map_nodes(graph, {"a": 1, "b": 2, "c": 1}, "proportional", store, pool, balance=NodeClassification)
     return PartitionedGraph.open(partition(graph, mapped, ordered, "community", store, pool).folder)
 
 

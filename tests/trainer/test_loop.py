@@ -7,7 +7,6 @@ import pytest
 
 from halograph.storage.checkpoints import latest_checkpoint
 from halograph.storage.graph import TRAIN, VAL, StoredGraph
-from halograph.storage.partition import PartitionedGraph
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.model import inference
 from halograph.trainer.optimiser import Optimiser
@@ -17,7 +16,7 @@ from support.ranks import on_ranks
 
 
 def prepared(transport, assignment):
-    part = Part(StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition), transport, "native")
+    part = Part(assignment, transport)
     return part, *prepare(assignment, assignment.train, part)
 
 
@@ -42,7 +41,7 @@ def test_inference_in_many_chunks_equals_the_whole_graph_at_once(tmp_path):
         inference.CHUNK_EDGES = 50  # fewer than the hub has
         part, model, mode = prepared(transport, assignment)
         targets = part.owned_in(VAL)
-        return inference.infer(model, part, mode.features, targets)[0].numpy(), mode.exact_logits(targets).numpy()
+        return inference.infer(model, part, mode.features, targets)[0].numpy(), mode.embed(targets).numpy()
 
     for chunked, whole in on_ranks(3, both, assign(write_job(tmp_path, model={"layers": 3}), 3)):
         np.testing.assert_allclose(chunked, whole, atol=1e-6)
@@ -55,7 +54,7 @@ def test_class_weights_give_torchs_weighted_mean(tmp_path, setting):
         step = next(mode.steps(0))
         return (
             Optimiser(model, part, assignment.train).backward(step)[0],
-            step.logits.detach(),
+            step.embeddings.detach(),
             part.labels[step.seeds],
         )
 
@@ -75,14 +74,14 @@ def test_class_weights_give_torchs_weighted_mean(tmp_path, setting):
 
 def test_patience_stops_that_many_epochs_after_the_best(tmp_path):
     account = account_of(assign(write_job(tmp_path, train={"epochs": 500, "patience": 3, "lr": 0.1}), 2), 2)
-    accuracies = [record["val"]["accuracy"] for record in account["history"]]
-    assert len(accuracies) == account["best_epoch"] + 4 < 500
-    assert account["val"]["accuracy"] == max(accuracies)
+    accuracies = [record["val"]["accuracy"] for record in account.history]
+    assert len(accuracies) == account.best_epoch + 4 < 500
+    assert account.val["accuracy"] == max(accuracies)
 
 
 def test_two_class_jobs_keep_the_epoch_with_the_best_roc_auc(tmp_path):
     account = account_of(assign(write_job(tmp_path, classes=2, train={"epochs": 30, "lr": 0.1}), 2), 2)
-    assert account["val"]["roc_auc"] == pytest.approx(max(record["val"]["roc_auc"] for record in account["history"]))
+    assert account.val["roc_auc"] == pytest.approx(max(record["val"]["roc_auc"] for record in account.history))
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
@@ -113,7 +112,7 @@ def test_a_warm_start_begins_where_its_model_ended_and_a_champion_is_rescored(tm
     before = account_of(first, 1)
     second = assign(job, 2, {"train.epochs": 1, "train.lr": 1e-12}, warm_start=first.model, champion=first.model)
     after = account_of(second, 2)
-    assert after["val"] == pytest.approx(before["val"], rel=1e-5)
-    assert after["champion"]["val"] == pytest.approx(before["val"], rel=1e-5)
+    assert after.val == pytest.approx(before.val, rel=1e-5)
+    assert after.champion_val == pytest.approx(before.val, rel=1e-5)
     broken = account_of(replace(second, champion=tmp_path), 2)
-    assert "model.json" in broken["champion"]["error"]
+    assert "model.json" in broken.champion_error

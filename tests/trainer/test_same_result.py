@@ -9,6 +9,7 @@ from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import write_predictions
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.objectives import objective_of
 from halograph.trainer.optimiser import Optimiser
 from halograph.trainer.work import prepare
 from support.jobs import account_of, assign, losses, write_job
@@ -33,8 +34,7 @@ CLUSTERS = [
 
 
 def first_gradients(transport, assignment):
-    stored = StoredGraph.open(assignment.graph)
-    part = Part(stored, PartitionedGraph.open(assignment.partition), transport, assignment.backend)
+    part = Part(assignment, transport)
     model, mode = prepare(assignment, assignment.train, part)
     Optimiser(model, part, assignment.train).backward(next(mode.steps(epoch=1)))
     return len(part.owned_in(TRAIN)), {name: p.grad.numpy() for name, p in model.module.named_parameters()}
@@ -54,7 +54,7 @@ def test_ten_losses_agree_on_any_cluster(tmp_path, mode, model):
     for workers, overrides in CLUSTERS:
         spread = account_of(assign(job, workers, overrides), workers)
         np.testing.assert_allclose(losses(spread), losses(alone), rtol=1e-3)
-        assert spread["test"] == pytest.approx(alone["test"], rel=1e-3)
+        assert spread.test == pytest.approx(alone.test, rel=1e-3)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -123,7 +123,7 @@ def test_more_workers_than_nodes(tmp_path):
     for mode in MODES:
         alone, spread = (account_of(assign(tmp_path / "job.yaml", n, {"train.mode": mode}), n) for n in (1, 3))
         np.testing.assert_allclose(losses(spread), losses(alone), rtol=1e-5)
-        assert spread["val"] == {} and spread["best_epoch"] == 1
+        assert spread.val == {} and spread.best_epoch == 1
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -137,7 +137,7 @@ def test_predictions_are_those_of_pyg_on_the_users_tables(tmp_path, mode):
     assignment = assign(job, 3)
     account = account_of(assignment, 3)
     graph, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
-    write_predictions(graph, parts, assignment.card(), assignment.scores, tmp_path / "out.parquet")
+    write_predictions(graph, parts, objective_of(assignment.card().target), assignment.scores, tmp_path / "out.parquet")
 
     nodes, edges = (pq.read_table(tmp_path / name).to_pandas() for name in ("nodes.parquet", "edges.parquet"))
     index = torch.tensor(np.stack([edges[end].str[1:].astype(int) for end in ("src", "dst")]))
@@ -156,5 +156,5 @@ def test_predictions_are_those_of_pyg_on_the_users_tables(tmp_path, mode):
     np.testing.assert_allclose(np.stack(found.probabilities), expected, atol=1e-5)
     np.testing.assert_allclose(np.stack(found.embedding), hidden, atol=1e-5)
     tested = ((nodes.split == "test") & nodes.label.notna()).values
-    assert account["test"]["accuracy"] == pytest.approx((found.prediction.values == nodes.label.values)[tested].mean())
-    assert account["val"] == pytest.approx(account["history"][account["best_epoch"]]["val"], rel=1e-5)
+    assert account.test["accuracy"] == pytest.approx((found.prediction.values == nodes.label.values)[tested].mean())
+    assert account.val == pytest.approx(account.history[account.best_epoch]["val"], rel=1e-5)

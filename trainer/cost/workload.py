@@ -108,14 +108,14 @@ class Workload:
 
     model: ModelSettings
     features: int
-    classes: int
+    outputs: int  # the width of the last layer
     precision: str
     backend: str
 
     @classmethod
-    def of(cls, job: Job, features: int, classes: int) -> Self:
+    def of(cls, job: Job, features: int, outputs: int) -> Self:
         model = replace(job.model, dropout=0.5 if job.model.dropout else 0.0)  # every rate but 0 costs the same
-        return cls(model, max(features, 1), max(classes, 2), job.train.precision, job.train.backend)
+        return cls(model, max(features, 1), outputs, job.train.precision, job.train.backend)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -132,7 +132,7 @@ class Workload:
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         model = self.model
-        widths = [self.features, *[model.hidden * model.heads] * (model.layers - 1), self.classes]
+        widths = [self.features, *[model.hidden * model.heads] * (model.layers - 1), self.outputs]
         kind = model.type if model.type in MODEL_TYPES else "sage"  # the stand-in for a user's class
         extreme = model.aggr in ("min", "max")
         return tuple(

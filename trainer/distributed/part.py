@@ -9,10 +9,12 @@ from torch import Tensor
 
 from halograph.kernels import Graph
 from halograph.kernels.graph import WholeGraph
-from halograph.storage.graph import StoredGraph
+from halograph.storage.assignment import Assignment
+from halograph.storage.graph import SPLITS, StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.measure.meter import Meter
+from halograph.trainer.objectives import objective_of
 from halograph.trainer.sampled.sampler import Block, Sampler
 
 Encoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]
@@ -21,7 +23,8 @@ Encoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 class Part:
     """All topology and labels, but only this rank's features. Nodes go by position: each rank owns one range."""
 
-    def __init__(self, stored: StoredGraph, parts: PartitionedGraph, transport: Transport, backend: str) -> None:
+    def __init__(self, assignment: Assignment, transport: Transport) -> None:
+        stored, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
         if parts.num_parts != transport.size:
             raise ValueError(f"the graph is in {parts.num_parts} parts, but there are {transport.size} ranks")
         self.stored = stored
@@ -34,15 +37,21 @@ class Part:
         self.keys = parts.keys()
         self.topology = parts.topology()
         self.sampler = Sampler(self.topology, self.keys)
-        self.labels = stored.labels()[parts.nodes()]
-        self.splits = stored.splits()[parts.nodes()]
+        objective = objective_of(assignment.card().target)
+        self.labels = objective.labels(stored)[parts.nodes()]
+        # By split: the seed nodes of all ranks' examples, ascending.
+        self.seeds = {
+            split: np.flatnonzero(objective.seeds(stored, split)[parts.nodes()]).astype(np.int32)
+            for split in SPLITS.values()
+        }
         self._parts = parts
-        self.backend = backend
+        self.backend = assignment.backend
         self.gcn_degrees = parts.gcn_degrees()
         self._loop_weights = parts.loop_weights()
 
     def owned_in(self, split: int) -> NDArray[np.int32]:
-        return self.owned[self.splits[self.start : self.stop] == split]
+        first, last = np.searchsorted(self.seeds[split], [self.start, self.stop])
+        return self.seeds[split][first:last]
 
     def owns(self, nodes: NDArray[np.int32]) -> NDArray[np.bool_]:
         return (self.start <= nodes) & (nodes < self.stop)

@@ -27,25 +27,25 @@ class FullGraph:
         remote, self._layers = route_layers(model, part, routes)
         self._x = load_features(model, part, len(remote))
         self.features = RowTable(part, self._x, remote)
-        self._batch = np.flatnonzero(part.splits == TRAIN).astype(np.int32)
+        self._batch = part.seeds[TRAIN]
         self._seeds = part.owned_in(TRAIN)
 
     def steps(self, epoch: int) -> Iterator[Step]:
-        yield Step(self._batch, self._seeds, self._logits(self._seeds, step=epoch), self._reduction)
+        yield Step(self._batch, self._seeds, self._embeddings_of(self._seeds, step=epoch), self._reduction)
 
     def finish(self) -> None:
         """Nothing runs ahead."""
 
     @torch.no_grad()
-    def exact_logits(self, targets: NDArray[np.int32]) -> Tensor:
-        return self._logits(targets, step=None)
+    def embed(self, targets: NDArray[np.int32]) -> Tensor:
+        return self._embeddings_of(targets, step=None)
 
     @torch.no_grad()
-    def outputs(self) -> tuple[Tensor, RowTable]:
-        logits, inputs = self._forward(None)
-        return logits, RowTable(self._part, inputs)
+    def embed_all(self) -> tuple[Tensor, RowTable]:
+        embeddings, inputs = self._forward(None)
+        return embeddings, RowTable(self._part, inputs)
 
-    def _logits(self, nodes: NDArray[np.int32], step: int | None) -> Tensor:
+    def _embeddings_of(self, nodes: NDArray[np.int32], step: int | None) -> Tensor:
         # Indexing keeps even an empty result tied to the exchanges, so that their backward runs on every rank.
         return self._forward(step)[0][self._part.tensor(nodes - self._part.start)]
 

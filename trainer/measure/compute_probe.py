@@ -21,7 +21,7 @@ from halograph.storage.topology import Topology
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.measure.meter import now
-from halograph.trainer.model.encoders import build_model
+from halograph.trainer.model.encoders import build_encoder
 from halograph.trainer.sampled.sampler import Sampler
 
 # (share of the largest size, in-degree): far enough apart to tell the cost of a node from that of an edge.
@@ -49,7 +49,7 @@ class Timer:
         if settings.type not in MODEL_TYPES:
             width = settings.hidden * settings.heads
             settings = ModelSettings(type="sage", layers=settings.layers, hidden=width, dropout=settings.dropout)
-        model = build_model(workload.features, workload.classes, settings).to(self.device, exact_dtype)
+        model = build_encoder(workload.features, workload.outputs, settings).to(self.device, exact_dtype)
         features = torch.randn(num_src, workload.features, device=self.device, dtype=dtype)
         features.requires_grad_(settings.layers == 1)
 
@@ -108,7 +108,7 @@ def measure_orderings(timer: Timer, graph: Path, orders: dict[str, NDArray[np.in
     """Seconds of a hidden layer on the whole graph under each ordering; on a large graph, scaled up from samples."""
     stored, model = StoredGraph.open(graph), timer.workload.model
     width = model.hidden * model.heads
-    one_layer = replace(timer.workload, model=replace(model, layers=1, dropout=0.0), features=width, classes=width)
+    one_layer = replace(timer.workload, model=replace(model, layers=1, dropout=0.0), features=width, outputs=width)
     sampler = Sampler(stored.topology(), stored.keys())
     sampled_runs = np.arange(stored.num_nodes) // RUN_NODES % (stored.num_edges // TIMED_EDGES + 1) == 0
     seconds = {}

@@ -54,22 +54,22 @@ class HiddenLayer(nn.Module):
 
 
 class Stack(nn.Module):
-    """Hidden layers, and a last convolution with one head that gives the logits."""
+    """Hidden layers, and a last convolution with one head that gives the embeddings."""
 
-    def __init__(self, in_features: int, classes: int, settings: ModelSettings) -> None:
+    def __init__(self, in_features: int, width: int, settings: ModelSettings) -> None:
         super().__init__()
         widths = [in_features] + [settings.hidden * settings.heads] * (settings.layers - 1)
         hidden = [HiddenLayer(inputs, settings) for inputs in widths[:-1]]
-        self.layers = nn.ModuleList([*hidden, make_conv(settings, widths[-1], classes, heads=1)])
+        self.layers = nn.ModuleList([*hidden, make_conv(settings, widths[-1], width, heads=1)])
 
 
-def build_model(in_features: int, classes: int, settings: ModelSettings, seed: int = 0) -> nn.Module:
-    """A model on the CPU whose `layers` are each called as `layer((x_src, x_dst), graph)`."""
+def build_encoder(in_features: int, width: int, settings: ModelSettings, seed: int = 0) -> nn.Module:
+    """On the CPU. Its `layers` are each called as `layer((x_src, x_dst), graph)`, and the last is `width` wide."""
     model_class = Stack if settings.type in MODEL_TYPES else _import_class(settings.type)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         try:
-            model = model_class(in_features, classes, settings)
+            model = model_class(in_features, width, settings)
         except Exception as error:
             raise InputError(
                 f"model.type: {settings.type}(in_features, classes, settings) raised {type(error).__name__}: {error}"

@@ -15,7 +15,7 @@ CHUNK_EDGES = 4 << 20
 
 @torch.no_grad()
 def infer(model: Model, part: Part, features: RowTable, targets: NDArray[np.int32]) -> tuple[Tensor, RowTable]:
-    """The logits of `targets`, which this rank owns, and every node's input to the last layer. A collective."""
+    """The embeddings of `targets`, which this rank owns, and every node's input to the last layer. A collective."""
     inputs = features
     for index in range(len(model.layers) - 1):
         inputs = RowTable(part, _layer(model, index, part, inputs, part.owned))

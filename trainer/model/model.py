@@ -11,17 +11,27 @@ from torch import Tensor, nn
 from halograph.kernels import Graph
 from halograph.kernels.noise import dropout
 from halograph.storage.model import WEIGHTS, ModelCard
-from halograph.trainer.model.encoders import build_model
+from halograph.trainer.model.encoders import build_encoder
+from halograph.trainer.objectives import objective_of
 from halograph.trainer.streams import stream
+
+HEAD = "objective_head"  # among the encoder's modules, under a name that a user's class is unlikely to have
 
 
 class Model:
+    """An encoder, which gives embeddings, and its objective's head."""
+
     def __init__(self, card: ModelCard, device: torch.device, seed: int = 0) -> None:
         self.card = card
+        self.objective = objective_of(card.target)
         self.dtype: torch.dtype = getattr(torch, card.precision)  # of features and activations
-        self.exact_dtype = torch.promote_types(self.dtype, torch.float32)  # of weights, logits and the loss
-        model = build_model(card.transform.width, len(card.classes), card.settings, seed)
-        self.module = model.to(device, self.exact_dtype)
+        self.exact_dtype = torch.promote_types(self.dtype, torch.float32)  # of weights, embeddings and the loss
+        module = build_encoder(card.transform.width, self.objective.width, card.settings, seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(stream(seed, "head", 0))
+            self.head = self.objective.head()
+        module.add_module(HEAD, self.head)
+        self.module = module.to(device, self.exact_dtype)
         self.layers: list[nn.Module] = list(cast(nn.ModuleList, self.module.layers))
         self._device = device
         self._seed = seed
@@ -44,12 +54,17 @@ class Model:
         x = self.dropped(index, x, graph.keys, graph.backend, step)
         view = graph if step is None else graph.with_stream(stream(self._seed, "attention", step, index))
         out = self.apply(index, lambda layer: layer((x, x[: graph.num_dst]), view), step)
-        if index == len(self.layers) - 1 and out.shape != (graph.num_dst, len(self.card.classes)):
+        if index == len(self.layers) - 1 and out.shape != (graph.num_dst, self.objective.width):
             raise ValueError(
                 f"the last layer gave shape {tuple(out.shape)}, not one row for each of {graph.num_dst} "
-                f"destinations and one column for each of {len(self.card.classes)} classes"
+                f"destinations and the {self.objective.width} columns that its second argument asked for"
             )
         return out
+
+    @torch.no_grad()
+    def outputs(self, embeddings: Tensor) -> Tensor:
+        """What the head makes of embeddings outside training."""
+        return self.head.eval()(embeddings)
 
     def dropped(self, index: int, x: Tensor, keys: Tensor, backend: str, step: int | None) -> Tensor:
         """A layer's input after dropout."""

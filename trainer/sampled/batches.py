@@ -21,7 +21,7 @@ class Batches:
         self._part, self._ages = part, ages
         self._seed, self._fanouts = train.seed, train.fanouts_for(layers)
         self._sampler = Sampler(part.topology, part.keys)  # not the part's, which validation uses meanwhile
-        self._training = np.flatnonzero(part.splits == TRAIN).astype(np.int32)
+        self._training = part.seeds[TRAIN]
         self.steps_per_epoch = math.ceil(len(self._training) / train.batch_size)
         self._epoch, self._batches = -1, list[NDArray[np.int32]]()
 

@@ -66,8 +66,8 @@ class Sampled:
         if self._prefetcher:
             self._prefetcher.close()
 
-    def exact_logits(self, targets: NDArray[np.int32]) -> Tensor:
+    def embed(self, targets: NDArray[np.int32]) -> Tensor:
         return infer(self._model, self._part, self.features, targets)[0]
 
-    def outputs(self) -> tuple[Tensor, RowTable]:
+    def embed_all(self) -> tuple[Tensor, RowTable]:
         return infer(self._model, self._part, self.features, self._part.owned)

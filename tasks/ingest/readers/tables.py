@@ -23,7 +23,7 @@ from halograph.tasks.ingest.readers.json_lines import open_json_lines
 from halograph.tasks.ingest.readers.parquet import open_parquet
 from halograph.tasks.ingest.work import run_all
 
-EDGES, NODES = "data.edges", "data.nodes"
+EDGES, NODES, TARGET = "data.edges", "data.nodes", "target"
 _SHARE_BYTES = 64 << 20
 _MAGIC = {b"PAR1": "parquet", b"PK\x03\x04": "npz", b"\x93NUMPY": "npy", dgl_graphs.MAGIC: "dgl"}
 _UNREAD = {

@@ -1,6 +1,9 @@
 import pytest
 
 from halograph.flows.reports.plots import figures_of, save_figures
+from halograph.trainer.objectives.node_classification import NodeClassification
+
+SCORES = NodeClassification.shown
 
 
 def epoch(number, workers, *, validated=True, hits=3):
@@ -21,7 +24,7 @@ def epoch(number, workers, *, validated=True, hits=3):
 @pytest.mark.filterwarnings("error")
 def test_after_a_restart_the_curves_are_whole_and_the_workers_are_those_that_remain(tmp_path):
     history = [epoch(number, 3 if number < 2 else 2) for number in range(5)]
-    figures = figures_of(history, ["w0", "$w2^$"], predicted_hit_rate=0.7)
+    figures = figures_of(history, SCORES, ["w0", "$w2^$"], predicted_hit_rate=0.7)
 
     assert list(figures["learning-curves"].axes[0].lines[0].get_ydata()) == [record["loss"] for record in history]
     times = figures["time-by-worker"].axes[0]
@@ -37,12 +40,12 @@ def test_after_a_restart_the_curves_are_whole_and_the_workers_are_those_that_rem
 
 @pytest.mark.filterwarnings("error")
 def test_one_epoch_on_one_worker_without_validation_draws_only_what_there_is(tmp_path):
-    figures = figures_of([epoch(0, 1, validated=False, hits=0)], ["w0"])
+    figures = figures_of([epoch(0, 1, validated=False, hits=0)], SCORES, ["w0"])
     assert {name: len(figure.axes) for name, figure in figures.items()} == {"learning-curves": 1, "time-by-worker": 1}
     save_figures(figures, tmp_path)
 
 
 def test_many_workers_get_a_scale_instead_of_a_figure_in_each_cell():
-    links, scale = figures_of([epoch(0, 12)], [f"w{rank}" for rank in range(12)])["link-traffic"].axes
+    links, scale = figures_of([epoch(0, 12)], SCORES, [f"w{rank}" for rank in range(12)])["link-traffic"].axes
     assert not links.texts
     assert scale.get_ylim() == (0, 12000)

@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 
-from halograph.flows.run.compare import table_of, variants_of
+from halograph.flows.run.compare import Trial, table_of, variants_of
 from halograph.flows.run.request import Request
+from halograph.flows.run.result import Evaluation, SplitMetrics, StageOutcome
 from halograph.storage.errors import InputError
+from halograph.trainer.objectives.node_classification import ACCURACY
 from support.cli import halograph
 
 
@@ -41,9 +45,10 @@ def test_a_mistake_in_any_combination_is_refused_before_the_first_runs(job, vary
 
 
 def test_the_table_has_a_row_for_a_failed_run_and_no_empty_column():
-    stages = {"ingest": {"reused": True}, "train": {"reused": False}}
-    done = {"varied": {"train.lr": 0.1}, "metrics": {"val_accuracy": 0.5, "epoch_bytes": 0}, "stages": stages}
-    assert table_of([{"varied": {"train.lr": 9}, "error": "NaN"}, done]) == (
+    stages = {"ingest": StageOutcome(True, 0), "train": StageOutcome(False, 1)}
+    evaluation = Evaluation(SplitMetrics({"accuracy": 0.5}, {}), {}, (ACCURACY,), ACCURACY)
+    done = SimpleNamespace(evaluation=evaluation, metrics={"val_accuracy": 0.5, "epoch_bytes": 0}, stages=stages)
+    assert table_of([Trial({"train.lr": 9}, error="NaN"), Trial({"train.lr": 0.1}, done)]) == (
         ["train.lr", "val accuracy", "stages reused"],
         [["9", "-", "failed"], ["0.1", "0.5000", "1 of 2"]],
     )

@@ -1,4 +1,4 @@
-"""`halograph doctor` against a real scheduler that speaks only TLS, set up as docs/operations.md says."""
+"""`halograph doctor` against a real scheduler that speaks only TLS, set up as docs/guides/nightly.md says."""
 
 import shutil
 import socket

@@ -5,11 +5,13 @@ import pytest
 from halograph.flows.run.lost_runs import OPEN, close_lost_runs
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.tracking import registry
+from halograph.flows.tracking.champion import Champion, Verdict, decide
 from halograph.flows.tracking.journal import JOURNAL, Tracker, mlflow_client
 from halograph.flows.tracking.records import without_password
-from halograph.flows.tracking.registry import Verdict, judge
 from halograph.storage.files import write_json
 from halograph.storage.settings.site import Site
+from halograph.trainer.objectives.node_classification import ACCURACY, ROC_AUC
+from halograph.trainer.objectives.node_regression import MAE
 
 
 @pytest.fixture(scope="module")
@@ -89,20 +91,23 @@ def test_the_alias_moves_only_on_a_verdict_against_its_present_holder(workspace,
 
 
 @pytest.mark.parametrize(
-    ("new", "champion", "tolerance", "promote"),
+    ("new", "score", "champion", "tolerance", "promote"),
     [
-        ({"accuracy": 0.1}, None, 0, True),
-        ({"accuracy": 0.8}, {"val": {"accuracy": 0.8}}, 0, True),
-        ({"accuracy": 0.79}, {"val": {"accuracy": 0.8}}, 0, False),
-        ({"accuracy": 0.79}, {"val": {"accuracy": 0.8}}, 0.02, True),
-        ({"accuracy": 0.9, "roc_auc": 0.6}, {"val": {"accuracy": 0.8, "roc_auc": 0.7}}, 0, False),
-        ({"accuracy": float("nan")}, {"val": {"accuracy": 0.8}}, 1, False),
-        ({"accuracy": 0.9}, {"error": "a column is gone"}, 0, False),
-        ({}, {"val": {}}, 0, False),
+        ({"accuracy": 0.1}, ACCURACY, None, 0, True),
+        ({"accuracy": 0.8}, ACCURACY, Champion("1", {"accuracy": 0.8}), 0, True),
+        ({"accuracy": 0.79}, ACCURACY, Champion("1", {"accuracy": 0.8}), 0, False),
+        ({"accuracy": 0.79}, ACCURACY, Champion("1", {"accuracy": 0.8}), 0.02, True),
+        ({"accuracy": 0.9, "roc_auc": 0.6}, ROC_AUC, Champion("1", {"accuracy": 0.8, "roc_auc": 0.7}), 0, False),
+        ({"accuracy": float("nan")}, ACCURACY, Champion("1", {"accuracy": 0.8}), 1, False),
+        ({"accuracy": 0.9}, ACCURACY, Champion("1", {}, "a column is gone"), 0, False),
+        ({}, None, Champion("1", {}), 0, False),
+        ({"mae": 3.0}, MAE, Champion("1", {"mae": 4.0}), 0, True),
+        ({"mae": 4.5}, MAE, Champion("1", {"mae": 4.0}), 0, False),
+        ({"mae": 4.5}, MAE, Champion("1", {"mae": 4.0}), 1, True),
     ],
 )
-def test_the_champions_rule(new, champion, tolerance, promote):
-    assert judge(new, champion, "1", tolerance).promote is promote
+def test_the_champions_rule(new, score, champion, tolerance, promote):
+    assert decide(new, score, champion, tolerance).promote is promote
 
 
 def test_passwords_stay_out_of_records():

@@ -7,7 +7,8 @@ from halograph.storage.errors import InputError
 from halograph.storage.mapping import Mapping
 from halograph.storage.stages import StageStore
 from halograph.tasks.map import limits
-from halograph.tasks.mapping import map_nodes
+from halograph.tasks.map.shares import map_nodes
+from halograph.trainer.objectives.node_classification import NodeClassification
 from support.memory_graph import MemoryGraph, awkward_graphs, planted
 
 GRAPHS = awkward_graphs()
@@ -18,7 +19,7 @@ PLANTED = MemoryGraph.of(2400, SRC, DST, seeds=np.flatnonzero(COMMUNITY < 2))
 
 def run(graph, speeds, strategy, store, pool, seeds=False, prefix="w"):
     shares = {f"{prefix}{rank}": speed for rank, speed in enumerate(speeds)}
-    return map_nodes(graph, shares, strategy, store, pool, balance_seeds=seeds)
+    return map_nodes(graph, shares, strategy, store, pool, balance=NodeClassification if seeds else None)
 
 
 def owners(*arguments, **options):

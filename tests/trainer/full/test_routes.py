@@ -60,8 +60,7 @@ def all_routes(workload):
 
 
 def one_step_each(transport, assignment, choices):
-    stored, found = StoredGraph.open(assignment.graph), []
-    part = Part(stored, PartitionedGraph.open(assignment.partition), transport, assignment.backend)
+    part, found = Part(assignment, transport), []
     for routes in choices:
         model, mode = prepare(replace(assignment, routes=routes), assignment.train, part)
         transport.bytes_to[:] = transport.bytes_reduced = 0
@@ -108,7 +107,7 @@ def test_whole_runs_agree_on_mixed_routes(tmp_path, precision, tolerance):
     routes = replace(all_routes(Workload.of(load_job(job), 12, 3))[3], recompute=frozenset([((1, 0), 6)]))
     spread = account_of(assign(job, 4, routes=routes), 4)
     np.testing.assert_allclose(losses(spread), losses(alone), rtol=tolerance)
-    assert spread["test"]["loss"] == pytest.approx(alone["test"]["loss"], rel=tolerance)
+    assert spread.test["loss"] == pytest.approx(alone.test["loss"], rel=tolerance)
 
 
 def test_sums_in_groups_are_right_for_any_length():

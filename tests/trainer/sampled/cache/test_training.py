@@ -13,7 +13,7 @@ import torch
 from halograph.flows.config.job_file import load_job
 from halograph.storage.cache_plan import CachePlan
 from halograph.storage.errors import InputError
-from halograph.storage.graph import VAL, StoredGraph
+from halograph.storage.graph import VAL
 from halograph.storage.partition import PartitionedGraph
 from halograph.tasks.cache import Room
 from halograph.trainer.cost.memory import FETCH_DEPTH
@@ -49,11 +49,11 @@ def accounts_of(assignments, workers):
 
 
 def total(account, name):
-    return sum(np.sum(record["ranks"][name]) for record in account["history"])
+    return sum(np.sum(record["ranks"][name]) for record in account.history)
 
 
 def part_of(transport, assignment):
-    return Part(StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition), transport, "native")
+    return Part(assignment, transport)
 
 
 def test_no_policy_size_or_tier_changes_a_bit_of_the_loss_and_each_hit_saves_its_bytes(job):
@@ -63,7 +63,7 @@ def test_no_policy_size_or_tier_changes_a_bit_of_the_loss_and_each_hit_saves_its
     plain, *cached = accounts_of(assignments + tiers, 3)
     assert total(plain, "cache_hits") == 0
     for account in cached:
-        assert losses(account) == losses(plain) and account["test"] == plain["test"]
+        assert losses(account) == losses(plain) and account.test == plain.test
         assert total(plain, "bytes_sent") - total(account, "bytes_sent") == total(account, "cache_hits") * (ROW + 4)
     hits = {key: total(account, "cache_hits") for key, account in zip(settings[1:], cached, strict=False)}
     assert hits["lookahead", "20%"] > hits["affinity", "20%"] > hits["lru", "20%"] > 0
@@ -88,7 +88,7 @@ def test_the_replay_fetches_what_the_ranks_do_and_slow_owners_get_more_of_the_ca
     accounts, traces = zip(*on_ranks(4, trained_and_sampled), strict=True)
     plan, bounds = CachePlan.open(assignment.cache), np.asarray(PartitionedGraph.open(assignment.partition).bounds)
     replayed = np.array([missed_rows(plan, rank, bounds, traces[rank], MOST_AHEAD).sum(axis=0) for rank in range(4)])
-    history = accounts[0]["history"]
+    history = accounts[0].history
     assert (np.sum([record["cache_misses"] for record in history], axis=0) == replayed).all()
     counts = 8 * len(traces[0]) * (1 - np.eye(4))
     assert (
@@ -126,7 +126,7 @@ def test_work_runs_ahead_by_a_bounded_number_of_steps_and_ends_with_training(job
 def test_stopping_early_leaves_the_ranks_in_step(job):
     stopping = {"train.epochs": 500, "train.patience": 1, "train.lr": 0.3}
     cached, plain = accounts_of([assign(job, 2, stopping), assign(job, 2, {**stopping, "cache.size": "0%"})], 2)
-    assert len(cached["history"]) < 100 and losses(cached) == losses(plain) and cached["test"] == plain["test"]
+    assert len(cached.history) < 100 and losses(cached) == losses(plain) and cached.test == plain.test
 
 
 def test_lossy_rows_halve_the_bytes_on_slow_links_only_and_never_reach_inference(job):
@@ -135,11 +135,11 @@ def test_lossy_rows_halve_the_bytes_on_slow_links_only_and_never_reach_inference
     assignments = [assign(job, 4, changes, cluster=two_sites()) for changes in settings]
     rescoring = replace(assignments[2], train=None)
     exact, rounded, cached, rescored = accounts_of([*assignments, rescoring], 4)
-    ratios = np.divide(rounded["history"][0]["row_bytes"][0][1:], exact["history"][0]["row_bytes"][0][1:])
+    ratios = np.divide(rounded.history[0]["row_bytes"][0][1:], exact.history[0]["row_bytes"][0][1:])
     np.testing.assert_allclose(ratios, [1, 0.54, 0.54], atol=0.02)  # the ids keep their four bytes
     assert losses(cached) == losses(rounded) != losses(exact)
     np.testing.assert_allclose(losses(rounded), losses(exact), rtol=0.01)
-    assert cached["val"] == rescored["val"]
+    assert cached.val == rescored.val
 
 
 def test_kept_embeddings_save_bytes_and_never_reach_inference(job):
@@ -150,7 +150,7 @@ def test_kept_embeddings_save_bytes_and_never_reach_inference(job):
     lookups = [total(account, "cache_hits") + total(account, "cache_misses") for account in (exact, approximate)]
     assert lookups[1] < lookups[0] and losses(approximate) != losses(exact)
     np.testing.assert_allclose(losses(approximate), losses(exact), rtol=0.05)
-    assert approximate["val"] == rescored["val"]
+    assert approximate.val == rescored.val
 
 
 def test_with_frozen_weights_and_no_randomness_kept_embeddings_are_the_computed_ones(job):
@@ -159,9 +159,9 @@ def test_with_frozen_weights_and_no_randomness_kept_embeddings_are_the_computed_
     def logits(transport, assignment):
         part = part_of(transport, assignment)
         _, mode = prepare(assignment, assignment.train, part)
-        found = torch.cat([step.logits for epoch in range(3) for step in mode.steps(epoch)]).detach()
+        found = torch.cat([step.embeddings for epoch in range(3) for step in mode.steps(epoch)]).detach()
         tally = mode.features.tally()
-        return torch.cat([found, mode.exact_logits(part.owned_in(VAL))]), tally["hits"].sum() + tally["misses"].sum()
+        return torch.cat([found, mode.embed(part.owned_in(VAL))]), tally["hits"].sum() + tally["misses"].sum()
 
     exact, stale = (
         on_ranks(2, logits, assign(job, 2, {**frozen, "cache.embedding_max_age": age}))[0] for age in (0, 3)

@@ -1,0 +1,72 @@
+"""A run's result for people: on a terminal, and as Markdown for Prefect."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from halograph.flows.reports import markdown
+from halograph.flows.run.result import Evaluation, Result
+from halograph.flows.services.servers import without_user
+from halograph.storage.assignment import Metrics
+
+
+def print_summary(result: Result, workspace: Path, servers: Mapping[str, str]) -> None:
+    lines = {"Graph": str(result.graph), "Workers": _workers(result), "Training": str(result.training or "")}
+    if evaluation := result.evaluation:
+        lines |= {
+            "Validation": _scores(evaluation, evaluation.model.val),
+            "Test": _scores(evaluation, evaluation.model.test),
+        }
+        if score := evaluation.headline:
+            rivals = (f"{name} {score.text(found.val[score.name])}" for name, found in evaluation.baselines.items())
+            lines["Baselines"] = ", ".join(rivals) + f" (validation {score.name})" if evaluation.baselines else ""
+    lines |= {"Model": str(result.model or ""), "Predictions": result.predictions or ""}
+    option = "" if workspace == Path.cwd() / ".halograph" else f" --workspace {shlex.quote(str(workspace))}"
+    where = f"Prefect {servers.get('prefect')}, MLflow {servers.get('mlflow')}"
+    lines["UIs"] = where if servers else f"open Prefect and MLflow with `halograph ui{option}`"
+    print()
+    for title, text in lines.items():
+        if text:
+            print(f"{title:<12} {text}")
+
+
+def result_markdown(result: Result) -> str:
+    facts = {
+        "Model": str(result.model or ""),
+        "Training": str(result.training or ""),
+        "Workers": _workers(result),
+        "Predictions": without_user(result.predictions or ""),
+    }
+    stages = [[name, "reused" if x.reused else "done", f"{x.seconds:.1f}"] for name, x in result.stages.items()]
+    sections = {
+        "Result": "\n".join(f"- **{title}:** {_plain(text)}" for title, text in facts.items() if text),
+        "Scores": result.evaluation and _score_table(result.evaluation),
+        "Warnings": "\n".join(f"- {_plain(warning)}" for warning in result.warnings),
+        "Stages": markdown.table(["Stage", "Outcome", "Seconds"], stages),
+    }
+    return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items() if text) + "\n"
+
+
+def _workers(result: Result) -> str:
+    return ", ".join(f"{worker.name} ({worker.nodes:,} nodes)" for worker in result.plan.workers)
+
+
+def _scores(evaluation: Evaluation, metrics: Metrics) -> str:
+    return ", ".join(f"{x.name} {x.text(metrics[x.name])}" for x in evaluation.shown if x.name in metrics)
+
+
+def _score_table(evaluation: Evaluation) -> str:
+    columns = {"Validation": evaluation.model.val, "Test": evaluation.model.test}
+    for name, baseline in evaluation.baselines.items():
+        columns |= {f"Validation, {name} baseline": baseline.val, f"Test, {name} baseline": baseline.test}
+    rows = [
+        [x.title[0].upper() + x.title[1:], *(x.text(m[x.name]) if x.name in m else "" for m in columns.values())]
+        for x in evaluation.shown
+    ]
+    return markdown.table(["Score", *columns], rows) if rows else ""
+
+
+def _plain(text: str) -> str:
+    """Paths and messages must not be taken for Markdown or HTML."""
+    return re.sub(r"([\\`*_<\[])", r"\\\1", text).replace("\n", " ")

@@ -1,0 +1,98 @@
+"""Opens a run's cluster, stores and records, and closes them so that its status is always true."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from prefect.runtime import flow_run
+
+from halograph.flows.reports import presentation
+from halograph.flows.reports.artifacts import Artifacts
+from halograph.flows.run.context import Run
+from halograph.flows.run.lost_runs import close_lost_runs, open_record
+from halograph.flows.run.monitor import Monitor, explaining_dask
+from halograph.flows.run.request import Caller, Request
+from halograph.flows.run.result import ModelOutcome, Outcome, Result
+from halograph.flows.run.workspace import Workspace
+from halograph.flows.tracking import records
+from halograph.flows.tracking.journal import Tracker
+from halograph.storage.stages import StageStore
+from halograph.tasks.cluster.connection import open_cluster
+
+RESERVE_BYTES = 8 << 20  # held on disk during a run, so that one which fills the disk can still record its failure
+
+
+def carry_out(command: str, request: Request, steps: Callable[[Run], Outcome], caller: Caller) -> Result:
+    """Within a Prefect flow: one run of `steps`, recorded as one MLflow run."""
+    job, site = request.load_job(), request.load_site()
+    workspace = Workspace.create(site)
+    folder = workspace.new_run()
+    tracker = Tracker(workspace, folder, site.tracking_uri or workspace.tracking_uri)
+    with closing(Artifacts(job.name)) as artifacts:
+        monitor = Monitor(folder, tracker, artifacts, caller.display)
+        with open_record(workspace, folder, tracker), tracker, StageStore(workspace.root) as store:
+            tags = {"command": command, "prefect.flow_run_id": str(flow_run.id), **caller.tags}
+            tracker.start(job.name, flow_run.name or folder.name, tags)
+            with _recording_the_end(tracker):
+                records.log_job(tracker, job, folder)
+                for warning in close_lost_runs(workspace):
+                    monitor.warn(warning)
+                with explaining_dask(), _scratch(folder / "scratch"), open_cluster(site, folder / "logs") as cluster:
+                    cluster.check()
+                    records.log_workers(tracker, cluster.members, folder)
+                    job_folder = Path(request.job).parent
+                    run = Run(job, job_folder, site, workspace, folder, store, cluster, tracker, artifacts, monitor)
+                    outcome = steps(run)
+            if outcome.verdict:  # only now, so that a run which is cut short at any point moves no champion
+                tracker.register(job.name, outcome.verdict)
+        result = _result(outcome, tracker, monitor)
+        presentation.show_result(run, result)
+    return result
+
+
+@contextmanager
+def _recording_the_end(tracker: Tracker) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        cancelled = not isinstance(error, Exception)  # Ctrl-C, or the signal by which Prefect cancels
+        tracker.tags({"error": (str(error) or type(error).__name__)[: records.TAG_LENGTH]})
+        tracker.end("KILLED" if cancelled else "FAILED")
+        if cancelled:
+            tracker.try_once()
+        raise
+    tracker.end("FINISHED")
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(exist_ok=True)
+        with (folder / "reserve").open("wb") as handle:
+            os.posix_fallocate(handle.fileno(), 0, RESERVE_BYTES)
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _result(outcome: Outcome, tracker: Tracker, monitor: Monitor) -> Result:
+    """Once the tracker has closed, and so MLflow has had its say."""
+    for message in tracker.rejected:
+        monitor.warn(f"MLflow refused a record: {message}")
+    if tracker.problem:
+        monitor.warn(
+            f"MLflow has not taken all of this run's records ({tracker.problem}). "
+            "They are kept in the workspace, and the next run delivers them."
+        )
+    if registered := tracker.state.get("model"):
+        outcome = replace(outcome, model=ModelOutcome(**registered))
+    return Result(
+        **vars(outcome),
+        stages=monitor.stages,
+        warnings=monitor.warnings,
+        tracking_uri=records.without_password(tracker.state["uri"]),
+        mlflow_run_id=tracker.state["run_id"],
+    )

@@ -1,0 +1,63 @@
+"""What planning decided and predicts, as reports and the result show it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from halograph.storage.cache_plan import SizeForecast
+from halograph.tasks.map.forecast import Rival
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerPlan:
+    name: str
+    speed: float  # on this job, the fastest worker's being 1
+    memory_bytes: int
+    predicted_memory_bytes: int  # its cache included
+    predicted_busy_seconds: float
+    nodes: int
+    edges: int
+    halo_rows: int
+    share: float  # of all nodes
+    cached_rows: int | None  # None in full mode
+    host_cached_rows: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeBranch:
+    """A worker, or a group of workers that are linked alike or run alike."""
+
+    name: str | None  # of a worker
+    bytes_per_second: float | None
+    used: bool
+    share: float
+    children: list["TreeBranch"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSummary:
+    """The fields are the keys of the result's `plan`, and `workers` its list of that name."""
+
+    workers: list[WorkerPlan]
+    profile: str  # `measured` or `declared`
+    ordering: str
+    layer_seconds_by_ordering: dict[str, float]
+    strategy: str
+    left_out: list[str]
+    migration: list[str]
+    bottleneck: str
+    predicted_epoch_seconds: float
+    predicted_epoch_bytes: int
+    alternatives: dict[str, Rival]
+    tree: TreeBranch
+    edge_cut: float
+    halo_rows: int
+    imbalance: float
+    cache_policy: str
+    predicted_hit_rate: float | None
+    cache_by_size: list[SizeForecast]
+    cached_embeddings: int
+    lossy_links: int
+
+    def to_json(self) -> dict[str, Any]:
+        workers = [{key: value for key, value in vars(each).items() if value is not None} for each in self.workers]
+        return {**asdict(self), "workers": workers}

@@ -1,0 +1,167 @@
+"""What a run found and made. Reports read these types; the JSON is rendered from them last, and never read back."""
+
+import statistics
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from halograph.flows.reports.epochs import epoch_metrics
+from halograph.flows.run.plan_summary import PlanSummary
+from halograph.flows.tracking.champion import Verdict
+from halograph.storage.assignment import Account, Metrics
+from halograph.storage.graph import StoredGraph
+from halograph.trainer.objectives.base import Objective, Score
+
+
+@dataclass(frozen=True)
+class GraphCounts:
+    nodes: int
+    edges: int
+    features: int
+    classes: int
+
+    @classmethod
+    def of(cls, graph: StoredGraph) -> Self:
+        return cls(graph.num_nodes, graph.num_edges, graph.raw_width, len(graph.classes))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in vars(self).items() if count or name != "classes")
+
+
+@dataclass(frozen=True)
+class SplitMetrics:
+    """Either is empty where its split has no example."""
+
+    val: Metrics
+    test: Metrics
+
+    def flat(self) -> Metrics:
+        return {f"{split}_{name}": value for split, metrics in vars(self).items() for name, value in metrics.items()}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: SplitMetrics
+    baselines: dict[str, SplitMetrics]
+    shown: tuple[Score, ...]  # the scores that people are shown, of those that either split has
+    headline: Score | None  # the one that selects; None without validation examples
+
+    @classmethod
+    def of(cls, account: Account, objective: Objective) -> Self:
+        return cls(
+            SplitMetrics(account.val, account.test),
+            {name: SplitMetrics(**by_split) for name, by_split in account.baselines.items()},
+            tuple(score for score in objective.shown if score.name in account.val | account.test),
+            objective.selects_by(account.val) if account.val else None,
+        )
+
+
+@dataclass(frozen=True)
+class TrainingSummary:
+    losses: list[float]  # by epoch
+    best_epoch: int  # counted from 1
+    epoch_seconds: float
+    epoch_bytes: float
+    cache_hit_rate: float | None
+
+    @classmethod
+    def of(cls, account: Account) -> Self:
+        steady = [epoch_metrics(record) for record in account.history[1:] or account.history]  # the first warms up
+        rates = [epoch["epoch/cache_hit_rate"] for epoch in steady if "epoch/cache_hit_rate" in epoch]
+        return cls(
+            [record["loss"] for record in account.history],
+            account.best_epoch + 1,
+            statistics.median(epoch["epoch/seconds"] for epoch in steady),
+            statistics.median(epoch["epoch/bytes_sent"] for epoch in steady),
+            statistics.mean(rates) if rates else None,
+        )
+
+    def metrics(self) -> Metrics:
+        return {name: value for name, value in vars(self).items() if name != "losses" and value is not None}
+
+    def beside(self, plan: PlanSummary) -> dict[str, tuple[float, float]]:
+        """(predicted, measured) by metric, where there are both."""
+        pairs = {
+            "epoch_seconds": (plan.predicted_epoch_seconds, self.epoch_seconds),
+            "epoch_bytes": (plan.predicted_epoch_bytes, self.epoch_bytes),
+            "cache_hit_rate": (plan.predicted_hit_rate, self.cache_hit_rate),
+        }
+        return {name: (predicted, measured) for name, (predicted, measured) in pairs.items() if predicted and measured}
+
+    def errors_of(self, plan: PlanSummary) -> Metrics:
+        """Predicted over measured, less 1. For the hit rate, which is a share already, their difference."""
+        return {
+            f"{name}_error": predicted - measured if name == "cache_hit_rate" else predicted / measured - 1
+            for name, (predicted, measured) in self.beside(plan).items()
+        }
+
+    def __str__(self) -> str:
+        return f"{len(self.losses)} epochs of {self.epoch_seconds:.3g} s; kept epoch {self.best_epoch}"
+
+
+@dataclass(frozen=True)
+class ModelOutcome:
+    """A registered model: the one that scored, or the one that the run made, with what became of it."""
+
+    name: str
+    version: int
+    champion: bool | None = None
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        fate = "" if self.champion is None else f", {'now' if self.champion else 'not'} the champion: {self.reason}"
+        return f"{self.name} version {self.version}{fate}"
+
+
+@dataclass(frozen=True)
+class StageOutcome:
+    reused: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a flow's steps made."""
+
+    graph: GraphCounts
+    plan: PlanSummary
+    evaluation: Evaluation | None = None
+    training: TrainingSummary | None = None
+    predictions: str | None = None  # a path or URL
+    model: ModelOutcome | None = None
+    verdict: Verdict | None = None  # on a new model, which is registered once the run has ended well
+
+    @property
+    def metrics(self) -> Metrics:
+        scores = self.evaluation.model.flat() if self.evaluation else {}
+        return scores | (self.training.metrics() if self.training else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Outcome):
+    """An outcome, and how the run went."""
+
+    stages: dict[str, StageOutcome]
+    warnings: list[str]
+    tracking_uri: str
+    mlflow_run_id: str | None
+
+    def to_json(self) -> dict[str, Any]:
+        """What `--json` prints, and `halograph.flows.run` returns."""
+        plan = self.plan.to_json()
+        result = {
+            "graph": asdict(self.graph),
+            "stages": {name: asdict(stage) for name, stage in self.stages.items()},
+            "workers": plan.pop("workers"),
+            "plan": plan | (self.training.errors_of(self.plan) if self.training else {}),
+            "mlflow": {"tracking_uri": self.tracking_uri, "run_id": self.mlflow_run_id},
+        }
+        baselines = self.evaluation.baselines if self.evaluation else {}
+        where_present = {
+            "loss": self.training and self.training.losses,
+            "metrics": self.evaluation and self.metrics,
+            "baselines": {name: metrics.flat() for name, metrics in baselines.items()} or None,
+            "predictions": self.predictions,
+            "model": self.model and {key: value for key, value in vars(self.model).items() if value is not None},
+            "warnings": self.warnings or None,
+        }
+        return result | {key: value for key, value in where_present.items() if value is not None}

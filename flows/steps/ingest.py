@@ -1,0 +1,44 @@
+"""The ingest step."""
+
+from dataclasses import asdict, replace
+
+from halograph.flows.reports import presentation
+from halograph.flows.reports.data_report import report_warnings
+from halograph.flows.run.context import Run
+from halograph.flows.run.result import GraphCounts
+from halograph.flows.tracking import records
+from halograph.storage.errors import InputError
+from halograph.storage.files import read_json
+from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
+from halograph.storage.stages import Stage
+from halograph.tasks.ingest import ingest_job
+from halograph.tasks.ingest.guard import check_shrinkage
+from halograph.tasks.train import model_card
+
+
+def ingest(run: Run, *, to_score: ModelCard | None = None) -> StoredGraph:
+    """Data for a model `to_score` may lack labels, or have unusable ones."""
+    job = run.job
+
+    def work() -> Stage:
+        try:
+            return ingest_job(job, run.store, run.cluster.pool)
+        except InputError as error:
+            if not to_score or not (job.data.nodes or job.target):
+                raise
+            target = job.target and replace(job.target, label=None, split=None)
+            bare = replace(job, data=model_card.without_labels(job.data, to_score), target=target)
+            stage = ingest_job(bare, run.store, run.cluster.pool)
+            run.monitor.warn(f"Scoring without labels, and so without metrics, because: {error}")
+            return stage
+
+    graph = StoredGraph.open(run.monitor.stage("ingest", work).folder)
+    records.log_graph(run.tracker, graph, asdict(GraphCounts.of(graph)), run.folder)
+    presentation.show_data(run, graph)
+    for warning in report_warnings(graph):
+        run.monitor.warn(warning)
+    last_good = run.workspace.last_good(job.name)
+    if last_good.exists() and not to_score:
+        check_shrinkage(graph, read_json(last_good), job.data)
+    return graph

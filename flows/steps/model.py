@@ -1,0 +1,81 @@
+"""Settles a run's model: one to train, or a registered one to score with."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from halograph.flows.run.context import Run
+from halograph.flows.run.result import ModelOutcome
+from halograph.flows.tracking import registry
+from halograph.flows.tracking.journal import mlflow_client
+from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
+from halograph.storage.settings.job import MODEL_TYPES, CacheSettings, Job
+from halograph.tasks.train import model_card
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model that has yet to be trained."""
+
+    card: ModelCard
+    warm_start: Path | None
+    code_paths: tuple[str, ...]  # where a user's class may be imported from
+
+
+@dataclass(frozen=True)
+class Adopted:
+    """A registered model, downloaded."""
+
+    card: ModelCard
+    folder: Path
+    code_paths: tuple[str, ...]
+    version: ModelOutcome
+    job: Job  # the run's job, with the model's task and settings in place of its own
+
+
+def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
+    """Everything that can be refused about the model is refused here, before any rank starts."""
+    warm = None
+    if to_train:
+        model_card.check_trainable(run.job, graph)
+        warm = _warm_start(run)
+    card = model_card.draft_card(run.job, graph, run.cluster.pool, ModelCard.open(warm) if warm else None)
+    return Draft(card, warm, _checked_code_paths(run, card))
+
+
+def adopt_model(run: Run, reference: str) -> Adopted:
+    model = _fetch(run, reference, "model")
+    card = ModelCard.open(model.folder)
+    # Inference goes chunk by chunk as sampled mode's does, and fetches each row too seldom for a cache to help.
+    train = replace(run.job.train, mode="sampled", fanouts=None, precision=card.precision)  # type: ignore[arg-type]
+    job = replace(run.job, task=card.target.task, model=card.settings, train=train, cache=CacheSettings(policy="none"))
+    run.tracker.tags({"model": f"{model.name}/{model.version}"})
+    code_paths = _checked_code_paths(run, card, str(model.code))
+    return Adopted(card, model.folder, code_paths, ModelOutcome(model.name, int(model.version)), job)
+
+
+def check_scorable(run: Run, graph: StoredGraph, card: ModelCard) -> None:
+    run.cluster.pool.submit(model_card.check_scorable, card, graph).result()
+
+
+def _checked_code_paths(run: Run, card: ModelCard, *stored: str) -> tuple[str, ...]:
+    code_paths = stored if card.settings.type in MODEL_TYPES else (*stored, str(run.job_folder))
+    for warning in model_card.check_code(card, run.job.train.backend, code_paths):
+        run.monitor.warn(warning)
+    return code_paths
+
+
+def _fetch(run: Run, reference: str, purpose: str) -> registry.Registered:
+    client = mlflow_client(run.workspace, run.tracker.state["uri"])
+    return registry.fetch(client, reference, run.scratch(purpose))
+
+
+def _warm_start(run: Run) -> Path | None:
+    reference = run.job.train.warm_start
+    try:
+        return _fetch(run, reference, "warm").folder if reference else None
+    except registry.NotRegistered:
+        if reference != f"{run.job.name}@{registry.CHAMPION}":
+            raise
+    run.monitor.warn(f"There is no {reference} yet, so training starts afresh.")  # a nightly job's first night
+    return None

@@ -1,0 +1,128 @@
+"""The steps that depend on the workers, and the plan that they make together."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from halograph.flows.reports import presentation
+from halograph.flows.run.context import Run
+from halograph.flows.run.plan_summary import PlanSummary, TreeBranch, WorkerPlan
+from halograph.flows.run.result import GraphCounts
+from halograph.flows.steps.cache import cache
+from halograph.flows.steps.map import map_nodes
+from halograph.flows.steps.partition import partition
+from halograph.flows.steps.profile import profile
+from halograph.storage.assignment import Assignment
+from halograph.storage.cache_plan import CachePlan
+from halograph.storage.errors import InputError
+from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
+from halograph.storage.partition import PartitionedGraph
+from halograph.storage.profile import ClusterProfile
+from halograph.storage.routes import Routes
+from halograph.storage.stages import Stage
+from halograph.tasks.cluster.connection import Member
+from halograph.tasks.map.stage import Placement
+from halograph.tasks.profile import Measurements
+from halograph.trainer.cost.resource_tree import Branch, resource_tree
+from halograph.trainer.cost.workload import ELEMENT_BYTES, Workload
+from halograph.trainer.objectives import objective_of
+
+
+@dataclass(frozen=True)
+class Plan:
+    summary: PlanSummary
+    present: tuple[Member, ...]  # with a declared profile, these may not be the summary's workers
+    routes: Routes
+    partition: Path
+    cache: Path
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        """The workers that take part, in rank order."""
+        names, by_name = [w.name for w in self.summary.workers], {member.name: member for member in self.present}
+        if absent := [name for name in names if name not in by_name]:
+            raise InputError(
+                f"profile.workers declares {absent[0]}, but the workers here are {', '.join(by_name)}. "
+                "Declare them by those names, or use this profile with `halograph plan` only."
+            )
+        return tuple(by_name[name] for name in names)
+
+    def assignment(self, run: Run, graph: StoredGraph, model: Path) -> Assignment:
+        """To score every node with the model in that folder."""
+        return Assignment(
+            graph=graph.folder,
+            partition=self.partition,
+            model=model,
+            scores=run.scratch("scores"),
+            backend=run.job.train.backend,
+            embeddings=run.job.predict.embeddings,
+            cache=self.cache,
+            routes=self.routes,
+        )
+
+
+def fit_to_cluster(run: Run, graph: StoredGraph, card: ModelCard, orderings: Stage) -> Plan:
+    width = card.transform.width
+    workload = Workload.of(run.job, width, objective_of(card.target).width)
+    measured = profile(run, graph, workload, orderings)
+    placement = map_nodes(run, graph, workload, measured.cluster)
+    parts = partition(run, graph, placement.mapping, orderings, measured.ordering)
+    cached = cache(run, graph, width, parts, measured.cluster, placement)
+    summary = _summary(run, width, measured, placement, PartitionedGraph.open(parts.folder), cached)
+    presentation.show_plan(run, GraphCounts.of(graph), summary)
+    return Plan(summary, run.cluster.members, placement.forecast.routes, parts.folder, cached.folder)
+
+
+def _summary(
+    run: Run, width: int, measured: Measurements, placement: Placement, parts: PartitionedGraph, cached: CachePlan
+) -> PlanSummary:
+    cluster, forecast, model = measured.cluster, placement.forecast, run.job.model
+
+    def worker(index: int, rank: int) -> WorkerPlan:
+        counts, held = parts.quality["parts"][index], cached.ranks[index] if cached.ranks else None
+        elements = held.device_rows * width + held.embedding_rows * model.hidden * model.heads if held else 0
+        return WorkerPlan(
+            name=cluster.workers[rank].name,
+            speed=placement.speeds[rank],
+            memory_bytes=cluster.workers[rank].memory_bytes,
+            predicted_memory_bytes=forecast.memory_bytes[index] + elements * ELEMENT_BYTES[run.job.train.precision],
+            predicted_busy_seconds=forecast.busy_seconds[index],
+            **counts,
+            share=counts["nodes"] / parts.num_nodes,
+            cached_rows=held.rows if held else None,
+            host_cached_rows=held.rows - held.device_rows if held else None,
+        )
+
+    return PlanSummary(
+        workers=[worker(index, rank) for index, rank in enumerate(placement.ranks)],
+        profile="declared" if run.site.profile else "measured",
+        ordering=measured.ordering,
+        layer_seconds_by_ordering=measured.layer_seconds,
+        strategy=placement.strategy,
+        left_out=placement.left_out(cluster),
+        migration=forecast.routes.techniques(),
+        bottleneck=forecast.bottleneck,
+        predicted_epoch_seconds=forecast.epoch_seconds,
+        predicted_epoch_bytes=sum(map(sum, forecast.row_bytes + forecast.gradient_bytes)),
+        alternatives=forecast.rivals,
+        tree=_tree(resource_tree(cluster, placement.speeds), cluster, placement),
+        edge_cut=parts.quality["edge_cut"],
+        halo_rows=parts.quality["halo_rows"],
+        imbalance=parts.quality["imbalance"],
+        cache_policy=cached.policy,
+        predicted_hit_rate=cached.predicted_hit_rate,
+        cache_by_size=list(cached.by_size),
+        cached_embeddings=sum(rank.embedding_rows for rank in cached.ranks),
+        lossy_links=sum(sum(rank.rounded) for rank in cached.ranks) // 2,
+    )
+
+
+def _tree(branch: Branch, cluster: ClusterProfile, placement: Placement) -> TreeBranch:
+    shares = dict(zip(placement.ranks, placement.mapping.manifest["shares"], strict=True))
+    return TreeBranch(
+        name=None if branch.children else cluster.workers[branch.ranks[0]].name,
+        bytes_per_second=branch.bytes_per_second,
+        used=any(rank in shares for rank in branch.ranks),
+        share=sum(shares.get(rank, 0.0) for rank in branch.ranks),
+        children=[_tree(child, cluster, placement) for child in branch.children],
+    )

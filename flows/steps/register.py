@@ -1,0 +1,22 @@
+"""The last step of training: package the model, and decide whether it is to be the champion."""
+
+from halograph.flows.pyfunc import package_model
+from halograph.flows.run.context import Run
+from halograph.flows.steps.train import Trained
+from halograph.flows.tracking.champion import Verdict, decide
+from halograph.storage.files import write_json
+from halograph.storage.graph import StoredGraph
+from halograph.tasks.ingest.guard import row_counts
+from halograph.tasks.train import model_card
+
+
+def register(run: Run, graph: StoredGraph, trained: Trained, *, trial: bool) -> Verdict:
+    """The verdict is carried out when the run has ended well."""
+    source = model_card.model_source(run.job.model)
+    package_model(trained.assignment.model, run.folder / "model", source, run.job_folder)
+    run.tracker.artifact(run.folder / "model")
+    if trial:
+        return Verdict(False, "it was trained for a comparison", None)
+    write_json(run.workspace.last_good(run.job.name), row_counts(graph))
+    evaluation = trained.evaluation
+    return decide(evaluation.model.val, evaluation.headline, trained.champion, run.job.registry.tolerance)

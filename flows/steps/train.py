@@ -1,0 +1,80 @@
+"""The train step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from halograph.flows.reports import presentation
+from halograph.flows.run.context import Run
+from halograph.flows.run.plan_summary import PlanSummary
+from halograph.flows.run.result import Evaluation, TrainingSummary
+from halograph.flows.steps.model import Draft
+from halograph.flows.steps.plan import Plan
+from halograph.flows.tracking import records, registry
+from halograph.flows.tracking.champion import Champion
+from halograph.flows.tracking.journal import mlflow_client
+from halograph.storage.assignment import Account, Assignment
+from halograph.storage.graph import StoredGraph
+from halograph.tasks.train import stage as task
+from halograph.trainer.objectives import objective_of
+
+
+@dataclass(frozen=True)
+class Trained:
+    assignment: Assignment
+    plan: PlanSummary
+    evaluation: Evaluation
+    summary: TrainingSummary
+    champion: Champion | None  # on the same validation examples; None if there is none, or none was sought
+
+
+@contextmanager
+def checkpoints(run: Run, graph: StoredGraph, draft: Draft) -> Iterator[Path]:
+    identity = task.training_identity(run.job, graph, draft.card, draft.warm_start)
+    with task.checkpoint_folder(run.workspace.checkpoints / identity, run.scratch("checkpoints")) as folder:
+        yield folder
+
+
+def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: Path, *, challenge: bool) -> Trained:
+    """With `challenge`, the ranks also score the champion."""
+    stored, champion = _fetch_champion(run) if challenge else (None, None)
+    assignment = replace(
+        plan.assignment(run, graph, run.scratch("model")),
+        train=run.job.train,
+        checkpoints=checkpoints,
+        warm_start=draft.warm_start,
+        champion=stored.folder if stored else None,
+    )
+    draft.card.save(assignment.model)
+    objective = objective_of(draft.card.target)
+    code_paths = [*draft.code_paths, *([str(stored.code)] if stored and stored.code.exists() else [])]
+    launcher = run.launcher(code_paths, partial(run.monitor.on_training_event, run.job.train.epochs, objective))
+    account = run.monitor.stage("train", lambda: task.train(assignment, launcher, plan.members))
+
+    evaluation, summary = Evaluation.of(account, objective), TrainingSummary.of(account)
+    _record(run, account, evaluation, summary, plan.summary)
+    if stored:
+        champion = Champion(stored.version, account.champion_val or {}, account.champion_error)
+    return Trained(assignment, plan.summary, evaluation, summary, champion)
+
+
+def _fetch_champion(run: Run) -> tuple[registry.Registered | None, Champion | None]:
+    """The champion's files, or else a champion that says why it has none. Training goes on either way."""
+    try:
+        client = mlflow_client(run.workspace, run.tracker.state["uri"])
+        return registry.fetch_champion(client, run.job.name, run.scratch("champion")), None
+    except Exception as error:
+        return None, Champion(None, {}, f"it could not be fetched from MLflow ({str(error)[:200]})")
+
+
+def _record(run: Run, account: Account, evaluation: Evaluation, summary: TrainingSummary, plan: PlanSummary) -> None:
+    run.tracker.metrics(evaluation.model.flat() | summary.metrics())
+    for name, metrics in evaluation.baselines.items():
+        run.tracker.metrics({f"baseline/{name}/{key}": value for key, value in metrics.flat().items()})
+    run.tracker.metrics({f"plan/{name}": error for name, error in summary.errors_of(plan).items()})
+    records.log_json(run.tracker, run.folder / "history.json", account.history)
+    if run.monitor.decisions.exists():
+        run.tracker.artifact(run.monitor.decisions)
+    presentation.show_training(run, account.history, evaluation, summary, plan)

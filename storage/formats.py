@@ -1,0 +1,29 @@
+"""The version of each stored format. A release reads every earlier version, and refuses a later one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from halograph.storage.errors import InputError
+
+# A stage's format goes by the stage's name. Those not listed are still at version 1.
+VERSIONS = {
+    "ingest": 2,  # labels may be numbers or lists of classes, and may come from a table of their own
+    "model": 2,  # the card says what kind of label the model learned, and what was fitted to the labels
+    "transform": 1,
+    "checkpoint": 1,
+    "predictions": 1,
+}
+
+
+def format_version(name: str) -> int:
+    return VERSIONS.get(name, 1)
+
+
+def check_format(name: str, stored: Mapping[str, Any], where: Path | str) -> None:
+    """Refuse what a later release wrote, rather than misread it."""
+    if stored["format_version"] > format_version(name):
+        raise InputError(
+            f"{where} has format version {stored['format_version']}, and this release reads up to "
+            f"{format_version(name)}. Upgrade Halograph."
+        )

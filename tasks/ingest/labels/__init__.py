@@ -1,0 +1,17 @@
+"""Readers of labels. An objective names its reader, a module here that has two functions:
+
+fits(column: LabelColumn) -> bool      whether the column is for this reader, where a task has several
+read(column: LabelColumn) -> Labels    the labels, or an `InputError` that says what is wrong with them
+"""
+
+import importlib
+from collections.abc import Sequence
+
+from halograph.tasks.ingest.labels.column import LabelColumn, Labels
+
+
+def read_labels(column: LabelColumn, kinds: Sequence[str]) -> tuple[str, Labels]:
+    """The one of `kinds` that fits the column, and what it read."""
+    readers = {kind: importlib.import_module(f"{__name__}.{kind}") for kind in kinds}
+    kind = next(kind for kind, reader in readers.items() if reader.fits(column))
+    return kind, readers[kind].read(column)

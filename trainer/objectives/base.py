@@ -1,0 +1,158 @@
+"""The seam between the pipeline and a task. Nothing outside this folder asks which task it is running.
+
+The driver and the planner use objectives too, and must start without torch. So the modules here import it only inside
+the methods that a rank calls.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from halograph.storage.assignment import Metrics
+from halograph.storage.errors import InputError
+from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.model import Target
+from halograph.storage.settings.fields import require
+from halograph.storage.settings.job import Job
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    Criterion = Callable[[Tensor, Tensor], Tensor]
+
+Labels = NDArray[Any]  # a value or a row for each example, as the task's reader stored them
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Score:
+    """A metric that people are shown."""
+
+    name: str
+    title: str
+    higher_is_better: bool = True
+
+    def text(self, value: float) -> str:
+        """Four decimals for a share, and as many digits as matter for an error in the user's units."""
+        return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 100 else f"{value:.6g}"
+
+    def merit(self, metrics: Metrics) -> float:
+        """Its value among `metrics`, signed so that more is better."""
+        return metrics[self.name] if self.higher_is_better else -metrics[self.name]
+
+
+class Objective(ABC):
+    """All that differs between tasks. An encoder gives embeddings, and the objective's head makes them outputs."""
+
+    known: ClassVar[list[type[Objective]]] = []
+
+    task: ClassVar[str]  # as a job names it
+    label_kind: ClassVar[str]  # its reader, a module of `tasks/ingest/labels/`
+    shown: ClassVar[tuple[Score, ...]]  # in the order of reports
+    losses: ClassVar[tuple[str, ...]] = ()  # what `train.loss` may choose from
+
+    def __init_subclass__(cls) -> None:
+        Objective.known.append(cls)
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    # Examples
+
+    @classmethod
+    def seeds(cls, graph: StoredGraph, split: int) -> NDArray[np.bool_]:
+        """For each node, whether an example of this split needs its embedding."""
+        return graph.splits() == split
+
+    @classmethod
+    def labels(cls, graph: StoredGraph) -> Labels:
+        return graph.labels()
+
+    @classmethod
+    def check_trainable(cls, job: Job, graph: StoredGraph) -> None:
+        """Refuse labels and settings that this task cannot learn from."""
+        key = labels_key(job)
+        if not graph.num_labelled:
+            raise InputError(f"No node has a label. Set {key}.path and {key}.label.")
+        if not cls.seeds(graph, TRAIN).any():
+            raise InputError(f"No labelled node is in the split `train`. Check {key}.split.")
+        choices = f"one of {', '.join(cls.losses)}" if cls.losses else f"left out, as {cls.task} has only one"
+        require(job.train.loss in (None, *cls.losses), "train.loss", job.train.loss, choices)
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:
+        """What the model keeps of the training labels, as JSON values. `warm` is that of a model to start from."""
+
+    # Head and loss
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """Of the embeddings that the encoder's last layer gives."""
+
+    def head(self) -> nn.Module:
+        """From embeddings to outputs. Its parameters are trained and stored with the encoder's."""
+        from torch import nn
+
+        return nn.Identity()
+
+    @abstractmethod
+    def truth(self, labels: Labels) -> NDArray[Any]:
+        """Labels as the criterion takes them."""
+
+    @abstractmethod
+    def criterion(self, device: torch.device, dtype: torch.dtype) -> Criterion:
+        """The function from outputs and their `truth` to the sum of the examples' losses."""
+
+    def weight(self, labels: Labels) -> float:
+        """What the summed loss of a batch with these labels is divided by."""
+        return float(len(labels))
+
+    # Metrics, selection and baselines
+
+    @abstractmethod
+    def tally(self, outputs: Tensor, labels: Labels, graph: StoredGraph) -> Floats:
+        """Rows that say how one rank's examples fared, from float64 outputs on the CPU.
+
+        The labels are `graph`'s, whose classes need not be those that an older model was trained on.
+        """
+
+    @abstractmethod
+    def metrics(self, tallies: Floats, graph: StoredGraph) -> Metrics:
+        """From all ranks' rows together, of at least one example. It has `loss`, and leaves out what is undefined."""
+
+    @abstractmethod
+    def selects_by(self, metrics: Metrics) -> Score:
+        """The one of these validation metrics that chooses the epoch to keep, and the champion."""
+
+    @abstractmethod
+    def baselines(self, training_labels: Labels) -> dict[str, Floats]:
+        """By name, the output that a simple rule would give every example."""
+
+    # Predictions
+
+    @abstractmethod
+    def scores(self, outputs: Tensor) -> Tensor:
+        """The rows that a rank leaves for `columns`."""
+
+    @abstractmethod
+    def columns(self, scores: NDArray[np.floating]) -> dict[str, pa.Array]:
+        """The predictions' columns that follow the id."""
+
+    def metadata(self) -> dict[str, str]:
+        """For the schema of the predictions' file."""
+        return {}
+
+
+def labels_key(job: Job) -> str:
+    """The section of the job that says where its labels are, for messages."""
+    return "target" if job.target else "data.nodes"

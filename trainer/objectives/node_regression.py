@@ -1,0 +1,109 @@
+"""A number for each node."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from halograph.storage.assignment import Metrics
+from halograph.storage.errors import InputError
+from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.model import Target
+from halograph.storage.settings.fields import require
+from halograph.storage.settings.job import Job
+from halograph.trainer.objectives.base import Floats, Labels, Objective, Score, labels_key
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from halograph.trainer.objectives.base import Criterion
+
+MAE, RMSE = Score("mae", "MAE", higher_is_better=False), Score("rmse", "RMSE", higher_is_better=False)
+HUBER_DELTA = 1.0  # in standard deviations of the training labels
+
+
+class NodeRegression(Objective):
+    """The output is the label in standard deviations from the training nodes' mean, so that one learning rate suits
+    any unit. The loss is in those terms too. Metrics and predictions are in the user's units.
+    """
+
+    task = "node_regression"
+    label_kind = "numbers"
+    shown = (MAE, RMSE, Score("r2", "R²"))
+    losses = ("mse", "l1", "huber")
+
+    @classmethod
+    def check_trainable(cls, job: Job, graph: StoredGraph) -> None:
+        super().check_trainable(job, graph)
+        training = cls.labels(graph)[cls.seeds(graph, TRAIN)]
+        if training.min() == training.max():
+            raise InputError(
+                f"Every training label is {training[0]:g}, so there is nothing to learn. Check {labels_key(job)}.label."
+            )
+        weights = job.train.class_weights
+        require(weights == "none", "train.class_weights", weights, "left out, as regression has no classes")
+
+    @classmethod
+    def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:
+        loss = job.train.loss or cls.losses[0]
+        if warm:  # its weights give numbers on its own scale
+            return {**warm.fitted, "loss": loss}
+        training = cls.labels(graph)[cls.seeds(graph, TRAIN)]
+        mean, deviation = (training.mean(), training.std()) if len(training) else (0.0, 0.0)
+        return {"mean": float(mean), "deviation": float(deviation) or 1.0, "loss": loss}
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def truth(self, labels: Labels) -> Floats:
+        return (labels - self.target.fitted["mean"]) / self.target.fitted["deviation"]
+
+    def criterion(self, device: torch.device, dtype: torch.dtype) -> Criterion:
+        return lambda outputs, truth: self._losses(outputs[:, 0], truth.to(dtype)).sum()
+
+    def tally(self, outputs: Tensor, labels: Labels, graph: StoredGraph) -> Floats:
+        """A row an example: its label, the prediction, and its loss."""
+        losses = self._losses(outputs[:, 0], outputs.new_tensor(self.truth(labels)))
+        return np.stack([labels, self._in_user_units(outputs.numpy()), losses.numpy()], axis=1)
+
+    def metrics(self, tallies: Floats, graph: StoredGraph) -> Metrics:
+        """R² needs labels that differ."""
+        truth, predicted, losses = tallies.T
+        squared = np.mean(np.square(predicted - truth))
+        found = {"mae": np.mean(np.abs(predicted - truth)), "rmse": np.sqrt(squared), "loss": losses.mean()}
+        if truth.min() < truth.max():
+            found["r2"] = 1 - squared / truth.var()
+        return {name: float(value) for name, value in found.items()}
+
+    def selects_by(self, metrics: Metrics) -> Score:
+        return RMSE if self.target.fitted["loss"] == "mse" else MAE
+
+    def baselines(self, training_labels: Labels) -> dict[str, Floats]:
+        """The constant with the least error on the training nodes, by the metric that selects."""
+        centre = np.mean if self.target.fitted["loss"] == "mse" else np.median
+        return {"constant": self.truth(np.array([centre(training_labels)]))}
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def columns(self, scores: NDArray[np.floating]) -> dict[str, pa.Array]:
+        return {"prediction": pa.array(self._in_user_units(scores))}
+
+    def _in_user_units(self, outputs: NDArray[np.floating]) -> Floats:
+        """In float64, as a large mean would leave float32 too few digits for the spread around it."""
+        return outputs[:, 0].astype(np.float64) * self.target.fitted["deviation"] + self.target.fitted["mean"]
+
+    def _losses(self, predicted: Tensor, truth: Tensor) -> Tensor:
+        from torch.nn import functional
+
+        match self.target.fitted["loss"]:
+            case "l1":
+                return functional.l1_loss(predicted, truth, reduction="none")
+            case "huber":
+                return functional.huber_loss(predicted, truth, reduction="none", delta=HUBER_DELTA)
+        return functional.mse_loss(predicted, truth, reduction="none")
