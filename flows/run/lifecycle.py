@@ -19,6 +19,7 @@ from halograph.flows.run.result import ModelOutcome, Outcome, Result
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.tracking import records
 from halograph.flows.tracking.journal import Tracker
+from halograph.storage.secrets import without_secrets
 from halograph.storage.stages import StageStore
 from halograph.tasks.cluster.connection import open_cluster
 
@@ -93,6 +94,6 @@ def _result(outcome: Outcome, tracker: Tracker, monitor: Monitor) -> Result:
         **vars(outcome),
         stages=monitor.stages,
         warnings=monitor.warnings,
-        tracking_uri=records.without_password(tracker.state["uri"]),
+        tracking_uri=without_secrets(tracker.state["uri"]),
         mlflow_run_id=tracker.state["run_id"],
     )

@@ -4,9 +4,9 @@ from halograph.flows.run.context import Run
 from halograph.flows.run.result import Evaluation
 from halograph.flows.steps.model import Adopted
 from halograph.flows.steps.plan import Plan
-from halograph.flows.tracking import records
 from halograph.storage.assignment import Assignment
 from halograph.storage.graph import StoredGraph
+from halograph.storage.secrets import without_secrets
 from halograph.tasks import predict as task
 from halograph.trainer.objectives import objective_of
 
@@ -39,5 +39,5 @@ def _deliver(run: Run, assignment: Assignment, destination: str | None) -> str:
     if destination:
         task.publish(path, destination)
     where = destination or str(path)
-    run.tracker.tags({"predictions": records.without_password(where)})
+    run.tracker.tags({"predictions": without_secrets(where)})
     return where

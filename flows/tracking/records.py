@@ -13,6 +13,7 @@ from halograph.flows.config.settings_file import flatten
 from halograph.flows.tracking.journal import Tracker
 from halograph.storage.files import write_json
 from halograph.storage.graph import StoredGraph
+from halograph.storage.secrets import without_secrets
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import fingerprint
 from halograph.tasks.cluster.connection import Member
@@ -20,12 +21,8 @@ from halograph.tasks.cluster.connection import Member
 TAG_LENGTH = 8000  # MLflow's limit
 
 
-def without_password(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*:)[^/@\s]*@", r"\1***@", text)
-
-
 def log_job(tracker: Tracker, job: Job, folder: Path) -> None:
-    resolved = json.loads(without_password(json.dumps(asdict(job))))
+    resolved = without_secrets(json.loads(json.dumps(asdict(job))))
     resolved["train"]["fanouts"] = list(job.fanouts)
     tracker.params(flatten(resolved))
     (folder / "job.yaml").write_text(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True), encoding="utf-8")

@@ -7,7 +7,6 @@ from halograph.flows.run.workspace import Workspace
 from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Champion, Verdict, decide
 from halograph.flows.tracking.journal import JOURNAL, Tracker, mlflow_client
-from halograph.flows.tracking.records import without_password
 from halograph.storage.files import write_json
 from halograph.storage.settings.site import Site
 from halograph.trainer.objectives.node_classification import ACCURACY, ROC_AUC
@@ -108,8 +107,3 @@ def test_the_alias_moves_only_on_a_verdict_against_its_present_holder(workspace,
 )
 def test_the_champions_rule(new, score, champion, tolerance, promote):
     assert decide(new, score, champion, tolerance).promote is promote
-
-
-def test_passwords_stay_out_of_records():
-    assert without_password("postgresql://ml:s3cret@db:5432/x") == "postgresql://ml:***@db:5432/x"
-    assert without_password("http://127.0.0.1:5000/a@b") == "http://127.0.0.1:5000/a@b"
