@@ -26,10 +26,13 @@ from support.ranks import on_ranks
 CLASSES = ("ant", "bee", "cat")
 
 
-def write_job(folder, *, nodes=240, classes=3, seed=0, weighted=False, clustered_seeds=False, **sections):
+def write_job(
+    folder, *, nodes=240, classes=3, seed=0, weighted=False, clustered_seeds=False, labels="class", **sections
+):
     """A directed graph with communities, a hub, self loops, repeated edges, isolated and unlabelled nodes.
 
-    Node i is called `n{i}`. With `clustered_seeds`, all training nodes lie in the first community.
+    Node i is called `n{i}`. With `clustered_seeds`, all training nodes lie in the first community. `labels`
+    is `class`, `list` for several classes a node, or `number`, which makes the task regression.
     """
     random = np.random.default_rng(seed)
     community = np.arange(nodes) * 3 // nodes
@@ -46,10 +49,15 @@ def write_job(folder, *, nodes=240, classes=3, seed=0, weighted=False, clustered
     folder.mkdir(parents=True, exist_ok=True)
     ids = pa.array([f"n{number}" for number in range(nodes)])
     edges = {"src": ids.take(src), "dst": ids.take(dst), "w": random.uniform(0.5, 2, len(src))}
-    labels = pa.array([CLASSES[index] for index in label], mask=np.arange(nodes) % 17 == 0)
+    values = {
+        "class": [CLASSES[index] for index in label],
+        "list": [[CLASSES[index], *["dog"] * int(row[5] > 0)] for index, row in zip(label, features, strict=True)],
+        "number": 1e6 + 500 * community + 100 * features[:, 5].astype(np.float64),
+    }
+    column = pa.array(values[labels], mask=np.arange(nodes) % 17 == 0)
     pq.write_table(pa.table(edges), folder / "edges.parquet")
     pq.write_table(
-        pa.table({"id": ids, "features": list(features), "label": labels, "split": split}), folder / "nodes.parquet"
+        pa.table({"id": ids, "features": list(features), "label": column, "split": split}), folder / "nodes.parquet"
     )
     job = {
         "name": "tiny",
@@ -59,6 +67,7 @@ def write_job(folder, *, nodes=240, classes=3, seed=0, weighted=False, clustered
         },
         "model": {"hidden": 8, **sections.pop("model", {})},
         "train": {"epochs": 10, "batch_size": 32, **sections.pop("train", {})},
+        **({"task": "node_regression"} if labels == "number" else {}),
         **sections,
     }
     (folder / "job.yaml").write_text(yaml.safe_dump(job))

@@ -127,7 +127,7 @@ def test_labels_keep_the_users_values(load, values, classes, kind):
         ({"id": [1, 2], "label": [1e-9, 1.0]}, "fractional"),
         ({"id": [1, 2], "label": [b"\xff", b"a"]}, "not text"),
         ({"id": [1, 2], "label": [np.inf, 1.0]}, "infinite"),
-        ({"id": [1, 2], "label": [[0, 1], [1, 1]]}, "one class"),
+        ({"id": [1, 2], "label": [{"a": 1}, {"a": 2}]}, "a class or a list of classes"),
         ({"id": range(10_001), "label": range(10_001)}, "limit is 10,000"),
         ("id,label,split\n1,a,train\n2,b,holdout\n", "'holdout'"),
         ("id,label,train_mask,test_mask\n1,a,1,0\n2,b,1,1\n", "node 2 in a second split"),
