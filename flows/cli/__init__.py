@@ -3,11 +3,13 @@
 import io
 import os
 import sys
+import traceback
 
 import typer
 
 from halograph.flows.cli import compare, demo, doctor, gc, init, plan, predict, run, schedule, ui, validate, worker
 from halograph.storage.errors import InputError, RunError
+from halograph.storage.quoting import for_terminal
 
 app = typer.Typer(
     help="Retrain graph neural networks on a schedule, on the machines you have.",
@@ -43,5 +45,8 @@ def main() -> None:
     try:
         app()
     except (InputError, RunError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(for_terminal(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception:
+        print(for_terminal(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(1)

@@ -1,6 +1,5 @@
 """`halograph compare`."""
 
-import json
 import sys
 from contextlib import redirect_stdout
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from halograph.flows.cli.options import AsJson, Date, JobFile, Overrides, Scheduler, SiteFile, Workers, WorkspaceOption
+from halograph.storage.quoting import for_json
 
 
 def compare(
@@ -32,7 +32,7 @@ def compare(
     with redirect_stdout(sys.stderr):
         trials, failure = comparison.compare(variants)
     if as_json:
-        print(json.dumps({"runs": [trial.to_json() for trial in trials]}))
+        print(for_json({"runs": [trial.to_json() for trial in trials]}))
     else:
         print()
         print_table(*comparison.table_of(trials))

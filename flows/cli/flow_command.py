@@ -1,10 +1,11 @@
 """What the commands that run a flow share."""
 
-import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from halograph.storage.quoting import for_json
 
 if TYPE_CHECKING:
     from halograph.flows.run.launch import Command
@@ -20,7 +21,7 @@ def carry_out(command: "Command", as_json: bool, *options: Any, **parameters: An
     with redirect_stdout(sys.stderr), Terminal() as terminal:  # whatever a library prints is not the result
         result = launch(command, request, Caller(terminal), **parameters)
     if as_json:
-        print(json.dumps(result.to_json()))
+        print(for_json(result.to_json()))
     elif command == "plan":
         from halograph.flows.reports.plan_report import print_plan
 

@@ -1,12 +1,12 @@
 """What ingestion found, for people: `halograph validate` prints it, and each run attaches it to Prefect."""
 
-import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from halograph.flows.reports import markdown
 from halograph.storage.graph import StoredGraph
+from halograph.storage.quoting import for_markdown
 from halograph.tasks.ingest.labels.class_lists import list_separator
 from halograph.tasks.ingest.names import listing
 from halograph.tasks.ingest.values import MISSING
@@ -21,9 +21,9 @@ def report_markdown(graph: StoredGraph) -> str:
         "Graph": _graph_section(graph),
         "Features": _feature_section(graph),
         "Labels and splits": _label_section(graph),
-        "Warnings": "\n".join(f"- {_escape(warning)}" for warning in report_warnings(graph)) or "None.",
+        "Warnings": markdown.bullets(report_warnings(graph)) or "None.",
     }
-    return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items()) + "\n"
+    return markdown.sections(sections)
 
 
 def report_warnings(graph: StoredGraph) -> list[str]:
@@ -31,13 +31,8 @@ def report_warnings(graph: StoredGraph) -> list[str]:
     return [*_edge_warnings(graph), *_feature_warnings(graph), *_label_warnings(graph)]
 
 
-def _escape(text: str) -> str:
-    """Users' values must not be taken for Markdown or HTML."""
-    return re.sub(r"([\\`*|<\[]|(?<!\w)_)", r"\\\1", text).replace("\n", " ")
-
-
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    cells = [[f"{cell:,}" if type(cell) is int else _escape(str(cell)) for cell in row] for row in rows]
+    cells = [[f"{cell:,}" if type(cell) is int else cell for cell in row] for row in rows]
     shown = markdown.table(header, cells[:_TABLE_ROWS])
     return shown + (f"\n\nAnd {len(cells) - _TABLE_ROWS:,} more." if len(cells) > _TABLE_ROWS else "")
 
@@ -68,7 +63,7 @@ def _graph_section(graph: StoredGraph) -> str:
     ]
     for table, found in (("edge", edges), ("node", nodes)):
         if found["unused_columns"]:
-            parts.append(_escape(f"Unused {table} columns: {listing(found['unused_columns'])}."))
+            parts.append(for_markdown(f"Unused {table} columns: {listing(found['unused_columns'])}."))
     return "\n\n".join(parts)
 
 
@@ -110,7 +105,7 @@ def _label_section(graph: StoredGraph) -> str:
         holds += "" if sum(counts) == labelled else f" A node has {sum(counts) / labelled:.2f} of them on average."
         table = _table(("Class", "Nodes", "Share", "Train", "Val", "Test"), rows)
     summary = f"{holds} Unlabelled nodes: {graph.num_nodes - labelled:,}. Split by {_SPLIT_RULES[labels['split_by']]}."
-    return f"{_escape(summary)}\n\n{table}"
+    return f"{for_markdown(summary)}\n\n{table}"
 
 
 def _edge_warnings(graph: StoredGraph) -> Iterator[str]:

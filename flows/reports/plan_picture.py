@@ -1,9 +1,8 @@
 """The plan as a picture. It is only labelled bars, and written as SVG it takes less time than importing matplotlib."""
 
-from html import escape
-
 from halograph.flows.reports.plan_report import branches, epoch_bars, label_of
 from halograph.flows.run.plan_summary import PlanSummary
+from halograph.storage.quoting import for_svg
 
 WIDTH, ROW, INDENT, BAR = 860, 22, 18, 200  # pixels
 FIRST_COLUMN, SECOND_COLUMN = 330, 600
@@ -47,7 +46,7 @@ def plan_svg(plan: PlanSummary) -> str:
 
 
 def _text(x: float, text: str, bold: bool = False) -> str:
-    return f'<text x="{x}" font-weight="{"bold" if bold else "normal"}">{escape(text)}</text>'
+    return f'<text x="{x}" font-weight="{"bold" if bold else "normal"}">{for_svg(text)}</text>'
 
 
 def _bar(x: float, share: float, note: str, colour: str) -> str:

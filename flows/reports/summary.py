@@ -1,14 +1,13 @@
 """A run's result for people: on a terminal, and as Markdown for Prefect."""
 
-import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
 from halograph.flows.reports import markdown
 from halograph.flows.run.result import Evaluation, Result
-from halograph.flows.services.servers import without_user
 from halograph.storage.assignment import Metrics
+from halograph.storage.quoting import for_line
 
 
 def print_summary(result: Result, workspace: Path, servers: Mapping[str, str]) -> None:
@@ -28,7 +27,7 @@ def print_summary(result: Result, workspace: Path, servers: Mapping[str, str]) -
     print()
     for title, text in lines.items():
         if text:
-            print(f"{title:<12} {text}")
+            print(f"{title:<12} {for_line(text)}")
 
 
 def result_markdown(result: Result) -> str:
@@ -36,16 +35,16 @@ def result_markdown(result: Result) -> str:
         "Model": str(result.model or ""),
         "Training": str(result.training or ""),
         "Workers": _workers(result),
-        "Predictions": without_user(result.predictions or ""),
+        "Predictions": result.predictions or "",
     }
     stages = [[name, "reused" if x.reused else "done", f"{x.seconds:.1f}"] for name, x in result.stages.items()]
     sections = {
-        "Result": "\n".join(f"- **{title}:** {_plain(text)}" for title, text in facts.items() if text),
-        "Scores": result.evaluation and _score_table(result.evaluation),
-        "Warnings": "\n".join(f"- {_plain(warning)}" for warning in result.warnings),
+        "Result": markdown.facts(facts),
+        "Scores": score_table(result.evaluation) if result.evaluation else "",
+        "Warnings": markdown.bullets(result.warnings),
         "Stages": markdown.table(["Stage", "Outcome", "Seconds"], stages),
     }
-    return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items() if text) + "\n"
+    return markdown.sections(sections)
 
 
 def _workers(result: Result) -> str:
@@ -56,7 +55,7 @@ def _scores(evaluation: Evaluation, metrics: Metrics) -> str:
     return ", ".join(f"{x.name} {x.text(metrics[x.name])}" for x in evaluation.shown if x.name in metrics)
 
 
-def _score_table(evaluation: Evaluation) -> str:
+def score_table(evaluation: Evaluation) -> str:
     columns = {"Validation": evaluation.model.val, "Test": evaluation.model.test}
     for name, baseline in evaluation.baselines.items():
         columns |= {f"Validation, {name} baseline": baseline.val, f"Test, {name} baseline": baseline.test}
@@ -65,8 +64,3 @@ def _score_table(evaluation: Evaluation) -> str:
         for x in evaluation.shown
     ]
     return markdown.table(["Score", *columns], rows) if rows else ""
-
-
-def _plain(text: str) -> str:
-    """Paths and messages must not be taken for Markdown or HTML."""
-    return re.sub(r"([\\`*_<\[])", r"\\\1", text).replace("\n", " ")
