@@ -29,8 +29,9 @@ lint: install
 	$(BIN)/mypy $(PACKAGES:%=-p halograph.%)
 
 # Runs from the source folders with no install, so that a GPU machine's own torch will do. See docs/guides/gpu.md.
+# PART=NAME runs one part of it.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 .PHONY: gpu-check
 gpu-check:
 	mkdir -p build/source && ln -sfn ../.. build/source/halograph
-	PYTHONPATH="$(CURDIR)/build/source$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu_check
+	PYTHONPATH="$(CURDIR)/build/source$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu_check $(PART)

@@ -89,13 +89,23 @@ def test_the_training_run_passes_a_model_that_learns(script, device):
     assert list(faults(device, names=["gat"], steps=1, **small)) == ["gat in torch.float32 did not halve its loss"]
 
 
-def test_parts_that_fail_or_overrun_are_reported(script, tmp_path):
-    run_together = script("gpu_check").run_together
-    parts = {"good": ["-c", "print('fine')"], "bad": ["-c", "raise SystemExit(3)"]}
-    assert run_together(parts, time.monotonic() + 60, tmp_path) == {"bad": "exit status 3"}
+def test_parts_that_fail_or_overrun_are_reported(script, tmp_path, capsys):
+    check = script("gpu_check")
+    parts = {"first": {"bad": ["-c", "raise SystemExit(3)"]}, "second": {"good": ["-c", "print('fine')"]}}
+    assert not check.run_parts(parts, tmp_path)
+    report = capsys.readouterr().out
+    assert "first: FAILED in bad, exit status 3" in report and "second: passed" in report
     assert (tmp_path / "good.log").read_text() == "fine\n"
+    assert check.run_parts({"second": parts["second"]}, tmp_path)
     stuck = {"stuck": ["-c", "import time; time.sleep(60)"]}
-    assert run_together(stuck, time.monotonic(), tmp_path) == {"stuck": "out of time"}
+    assert check.run_together(stuck, time.monotonic(), tmp_path) == {"stuck": "out of time"}
+
+
+def test_an_unknown_part_is_refused_with_the_choices(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "kernel"])
+    with pytest.raises(SystemExit):
+        script("gpu_check").main()
+    assert "no part 'kernel': choose from kernels, " in capsys.readouterr().err
 
 
 @pytest.mark.slow
