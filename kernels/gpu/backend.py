@@ -12,7 +12,7 @@ from torch import Tensor
 from halograph.kernels.backend import Attention, AttentionGradients
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.gpu import attention as row_attention
-from halograph.kernels.gpu import cusparse, guard, tile_attention, tile_spmm, tiles
+from halograph.kernels.gpu import cusparse, guard, memory, tile_attention, tile_spmm, tiles
 from halograph.kernels.gpu import dropout as row_dropout
 from halograph.kernels.gpu import extreme as row_extreme
 from halograph.kernels.gpu import spmm as row_spmm
@@ -22,8 +22,6 @@ from halograph.kernels.hashing import Mask
 
 # A smaller product costs about as much as its launches, and the Triton kernel has the bias in the same one.
 CUSPARSE_FEWEST_EDGES = 100_000
-# In a pattern's cache once memory has run out on it. From then on it gets only the kernels that keep no copy of it.
-_SHORT_OF_MEMORY = "gpu short of memory"
 
 
 def _layout(csr: Csr) -> Layout:
@@ -41,7 +39,7 @@ def has_tf32(device: torch.device) -> bool:
 
 
 def _is_dense(csr: Csr) -> bool:
-    return _SHORT_OF_MEMORY not in csr.cache and tiles.is_dense(csr)
+    return not memory.is_lean(csr) and tiles.is_dense(csr)
 
 
 def _suits_tiles(csr: Csr, features: Tensor) -> bool:
@@ -55,7 +53,7 @@ def _suits_cusparse(matrix: Matrix, x: Tensor) -> bool:
         x.dtype in (torch.float32, torch.float64)  # torch would round the matrix to a 16-bit type too
         and CUSPARSE_FEWEST_EDGES <= csr.num_edges <= cusparse.MOST_ENTRIES - csr.num_rows
         and max(csr.num_rows, csr.num_columns) * x.shape[1] <= cusparse.MOST_ENTRIES
-        and _SHORT_OF_MEMORY not in csr.cache
+        and not memory.is_lean(csr)
         and not torch.are_deterministic_algorithms_enabled()
         and next(matrix.cache.get("gpu products", itertools.count)) > 0
     )
@@ -98,11 +96,11 @@ def _run_or_shed(
     try:
         return _run(primitive, paths(), csr, features, *arguments)
     except torch.OutOfMemoryError:
-        if _SHORT_OF_MEMORY in csr.cache:
+        if memory.is_lean(csr):
             raise
     # Only past the handler are the failed attempt's tensors freed, as its traceback holds them.
     for side in (csr, csr.transposed) if "transposed" in csr.cache else (csr,):
-        side.cache.get(_SHORT_OF_MEMORY, lambda: True)
+        memory.keep_lean(side)
         side.cache.discard("gpu tiles", "gpu tile places")
     if isinstance(matrix := arguments[0], Matrix):
         for copy in (matrix, matrix.transposed) if "transposed" in matrix.cache else (matrix,):

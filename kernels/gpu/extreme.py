@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halograph.kernels import indexing
 from halograph.kernels.csr import Csr
 from halograph.kernels.gpu.hubs import hubs_of
 from halograph.kernels.gpu.launch import Layout, channel_shape, kernel, over_hubs, over_segments, wide_type
+from halograph.kernels.gpu.positions import positions_of
 from halograph.kernels.gpu.walk import add_pieces, axes, hub, partials_for, read, segment, write
 
 
@@ -116,16 +116,7 @@ def _collect_wins(
 
 def extreme_backward(csr: Csr, grad: Tensor, winners: Tensor, layout: Layout) -> Tensor:
     """`layout` is that of the transpose."""
-
-    def find_positions() -> Tensor:
-        slots, rows = csr.transposed_slots, csr.transposed.columns
-        found = torch.empty_like(rows)
-        for chunk in indexing.chunks(csr.num_edges):
-            found[chunk] = slots[chunk] - csr.offsets.index_select(0, rows[chunk])
-        csr.cache.discard("transposed_slots")  # twice the size of the positions, and built again if they are needed
-        return found
-
-    positions = csr.cache.get("gpu positions", find_positions)
+    positions = positions_of(csr)
     width = grad.shape[1]
     out = grad.new_empty(csr.num_columns, width)
     partials = partials_for(csr.transposed, out)

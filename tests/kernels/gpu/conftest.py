@@ -1,5 +1,6 @@
 """These tests run on a GPU if there is one, and otherwise in Triton's interpreter, watched for stray accesses."""
 
+import dataclasses
 import importlib
 import os
 import sys
@@ -19,8 +20,8 @@ if INTERPRETED:
 
 from triton.runtime import interpreter  # noqa: E402
 
-from halograph.kernels.csr import Csr  # noqa: E402
-from halograph.kernels.gpu import guard, hubs, tiles  # noqa: E402
+from halograph.kernels.csr import Cache, Csr  # noqa: E402
+from halograph.kernels.gpu import dropout, guard, hubs, launch, tiles  # noqa: E402
 
 
 @pytest.fixture
@@ -155,3 +156,26 @@ def assert_matches():
         )
 
     return check
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """Layers derive and allocate all that they would, but launch nothing, so the interpreter can take any size."""
+    for module in (launch, dropout):
+        monkeypatch.setattr(module, "launch", lambda *arguments, **constants: None)
+    monkeypatch.setattr(guard, "_self_check", lambda *arguments: None)
+    monkeypatch.setattr(guard, "_verdicts", {})
+
+
+@pytest.fixture
+def held_tensors():
+    """Every dense tensor that a `Graph` keeps, once."""
+
+    def within(value):
+        if isinstance(value, torch.Tensor):
+            yield from (value.crow_indices(), value.col_indices(), value.values()) if value.is_sparse_csr else (value,)
+        elif isinstance(value, Cache) or dataclasses.is_dataclass(value):
+            for part in (value._values if isinstance(value, Cache) else vars(value)).values():
+                yield from within(part)
+
+    return lambda graph: list({(x.data_ptr(), x.nbytes): x for x in within(graph._topology) if x.numel()}.values())

@@ -1,0 +1,74 @@
+"""The bytes that a planner is told of, against what layers really take."""
+
+import numpy as np
+import pytest
+import torch
+
+from halograph.kernels import Graph, nn
+from halograph.kernels.gpu import backend, hubs, memory, tiles
+
+WIDTH = 8
+DEGREE = hubs.PIECE_EDGES + 1  # the most pieces for the fewest edges
+NODE_BYTES = 64
+LAYERS = {
+    "gcn": lambda: nn.GCNConv(WIDTH, WIDTH),
+    "mean": lambda: nn.SAGEConv(WIDTH, WIDTH),
+    "max": lambda: nn.SAGEConv(WIDTH, WIDTH, aggr="max"),
+    "gat": lambda: nn.GATConv(WIDTH, WIDTH),
+    "transformer": lambda: nn.TransformerConv(WIDTH, WIDTH),
+}
+CASES = pytest.mark.parametrize(
+    ("aggregation", "weighted"), [*((name, False) for name in LAYERS), ("gcn", True), ("mean", True)]
+)
+
+
+def banded(device, nodes, stride, weighted):
+    """Each row is shifted by `stride` columns from the last, and some have self loops."""
+    columns = (torch.arange(nodes, device=device)[:, None] * stride + torch.arange(DEGREE, device=device)) % nodes
+    offsets = torch.arange(nodes + 1, device=device) * DEGREE
+    weights = torch.rand(nodes * DEGREE, device=device) if weighted else None
+    keys = torch.randperm(nodes, device=device)
+    return Graph.from_csr(offsets, columns.flatten(), nodes, weights=weights, keys=keys).with_backend("gpu")
+
+
+def train(aggregation, graph):
+    layer = LAYERS[aggregation]().to(graph.device)
+    x = torch.randn(graph.num_src, WIDTH, device=graph.device, requires_grad=True)
+    for _ in range(2):  # cuSPARSE takes over at the second product
+        layer(x, graph).sum().backward()
+
+
+@CASES
+@pytest.mark.parametrize("tiled", [True, False], ids=["tiled", "untiled"])
+def test_a_graph_keeps_no_more_than_is_planned(
+    device, without_kernels, held_tensors, monkeypatch, aggregation, weighted, tiled
+):
+    monkeypatch.setattr(tiles, "FEWEST_EDGES", 0 if tiled else 2**31)
+    monkeypatch.setattr(backend, "CUSPARSE_FEWEST_EDGES", 0)
+    graph = banded(device, 1024, 25, weighted)
+    train(aggregation, graph)
+    held = sum(tensor.nbytes for tensor in held_tensors(graph))
+    assert held <= memory.kept_bytes(aggregation, graph.num_edges, weighted) + NODE_BYTES * graph.num_src
+    assert held >= 0.9 * memory.kept_bytes(aggregation, graph.num_edges, weighted, lean=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@CASES
+@pytest.mark.parametrize("stride", [25, DEGREE], ids=["tiled", "untiled"])
+@pytest.mark.parametrize("nodes", [2**14, 2**17])
+def test_the_peak_is_within_the_plan(device, aggregation, weighted, stride, nodes):
+    train(aggregation, banded(device, 1024, stride, weighted))  # cuBLAS takes its workspace
+    before = torch.cuda.memory_allocated()
+    graph = banded(device, nodes, stride, weighted)
+    torch.cuda.reset_peak_memory_stats()
+    train(aggregation, graph)
+    edges, for_nodes = graph.num_edges, nodes * (NODE_BYTES + 12 * WIDTH * 4)
+    planned = memory.kept_bytes(aggregation, edges, weighted) + memory.passing_bytes(aggregation, edges, WIDTH)
+    assert torch.cuda.max_memory_allocated() - before <= planned + for_nodes
+
+
+def test_a_planner_may_ask_about_every_rank_at_once():
+    edges = np.array([0, 10**4, 10**9])
+    assert memory.kept_bytes("gat", edges).tolist() == [memory.kept_bytes("gat", int(count)) for count in edges]
+    passing = memory.passing_bytes("mean", edges, width=1)
+    assert passing[0] == 0 and passing[1] > memory.SCRATCH * 10**4 and passing[2] < 10**9
