@@ -33,9 +33,9 @@ def builders(nodes, device):
     yield "Graph.from_csr", lambda: Graph.from_csr(csr.offsets, csr.columns, nodes)
     yield "transpose", lambda: csr.transposed
     yield "transpose with slots", lambda: indexing.transpose(csr.offsets, csr.columns, nodes, with_slots=True)
-    topology = Graph.from_csr(csr.offsets, csr.columns, nodes)._topology
-    yield "pattern with self loops", lambda: topology.pattern("one")
-    yield "pattern in key order", topology.pattern_by_key
+    structure = Graph.from_csr(csr.offsets, csr.columns, nodes)._structure
+    yield "pattern with self loops", lambda: structure.pattern("one")
+    yield "pattern in key order", structure.pattern_by_key
     yield "hubs", lambda: hubs.hubs_of(csr)
     winners = torch.zeros_like(ones, dtype=torch.int32)
     yield "positions for min and max", lambda: extreme.extreme_backward(csr, ones, winners, "neighbours").sum()

@@ -14,7 +14,7 @@ from torch import Tensor
 from halograph.kernels.backend import Attention, accumulation_dtype
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.hashing import edge_factors
-from halograph.kernels.topology import Topology
+from halograph.kernels.structure import GraphStructure
 
 
 def require_dgl() -> ModuleType:
@@ -61,9 +61,11 @@ def _zeros(shape: tuple[int, ...], *inputs: Tensor | None) -> Tensor:
     return connected.expand(shape).clone()
 
 
-def spmm(topology: Topology, x: Tensor, kind: str, loops: str, values: Tensor | None, bias: Tensor | None) -> Tensor:
+def spmm(
+    structure: GraphStructure, x: Tensor, kind: str, loops: str, values: Tensor | None, bias: Tensor | None
+) -> Tensor:
     wide = _wide(x)
-    matrix = topology.matrix(kind, loops, wide.dtype) if values is None else Matrix(topology.pattern(loops), values)
+    matrix = structure.matrix(kind, loops, wide.dtype) if values is None else Matrix(structure.pattern(loops), values)
     csr = matrix.csr
     if csr.num_edges == 0:
         out = _zeros((csr.num_rows, x.shape[1]), x, values)
@@ -80,8 +82,8 @@ def spmm(topology: Topology, x: Tensor, kind: str, loops: str, values: Tensor | 
     return (out if bias is None else out + bias).to(x.dtype)
 
 
-def extreme(topology: Topology, x: Tensor, reduce: str) -> Tensor:
-    csr = topology.pattern_by_key()
+def extreme(structure: GraphStructure, x: Tensor, reduce: str) -> Tensor:
+    csr = structure.pattern_by_key()
     if csr.num_edges == 0:
         return _zeros((csr.num_rows, x.shape[1]), x).to(x.dtype)
     ops, block = _operators(csr)

@@ -1,7 +1,7 @@
 """Differentiable aggregation and attention on a `Graph`: what the layers are made of.
 
-Per-edge tensors come in the caller's edge order. With `loops="one"` (see `Topology`) they go on with a row for each
-added loop, and the rows of the caller's own loops are ignored.
+Per-edge tensors come in the caller's edge order. With `loops="one"` (see `GraphStructure`) they go on with a row for
+each added loop, and the rows of the caller's own loops are ignored.
 """
 
 from dataclasses import replace
@@ -19,14 +19,14 @@ _ops = torch.ops.halograph
 def _index(graph: Graph, name: str, loops: str, shape: list[int]) -> Tensor:
     if torch.compiler.is_compiling():
         return _ops.index(graph._handle, name, loops, shape, graph.device)
-    return graph._topology.index(name, loops)
+    return graph._structure.index(name, loops)
 
 
 def _edge_count(graph: Graph, loops: str) -> int:
     if loops == "given":
         return graph.num_edges
     added = min(graph.num_src, graph.num_dst) if loops == "one" else 0
-    return graph.num_edges - graph._topology.num_loops + added
+    return graph.num_edges - graph._structure.num_loops + added
 
 
 def edge_list(graph: Graph, loops: str) -> tuple[Tensor, Tensor]:
@@ -41,7 +41,7 @@ def last_loops(graph: Graph) -> Tensor:
 
 
 def _in_slot_order(graph: Graph, values: Tensor, loops: str) -> Tensor:
-    if loops == "given" and graph._topology.order is None:
+    if loops == "given" and graph._structure.order is None:
         return values
     return values.index_select(0, _index(graph, "slot_edges", loops, [_edge_count(graph, loops)]))
 
@@ -55,7 +55,7 @@ def spmm(
     values: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """A @ x + bias, where A has the edge `values`, or else is the constant `Topology.matrix` of that `kind`."""
+    """A @ x + bias, where A has the edge `values`, or else is the constant `GraphStructure.matrix` of that `kind`."""
     checks.features("x", x, graph.num_src, "source node", graph.device)
     wide = accumulation_dtype(x.dtype)
     if values is not None:
@@ -64,9 +64,9 @@ def spmm(
         checks.vector("bias", bias, x.shape[1], "channel", graph.device)
         bias = bias.to(wide)
     if graph.backend == "dgl":
-        return dgl_backend.spmm(graph._topology, x, kind, loops, values, bias)
+        return dgl_backend.spmm(graph._structure, x, kind, loops, values, bias)
     if values is None and (x.is_cpu or x.is_cuda) and ops.is_eager(x):
-        return ops.ConstantProduct.apply(x, bias, graph._topology.matrix(kind, loops, wide), False, graph.backend)
+        return ops.ConstantProduct.apply(x, bias, graph._structure.matrix(kind, loops, wide), False, graph.backend)
     return _ops.spmm(x, values, bias, graph._handle, kind, loops, False, graph.num_dst, graph.backend)
 
 
@@ -78,7 +78,7 @@ def aggregate(graph: Graph, x: Tensor, reduce: str) -> Tensor:
         raise ValueError(f"unknown aggregation {reduce!r}: choose sum, mean, min or max")
     checks.features("x", x, graph.num_src, "source node", graph.device)
     if graph.backend == "dgl":
-        return dgl_backend.extreme(graph._topology, x, reduce)
+        return dgl_backend.extreme(graph._structure, x, reduce)
     arguments = (x, graph._handle, reduce == "max", graph.num_dst, graph.backend)
     return ops.EagerExtreme.apply(*arguments) if ops.is_eager_on_gpu(x, graph.backend) else _ops.extreme(*arguments)[0]
 
@@ -113,7 +113,7 @@ def attention(
     edge = None if problem.edge is None else _in_slot_order(graph, problem.edge, loops)
     if graph.backend == "dgl":
         mask = None if stream is None else ops.edge_mask(graph._handle, stream, p)
-        return dgl_backend.attention(graph._topology.pattern(loops), replace(problem, edge=edge, mask=mask))
+        return dgl_backend.attention(graph._structure.pattern(loops), replace(problem, edge=edge, mask=mask))
     tensors = (problem.value, problem.source, problem.destination, edge, problem.att)
     settings = (problem.score, loops, problem.negative_slope, p, graph.backend)
     if ops.is_eager_on_gpu(problem.value, graph.backend):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halograph.kernels import checks, indexing
 from halograph.kernels.csr import Csr
-from halograph.kernels.topology import Topology, WholeGraph, handle_of
+from halograph.kernels.structure import GraphStructure, WholeGraph, handle_of
 
 __all__ = ["Graph", "WholeGraph"]
 
@@ -22,10 +22,14 @@ class Graph:
     """
 
     def __init__(
-        self, topology: Topology, backend: str = "native", stream: Tensor | None = None, handle: Tensor | None = None
+        self,
+        structure: GraphStructure,
+        backend: str = "native",
+        stream: Tensor | None = None,
+        handle: Tensor | None = None,
     ) -> None:
-        self._topology = topology
-        self._handle = handle_of(topology) if handle is None else handle
+        self._structure = structure
+        self._handle = handle_of(structure) if handle is None else handle
         self._backend = backend
         self._stream = stream  # a tensor, so that a new value does not make torch.compile start again
 
@@ -123,35 +127,35 @@ class Graph:
             for name, part in parts.items():
                 if part is not None:
                     checks.vector(name, part, num_dst, "destination", device)
-        return cls(Topology(csr, order, indexing.count_loops(csr.offsets, csr.columns), keys, weights, whole))
+        return cls(GraphStructure(csr, order, indexing.count_loops(csr.offsets, csr.columns), keys, weights, whole))
 
     @property
     def num_src(self) -> int:
-        return self._topology.csr.num_columns
+        return self._structure.csr.num_columns
 
     @property
     def num_dst(self) -> int:
-        return self._topology.csr.num_rows
+        return self._structure.csr.num_rows
 
     @property
     def num_edges(self) -> int:
-        return self._topology.csr.num_edges
+        return self._structure.csr.num_edges
 
     @property
     def device(self) -> torch.device:
-        return self._topology.keys.device
+        return self._structure.keys.device
 
     @property
     def weights(self) -> Tensor | None:
-        return self._topology.weights
+        return self._structure.weights
 
     @property
     def keys(self) -> Tensor:
-        return self._topology.keys[: self.num_src]
+        return self._structure.keys[: self.num_src]
 
     @property
     def whole(self) -> WholeGraph | None:
-        return self._topology.whole
+        return self._structure.whole
 
     @property
     def backend(self) -> str:
@@ -159,7 +163,7 @@ class Graph:
 
     def to(self, device: torch.device | str | int) -> Graph:
         """The same graph on `device`: itself if it is there already."""
-        old = self._topology
+        old = self._structure
         with torch.inference_mode(False):
             keys = old.keys.to(device)
             if keys is old.keys:
@@ -168,20 +172,20 @@ class Graph:
             csr = Csr(old.csr.offsets.to(target), old.csr.columns.to(target), self.num_src)
             order, weights = (None if part is None else part.to(target) for part in (old.order, old.weights))
             whole = None if old.whole is None else old.whole.to(target)
-        return Graph(Topology(csr, order, old.num_loops, keys, weights, whole), self._backend, self._stream)
+        return Graph(GraphStructure(csr, order, old.num_loops, keys, weights, whole), self._backend, self._stream)
 
     def with_stream(self, stream: int) -> Graph:
         """A view on which attention dropout is a hash of `stream`, both endpoints' keys and the head."""
         value = torch.tensor(checks.stream(stream), dtype=torch.int64, device="cpu")
-        return Graph(self._topology, self._backend, value, self._handle)
+        return Graph(self._structure, self._backend, value, self._handle)
 
     def with_backend(self, backend: str) -> Graph:
         """A view on which layers run on "native" (C++ or Triton), "reference" (plain torch) or "dgl" operators."""
-        return Graph(self._topology, checks.backend(backend), self._stream, self._handle)
+        return Graph(self._structure, checks.backend(backend), self._stream, self._handle)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy gets a handle of its own, and derives its caches again."""
-        old = self._topology
+        old = self._structure
         arrays = (old.csr.offsets, old.csr.columns, self.num_src)
         return _restore, (
             arrays,
@@ -197,7 +201,7 @@ class Graph:
 
 
 def _restore(arrays: tuple[Any, ...], rest: tuple[Any, ...], backend: str, stream: Tensor | None) -> Graph:
-    return Graph(Topology(Csr(*arrays), *rest), backend, stream)
+    return Graph(GraphStructure(Csr(*arrays), *rest), backend, stream)
 
 
 def is_dgl_graph(value: object) -> bool:

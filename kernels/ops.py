@@ -1,7 +1,7 @@
 """The operators `torch.ops.halograph.*`: schemas, shapes and gradients around the back ends' primitives.
 
 They are the inside of `halograph.kernels.functional`, which checks their arguments. A graph reaches them as its handle
-(see `halograph.kernels.topology`), so its caches are filled here, where torch.compile does not look.
+(see `halograph.kernels.structure`), so its caches are filled here, where torch.compile does not look.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import Tensor
 from halograph.kernels import dense, hashing
 from halograph.kernels.backend import Attention, Score, accumulation_dtype, select
 from halograph.kernels.csr import Csr, Matrix
-from halograph.kernels.topology import topology_of
+from halograph.kernels.structure import structure_of
 
 # torch.library.custom_op would do, but its first call imports the compiler, which delays every process by seconds.
 _LIBRARY = torch.library.Library("halograph", "DEF")
@@ -49,7 +49,7 @@ def _packed(x: Tensor | None) -> Tensor | None:
 
 
 def _index(handle: Tensor, name: str, loops: str, shape: list[int], device: torch.device) -> Tensor:
-    return topology_of(handle).index(name, loops).clone()
+    return structure_of(handle).index(name, loops).clone()
 
 
 _register(
@@ -73,11 +73,11 @@ def _spmm(
     rows: int,
     backend: str,
 ) -> Tensor:
-    topology = topology_of(handle)
+    structure = structure_of(handle)
     if values is None:
-        matrix = topology.matrix(kind, loops, accumulation_dtype(x.dtype))
+        matrix = structure.matrix(kind, loops, accumulation_dtype(x.dtype))
     else:
-        matrix = Matrix(topology.pattern(loops), values.contiguous())
+        matrix = Matrix(structure.pattern(loops), values.contiguous())
     return select(backend, x.device).spmm(matrix.transposed if transposed else matrix, x.contiguous(), _packed(bias))
 
 
@@ -129,7 +129,7 @@ class ConstantProduct(torch.autograd.Function):
 
 
 def _edge_dot(by_row: Tensor, by_column: Tensor, handle: Tensor, loops: str, edges: int, backend: str) -> Tensor:
-    csr = topology_of(handle).pattern(loops)
+    csr = structure_of(handle).pattern(loops)
     return select(backend, by_row.device).edge_dot(csr, by_row.contiguous(), by_column.contiguous())
 
 
@@ -160,7 +160,7 @@ _register(
 
 
 def _extreme(x: Tensor, handle: Tensor, largest: bool, rows: int, backend: str) -> tuple[Tensor, Tensor]:
-    return select(backend, x.device).extreme(topology_of(handle).pattern_by_key(), x.contiguous(), largest)
+    return select(backend, x.device).extreme(structure_of(handle).pattern_by_key(), x.contiguous(), largest)
 
 
 def _extreme_fake(x: Tensor, handle: Tensor, largest: bool, rows: int, backend: str) -> tuple[Tensor, Tensor]:
@@ -181,7 +181,7 @@ def _extreme_gradient(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[
 
 
 def _extreme_backward(grad: Tensor, winners: Tensor, handle: Tensor, rows: int, backend: str) -> Tensor:
-    csr = topology_of(handle).pattern_by_key()
+    csr = structure_of(handle).pattern_by_key()
     return select(backend, grad.device).extreme_backward(csr, grad.contiguous(), winners.contiguous())
 
 
@@ -224,15 +224,15 @@ _ATTENTION = (
 
 
 def edge_mask(handle: Tensor, stream: Tensor, p: float) -> hashing.Mask:
-    topology = topology_of(handle)
-    return hashing.edge_mask(topology.keys, topology.csr.num_columns, topology.csr.num_rows, p, int(stream))
+    structure = structure_of(handle)
+    return hashing.edge_mask(structure.keys, structure.csr.num_columns, structure.csr.num_rows, p, int(stream))
 
 
 def _problem(arguments: tuple[Any, ...]) -> tuple[Csr, Attention]:
     value, source, destination, edge, att, handle, stream, score, loops, negative_slope, p, _ = arguments
     mask = None if stream is None else edge_mask(handle, stream, p)
     tensors = (value.contiguous(), _packed(source), destination.contiguous(), _packed(edge), _packed(att))
-    return topology_of(handle).pattern(loops), Attention(cast(Score, score), *tensors, negative_slope, mask)
+    return structure_of(handle).pattern(loops), Attention(cast(Score, score), *tensors, negative_slope, mask)
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -20,26 +20,26 @@ from halograph.kernels.gpu import memory
 from halograph.kernels.gpu.hubs import Hubs, hubs_of
 from halograph.kernels.gpu.positions import positions_of
 from halograph.kernels.graph import Graph
-from halograph.kernels.topology import Topology, WholeGraph
+from halograph.kernels.structure import GraphStructure, WholeGraph
 
 ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is not a multiple of this
 
-_HOLDERS = (Topology, WholeGraph, Csr, Matrix, Hubs, Cache)  # the classes through which a graph holds tensors
+_HOLDERS = (GraphStructure, WholeGraph, Csr, Matrix, Hubs, Cache)  # through which a graph holds tensors
 
 
-def _derive(topology: Topology, aggregation: str, dtype: torch.dtype, backward: bool) -> None:
+def _derive(structure: GraphStructure, aggregation: str, dtype: torch.dtype, backward: bool) -> None:
     """Fills the caches with all that a layer's passes ask for."""
     if aggregation in memory.SUMS:
-        matrix = topology.matrix(aggregation, "one" if aggregation == "gcn" else "given", accumulation_dtype(dtype))
+        matrix = structure.matrix(aggregation, "one" if aggregation == "gcn" else "given", accumulation_dtype(dtype))
         patterns = [matrix.csr, matrix.transposed.csr] if backward else [matrix.csr]
         matrix.csr.cache.discard("transposed_slots")  # needed only to put the weights in the transpose's order
     else:
         if aggregation in memory.EXTREMES:
-            csr = topology.pattern_by_key()
+            csr = structure.pattern_by_key()
             if backward:
                 positions_of(csr)
         else:
-            csr = topology.pattern("given" if aggregation == "transformer" else "one")
+            csr = structure.pattern("given" if aggregation == "transformer" else "one")
         patterns = [csr, csr.transposed] if backward else [csr]
     for pattern in patterns:
         hubs_of(pattern)
@@ -78,8 +78,8 @@ class PackedGraphs:
         with torch.inference_mode(False):
             views = dict(zip(map(id, self.tensors), self.views(buffer), strict=True))
         copies: dict[int, Any] = {}
-        topologies = [_with_tensors(graph._topology, lambda old: views[id(old)], copies) for graph in self.graphs]
-        return [Graph(new, old.backend, old._stream) for new, old in zip(topologies, self.graphs, strict=True)]
+        structures = [_with_tensors(graph._structure, lambda old: views[id(old)], copies) for graph in self.graphs]
+        return [Graph(new, old.backend, old._stream) for new, old in zip(structures, self.graphs, strict=True)]
 
 
 def pack(
@@ -106,8 +106,8 @@ def pack(
     seen: dict[int, Any] = {}
     passes = [backward] * len(graphs) if isinstance(backward, bool) else backward
     for graph, goes_back in zip(graphs, passes, strict=True):
-        _derive(graph._topology, aggregation, dtype, goes_back)
-        _with_tensors(graph._topology, collect, seen)
+        _derive(graph._structure, aggregation, dtype, goes_back)
+        _with_tensors(graph._structure, collect, seen)
     lengths = [length for tensor in tensors for length in (tensor.nbytes, -tensor.nbytes % ALIGNMENT)]
     buffer = torch.empty(sum(lengths), dtype=torch.uint8) if allocate is None else allocate(sum(lengths))
     packed = PackedGraphs(buffer, graphs, tensors, lengths)

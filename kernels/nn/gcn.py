@@ -11,7 +11,7 @@ from halograph.kernels.backend import accumulation_dtype
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.arguments import Edges, Features, positive, refuse_unsupported, resolve
 from halograph.kernels.nn.linear import linear, projects_first
-from halograph.kernels.topology import inverse_root
+from halograph.kernels.structure import inverse_root
 
 
 class GCNConv(torch.nn.Module):

@@ -99,7 +99,7 @@ def test_later_changes_to_the_inputs_do_not_reach_the_graph():
 def test_views_share_caches_and_copies_stand_alone():
     graph, layer = Graph.from_edge_index(EDGES), nn.GATConv(4, 2, dropout=0.5)
     view = graph.with_stream(3).with_backend("reference")
-    assert view._topology is graph._topology
+    assert view._structure is graph._structure
     assert graph.to("cpu") is graph
     assert graph.to("meta").device.type == "meta"
     expected, copies = layer(X, view), [copy.deepcopy(view), pickle.loads(pickle.dumps(view))]
@@ -114,12 +114,12 @@ def test_a_graph_lives_until_the_backward_pass_and_needs_no_garbage_collection(l
     gc.disable()
     try:
         graph = Graph.from_edge_index(EDGES)
-        topology, pattern = weakref.ref(graph._topology), weakref.ref(graph._topology.csr)
+        structure, pattern = weakref.ref(graph._structure), weakref.ref(graph._structure.csr)
         loss = layer(X.clone().requires_grad_(), graph).sum()
         del graph
         loss.backward()
         del loss
-        assert topology() is None
+        assert structure() is None
         assert pattern() is None
     finally:
         gc.enable()

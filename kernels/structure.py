@@ -30,7 +30,7 @@ class WholeGraph:
 
 
 @dataclass(frozen=True, eq=False)
-class Topology:
+class GraphStructure:
     """An edge's id is its position in the caller's list. The loop that is added to node i has id `num_edges + i`.
 
     `loops` says which edges are meant: "given" for the caller's, "none" for those without self loops, and "one" for
@@ -165,23 +165,23 @@ def inverse_root(degrees: Tensor) -> Tensor:
     return degrees.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
 
 
-# An operator's arguments must be tensors and numbers, so a topology travels as a tensor that holds a serial number.
-# The table owns nothing: the handle's storage keeps the topology alive, even if only a compiled backward pass has it.
-_LIVE: weakref.WeakValueDictionary[int, Topology] = weakref.WeakValueDictionary()
+# An operator's arguments must be tensors and numbers, so a structure travels as a tensor that holds a serial number.
+# The table owns nothing: the handle's storage keeps the structure alive, even if only a compiled backward pass has it.
+_LIVE: weakref.WeakValueDictionary[int, GraphStructure] = weakref.WeakValueDictionary()
 _SERIALS = itertools.count()
 
 
-def handle_of(topology: Topology) -> Tensor:
+def handle_of(structure: GraphStructure) -> Tensor:
     serial = next(_SERIALS)
-    _LIVE[serial] = topology
+    _LIVE[serial] = structure
     with torch.inference_mode(False):
         handle = torch.tensor([serial], device="cpu")
-    handle.untyped_storage().topology = topology  # type: ignore[attr-defined]
+    handle.untyped_storage().structure = structure  # type: ignore[attr-defined]
     return handle
 
 
-def topology_of(handle: Tensor) -> Topology:
-    topology = _LIVE.get(int(handle))
-    if topology is None:
+def structure_of(handle: Tensor) -> GraphStructure:
+    structure = _LIVE.get(int(handle))
+    if structure is None:
         raise RuntimeError("the Graph of this operator has been freed: keep it until the backward pass has run")
-    return topology
+    return structure
