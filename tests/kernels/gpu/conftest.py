@@ -178,4 +178,4 @@ def held_tensors():
             for part in (value._values if isinstance(value, Cache) else vars(value)).values():
                 yield from within(part)
 
-    return lambda graph: list({(x.data_ptr(), x.nbytes): x for x in within(graph._topology) if x.numel()}.values())
+    return lambda graph: list({(x.data_ptr(), x.nbytes): x for x in within(graph._structure) if x.numel()}.values())
