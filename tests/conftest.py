@@ -1,8 +1,10 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
+sys.path.append(str(Path(__file__).parent.parent))  # some tests use the benchmarks' modules
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     DO_NOT_TRACK="true",

@@ -1,9 +1,7 @@
 """Unequal clusters from the command line: a declared one, and an emulated one across network namespaces."""
 
 import subprocess
-import sys
 from contextlib import ExitStack
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,8 +10,6 @@ from mlflow import MlflowClient
 
 from support.cli import halograph
 from support.jobs import account_of, assign, losses, write_job
-
-sys.path.append(str(Path(__file__).parents[2]))  # for the benchmark's emulation
 
 SITE = """
 profile:

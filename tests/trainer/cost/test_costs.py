@@ -1,8 +1,6 @@
 """The resource tree, the fit of a worker's speeds, and the cost model's time and memory."""
 
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,8 +19,6 @@ from halograph.trainer.measure.link_probe import _rounds
 from support.clusters import declared, two_sites
 from support.jobs import assign, write_job
 from support.ranks import on_ranks
-
-sys.path.append(str(Path(__file__).parents[3]))  # for the benchmark's meter of tensor bytes
 
 
 def noisy(cluster, seed):

@@ -2,17 +2,13 @@
 
 import functools
 import itertools
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.sampled.optimum import least_cost
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD, Directory
 from halograph.trainer.sampled.cache.forecast import Simulation
-
-sys.path.append(str(Path(__file__).parents[4]))
-from benchmarks.sampled.optimum import least_cost
 
 
 def drawn(seed, nodes, steps):

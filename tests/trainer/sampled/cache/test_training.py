@@ -1,10 +1,8 @@
 """Caches in real training on several ranks."""
 
 import itertools
-import sys
 import threading
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,8 +23,6 @@ from halograph.trainer.work import carry_out, prepare
 from support.clusters import two_sites
 from support.jobs import assign, losses, write_job
 from support.ranks import on_ranks
-
-sys.path.append(str(Path(__file__).parents[4]))
 
 ROW = 12 * 4
 POLICIES = ("degree", "lru", "affinity", "lookahead", "auto")

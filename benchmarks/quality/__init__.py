@@ -1,0 +1,1 @@
+"""Scores of the example jobs on public graphs. See docs/benchmarks/quality.md."""
