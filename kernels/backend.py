@@ -29,6 +29,12 @@ Score = Literal["gat", "gatv2", "dot"]
 
 BACKENDS = ("native", "reference", "dgl")
 STORAGE_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+GPU_TYPES = {"cuda"}
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether the device runs our GPU kernels, and has streams, events and memory of its own as `torch.cuda` does."""
+    return device.type in GPU_TYPES
 
 
 def accumulation_dtype(storage: torch.dtype) -> torch.dtype:
@@ -106,7 +112,7 @@ class Backend(Protocol):
 @functools.cache
 def select(name: str, device: torch.device) -> Backend:
     """The primitives for tensors on `device`. The name "gpu" forces Triton, whose interpreter takes CPU tensors."""
-    if name == "gpu" or (name == "native" and device.type == "cuda"):
+    if name == "gpu" or (name == "native" and is_gpu(device)):
         module = "gpu.backend"
     elif name == "native" and device.type == "cpu":
         module = "cpu.backend"

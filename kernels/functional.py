@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import checks, dgl_backend, ops, reference
-from halograph.kernels.backend import Attention, accumulation_dtype
+from halograph.kernels.backend import Attention, accumulation_dtype, is_gpu
 from halograph.kernels.graph import Graph
 
 _ops = torch.ops.halograph
@@ -65,7 +65,7 @@ def spmm(
         bias = bias.to(wide)
     if graph.backend == "dgl":
         return dgl_backend.spmm(graph._structure, x, kind, loops, values, bias)
-    if values is None and (x.is_cpu or x.is_cuda) and ops.is_eager(x):
+    if values is None and (x.is_cpu or is_gpu(x.device)) and ops.is_eager(x):
         return ops.ConstantProduct.apply(x, bias, graph._structure.matrix(kind, loops, wide), False, graph.backend)
     return _ops.spmm(x, values, bias, graph._handle, kind, loops, False, graph.num_dst, graph.backend)
 

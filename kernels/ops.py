@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import dense, hashing
-from halograph.kernels.backend import Attention, Score, accumulation_dtype, select
+from halograph.kernels.backend import Attention, Score, accumulation_dtype, is_gpu, select
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.structure import structure_of
 
@@ -346,4 +346,4 @@ def is_eager(x: Tensor) -> bool:
 
 
 def is_eager_on_gpu(x: Tensor, backend: str) -> bool:
-    return (x.is_cuda or backend == "gpu") and is_eager(x)
+    return (is_gpu(x.device) or backend == "gpu") and is_eager(x)
