@@ -14,17 +14,25 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo
 
+from coolname.data import config as name_parts
 from prefect import flow
+from prefect.context import FlowRunContext
+from prefect.logging import get_run_logger
 from prefect.runtime import deployment, flow_run
 from pydantic import Field
 
 from halograph.flows import pipeline
+from halograph.flows.reports.terminal import Lines
 from halograph.flows.run.context import Run
+from halograph.flows.run.form import Form
 from halograph.flows.run.lifecycle import carry_out
+from halograph.flows.run.prefect_errors import reporting_errors
 from halograph.flows.run.prefect_flow import flow_name
+from halograph.flows.run.prefect_watch import why_stopped
 from halograph.flows.run.request import Caller, Request
 from halograph.flows.run.result import Outcome
 from halograph.storage.files import locked
+from halograph.storage.quoting import for_run_name, for_terminal
 from halograph.storage.settings.job import TrainSettings
 
 ORPHAN_SECONDS = 15  # what a run whose runner died is given to record its end
@@ -66,10 +74,19 @@ OverridesField = Annotated[tuple[str, ...], Field(description="Any other job key
 
 
 def _run_name() -> str:
+    """The name that somebody gave the run, else its time and its schedule."""
+    context = FlowRunContext.get()
+    if (run := context and context.flow_run) and not run.auto_scheduled and not is_made_up(run.name):
+        return for_run_name(run.name)
     date = flow_run.parameters.get("date")
     due = RunnerContext.received().scheduled_time()  # first, as MLflow's table shows only the start of a name
-    name = f"{due:%Y-%m-%d %H.%M.%S} {deployment.name}{f' for {date}' if date else ''}"
-    return name.translate(dict.fromkeys(b"/%&><"))
+    return for_run_name(f"{due:%Y-%m-%d %H.%M.%S} {deployment.name}{f' for {date}' if date else ''}")
+
+
+def is_made_up(name: str) -> bool:
+    """Whether it is like brave-otter, as Prefect calls a run that was given no name."""
+    words = {word for part in name_parts.values() for word in part.get("words", ())}
+    return name.count("-") == 1 and words.issuperset(name.split("-"))
 
 
 @flow(name=flow_name("run"), flow_run_name=_run_name, persist_result=False)
@@ -82,9 +99,7 @@ def retrain(
     overrides: OverridesField = (),
 ) -> None:
     """Train a model on a job's tables, score every node, and register the model."""
-    flat = {"train.epochs": epochs, "train.lr": lr, "train.seed": seed}
-    given = [f"{key}={text}" for key, text in flat.items() if text.strip()]
-    _carry_out("run", pipeline.retrain, job, date, [*overrides, *given])
+    _carry_out("run", pipeline.retrain, Form(job, date, overrides, {"epochs": epochs, "lr": lr, "seed": seed}))
 
 
 @flow(name=flow_name("predict"), flow_run_name=_run_name, persist_result=False)
@@ -95,27 +110,29 @@ def predict(
     overrides: OverridesField = (),
 ) -> None:
     """Score a job's tables with a registered model."""
-    _carry_out("predict", lambda run: pipeline.score(run, model=model), job, date, list(overrides))
+    _carry_out("predict", lambda run: pipeline.score(run, model=model.strip()), Form(job, date, overrides, {}))
 
 
-def _carry_out(command: str, steps: Callable[[Run], Outcome], job: str, date: str, overrides: list[str]) -> None:
+def _carry_out(command: str, steps: Callable[[Run], Outcome], form: Form) -> None:
     context = RunnerContext.received()
     _follow(context.runner)
-    day = date.strip() or context.scheduled_time().date().isoformat()
-    request = dataclasses.replace(context.request, job=os.path.abspath(job.strip()), date=day, overrides=overrides)
-    with locked(Path(context.lock)):
+    with reporting_errors(), locked(Path(context.lock)):
         _say("started")
         try:
-            result = carry_out(command, request, steps, Caller(tags={"date": day}))
+            request = form.request(context.request, context.scheduled_time().date().isoformat())
+            for notice in form.notices(context.request):
+                get_run_logger().warning(for_terminal(notice))
+            with Lines() as display:
+                result = carry_out(command, request, steps, Caller(display, {"date": str(request.date)}))
         except BaseException as error:
-            _say(f"failed: {error}" if isinstance(error, Exception) else "was stopped")
+            _say(f"failed: {error}" if isinstance(error, Exception) else f"ended. {why_stopped(error)}")
             raise
         _say(f"finished. Predictions: {result.predictions}")
 
 
 def _say(news: str) -> None:
     with suppress(OSError):  # the runner, which passes it on, may be gone
-        print(f"{flow_run.name} {news}", flush=True)
+        print(for_terminal(f"{flow_run.name} {news}"), flush=True)
 
 
 def _follow(runner: int) -> None:

@@ -12,14 +12,15 @@ if TYPE_CHECKING:
 
 
 def carry_out(command: "Command", as_json: bool, *options: Any, **parameters: Any) -> None:
-    from halograph.flows.reports.terminal import Terminal
+    from halograph.flows.reports.terminal import progress_display
     from halograph.flows.run.launch import launch
     from halograph.flows.run.request import Caller, Request
     from halograph.flows.run.workspace import Workspace
 
     request = Request.of(*options)
-    with redirect_stdout(sys.stderr), Terminal() as terminal:  # whatever a library prints is not the result
-        result = launch(command, request, Caller(terminal), **parameters)
+    request.load_job()  # a mistake in it is all that needs saying
+    with redirect_stdout(sys.stderr), progress_display() as display:  # whatever a library prints is not the result
+        result = launch(command, request, Caller(display), **parameters)
     if as_json:
         print(for_json(result.to_json()))
     elif command == "plan":

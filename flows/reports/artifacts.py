@@ -27,7 +27,6 @@ class Artifacts:
         self._bar: UUID | None = None
         self._moving: Future[None] | None = None
         self._moved_at = 0.0
-        self._linked: set[str] = set()
 
     def markdown(self, kind: str, text: str, description: str | None = None) -> None:
         """The run's page shows about 30 characters of `description`."""
@@ -35,10 +34,7 @@ class Artifacts:
         self._poster.submit(self._flow_context.run, create_markdown_artifact, text, key, description)
 
     def link(self, kind: str, url: str, text: str) -> None:
-        """Only a run's first link of a kind is posted."""
-        if kind not in self._linked:
-            self._linked.add(kind)
-            self._poster.submit(self._flow_context.run, create_link_artifact, url, text, f"{self._prefix}-{kind}", text)
+        self._poster.submit(self._flow_context.run, create_link_artifact, url, text, f"{self._prefix}-{kind}", text)
 
     def progress(self, share: float, note: str | None) -> None:
         idle = self._moving is None or self._moving.done()

@@ -1,40 +1,45 @@
 """The plan, for people: on a terminal, and as Markdown for Prefect and MLflow."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from halograph.flows.reports import markdown
 from halograph.flows.reports.terminal import print_table
 from halograph.flows.run.plan_summary import PlanSummary, TreeBranch
-from halograph.flows.run.result import GraphCounts
+from halograph.flows.run.result import GraphCounts, TrainingSummary
+from halograph.storage.quoting import for_line
 from halograph.storage.settings.fields import size_text
 
 Table = tuple[list[str], list[list[str]]]
 
 _APPROXIMATE = {"cached_embeddings": "cached embeddings", "lossy_links": "links with 16-bit rows"}
+_MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "epoch_seconds": ("time of an epoch", "{:.3g} s".format),
+    "epoch_bytes": ("traffic in an epoch", size_text),
+    "cache_hit_rate": ("cache hit rate", "{:.0%}".format),
+}
 
 
 def print_plan(graph: GraphCounts, plan: PlanSummary) -> None:
     print()
     for title, text in _facts(graph, plan).items():
-        print(f"{title:<11} {text}")
-    print("", *tree_lines(plan.tree), sep="\n")
+        print(f"{title:<11} {for_line(text)}")
+    print("", *map(for_line, tree_lines(plan.tree)), sep="\n")
     for table in _tables(plan):
         print()
         print_table(*table)
 
 
 def plan_markdown(graph: GraphCounts, plan: PlanSummary) -> str:
-    facts = "\n".join(f"- **{title}:** {text}" for title, text in _facts(graph, plan).items())
-    tree = "\n".join(tree_lines(plan.tree))
-    return "\n\n".join(["## Plan", facts, f"```\n{tree}\n```", *(markdown.table(*each) for each in _tables(plan))])
+    facts, tree = markdown.facts(_facts(graph, plan)), markdown.verbatim(tree_lines(plan.tree))
+    return "\n\n".join(["## Plan", facts, tree, *(markdown.table(*each) for each in _tables(plan))])
 
 
-def outcome_markdown(pairs: Mapping[str, tuple[float, float]]) -> str:
-    """From (predicted, measured) by metric."""
-    rows = [
-        [name.replace("_", " "), f"{predicted:,.4g}", f"{measured:,.4g}", f"{predicted / measured - 1:+.0%}"]
-        for name, (predicted, measured) in pairs.items()
-    ]
+def outcome_markdown(plan: PlanSummary, training: TrainingSummary) -> str:
+    pairs, errors = training.beside(plan), training.errors_of(plan)
+    rows = []
+    for name, (predicted, measured) in pairs.items():
+        title, write = _MEASURES[name]
+        rows.append([title, write(predicted), write(measured), f"{errors[f'{name}_error']:+.0%}"])
     return "## Predicted and measured\n\n" + markdown.table(["", "predicted", "measured", "error"], rows)
 
 
@@ -49,7 +54,7 @@ def branches(branch: TreeBranch, depth: int = 0) -> Iterator[tuple[int, TreeBran
 
 
 def label_of(branch: TreeBranch) -> str:
-    share = f"{branch.share:.0%} of the nodes" if branch.used else "left out"
+    share = f"{branch.share:.1%} of the nodes" if branch.used else "left out"
     if not branch.children:
         return f"{branch.name}: {share}"
     # Rounded first, or a rate just under a gigabit would print as 1e+03 Mbit/s.
@@ -60,8 +65,13 @@ def label_of(branch: TreeBranch) -> str:
 
 def epoch_bars(plan: PlanSummary) -> list[tuple[str, float, bool]]:
     """Each plan's name, its predicted seconds an epoch, and whether it fits."""
-    rivals = [(name, rival.epoch_seconds, rival.fits) for name, rival in plan.alternatives.items()]
-    return [("this plan", plan.predicted_epoch_seconds, True), *rivals]
+    bars = [("this plan", plan.predicted_epoch_seconds, True)]
+    for name, rival in plan.alternatives.items():
+        if plan.migration and name != "one worker":  # rivals have none, so even the plan's own mapping is slower
+            bars.append((f"{name}, without migration", rival.epoch_seconds, rival.fits))
+        elif name != plan.strategy:
+            bars.append((name, rival.epoch_seconds, rival.fits))
+    return bars if len(plan.workers) + len(plan.left_out) > 1 else bars[:1]  # one worker has no choice
 
 
 def _facts(graph: GraphCounts, plan: PlanSummary) -> dict[str, str]:

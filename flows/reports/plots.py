@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from halograph.storage.quoting import for_plot
 from halograph.trainer.objectives.base import Score
 
 History = Sequence[Mapping[str, Any]]
@@ -26,7 +28,7 @@ def figures_of(
     count = len(history[-1]["row_bytes"])
     recent = list(itertools.takewhile(lambda record: len(record["row_bytes"]) == count, reversed(history)))[::-1]
     steady = recent[1:] or recent  # the first epoch warms up
-    names = list(workers) if len(workers) == count else [f"rank {rank}" for rank in range(count)]
+    names = _labels(workers, count)
     figures = {"learning-curves": _learning_curves(history, scores), "time-by-worker": _time_by_worker(steady, names)}
     if count > 1:
         figures["link-traffic"] = _link_traffic(steady, names)
@@ -39,6 +41,13 @@ def save_figures(figures: Mapping[str, Figure], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, figure in figures.items():
         figure.savefig(folder / f"{name}.png", dpi=100)
+
+
+def _labels(workers: Sequence[str], count: int) -> list[str]:
+    """Their names, if there is one for each rank and the font can tell them apart."""
+    labels = [for_plot(name) for name in workers]
+    drawable = set(map(ord, "".join(labels))) <= set(get_font(findfont(FontProperties())).get_charmap())
+    return labels if drawable and len(set(labels)) == count else [f"rank {rank}" for rank in range(count)]
 
 
 def _learning_curves(history: History, shown: Sequence[Score]) -> Figure:
@@ -69,7 +78,7 @@ def _time_by_worker(history: History, names: list[str]) -> Figure:
         seconds = np.mean([record["ranks"][key] for record in history], axis=0)
         axes.barh(range(len(names)), seconds, 0.6, left, label=key.removesuffix("_seconds"))
         left = left + seconds
-    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(EngFormatter("s"))
     axes.set_title(f"Time in an epoch, {_span(history)}")
@@ -78,22 +87,26 @@ def _time_by_worker(history: History, names: list[str]) -> Figure:
 
 
 def _link_traffic(history: History, names: list[str]) -> Figure:
-    sent = np.mean([record["row_bytes"] for record in history], axis=0)  # [sender, receiver]
+    """Rows by sender and receiver. Gradients are summed among all workers, so they get a column of their own."""
+    rows = np.mean([record["row_bytes"] for record in history], axis=0)  # [sender, receiver]
+    in_all = np.mean([record["ranks"]["bytes_sent"] for record in history], axis=0)
+    sent = np.column_stack([rows, np.maximum(in_all - rows.sum(1), 0)])
+    to_itself = np.eye(*sent.shape, dtype=bool)
     side = min(3.4 + 0.4 * len(names), 14)
-    figure = Figure((side + 1.5, side), layout="constrained")
+    figure = Figure((side + 2.5, side), layout="constrained")
     axes = figure.subplots()
-    image = axes.imshow(
-        np.ma.masked_where(np.eye(len(names), dtype=bool), sent), cmap="Blues", vmin=0, vmax=max(sent.max(), 1)
-    )
+    image = axes.imshow(np.ma.masked_where(to_itself, sent), cmap="Blues", vmin=0, vmax=max(sent.max(), 1))
     if len(names) > LABELLED_WORKERS:
         figure.colorbar(image, format=_BYTES)
     else:
-        for sender, receiver in itertools.permutations(range(len(names)), 2):
-            colour = "white" if sent[sender, receiver] > sent.max() / 2 else "black"
-            axes.text(receiver, sender, _BYTES(sent[sender, receiver]), ha="center", va="center", color=colour, size=8)
-    axes.set_xticks(range(len(names)), names, rotation=30, ha="right", parse_math=False)
-    axes.set_yticks(range(len(names)), names, parse_math=False)
-    axes.set(xlabel="to", ylabel="from", title=f"Rows sent in an epoch, {_span(history)}")
+        for sender, column in np.argwhere(~to_itself):
+            colour = "white" if sent[sender, column] > sent.max() / 2 else "black"
+            axes.text(column, sender, _BYTES(sent[sender, column]), ha="center", va="center", color=colour, size=8)
+    axes.set_xticks(
+        range(len(names) + 1), [*(f"rows to {name}" for name in names), "gradients"], rotation=30, ha="right"
+    )
+    axes.set_yticks(range(len(names)), names)
+    axes.set(ylabel="from", title=f"{_BYTES(sent.sum())} sent in an epoch, {_span(history)}")
     return figure
 
 
@@ -105,7 +118,7 @@ def _cache(history: History, recent: History, names: list[str], predicted: float
         by_worker = np.array([record["ranks"]["cache_hits"] / _lookups(record) for record in recent]).T
     _curve(axes, history, overall, "all workers", color="black")
     for name, rates in zip(names, by_worker, strict=True) if len(names) <= LABELLED_WORKERS else ():
-        _curve(axes, recent, rates, name.replace("$", r"\$"), linewidth=1)
+        _curve(axes, recent, rates, name, linewidth=1)
     if predicted is not None:
         axes.axhline(predicted, color="grey", linestyle="--", label="predicted")
     axes.set_ylim(-0.02, 1.02)

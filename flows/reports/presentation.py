@@ -1,25 +1,22 @@
 """What a run adds to the two UIs as it goes, beyond its metrics."""
 
 import base64
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from halograph.flows.reports.data_report import report_markdown
 from halograph.flows.reports.plan_picture import plan_svg
 from halograph.flows.reports.plan_report import outcome_markdown, plan_markdown
-from halograph.flows.reports.summary import result_markdown
+from halograph.flows.reports.summary import result_markdown, score_table
 from halograph.flows.run.context import Run
 from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.run.result import Evaluation, GraphCounts, Result, TrainingSummary
-from halograph.flows.services.servers import USUAL_PORTS, without_user
 from halograph.flows.tracking import records
 from halograph.storage.graph import StoredGraph
 
 
 def show_data(run: Run, graph: StoredGraph) -> None:
     run.artifacts.markdown("data", report_markdown(graph), f"{graph.num_nodes:,} nodes, {graph.num_edges:,} edges")
-    _link_to_mlflow(run)  # early, as the curves are most wanted while they grow
 
 
 def show_plan(run: Run, graph: GraphCounts, plan: PlanSummary) -> None:
@@ -44,7 +41,8 @@ def show_training(
     """Called with each epoch's record once training has ended."""
     from halograph.flows.reports.plots import figures_of, save_figures
 
-    run.artifacts.markdown("plan-outcome", outcome_markdown(summary.beside(plan)), "Predicted and measured")
+    show_scores(run, evaluation)
+    run.artifacts.markdown("plan-outcome", outcome_markdown(plan, summary), "Predicted and measured")
     if len(history) < run.job.train.epochs:
         run.artifacts.progress(1, f"stopped early, after {len(history)} epochs")
     names = [worker.name for worker in plan.workers]
@@ -56,22 +54,15 @@ def show_training(
         run.tracker.artifact(run.folder / "plots")
 
 
+def show_scores(run: Run, evaluation: Evaluation) -> None:
+    """Where MLflow shows them first: see `records.log_scores`."""
+    if table := score_table(evaluation):
+        records.describe(run.tracker, table)
+
+
 def show_result(run: Run, result: Result) -> None:
     """Called last in a run that succeeded, when the tracker has closed."""
-    _link_to_mlflow(run)
     description = "What the run made"
     if result.evaluation and (score := result.evaluation.headline):
         description = f"val_{score.name} {score.text(result.evaluation.model.val[score.name])}"
     run.artifacts.markdown("result", result_markdown(result), description)
-
-
-def _link_to_mlflow(run: Run) -> None:
-    state = run.tracker.state
-    if run.site.tracking_uri:
-        # In a container, the address that a run writes to is not one that a browser can reach.
-        base = os.environ.get("HALOGRAPH_MLFLOW_UI") or run.site.tracking_uri
-    elif not (base := run.workspace.running_servers().get("mlflow", "")):
-        base = f"http://127.0.0.1:{USUAL_PORTS['mlflow']}"  # where `halograph ui` will be, when this is read there
-    if state["run_id"] and base.startswith("http"):
-        url = f"{without_user(base)}/#/experiments/{state['experiment_id']}/runs/{state['run_id']}"
-        run.artifacts.link("mlflow", f"{url}?workflowType=machine_learning", "This run in MLflow")

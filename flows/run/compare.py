@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 from halograph.flows.config.job_file import checked_date
 from halograph.flows.config.settings_file import parse_yaml
 from halograph.flows.reports import markdown
-from halograph.flows.reports.terminal import Terminal
+from halograph.flows.reports.terminal import progress_display
 from halograph.flows.run.launch import serving
 from halograph.flows.run.request import Caller, Request, assignments
 from halograph.flows.run.workspace import Workspace
 from halograph.storage.errors import InputError, RunError
+from halograph.storage.quoting import for_line, for_run_name, for_terminal
 
 if TYPE_CHECKING:
     from halograph.flows.run.result import Result
@@ -79,19 +80,18 @@ def variants_of(request: Request, vary: Sequence[str]) -> list[Variant]:
 
 def compare(variants: Sequence[Variant]) -> tuple[list[Trial], Exception | None]:
     """Every variant's trial, as one failure does not stop the rest; and what to raise for those that failed."""
+    print(f"Comparing {len(variants)} runs...", file=sys.stderr)
     trials, errors = [], {}
     with serving(variants[0].request), _parent_run(variants) as parent:
         for number, variant in enumerate(variants, start=1):
-            print(f"\nRun {number} of {len(variants)}: {variant.label}", file=sys.stderr)
+            print(f"\nRun {number} of {len(variants)}: {for_line(variant.label)}", file=sys.stderr)
             try:
                 trials.append(Trial(variant.values, _run(variant, parent.state["run_id"])))
             except (InputError, RunError) as error:
-                print(f"Error: {error}", file=sys.stderr)
+                print(for_terminal(f"Error: {error}"), file=sys.stderr)
                 trials.append(Trial(variant.values, error=str(error)))
                 errors[variant.label] = error
-        parent.tags(
-            {"mlflow.note.content": markdown.table(*table_of(trials))[:5000]}
-        )  # the run's description, and its limit
+        _describe(parent, trials)
         parent.end("FAILED" if errors else "FINISHED")
     if not errors:
         return trials, None
@@ -129,12 +129,15 @@ def _shown(value: Any) -> str:
 def _run(variant: Variant, parent_id: str) -> "Result":
     from halograph.flows.run.prefect_flow import run_as_flow
 
-    # Prefect refuses the first characters in a name, and takes braces for a template.
-    name = variant.label.translate(str.maketrans("/%&><{}", "_____()"))[:200]
-    with Terminal() as terminal:
-        return run_as_flow(
-            "run", variant.request, Caller(terminal, {"mlflow.parentRunId": parent_id}, name), trial=True
-        )
+    with progress_display() as display:
+        caller = Caller(display, {"mlflow.parentRunId": parent_id}, variant.label)
+        return run_as_flow("run", variant.request, caller, trial=True)
+
+
+def _describe(parent: "Tracker", trials: Sequence[Trial]) -> None:
+    from halograph.flows.tracking import records
+
+    records.describe(parent, markdown.table(*table_of(trials)))
 
 
 @contextmanager
@@ -148,7 +151,7 @@ def _parent_run(variants: Sequence[Variant]) -> Iterator["Tracker"]:
     folder = workspace.new_run()
     tracker = Tracker(workspace, folder, site.tracking_uri or workspace.tracking_uri)
     with open_record(workspace, folder, tracker), tracker:
-        tracker.start(variants[0].request.load_job().name, f"compare {keys}", {"command": "compare"})
+        tracker.start(variants[0].request.load_job().name, for_run_name(f"compare {keys}"), {"command": "compare"})
         try:
             deadline = time.monotonic() + PATIENCE_SECONDS
             while tracker.state["run_id"] is None:

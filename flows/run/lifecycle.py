@@ -11,14 +11,17 @@ from prefect.runtime import flow_run
 
 from halograph.flows.reports import presentation
 from halograph.flows.reports.artifacts import Artifacts
+from halograph.flows.reports.mlflow_link import linking_to_mlflow, mlflow_ui
 from halograph.flows.run.context import Run
 from halograph.flows.run.lost_runs import close_lost_runs, open_record
 from halograph.flows.run.monitor import Monitor, explaining_dask
+from halograph.flows.run.prefect_watch import Watch, why_stopped
 from halograph.flows.run.request import Caller, Request
 from halograph.flows.run.result import ModelOutcome, Outcome, Result
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.tracking import records
 from halograph.flows.tracking.journal import Tracker
+from halograph.storage.quoting import for_markdown
 from halograph.storage.secrets import without_secrets
 from halograph.storage.stages import StageStore
 from halograph.tasks.cluster.connection import open_cluster
@@ -32,12 +35,13 @@ def carry_out(command: str, request: Request, steps: Callable[[Run], Outcome], c
     workspace = Workspace.create(site)
     folder = workspace.new_run()
     tracker = Tracker(workspace, folder, site.tracking_uri or workspace.tracking_uri)
-    with closing(Artifacts(job.name)) as artifacts:
-        monitor = Monitor(folder, tracker, artifacts, caller.display)
+    watch, ui = Watch(), mlflow_ui(site, workspace)
+    with watch.settling(), closing(Artifacts(job.name)) as artifacts, linking_to_mlflow(ui, tracker, artifacts):
+        monitor = Monitor(folder, tracker, artifacts, caller.display, watch)
         with open_record(workspace, folder, tracker), tracker, StageStore(workspace.root) as store:
             tags = {"command": command, "prefect.flow_run_id": str(flow_run.id), **caller.tags}
             tracker.start(job.name, flow_run.name or folder.name, tags)
-            with _recording_the_end(tracker):
+            with _recording_the_end(tracker), watch.interrupting():
                 records.log_job(tracker, job, folder)
                 for warning in close_lost_runs(workspace):
                     monitor.warn(warning)
@@ -59,8 +63,10 @@ def _recording_the_end(tracker: Tracker) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        cancelled = not isinstance(error, Exception)  # Ctrl-C, or the signal by which Prefect cancels
-        tracker.tags({"error": (str(error) or type(error).__name__)[: records.TAG_LENGTH]})
+        cancelled = not isinstance(error, Exception)
+        reason = why_stopped(error) if cancelled else str(error) or type(error).__name__
+        records.log_text(tracker, "error", reason)
+        records.describe(tracker, for_markdown(reason))
         tracker.end("KILLED" if cancelled else "FAILED")
         if cancelled:
             tracker.try_once()

@@ -49,7 +49,8 @@ def close_lost_runs(workspace: Workspace) -> list[str]:
 def _close(workspace: Workspace, marker: Path) -> bool:
     """Whether the run had died, rather than only missed MLflow."""
     flow_run_id = read_json(marker)["flow_run_id"]
-    _crash_in_prefect(UUID(flow_run_id)) if flow_run_id else None
+    if flow_run_id and flow_run_id != flow_run.id:  # after Retry or Resume, it is the current run's
+        _crash_in_prefect(UUID(flow_run_id))
     if not (marker.parent / JOURNAL).exists():
         marker.unlink()
         return True
@@ -70,5 +71,5 @@ def _crash_in_prefect(flow_run_id: UUID) -> None:
             if task_run.state and not task_run.state.is_final():
                 client.set_task_run_state(task_run.id, Crashed(message=EPITAPH), force=True)
         state = client.read_flow_run(flow_run_id).state
-        if state and not state.is_final():
+        if state and (state.is_running() or state.is_pending() or state.is_cancelling()):  # others need no process
             client.set_flow_run_state(flow_run_id, Crashed(message=EPITAPH), force=True)

@@ -10,8 +10,13 @@ from prefect.runtime import flow_run
 
 from halograph.flows.pipeline import FLOWS
 from halograph.flows.run.lifecycle import carry_out
+from halograph.flows.run.prefect_errors import reporting_errors
+from halograph.flows.run.prefect_watch import Stopped
 from halograph.flows.run.request import Caller, Request
 from halograph.flows.run.result import Result
+from halograph.storage.errors import RunError
+from halograph.storage.quoting import for_run_name
+from halograph.storage.secrets import without_secrets
 
 
 def flow_name(command: str) -> str:
@@ -21,11 +26,13 @@ def flow_name(command: str) -> str:
 def run_as_flow(command: str, request: Request, caller: Caller, **options: Any) -> Result:
     """`options` go to the command's function in `pipeline`. A Prefect server must be there: see `launch.serving`."""
     results: list[Result] = []  # passed around Prefect, which would otherwise walk and copy it
+    errors: list[Exception] = []
+    steps = partial(FLOWS[command], **options)
 
     @flow(
         name=flow_name(command),
         description=FLOWS[command].__doc__,
-        flow_run_name=caller.run_name or _run_name,
+        flow_run_name=for_run_name(caller.run_name) if caller.run_name else _run_name,
         persist_result=False,
     )
     def shown_in_prefect(
@@ -38,14 +45,22 @@ def run_as_flow(command: str, request: Request, caller: Caller, **options: Any) 
         site: str | None,
         options: dict[str, Any],
     ) -> None:
-        request = Request(job, overrides, date, workspace, workers, scheduler, site)
-        results.append(carry_out(command, request, partial(FLOWS[command], **options), caller))
+        nonlocal errors
+        with reporting_errors() as errors:
+            results.append(carry_out(command, request, steps, caller))  # the parameters are a masked copy
 
-    shown_in_prefect(**asdict(request), options=options)
+    try:
+        shown_in_prefect(**without_secrets(asdict(request)), options=without_secrets(options))
+    except Stopped as stop:
+        raise RunError(f"{stop} The same command continues from the last checkpoint.") from None
+    except Exception as error:
+        errors.append(error)  # after the real one, if this is its stand-in
+    if errors:
+        raise errors[0]
     return results[0]
 
 
 def _run_name() -> str:
     started = flow_run.scheduled_start_time.astimezone()
     # The time comes first, as MLflow's table shows only the start of a name.
-    return f"{started:%Y-%m-%d %H.%M.%S} {Path(flow_run.parameters['job']).stem}".translate(dict.fromkeys(b"/%&><"))
+    return for_run_name(f"{started:%Y-%m-%d %H.%M.%S} {Path(flow_run.parameters['job']).stem}")

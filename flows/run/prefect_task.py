@@ -5,7 +5,10 @@ from typing import Any, TypeVar
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import Completed, State
+from prefect.states import Cancelled, Completed, State
+
+from halograph.flows.run.prefect_errors import stand_in
+from halograph.flows.run.prefect_watch import why_stopped
 
 T = TypeVar("T")
 
@@ -17,15 +20,17 @@ def run_as_task(name: str, work: Callable[[], T], after: State[Any] | None) -> t
     Values pass around Prefect, which would otherwise walk, copy and pickle them.
     """
     results: list[T] = []
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
 
     @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
     def stage() -> State[Any] | None:
         try:
             results.append(work())
-        except Exception as error:
+        except BaseException as error:
             errors.append(error)
-            raise
+            if isinstance(error, Exception):
+                raise stand_in(error) from None
+            return Cancelled(message=why_stopped(error))  # Prefect would call it a crash
         if getattr(results[0], "reused", False):
             return Completed(name="Reused", message="An earlier run made this from the same inputs.")
         return None

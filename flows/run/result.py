@@ -9,6 +9,7 @@ from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.tracking.champion import Verdict
 from halograph.storage.assignment import Account, Metrics
 from halograph.storage.graph import StoredGraph
+from halograph.storage.quoting import finite
 from halograph.trainer.objectives.base import Objective, Score
 
 
@@ -164,4 +165,4 @@ class Result(Outcome):
             "model": self.model and {key: value for key, value in vars(self.model).items() if value is not None},
             "warnings": self.warnings or None,
         }
-        return result | {key: value for key, value in where_present.items() if value is not None}
+        return dict(finite(result | {key: value for key, value in where_present.items() if value is not None}))

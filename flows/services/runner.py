@@ -5,19 +5,22 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import httpx
 from prefect import get_client
+from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import EntrypointType, RunnerDeployment
+from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.schedules import Cron
-from prefect.states import Crashed
+from prefect.states import Cancelled, Crashed
 
 from halograph.flows import scheduled_flows
 from halograph.flows.run.workspace import Workspace
@@ -26,8 +29,10 @@ from halograph.flows.services.schedule import Schedule
 from halograph.flows.services.servers import Servers
 from halograph.storage.errors import RunError
 from halograph.storage.files import locked
+from halograph.storage.secrets import without_secrets
 
 POLL_SECONDS = 3  # how long a run started from the UI may wait
+FOLLOW_SECONDS = 5
 SCHEDULER_SECONDS = 130  # two rounds of the server's scheduler
 
 
@@ -48,7 +53,7 @@ def serve(schedule: Schedule, workspace: Workspace, servers: Servers) -> None:
 
 
 def _deployment(schedule: Schedule) -> RunnerDeployment:
-    parameters = {"job": schedule.request.job, "overrides": schedule.request.overrides}
+    parameters = {"job": schedule.request.job, "overrides": without_secrets(schedule.request.overrides)}
     return RunnerDeployment.from_flow(
         scheduled_flows.predict if schedule.model else scheduled_flows.retrain,
         schedule.name,
@@ -74,7 +79,8 @@ async def _serve(schedule: Schedule, deployment: RunnerDeployment, run_lock: Pat
     signal.signal(signal.SIGINT, interrupt)
     print(f"Serving {schedule.name} at '{schedule.cron}', {schedule.timezone}. Ctrl-C pauses it.", flush=True)
     async with asyncio.TaskGroup() as group:
-        helpers = [group.create_task(_announce(schedule, deployment_id)), group.create_task(_tend(servers))]
+        duties = _announce(schedule, deployment_id), _tend(servers), _follow_deployment(schedule, deployment_id)
+        helpers = [group.create_task(duty) for duty in duties]
         await runner.start()
         for helper in helpers:
             helper.cancel()
@@ -84,6 +90,33 @@ async def _tend(servers: Servers) -> None:
     while True:
         servers.tend()
         await asyncio.sleep(1)
+
+
+async def _follow_deployment(schedule: Schedule, deployment_id: UUID) -> None:
+    """What Prefect's runner overlooks."""
+    async with get_client() as client:
+        while True:
+            await asyncio.sleep(FOLLOW_SECONDS)
+            with suppress(httpx.HTTPError):  # an outage is the runner's to deal with
+                try:
+                    await client.read_deployment(deployment_id)
+                except ObjectNotFound:
+                    (await client.hello()).raise_for_status()  # a proxy may say the same of a server that is restarting
+                    raise RunError(
+                        f"The deployment {schedule.name} is gone from Prefect, so nothing would run. "
+                        "Start `halograph schedule` again to put it back."
+                    ) from None
+                await _finish_cancelling(client, deployment_id)
+
+
+async def _finish_cancelling(client: PrefectClient, deployment_id: UUID) -> None:
+    """The UI's Cancel leaves a paused or waiting run as Cancelling, though it has no process that could end that."""
+    for run in await _runs(deployment_id, "CANCELLING"):
+        with suppress(ObjectNotFound):
+            states = sorted(await client.read_flow_run_states(run.id), key=lambda state: state.timestamp)
+            before = [state for state in states if not state.is_cancelling()]
+            if not before or before[-1].is_paused() or before[-1].is_scheduled():
+                await client.set_flow_run_state(run.id, Cancelled(), force=True)
 
 
 async def _announce(schedule: Schedule, deployment_id: UUID) -> None:

@@ -6,6 +6,7 @@ import zoneinfo
 from dataclasses import dataclass
 
 from halograph.flows.run.request import Request
+from halograph.storage.quoting import for_file_name
 from halograph.storage.settings.fields import require
 
 
@@ -19,7 +20,7 @@ class Schedule:
 
     @property
     def key(self) -> str:
-        return f"{'predict' if self.model else 'run'}-{self.name}"
+        return f"{'predict' if self.model else 'run'}-{for_file_name(self.name)}"
 
 
 def checked_schedule(

@@ -1,5 +1,6 @@
 """The workspace's own Prefect and MLflow servers, on loopback, over the databases that its runs write anyway."""
 
+import os
 import re
 import socket
 import subprocess
@@ -9,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.services.prefect_server import START_SECONDS, answers
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import locked, write_json
+from halograph.storage.quoting import for_terminal
 from halograph.tasks.cluster.processes import end, log_tail, spawn_python
 
 USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
@@ -24,10 +27,12 @@ class _Server:
     """We keep its socket, so that callers wait in the queue while it starts again."""
 
     def __init__(
-        self, title: str, listener: socket.socket, log: Path, arguments: list[str], env: dict[str, str]
+        self, title: str, listener: socket.socket, log: Path, database: Path, arguments: list[str], env: dict[str, str]
     ) -> None:
         self._title, self._descriptor, self._log = title, listener.fileno(), log
         self._arguments, self._env = arguments, env
+        self._database = database
+        self._opened: BinaryIO | None = None  # the file that the server works on, which deleting does not take from it
         self._restarts = 0
         self._process = self._spawn()
 
@@ -37,18 +42,35 @@ class _Server:
             if self._process.poll() is not None or time.monotonic() > deadline:
                 raise self._failure("did not start")
             time.sleep(0.1)
+        self._database_is_gone()
 
     def tend(self) -> None:
+        if self._database_is_gone():
+            self.close()
+            self._database.parent.mkdir(exist_ok=True)
+            _warn(f"{self._database} was deleted or replaced. {self._title} is starting again, on what is there now.")
+            self._process = self._spawn()
         if self._process.poll() is None:
             return
         if self._restarts == RESTARTS:
             raise self._failure("keeps stopping")
-        print(f"Warning: the {self._title} server stopped, and is starting again. See {self._log}", file=sys.stderr)
+        _warn(f"the {self._title} server stopped, and is starting again. See {self._log}")
         self._restarts += 1
         self._process = self._spawn()
 
     def close(self) -> None:
         end(self._process, grace_seconds=5)
+        if self._opened:
+            self._opened.close()
+        self._opened = None
+
+    def _database_is_gone(self) -> bool:
+        """Since it was first seen."""
+        try:
+            self._opened = self._opened or self._database.open("rb")
+            return not os.path.samestat(os.fstat(self._opened.fileno()), self._database.stat())
+        except FileNotFoundError:
+            return self._opened is not None
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         return spawn_python([*self._arguments, str(self._descriptor)], self._log, self._env, [self._descriptor])
@@ -61,11 +83,18 @@ class _Server:
 class Servers:
     urls: dict[str, str]
     started: tuple[_Server, ...] = ()  # by this command
+    announcement: Path | None = None  # the file by which runs find those
 
     def tend(self) -> None:
         """Start again one that has died: a night's run must not end because a UI did."""
+        if self.announcement and not self.announcement.exists():
+            raise RunError(f"The workspace {self.announcement.parent} was deleted or moved, so its servers stop.")
         for server in self.started:
             server.tend()
+
+
+def _warn(message: str) -> None:
+    print(for_terminal(f"Warning: {message}"), file=sys.stderr)
 
 
 def without_user(url: str) -> str:
@@ -97,8 +126,9 @@ def _started(workspace: Workspace, ports: dict[str, int | None]) -> Iterator[Ser
         print("Starting Prefect and MLflow...", file=sys.stderr)
 
         def start(title: str, arguments: list[str], env: dict[str, str]) -> _Server:
-            log = workspace.logs / f"{title.lower()}-server.log"
-            return stack.enter_context(closing(_Server(title, sockets[title.lower()], log, arguments, env)))
+            name = title.lower()
+            log, database = workspace.logs / f"{name}-server.log", workspace.root / name / f"{name}.db"
+            return stack.enter_context(closing(_Server(title, sockets[name], log, database, arguments, env)))
 
         mlflow = start(
             "MLflow", ["-m", "halograph.flows.services.mlflow_server", str(workspace.root)], _MLFLOW_SETTINGS
@@ -109,7 +139,7 @@ def _started(workspace: Workspace, ports: dict[str, int | None]) -> Iterator[Ser
         mlflow.await_answer(f"{urls['mlflow']}/health")
         write_json(workspace.servers_file, urls)
         stack.callback(workspace.servers_file.unlink, missing_ok=True)
-        yield Servers(urls, (prefect, mlflow))
+        yield Servers(urls, (prefect, mlflow), workspace.servers_file)
 
 
 _MLFLOW_SETTINGS = {

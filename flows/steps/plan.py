@@ -93,8 +93,9 @@ def _summary(
             host_cached_rows=held.rows - held.device_rows if held else None,
         )
 
+    workers = {rank: worker(index, rank) for index, rank in enumerate(placement.ranks)}
     return PlanSummary(
-        workers=[worker(index, rank) for index, rank in enumerate(placement.ranks)],
+        workers=list(workers.values()),
         profile="declared" if run.site.profile else "measured",
         ordering=measured.ordering,
         layer_seconds_by_ordering=measured.layer_seconds,
@@ -105,7 +106,7 @@ def _summary(
         predicted_epoch_seconds=forecast.epoch_seconds,
         predicted_epoch_bytes=sum(map(sum, forecast.row_bytes + forecast.gradient_bytes)),
         alternatives=forecast.rivals,
-        tree=_tree(resource_tree(cluster, placement.speeds), cluster, placement),
+        tree=_tree(resource_tree(cluster, placement.speeds), cluster, {r: w.share for r, w in workers.items()}),
         edge_cut=parts.quality["edge_cut"],
         halo_rows=parts.quality["halo_rows"],
         imbalance=parts.quality["imbalance"],
@@ -117,12 +118,12 @@ def _summary(
     )
 
 
-def _tree(branch: Branch, cluster: ClusterProfile, placement: Placement) -> TreeBranch:
-    shares = dict(zip(placement.ranks, placement.mapping.manifest["shares"], strict=True))
+def _tree(branch: Branch, cluster: ClusterProfile, shares: dict[int, float]) -> TreeBranch:
+    """`shares` are of the nodes that each rank got, which only approach those that the mapping aimed at."""
     return TreeBranch(
         name=None if branch.children else cluster.workers[branch.ranks[0]].name,
         bytes_per_second=branch.bytes_per_second,
         used=any(rank in shares for rank in branch.ranks),
         share=sum(shares.get(rank, 0.0) for rank in branch.ranks),
-        children=[_tree(child, cluster, placement) for child in branch.children],
+        children=[_tree(child, cluster, shares) for child in branch.children],
     )

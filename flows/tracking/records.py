@@ -13,12 +13,14 @@ from halograph.flows.config.settings_file import flatten
 from halograph.flows.tracking.journal import Tracker
 from halograph.storage.files import write_json
 from halograph.storage.graph import StoredGraph
+from halograph.storage.quoting import finite, for_terminal
 from halograph.storage.secrets import without_secrets
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import fingerprint
 from halograph.tasks.cluster.connection import Member
 
 TAG_LENGTH = 8000  # MLflow's limit
+DESCRIPTION_LENGTH = 5000  # MLflow's limit
 
 
 def log_job(tracker: Tracker, job: Job, folder: Path) -> None:
@@ -45,6 +47,15 @@ def log_graph(tracker: Tracker, graph: StoredGraph, counts: Mapping[str, int], f
     log_json(tracker, folder / "data.json", graph.report)
 
 
+def log_text(tracker: Tracker, tag: str, text: str) -> None:
+    tracker.tags({tag: for_terminal(text)[:TAG_LENGTH]})
+
+
+def describe(tracker: Tracker, markdown: str) -> None:
+    """Set the description, which heads the run's page."""
+    tracker.tags({"mlflow.note.content": markdown[:DESCRIPTION_LENGTH]})
+
+
 def log_json(tracker: Tracker, path: Path, value: Any) -> None:
-    write_json(path, value)
+    write_json(path, without_secrets(finite(value)))
     tracker.artifact(path)

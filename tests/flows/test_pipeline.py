@@ -46,8 +46,11 @@ def test_the_result_is_that_of_one_worker_and_the_terminal_is_quiet(first):
     alone = account_of(assign(first.job, 1, {"train.lr": 0.02}), 1)
     np.testing.assert_allclose(result["loss"], losses(alone), rtol=1e-3)
     assert result["metrics"]["test_accuracy"] == alone.test["accuracy"] > 0.6
-    lines = [line for line in first.ran.stderr.splitlines() if not line.startswith("Warning: ")]
-    assert [line.split()[:2] for line in lines] == [[name, "done"] for name in STAGES]
+    lines = [
+        line for line in first.ran.stderr.splitlines() if not line.startswith("Warning: ") and "so far" not in line
+    ]
+    epochs, stages = [["epoch", f"{number}/10,"] for number in range(1, 11)], [[name, "done"] for name in STAGES]
+    assert [line.split()[:2] for line in lines] == [["Starting..."], *stages[:6], *epochs, *stages[6:]]
 
 
 def test_predictions_are_under_the_users_ids_and_classes(first):
@@ -63,7 +66,9 @@ def test_it_is_one_mlflow_run_and_one_flow_run_with_a_task_a_stage(first, prefec
     assert run.info.status == "FINISHED"
     assert first.result["metrics"].items() <= run.data.metrics.items()
     history = sorted(first.mlflow.get_metric_history(run.info.run_id, "loss"), key=lambda metric: metric.step)
-    assert [metric.value for metric in history] == first.result["loss"]
+    assert [(metric.step, metric.value) for metric in history] == list(enumerate(first.result["loss"], start=1))
+    curve = {each.step: each.value for each in first.mlflow.get_metric_history(run.info.run_id, "epoch/val_accuracy")}
+    assert curve[run.data.metrics["best_epoch"]] == run.data.metrics["val_accuracy"]
     by_epoch = "val_accuracy sample_seconds fetch_seconds compute_seconds wait_seconds bytes_sent cache_hit_rate"
     names = [f"epoch/{name}" for name in (*by_epoch.split(), "peak_memory_bytes")]
     assert all(run.data.metrics[name] > 0 for name in [*names, "stage/map_seconds", "partition/edge_cut"])

@@ -11,4 +11,4 @@ from halograph.flows.run.plan_summary import TreeBranch
 def test_a_links_rate_reads_as_people_write_it(bits, text):
     worker = TreeBranch(name="w0", bytes_per_second=None, share=1.0, used=True, children=[])
     branch = TreeBranch(name=None, bytes_per_second=bits / 8, share=1.0, used=True, children=[worker])
-    assert label_of(branch) == f"linked at {text}: 100% of the nodes"
+    assert label_of(branch) == f"linked at {text}: 100.0% of the nodes"
