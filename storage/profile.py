@@ -20,6 +20,7 @@ class Worker:
     device: str  # `cpu`, or `cuda:N`
     threads: int
     versions: dict[str, str]
+    gpu: str | None = None  # its UUID
 
 
 @dataclass(frozen=True)

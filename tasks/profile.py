@@ -22,7 +22,7 @@ from halograph.tasks.reorder import load_order
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.requests import ProfileCluster, TimeOrderings
 
-VERSION = 3
+VERSION = 4
 DRIFT = 0.2  # a quick check this far off ends a profile
 # Local workers speed up and slow down together, as a virtual machine's neighbours come and go, and that moves no share.
 LOCAL_DRIFT = 1.0
@@ -98,12 +98,11 @@ def evened(cluster: ClusterProfile, kinds: Sequence[Hashable], tolerance: float 
 
 def cluster_of(members: Sequence[Member], results: Sequence[dict[str, Any]]) -> ClusterProfile:
     """From what each rank measured of itself and of the network."""
-    machines = [member.worker.machine for member in members]
     workers = [
         {
             "name": member.name,
             **result["speed"],
-            "memory_bytes": result["gpu_bytes"] or member.memory_bytes // machines.count(member.worker.machine),
+            "memory_bytes": result["gpu_bytes"] or member.memory_bytes,
         }
         for member, result in zip(members, results, strict=True)
     ]
@@ -121,7 +120,7 @@ def _profile_cluster(workload: Workload, site: Site, store: StageStore, launcher
         return any(is_near(seconds, recorded, DRIFT if site.scheduler else LOCAL_DRIFT) for seconds in timings)
 
     def write(folder: Path) -> dict[str, Any]:
-        request = ProfileCluster(workload, [member.worker.machine for member in members])
+        request = ProfileCluster(workload, [member.host_id for member in members])
         before = checked()
         measured = cluster_of(members, launcher.run("profile", request))
         checks = [sorted(pair) for pair in zip(before, checked(), strict=True)]

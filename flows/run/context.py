@@ -13,8 +13,9 @@ from halograph.storage.errors import RunError
 from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
 from halograph.storage.stages import StageStore
-from halograph.tasks.cluster.connection import Cluster, RanksLost
+from halograph.tasks.cluster.connection import Cluster
 from halograph.tasks.cluster.launcher import Event, Launcher
+from halograph.tasks.cluster.scheduler import RanksLost
 
 T = TypeVar("T")
 

@@ -33,4 +33,4 @@ def _host_bytes(run: Run, name: str) -> int:
     member = next((member for member in members if member.name == name), None)
     if member is None or member.worker.device == "cpu":
         return 0
-    return member.memory_bytes // (2 * sum(other.worker.machine == member.worker.machine for other in members))
+    return member.memory_bytes // 2

@@ -12,6 +12,8 @@ from halograph.trainer.cost.workload import Workload
 
 
 def profile(run: Run, graph: StoredGraph, workload: Workload, orderings: Stage) -> Measurements:
+    for warning in run.cluster.warnings():  # after a restart the workers may be others
+        run.monitor.warn(warning)
     measured = run.monitor.stage(
         "profile", lambda: task.profile(run.job, workload, run.site, graph, orderings, run.store, run.launcher())
     )

@@ -1,17 +1,16 @@
 """The Dask cluster of a run: local or joined, checked before use, and watched so that nothing waits for ever."""
 
 import ipaddress
-import json
 import logging
 import re
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +23,11 @@ from halograph.storage.errors import InputError, RunError
 from halograph.storage.profile import Worker
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster import hardware
+from halograph.tasks.cluster.gpus import find_gpus
 from halograph.tasks.cluster.processes import end, log_tail, spawn_python
-from halograph.tasks.cluster.worker import JOIN_SECONDS, RESOURCE, inspect, security_for
-
-ANSWER_SECONDS = 30  # a worker or scheduler that is silent for this long counts as lost
-
-
-class RanksLost(RunError):
-    """A rank or worker died or stuck. Unlike an error in the job, it need not happen again."""
+from halograph.tasks.cluster.scheduler import RanksLost, Scheduler
+from halograph.tasks.cluster.supervisor import SCHEDULER_SECONDS
+from halograph.tasks.cluster.worker import ALL_GPUS, JOIN_SECONDS, command_for, inspect
 
 
 @dataclass(frozen=True)
@@ -40,9 +36,12 @@ class Member:
 
     worker: Worker
     address: str
-    memory_bytes: int  # of its machine or container
+    memory_bytes: int  # its share of the memory of its host, container or job; not of its GPU
     interface: str | None
     shares_workspace: bool
+    host_id: str = ""  # the same for all containers on a host
+    gpu_bytes: int | None = None
+    gpu_problem: str | None = None  # why its machine has a GPU that cannot be used
 
     @property
     def name(self) -> str:
@@ -54,23 +53,25 @@ class Member:
 
 
 class Cluster:
-    def __init__(self, client: distributed.Client, workspace: Path) -> None:
-        self.client = client
+    def __init__(self, connect: Callable[[], Scheduler], workspace: Path) -> None:
+        self.scheduler = connect()
         self.workspace = workspace
         self.members: tuple[Member, ...] = ()  # in rank order
-        self.pool: Executor = client.get_executor(resources={RESOURCE: 1}, pure=False)
+        self._connect = connect
         self._dropped: set[str] = set()
+
+    @property
+    def pool(self) -> Executor:
+        return self.scheduler.pool
 
     def addresses(self) -> list[str]:
         """Our workers that the scheduler knows now."""
-        found = self.client.sync(self.client.scheduler.identity, n_workers=-1, callback_timeout=ANSWER_SECONDS)
-        ours = [address for address, info in found["workers"].items() if RESOURCE in info["resources"]]
-        return [address for address in ours if address not in self._dropped]
+        return [address for address in self.scheduler.ask_for_workers() if address not in self._dropped]
 
     def call(self, address: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a quick function on one worker, beside whatever task it is busy with."""
         try:
-            return self.client.run(function, *arguments, workers=[address], callback_timeout=ANSWER_SECONDS)[address]
+            return self.scheduler.run_on(address, function, *arguments)
         except OSError as error:
             name = next((member.name for member in self.members if member.address == address), address)
             raise RanksLost(f"Worker {name} failed to answer: {str(error) or type(error).__name__}") from error
@@ -78,20 +79,27 @@ class Cluster:
     def drop(self, member: Member) -> None:
         """Stop using a worker. The scheduler may list a frozen one for minutes, and give it work."""
         self._dropped.add(member.address)
-        with suppress(OSError):
-            remove = self.client.scheduler.unregister
-            self.client.sync(remove, address=member.address, stimulus_id="lost", callback_timeout=ANSWER_SECONDS)
+        self.scheduler.remove(member.address)
 
     def survey(self) -> None:
-        """Find out who is there now."""
-        members = []
+        """Find out who is there now, after waiting for the scheduler and its workers if it has restarted."""
+        try:
+            addresses = self.addresses()
+        except RanksLost:
+            addresses = self._reconnect()
+        answers = {}
         with tempfile.NamedTemporaryFile(dir=self.workspace, prefix=".token-") as token:
-            for address in self.addresses():
+            for address in addresses:
                 with suppress(RanksLost):  # it left, or froze, since the scheduler last heard of it
-                    found = self.call(address, inspect, token.name)
-                    members.append(Member(Worker(**found.pop("worker")), address, **found))
-        if not members:
+                    answers[address] = self.call(address, inspect, token.name)
+        self.scheduler.check()
+        if not answers:
             raise RunError("No worker is left. Start one with `halograph worker ADDRESS`, and run the job again.")
+        shares = hardware.memory_shares([answer.pop("memory_limits") for answer in answers.values()])
+        members = (
+            Member(Worker(**answer.pop("worker")), address, share, **answer)
+            for (address, answer), share in zip(answers.items(), shares, strict=True)
+        )
         self.members = tuple(sorted(members, key=lambda member: _natural(member.name)))
 
     def problems(self, member: Member) -> dict[str, str | None]:
@@ -99,13 +107,13 @@ class Cluster:
         ours, theirs = hardware.versions(), member.worker.versions
         unlike = [f"{name} {theirs.get(name)}, not {ours[name]}" for name in ours if theirs.get(name) != ours[name]]
         hidden = _is_loopback(member.host) and not all(_is_loopback(other.host) for other in self.members)
-        gpu = member.worker.machine, member.worker.device
-        sharing = [m.name for m in self.members if (m.worker.machine, m.worker.device) == gpu and m != member]
+        gpu = member.worker.gpu
+        sharing = [other.name for other in self.members if gpu and other.worker.gpu == gpu and other != member]
         found = {
             "versions": unlike and f"has {'; '.join(unlike)} as here. Install the same versions everywhere",
             "interface": (hidden and f"listens on {member.host}, which other machines cannot reach. Give it --host")
             or (member.interface is None and f"has no network interface with address {member.host}. Give it --host"),
-            "device": gpu[1] != "cpu" and sharing and f"shares {gpu[1]} with {sharing[0]}. Give each its own --device",
+            "device": sharing and f"shares {gpu} with {sharing[0]}. Give each its own --device",
             "workspace": not member.shares_workspace
             and f"cannot read and write {self.workspace}. Mount the workspace at that path on every machine",
         }
@@ -118,6 +126,41 @@ class Cluster:
         if found:
             raise InputError("\n".join(found))
 
+    def waste(self, member: Member) -> str | None:
+        """What keeps a worker's GPUs idle or slow. It stops no run, but whoever paid for them must hear of it."""
+        if member.gpu_problem and member.worker.device == "cpu":
+            return (
+                f"runs on the CPU, as it cannot use its machine's GPU: {member.gpu_problem}. "
+                "If the CPU is meant, set CUDA_VISIBLE_DEVICES to nothing"
+            )
+        if member.gpu_problem:
+            return f"has a GPU beside its own that cannot be used: {member.gpu_problem}"
+        beside = [other for other in self.members if other.host_id == member.host_id and other.worker.gpu]
+        if member.worker.gpu and (first := beside[0]).worker.machine != member.worker.machine:
+            return (
+                f"is on the same host as {first.name} but in another container, so NCCL will send between their GPUs "
+                f"over the network. Start one container with `halograph worker --device {ALL_GPUS}` for both"
+            )
+        return None
+
+    def warnings(self) -> list[str]:
+        return [f"Worker {member.name} {waste}." for member in self.members if (waste := self.waste(member))]
+
+    def _reconnect(self) -> list[str]:
+        self.scheduler.close()
+        deadline = time.monotonic() + SCHEDULER_SECONDS
+        while self.scheduler.failure:
+            try:
+                self.scheduler = self._connect()
+            except RunError as error:
+                if time.monotonic() > deadline:
+                    raise RunError(f"It was not back within {SCHEDULER_SECONDS} s. {error}") from error
+                time.sleep(1)
+        deadline = time.monotonic() + JOIN_SECONDS
+        while len(addresses := self.addresses()) < len(self.members) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return addresses
+
 
 @contextmanager
 def open_cluster(site: Site, logs: Path) -> Iterator[Cluster]:
@@ -128,17 +171,10 @@ def open_cluster(site: Site, logs: Path) -> Iterator[Cluster]:
         stack.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
         address = site.scheduler or stack.enter_context(_local_scheduler())
         children = {} if site.scheduler else _start_workers(address, site.workers, logs, stack)
-        try:
-            client = distributed.Client(address, timeout=10, set_as_default=False, security=security_for(site.tls))
-        except (OSError, ValueError, TypeError, RuntimeError) as error:
-            raise RunError(f"Cannot reach a Dask scheduler at {address}: {error}") from error
-        stack.callback(client.close, timeout=5)
-        cluster = Cluster(client, Path(site.workspace))
+        cluster = Cluster(partial(Scheduler, address, site.tls), Path(site.workspace))
+        stack.callback(lambda: cluster.scheduler.close())
         _await_workers(cluster, len(children) or site.workers or 1, children)
         cluster.survey()
-        closing = threading.Event()
-        stack.callback(closing.set)
-        threading.Thread(target=_watch, args=(cluster, closing), name="cluster-watch", daemon=True).start()
         yield cluster
 
 
@@ -155,21 +191,22 @@ def _local_scheduler() -> Iterator[str]:
 def _start_workers(
     address: str, count: int | None, logs: Path, stack: ExitStack
 ) -> dict[Path, subprocess.Popen[bytes]]:
-    gpus = len(hardware.gpu_names())
-    count = count or gpus or 1
-    if 0 < gpus < count:
+    gpus = find_gpus()
+    devices = [gpu.device for gpu in gpus.usable]
+    count = count or len(devices) or 1
+    if 0 < len(devices) < count:
         raise InputError(
-            f"--workers is {count}, but this machine has {gpus} GPU(s) and each worker needs its own. "
+            f"--workers is {count}, but this machine has {len(devices)} GPU(s) and each worker needs its own. "
             "Ask for fewer, or hide the GPUs with CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     threads = max(1, CPU_COUNT // count)
     env = {**thread_limits(threads), "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
     children = {}
-    for rank in range(count):
-        device = f"cuda:{rank}" if gpus else "cpu"
-        options = {"address": address, "name": f"w{rank}", "host": "127.0.0.1", "device": device, "threads": threads}
+    for rank, device in enumerate(devices[:count] or ["cpu"] * count):
+        told = gpus if rank == 0 else replace(gpus, problem=None)  # one warning is enough for one machine
+        command = command_for(address, told, name=f"w{rank}", host="127.0.0.1", device=device, threads=threads)
         log = logs / f"worker-w{rank}.log"
-        children[log] = spawn_python(["-m", "halograph.tasks.cluster.worker", json.dumps(options)], log, env)
+        children[log] = spawn_python(command, log, env)
         stack.callback(end, children[log])
     return children
 
@@ -187,19 +224,9 @@ def _await_workers(cluster: Cluster, count: int, children: dict[Path, subprocess
         if time.monotonic() > deadline:
             raise RunError(
                 f"{joined} of {count} workers joined within {JOIN_SECONDS} s. "
-                f"Start them with `halograph worker {cluster.client.scheduler.address}`."
+                f"Start them with `halograph worker {cluster.scheduler.address}`."
             )
         time.sleep(0.05)
-
-
-def _watch(cluster: Cluster, closing: threading.Event) -> None:
-    """Dask keeps a task pending for as long as no worker can take it, so cancel them all once none is left."""
-    while not closing.wait(2):
-        with suppress(Exception):  # a lost scheduler is the same as no workers
-            if cluster.addresses():
-                continue
-        with suppress(Exception):
-            cluster.pool.shutdown(wait=False)
 
 
 @contextmanager

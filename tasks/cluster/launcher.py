@@ -3,19 +3,19 @@
 import queue
 import signal
 import threading
-import time
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import write_json
 from halograph.tasks.cluster import supervisor
-from halograph.tasks.cluster.connection import Cluster, Member, RanksLost, thread_limits
+from halograph.tasks.cluster.connection import Cluster, Member, thread_limits
+from halograph.tasks.cluster.scheduler import RanksLost
 from halograph.trainer.requests import Launch, RankRequest
 
 Event = dict[str, Any]
@@ -24,6 +24,8 @@ POLL_SECONDS = 0.2
 CAUSE_SECONDS = 3.0  # how long a broken collective waits for the failure that explains it
 START_SECONDS = 120.0  # the least allowed for importing torch, whatever the job's timeout
 SILENT_SECONDS = 5.0  # several heartbeats
+PAUSE_SECONDS = 10.0  # of the scheduler's silence, before the user hears of it
+STOP_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class _Rank:
     member: Member
     name: str
     log: Path
-    heard_at: float = field(default_factory=time.monotonic)
+    heard_at: float  # by the scheduler's clock, like every time here
     progress: int = 0
     waiting: bool = False
     answered: bool = False  # with a result or an error
@@ -61,15 +63,16 @@ class _Rank:
 
 class _RankGroup:
     def __init__(self, launcher: Launcher, purpose: str, members: tuple[Member, ...]) -> None:
-        self._launcher, self._cluster = launcher, launcher.cluster
+        self._launcher, self._cluster, self._scheduler = launcher, launcher.cluster, launcher.cluster.scheduler
         token = uuid.uuid4().hex
         self._request = launcher.logs / f"{purpose}-{token[:8]}.json"
         self._ranks = [
-            _Rank(member, f"{token}-{rank}", launcher.logs / f"{purpose}-rank{rank}.log")
+            _Rank(member, f"{token}-{rank}", launcher.logs / f"{purpose}-rank{rank}.log", self._scheduler.seconds)
             for rank, member in enumerate(members)
         ]
         self._events: queue.Queue[tuple[int, Event]] = queue.Queue()
         self._stopping = threading.Event()
+        self._told_of_pause = False
 
     def start(self, request: RankRequest) -> None:
         all_gpus = all(rank.member.worker.device != "cpu" for rank in self._ranks)
@@ -82,10 +85,7 @@ class _RankGroup:
                 "RANK": str(number),
                 "WORLD_SIZE": str(len(self._ranks)),
                 "HALOGRAPH_DEVICE": member.worker.device,
-                **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), member.interface or ""),
                 **thread_limits(member.worker.threads),
-                # Huge pages for large tensors: faulting a fresh one in 4 KB pages costs more than filling it.
-                "THP_MEM_ALLOC_ENABLE": "1",
                 **meeting,
             }
             arguments = rank.name, str(self._request), str(rank.log), env, member.host
@@ -95,12 +95,12 @@ class _RankGroup:
 
     def follow(self) -> list[Any]:
         finished, echo, echo_at = 0, None, 0.0
-        progress_at = time.monotonic()
+        progress_at = self._scheduler.seconds
         while finished < len(self._ranks):
             with suppress(queue.Empty):
                 number, event = self._events.get(timeout=POLL_SECONDS)
                 rank = self._ranks[number]
-                rank.heard_at = time.monotonic()
+                rank.heard_at = self._scheduler.seconds
                 match event["kind"]:
                     case "beat":
                         progress_at = rank.heard_at if event["progress"] != rank.progress else progress_at
@@ -119,9 +119,10 @@ class _RankGroup:
                     case _:
                         self._launcher.on_event(event)
             if self._events.empty():
-                if echo and time.monotonic() - echo_at > CAUSE_SECONDS:
+                self._check_scheduler()
+                if echo and self._scheduler.seconds - echo_at > CAUSE_SECONDS:
                     raise RanksLost(echo)
-                self._check_progress(time.monotonic() - progress_at)
+                self._check_progress(self._scheduler.seconds - progress_at)
         return [rank.result for rank in self._ranks]
 
     def stop(self) -> None:
@@ -131,8 +132,9 @@ class _RankGroup:
             with suppress(Exception):  # a worker that cannot be told ends its rank when the polls stop
                 self._cluster.call(rank.member.address, supervisor.stop, rank.name)
 
-        with ThreadPoolExecutor(len(self._ranks)) as threads:
-            threads.map(stop_one, [rank for rank in self._ranks if not rank.lost])
+        threads = ThreadPoolExecutor(len(self._ranks))
+        wait([threads.submit(stop_one, rank) for rank in self._ranks if not rank.lost], STOP_SECONDS)
+        threads.shutdown(wait=False)
 
     def _poll(self, number: int) -> None:
         rank = self._ranks[number]
@@ -150,7 +152,7 @@ class _RankGroup:
     def _watch_members(self) -> None:
         """The scheduler knows at once that a worker has died, while a poll would go on trying to connect."""
         while not self._stopping.wait(CAUSE_SECONDS / 3):
-            with suppress(Exception):  # without a scheduler the polls fail too
+            with suppress(RunError):  # `follow` reports a lost scheduler
                 alive = self._cluster.addresses()
                 for number, rank in enumerate(self._ranks):
                     if rank.member.address not in alive and not rank.lost:
@@ -160,11 +162,21 @@ class _RankGroup:
         self._ranks[number].lost = True
         self._events.put((number, {"kind": "lost", "reason": reason}))
 
+    def _check_scheduler(self) -> None:
+        self._scheduler.check()
+        if self._scheduler.silent_seconds > PAUSE_SECONDS and not self._told_of_pause:
+            self._told_of_pause = True
+            message = (
+                f"The Dask scheduler at {self._scheduler.address} stopped answering. "
+                f"The ranks carry on, and the run waits up to {supervisor.SCHEDULER_SECONDS} s for it."
+            )
+            self._launcher.on_event({"kind": "warning", "message": message})
+
     def _check_progress(self, still_seconds: float) -> None:
         started = all(rank.progress for rank in self._ranks)
         if still_seconds <= (self._launcher.timeout if started else max(self._launcher.timeout, START_SECONDS)):
             return
-        now = time.monotonic()
+        now = self._scheduler.seconds
         silent = [
             n for n, rank in enumerate(self._ranks) if now - rank.heard_at > min(SILENT_SECONDS, still_seconds / 2)
         ]
@@ -176,6 +188,8 @@ class _RankGroup:
 
     def _failure(self, number: int, event: Event) -> Exception:
         rank, who = self._ranks[number], self._who(number)
+        if event["kind"] == "lost" or event.get("status") == -signal.SIGKILL:
+            self._scheduler.ask_for_workers()  # raises if it has gone: its workers then leave, and end their ranks
         if event["kind"] == "lost":
             if rank.lost:
                 self._cluster.drop(rank.member)

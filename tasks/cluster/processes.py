@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 NO_TELEMETRY = {
@@ -20,12 +20,13 @@ _forker = ThreadPoolExecutor(1, thread_name_prefix="forker")
 
 
 def spawn_python(
-    arguments: Sequence[str], log: Path, env: Mapping[str, str] | None = None, pass_fds: Sequence[int] = ()
+    arguments: Sequence[str], log: Path | None, env: Mapping[str, str] | None = None, pass_fds: Sequence[int] = ()
 ) -> subprocess.Popen[bytes]:
-    """Start this interpreter in a process group of its own, with its output appended to `log`."""
+    """Start this interpreter in a process group of its own, with its output appended to `log` if one is given."""
     tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py")), str(os.getpid())]
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("ab") as output:
+    if log:
+        log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") if log else nullcontext() as output:
 
         def fork() -> subprocess.Popen[bytes]:
             return subprocess.Popen(
