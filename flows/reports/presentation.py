@@ -55,8 +55,10 @@ def show_training(
 
 
 def show_scores(run: Run, evaluation: Evaluation) -> None:
-    """Where MLflow shows them first: see `records.log_scores`."""
     if table := score_table(evaluation):
+        found = evaluation.model.flat()
+        names = [f"{split}_{score.name}" for score in evaluation.shown for split in ("val", "test")]
+        records.log_scores(run.tracker, {name: found[name] for name in names if name in found})
         records.describe(run.tracker, table)
 
 

@@ -1,5 +1,6 @@
 """The predict step."""
 
+from halograph.flows.reports import presentation
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import Evaluation
 from halograph.flows.steps.model import Adopted
@@ -28,6 +29,7 @@ def score_and_predict(run: Run, graph: StoredGraph, plan: Plan, model: Adopted) 
         account = task.score(assignment, run.launcher(model.code_paths), plan.members)
         evaluation = Evaluation.of(account, objective_of(model.card.target))
         run.tracker.metrics(evaluation.model.flat())
+        presentation.show_scores(run, evaluation)
         return evaluation, _deliver(run, assignment, run.job.predict.path)
 
     return run.monitor.stage("predict", work)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,8 @@ from halograph.flows.services.prefect_server import environment
 from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Verdict
 from halograph.storage.files import locked, read_json, write_json
+from halograph.storage.quoting import for_file_name
+from halograph.storage.secrets import without_secrets
 
 JOURNAL = "tracking.jsonl"
 STATE = "tracking.json"
@@ -26,6 +29,7 @@ RETRY_SECONDS = 2.0
 PATIENCE_SECONDS = 30.0  # at the end of a run; what is still undelivered then is left to the next one
 # The journal does the retrying. MLflow's own would block for minutes.
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+FOLDER_BYTES = 40  # of an experiment's artifacts: percent-encoded, its address must fit a column of 200
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its pages for LLMs
 
 Record = dict[str, Any]
@@ -99,7 +103,11 @@ class Tracker:
         self._add("batch", tags={key: str(value) for key, value in values.items()})
 
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
-        self._add("batch", metrics=dict(values), step=step)
+        """Without those that are not finite, which MLflow would show as 0 or as the largest float."""
+        self._add("batch", metrics={key: value for key, value in values.items() if math.isfinite(value)}, step=step)
+
+    def experiment_tag(self, key: str, value: str) -> None:
+        self._add("experiment_tag", key=key, value=value)
 
     def artifact(self, path: Path) -> None:
         """Attach a file or folder that lies in the run's folder."""
@@ -117,7 +125,7 @@ class Tracker:
 
     def _add(self, op: str, **details: Any) -> None:
         number = max(self._next_number(), self.state["delivered"])
-        record = {"op": op, "number": number, "time": int(time.time() * 1000), **details}
+        record = {"op": op, "number": number, "time": int(time.time() * 1000), **without_secrets(details)}
         # With the disk full, memory still holds the record. The leading newline closes a line that was cut short.
         with suppress(OSError), (self._folder / JOURNAL).open("a", encoding="utf-8") as journal:
             journal.write(f"\n{json.dumps(record)}")
@@ -176,6 +184,9 @@ class Tracker:
                 client.log_artifacts(run_id, str(path), path.name) if path.is_dir() else client.log_artifact(
                     run_id, str(path)
                 )
+            case "experiment_tag":
+                with suppress(MlflowException):  # a convenience, which a shared server may reserve to its owners
+                    client.set_experiment_tag(self.state["experiment_id"], record["key"], record["value"])
             case "register":
                 verdict = Verdict(**record["verdict"])
                 self.state["model"] = registry.register(self._workspace, client, record["name"], run_id, verdict)
@@ -188,7 +199,7 @@ class Tracker:
         if experiment is None:
             # A server chooses its own place for artifacts; a bare database would use the working directory.
             local = not self.state["uri"].startswith(("http", "databricks"))
-            location = (self._workspace.artifacts / name).as_uri() if local else None
+            location = (self._workspace.artifacts / for_file_name(name, FOLDER_BYTES)).as_uri() if local else None
             experiment_id = client.create_experiment(name, location, EXPERIMENT_TAGS)
         elif experiment.lifecycle_stage == "deleted":
             raise RuntimeError(f"the experiment {name} is deleted. Restore it, or give the job another name")

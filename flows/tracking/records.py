@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -21,6 +22,7 @@ from halograph.tasks.cluster.connection import Member
 
 TAG_LENGTH = 8000  # MLflow's limit
 DESCRIPTION_LENGTH = 5000  # MLflow's limit
+SCORES_VIEW = "scores"
 
 
 def log_job(tracker: Tracker, job: Job, folder: Path) -> None:
@@ -45,6 +47,14 @@ def log_graph(tracker: Tracker, graph: StoredGraph, counts: Mapping[str, int], f
     numbers = {key: v for key, v in report.items() if isinstance(v, int | float) and re.fullmatch(r"\w+(\.\w+)?", key)}
     tracker.metrics({f"data/{key}": value for key, value in {**numbers, **counts}.items()})
     log_json(tracker, folder / "data.json", graph.report)
+
+
+def log_scores(tracker: Tracker, scores: Mapping[str, float]) -> None:
+    """Put the scores that people compare where MLflow shows them, as their plain names come last among sixty."""
+    tracker.metrics({f"Scores/{name}": value for name, value in scores.items()})  # Compare sorts capitals first
+    columns = [f"metrics.`{name}`" for name in (*scores, "best_epoch")]
+    view = {"name": "Scores", "createdAt": int(time.time() * 1000), "state": json.dumps({"selectedColumns": columns})}
+    tracker.experiment_tag(f"mlflow.sharedViewState.{SCORES_VIEW}", json.dumps(view))
 
 
 def log_text(tracker: Tracker, tag: str, text: str) -> None:
