@@ -6,7 +6,7 @@ from dataclasses import replace
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import GraphCounts, Outcome
 from halograph.flows.steps.ingest import ingest
-from halograph.flows.steps.model import adopt_model, check_scorable, draft_model
+from halograph.flows.steps.model import adopt_model, draft_model, ready_to_score
 from halograph.flows.steps.plan import fit_to_cluster
 from halograph.flows.steps.predict import check_destination, predict, score_and_predict
 from halograph.flows.steps.register import register
@@ -51,7 +51,7 @@ def score(run: Run, *, model: str) -> Outcome:
     scoring = replace(run, job=adopted.job)
     check_destination(scoring.job.predict.path)
     graph = ingest(scoring, to_score=adopted.card)
-    check_scorable(scoring, graph, adopted.card)
+    ready_to_score(scoring, graph, adopted)
     orderings = reorder(scoring, graph)
 
     def plan_and_score() -> Outcome:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from halograph.storage.errors import InputError
-from halograph.storage.model import ModelCard
+from halograph.storage.model import ModelCard, seal_package, verify_package
 
 
 def package_model(model: Path, destination: Path, source: Path | None, job_folder: Path) -> None:
@@ -29,9 +29,11 @@ def package_model(model: Path, destination: Path, source: Path | None, job_folde
         # Halograph is not on PyPI, where its name could bring someone else's code. It has to be installed already.
         pip_requirements=["mlflow", "torch"],
     )
+    seal_package(destination)
 
 
 def _load_pyfunc(path: str) -> "Scorer":
+    verify_package(Path(path).parents[1])  # `path` is the package's data/model
     return Scorer(Path(path))
 
 

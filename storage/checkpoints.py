@@ -1,6 +1,8 @@
 """A folder of checkpoint files, each named by its epoch and checksum so that a damaged one is passed over."""
 
 import hashlib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from halograph.storage.files import replacing
@@ -19,9 +21,14 @@ def write_checkpoint(folder: Path, epochs: int, content: bytes) -> None:
         other.unlink()
 
 
-def latest_checkpoint(folder: Path) -> Path | None:
-    """The newest checkpoint that is whole."""
-    return next((path for path in _listed(folder) if path.stem.endswith(_checksum(path.read_bytes()))), None)
+def latest_checkpoint(folder: Path, warn: Callable[[str], None] = lambda message: None) -> Path | None:
+    """The newest checkpoint that is whole. `warn` is told of each later one."""
+    for path in _listed(folder):
+        with suppress(OSError):
+            if path.stem.endswith(_checksum(path.read_bytes())):
+                return path
+        warn(f"The checkpoint {path} is damaged, so training goes on from an earlier point.")
+    return None
 
 
 def _listed(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 
 def sync(path: Path) -> None:
@@ -49,11 +49,41 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
-    with path.open("a+") as handle:
-        try:
-            fcntl.flock(handle, mode)
-        except BlockingIOError:
-            held = False
-        else:
-            held = True
-        yield held
+    while True:
+        with path.open("a+") as handle:
+            held = _flock(handle, mode)
+            # If `remove_lock` took the file away meanwhile, others will lock a new one, and so must we.
+            if not held or _is_at(handle, path):
+                yield held
+                return
+
+
+def is_held(lock: Path) -> bool:
+    """Whether anyone holds the lock just now. Asking creates no file."""
+    try:
+        with lock.open("r+") as handle:
+            return not _flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+
+
+def remove_lock(path: Path) -> None:
+    """Delete a lock's file, unless it is held."""
+    with locked(path, wait=False) as free:
+        if free:
+            path.unlink()
+
+
+def _flock(handle: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(handle, mode)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _is_at(handle: IO[str], path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(handle.fileno()), path.stat())
+    except FileNotFoundError:
+        return False

@@ -6,7 +6,7 @@ A node's index is its rank in sorted id order. The folder holds:
     examples.parquet    where the labels have a table of their own: the node and perhaps the time of each of its rows
     edges/*.parquet     src, dst (node indices) and perhaps weight, sorted by dst and then src across the files
     features/*.parquet  the raw float32 matrix of a range of nodes, row after row in one column
-    arrays/             the edges again, for memory mapping; made on demand, and safe to delete
+    arrays/             the edges again, for memory mapping; made on demand, and again if lost or damaged
 """
 
 import shutil
@@ -22,6 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import DTypeLike, NDArray
 
+from halograph.storage.checksums import CHECKSUMS, Damaged, record_checksums, verify_recorded
 from halograph.storage.files import sync
 from halograph.storage.stages import read_manifest
 from halograph.storage.topology import Topology
@@ -130,20 +131,14 @@ class StoredGraph:
         """In-edges, memory-mapped, with each node's sources in rising order."""
         arrays = self.folder / "arrays"
         try:
-            return self._open_arrays(arrays)
-        except (OSError, ValueError, EOFError):
+            verify_recorded(arrays)
+        except Damaged:
             self._write_arrays(arrays)
-        return self._open_arrays(arrays)
+        return Topology.open(arrays)
 
     def _node_column(self, name: str) -> pa.Array:
         with pq.ParquetFile(self.folder / NODES_FILE) as file:
             return file.read([name], use_threads=False).column(0).combine_chunks()
-
-    def _open_arrays(self, arrays: Path) -> Topology:
-        topology = Topology.open(arrays)
-        if self.weighted and topology.weights is None:
-            raise FileNotFoundError(arrays / "weights.npy")
-        return topology
 
     def _write_arrays(self, arrays: Path) -> None:
         """Each file appears by a rename, and has the same bytes whoever wins a race to write it."""
@@ -160,7 +155,9 @@ class StoredGraph:
                     for name, file in files.items():
                         file.write(edges[name].data)
             np.save(draft / "offsets.npy", np.cumsum(offsets))
-            for path in list(draft.iterdir()):
+            written = list(draft.iterdir())
+            record_checksums(draft, written)
+            for path in [*written, draft / CHECKSUMS]:
                 sync(path)
                 path.replace(arrays / path.name)
         finally:

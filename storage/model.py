@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from halograph.storage.checksums import CHECKSUMS, record_checksums, verify_recorded
 from halograph.storage.files import read_json, write_json
 from halograph.storage.formats import check_format, format_version
 from halograph.storage.settings.job import ModelSettings
@@ -72,3 +73,15 @@ class ModelCard:
         stored = read_json(folder / CARD)
         check_format("model", stored, folder / CARD)
         return cls.from_json(stored)
+
+
+def seal_package(root: Path) -> None:
+    """Record the checksums of a packaged model's card, weights and code. MLflow's own files are its to change."""
+    files = [path for part in ("data", "code") for path in (root / part).rglob("*") if path.is_file()]
+    record_checksums(root, (path for path in files if "__pycache__" not in path.parts))
+
+
+def verify_package(root: Path) -> None:
+    """Raise `Damaged` unless a packaged model is as it was sealed. Those of the first release have no checksums."""
+    if (root / CHECKSUMS).exists():
+        verify_recorded(root)

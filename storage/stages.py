@@ -1,4 +1,4 @@
-"""Stage folders: named by a hash of what they were made from, and visible only once they are whole."""
+"""Stage folders: named by a hash of what they were made from, visible once whole, and verified before each use."""
 
 import hashlib
 import json
@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from halograph.storage.files import locked, read_json, sync, write_json
+from halograph.storage.checksums import Damaged, checksums_of, read_sealed, verify, write_sealed
+from halograph.storage.files import is_held, locked, read_json, sync
 from halograph.storage.formats import check_format, format_version
 from halograph.storage.settings.fields import identifying
 
@@ -43,10 +44,14 @@ class Stage:
 
 
 class StageStore:
-    """The stages of one workspace. Those handed out are safe from `remove` until the store is closed."""
+    """The stages of one workspace. Those handed out are safe from `remove` until the store is closed.
 
-    def __init__(self, workspace: Path) -> None:
+    `warn` is told of each stage that had to be made again because it was damaged.
+    """
+
+    def __init__(self, workspace: Path, warn: Callable[[str], None] = lambda message: None) -> None:
         self.root = workspace.absolute() / "stages"
+        self._warn = warn
         self._leases = ExitStack()
 
     def __enter__(self) -> Self:
@@ -72,7 +77,7 @@ class StageStore:
         folder = self.root / name / key
         self._leases.enter_context(locked(self._lock(folder, "lease"), shared=True))
         with locked(self._lock(folder, "build")):
-            reused = is_whole(folder) and stands(folder)
+            reused = self._is_intact(folder) and stands(folder)
             if reused:
                 (folder / MANIFEST).touch()  # the time of last use, which `halograph gc` goes by
             else:
@@ -84,8 +89,7 @@ class StageStore:
         return (folder for folder in sorted(self.root.glob("*/*")) if folder.is_dir())
 
     def in_use(self, folder: Path) -> bool:
-        with locked(self._lock(folder, "lease"), wait=False) as free:
-            return not free
+        return is_held(self._lock(folder, "lease"))
 
     def remove(self, folder: Path) -> bool:
         """Delete a stage folder unless a run is using it, and say whether it went."""
@@ -98,6 +102,16 @@ class StageStore:
     def _lock(self, folder: Path, kind: str) -> Path:
         key = folder.name.partition(".")[0]
         return self.root.parent / "locks" / f"{folder.parent.name}-{key}.{kind}"
+
+    def _is_intact(self, folder: Path) -> bool:
+        if not folder.exists():
+            return False
+        try:
+            verify_stage(folder)
+        except Damaged as damage:
+            self._warn(f"{damage}, so its stage is made again. If that happens often, check the disk.")
+            return False
+        return True
 
     def _publish(self, folder: Path, name: str, write: Callable[[Path], Mapping[str, Any]]) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -113,16 +127,27 @@ class StageStore:
                 sync(path)
             sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
             header = {"format_version": format_version(name), "stage": name}
-            write_json(draft / MANIFEST, {**header, **entries, "files": sizes})
+            checksums = checksums_of(draft, sizes)
+            write_sealed(draft / MANIFEST, {**header, **entries, "files": sizes, "checksums": checksums})
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def is_whole(folder: Path) -> bool:
-    """Whether the manifest is there, and every file it lists has the size it was written with."""
-    try:
-        sizes = read_json(folder / MANIFEST)["files"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, KeyError):
-        return False
+def verify_stage(folder: Path) -> None:
+    """Raise `Damaged` unless the manifest and every file that it lists are as they were written.
+
+    The first release recorded only sizes. A stage of its making gets its checksums here, if the sizes are right.
+    """
+    manifest = read_sealed(folder / MANIFEST)
+    if not {"format_version", "stage", "files"} <= manifest.keys():
+        raise Damaged(folder / MANIFEST)
+    check_format(manifest["stage"], manifest, folder)
+    if "checksums" in manifest:
+        verify(folder, manifest["checksums"])
+        return
+    checksums = checksums_of(folder, manifest["files"])
+    for name, size in manifest["files"].items():
+        if (folder / name).stat().st_size != size:
+            raise Damaged(folder / name)
+    write_sealed(folder / MANIFEST, {**manifest, "checksums": checksums})

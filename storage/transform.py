@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
 from halograph.storage.formats import check_format, format_version
-from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.graph import NO_SPLIT, TRAIN, StoredGraph
 from halograph.storage.settings.data import DataSettings
 
 Rows = NDArray[np.float32]
+Nodes = NDArray[np.bool_]  # for each node, whether it is chosen
 MAX_WIDTH = 100_000
 _FLOAT16_MAX = 65504.0
 _VALUES_AT_ONCE = 1 << 21
@@ -45,16 +46,42 @@ class FeatureTransform:
     def fit(cls, graph: StoredGraph, data: DataSettings) -> Self:
         """Fit on the training nodes, or on all nodes where there are none, as in a job that only plans."""
         _check_gaps(graph.columns, data.fill)
-        transform = cls(_fit_columns(graph), data.normalize, data.fill)
-        if transform.width > MAX_WIDTH:
-            raise InputError(
-                f"With one place for each category, the features are {transform.width:,} wide, and the limit is "
-                f"{MAX_WIDTH:,}. Name fewer columns in data.nodes.features."
-            )
-        if data.normalize != "standard" and data.fill != "mean":
-            return transform
-        mean, deviation = _moments(_training_rows(graph, transform.width), transform._arranger(graph), transform.width)
-        return replace(transform, mean=tuple(mean.tolist()), deviation=tuple(deviation.tolist()))
+        return cls(_fit_columns(graph), data.normalize, data.fill)._with_moments(graph)
+
+    def extended(self, graph: StoredGraph, data: DataSettings) -> Self:
+        """For a warm start: with the columns and categories that are new in `graph`, and the job's rule for gaps.
+
+        The inputs that were there keep their order and scale, as the weights expect.
+        """
+        _check_gaps(graph.columns, data.fill)
+        today = {column.name: column for column in _fit_columns(graph)}
+        names = [column["name"] for _, column in self._match(graph)]
+        kept = [_with_new_categories(old, today[name]) for old, name in zip(self.columns, names, strict=True)]
+        added = [today[name] for name in today.keys() - set(names)]
+        columns = (*kept, *sorted(added, key=lambda column: column.name))
+        if columns == self.columns:
+            return self.filling(graph, data.fill)
+        wider = type(self)(columns, self.normalize, data.fill)._with_moments(graph)
+        if self.mean is None or wider.mean is None:
+            return wider
+        moments = np.array([wider.mean, wider.deviation])
+        moments[:, wider.places_of(self)] = self.mean, self.deviation
+        mean, deviation = map(tuple, moments.tolist())
+        return replace(wider, mean=mean, deviation=deviation)
+
+    def places_of(self, earlier: "FeatureTransform") -> NDArray[np.int64]:
+        """Where each input of the transform that this one `extended` now stands."""
+        starts = np.cumsum([0, *(column.width for column in self.columns)])
+        return np.concatenate([start + np.arange(c.width) for start, c in zip(starts, earlier.columns, strict=False)])
+
+    def filling(self, graph: StoredGraph, fill: str) -> Self:
+        """With another rule for gaps. If that needs means and it has none, they are taken from `graph`."""
+        changed = replace(self, fill=fill)
+        return changed if self.mean is not None else changed._with_moments(graph)
+
+    def unused_columns(self, graph: StoredGraph) -> list[str]:
+        used = {column["name"] for _, column in self._match(graph)}
+        return [column["name"] for column in graph.columns if column["name"] not in used]
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": format_version("transform"), **asdict(self)}
@@ -70,7 +97,7 @@ class FeatureTransform:
         """The function from `graph`'s raw rows [k, raw_width] to model input [k, width]. It leaves its input alone."""
         arrange = self._arranger(graph)
         used = [column for _, column in self._match(graph)]
-        _check_gaps(used, self.fill)
+        _check_gaps(used, self.fill, " in the job that trains the model or scores with it")
         has_gaps = any(column["gaps"] for column in used)
         mean = np.array(self.mean or np.zeros(self.width), np.float32)
         filler = mean if self.fill == "mean" else np.float32(0)
@@ -109,6 +136,31 @@ class FeatureTransform:
                     f"Feature column {column.name!r} has {beyond.sum():,} values beyond {_FLOAT16_MAX:,.0f}, the "
                     "largest float16. Set train.precision to bfloat16, or scale the features with data.normalize."
                 )
+
+    def _with_moments(self, graph: StoredGraph) -> Self:
+        if self.width > MAX_WIDTH:
+            raise InputError(
+                f"With one place for each category, the features are {self.width:,} wide, and the limit is "
+                f"{MAX_WIDTH:,}. Name fewer columns in data.nodes.features."
+            )
+        if self.normalize != "standard" and self.fill != "mean":
+            return self
+        arrange = self._arranger(graph)
+        training, not_held_out, everyone = _fitting_nodes(graph)
+
+        def over(nodes: Nodes) -> NDArray[np.float64]:
+            return _moments(_rows_of(graph, nodes, self.width), arrange, self.width)
+
+        count, mean, deviation = moments = over(training)
+        if not deviation.all() and not np.array_equal(training, not_held_out):
+            wider = over(not_held_out)
+            # An input that is constant in training may be huge at the neighbours. Scale it down, and never up.
+            np.copyto(deviation, np.maximum(wider[2], 1), where=deviation == 0)
+            np.copyto(moments, wider, where=count == 0)
+        if not count.all():
+            np.copyto(moments, over(everyone), where=count == 0)
+        deviation[deviation == 0] = 1
+        return replace(self, mean=tuple(mean.tolist()), deviation=tuple(deviation.tolist()))
 
     def _match(self, graph: StoredGraph) -> list[tuple[int, dict[str, Any]]]:
         """For each of the model's columns, where it starts in `graph`'s raw rows, and its description there."""
@@ -181,14 +233,14 @@ def _with_starts(graph: StoredGraph) -> Iterator[tuple[int, dict[str, Any]]]:
         start += column["width"]
 
 
-def _check_gaps(columns: list[dict[str, Any]], fill: str) -> None:
+def _check_gaps(columns: list[dict[str, Any]], fill: str, where: str = "") -> None:
     gappy = [column for column in columns if column["gaps"]]
     if gappy and fill == "error":
         listed = ", ".join(f"{c['gaps']:,} in {c['name']!r} (as at node {c['gap_example']!r})" for c in gappy[:5])
         more = f", and more in {len(gappy) - 5} other columns" if len(gappy) > 5 else ""
         raise InputError(
             f"Some feature values are missing, NaN or infinite: {listed}{more}. "
-            "Correct them, or set data.fill to zero or mean."
+            f"Correct them, or set data.fill to zero or mean{where}."
         )
 
 
@@ -197,10 +249,18 @@ def _in_steps(raw: Rows, width: int) -> Iterator[Rows]:
     return (raw[start : start + step] for start in range(0, len(raw), step))
 
 
-def _training_rows(graph: StoredGraph, width: int) -> Iterator[Rows]:
-    chosen = graph.splits() == TRAIN
-    if not chosen.any():
-        chosen[:] = True
+def _fitting_nodes(graph: StoredGraph) -> tuple[Nodes, Nodes, Nodes]:
+    """Ever wider circles of nodes. A column is fitted on the first in which some node has a value for it.
+
+    Nodes without labels often have columns of their own, as the items do in a graph of users and items.
+    """
+    splits, everyone = graph.splits(), np.ones(graph.num_nodes, bool)
+    if not (splits == TRAIN).any():
+        return everyone, everyone, everyone
+    return splits == TRAIN, np.isin(splits, (TRAIN, NO_SPLIT)), everyone
+
+
+def _rows_of(graph: StoredGraph, chosen: Nodes, width: int) -> Iterator[Rows]:
     for piece, (start, stop) in enumerate(graph.feature_pieces):
         if chosen[start:stop].any():
             yield from _in_steps(graph.read_features(piece)[chosen[start:stop]], width)
@@ -208,10 +268,12 @@ def _training_rows(graph: StoredGraph, width: int) -> Iterator[Rows]:
 
 def _fit_columns(graph: StoredGraph) -> tuple[InputColumn, ...]:
     seen = {start: np.zeros(len(c["categories"]), bool) for start, c in _with_starts(graph) if c["kind"] == "category"}
-    for raw in _training_rows(graph, graph.raw_width) if seen else ():
-        for start, marks in seen.items():
-            codes = raw[:, start]
-            marks[codes[~np.isnan(codes)].astype(np.int64)] = True
+    for nodes in _fitting_nodes(graph) if seen else ():
+        unseen = {start: marks for start, marks in seen.items() if not marks.any()}
+        for raw in _rows_of(graph, nodes, graph.raw_width) if unseen else ():
+            for start, marks in unseen.items():
+                codes = raw[:, start]
+                marks[codes[~np.isnan(codes)].astype(np.int64)] = True
     columns = []
     for start, column in _with_starts(graph):
         if start in seen:
@@ -222,10 +284,18 @@ def _fit_columns(graph: StoredGraph) -> tuple[InputColumn, ...]:
     return tuple(columns)
 
 
-def _moments(
-    batches: Iterator[Rows], arrange: Callable[[Rows], Rows], width: int
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Mean and deviation of the finite values. Merging centred sums keeps a large mean from swamping the spread."""
+def _with_new_categories(old: InputColumn, today: InputColumn) -> InputColumn:
+    if old.categories is None or today.categories is None:
+        return old
+    categories = tuple(dict.fromkeys((*old.categories, *today.categories)))
+    return InputColumn(old.name, len(categories), categories)
+
+
+def _moments(batches: Iterator[Rows], arrange: Callable[[Rows], Rows], width: int) -> NDArray[np.float64]:
+    """[3, width]: the count, mean and deviation of the finite values. The deviation of a constant is exactly 0.
+
+    Merging centred sums keeps a large mean from swamping the spread.
+    """
     count, mean, squares = np.zeros(width), np.zeros(width), np.zeros(width)
     for raw in batches:
         rows = arrange(raw).astype(np.float64)
@@ -238,4 +308,4 @@ def _moments(
         count += added
     deviation = np.sqrt(squares / np.maximum(count, 1))
     constant = deviation <= np.maximum(np.abs(mean) * 1e-12, np.finfo(np.float32).tiny)
-    return mean, np.where(constant, 1.0, deviation)
+    return np.stack([count, mean, np.where(constant, 0.0, deviation)])

@@ -26,7 +26,7 @@ STEP_REPORT_SECONDS = 0.5
 def fit(
     model: Model, part: Part, mode: Mode, train: TrainSettings, checkpoints: Path | None, resume: Path | None
 ) -> Progress:
-    """Train, and leave the model with the weights of its best validation epoch."""
+    """Train, and leave the model with the weights of its best validation epoch, or its last if none can be."""
     optimiser = Optimiser(model, part, train)
     progress = restore_checkpoint(resume, model, optimiser) if resume else Progress()
     first_rank, events = part.transport.rank == 0, part.transport.events
@@ -35,13 +35,14 @@ def fit(
 
     saved_at = time.monotonic()
     objective, validation = model.objective, part.owned_in(VAL)
+    can_choose = objective.why_validation_cannot_tell(part.stored) is None
     while not _finished(progress, train):
         record = train_epoch(part, mode, optimiser, len(progress.history))
         record["val"] = evaluate(objective, part, VAL, model.outputs(mode.embed(validation)))
         _require_finite(record["val"].get("loss", 0.0), "validation", record["epoch"])
         progress.history.append(record)
         best = progress.history[progress.best_epoch]
-        if record is best or not record["val"] or _merit(objective, record["val"]) > _merit(objective, best["val"]):
+        if record is best or not can_choose or _merit(objective, record["val"]) > _merit(objective, best["val"]):
             progress.best_epoch, progress.best_weights = record["epoch"], model.weights()
         if first_rank:
             due = time.monotonic() - saved_at >= train.checkpoint_seconds or _finished(progress, train)

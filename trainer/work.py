@@ -1,17 +1,15 @@
 """One rank's whole assignment: train if asked to, then score every node it owns."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from halograph.storage.assignment import Account, Assignment, Metrics
 from halograph.storage.cache_plan import CachePlan
 from halograph.storage.files import replacing
 from halograph.storage.graph import TEST, VAL
-from halograph.storage.model import WEIGHTS, Target
+from halograph.storage.model import WEIGHTS
 from halograph.storage.predictions import save_scores
 from halograph.storage.routes import Routes
 from halograph.storage.settings.job import TrainSettings
@@ -26,6 +24,7 @@ from halograph.trainer.model.inference import infer
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Mode, load_features
 from halograph.trainer.objectives import objective_of
+from halograph.trainer.rescore import rescore
 from halograph.trainer.sampled.mode import Sampled
 
 
@@ -37,7 +36,7 @@ def carry_out(assignment: Assignment, transport: Transport) -> Account:
         return _score(assignment, model, part, *infer(model, part, features, part.owned))
     account = _train(assignment, assignment.train, part)
     if assignment.champion:
-        metrics, error = _rescore(assignment.champion, assignment.card().target, part)
+        metrics, error = rescore(assignment.champion, objective_of(assignment.card().target), part)
         account = replace(account, champion_val=metrics, champion_error=error)
     return account
 
@@ -46,7 +45,7 @@ def prepare(assignment: Assignment, train: TrainSettings, part: Part, depth: int
     """The model at its initial weights, with its features loaded. Sampled mode fetches `depth` steps ahead."""
     model = Model(assignment.card(), part.device, train.seed)
     if assignment.warm_start:
-        model.load_weights(assignment.warm_start)
+        model.start_from(assignment.warm_start)
     for tensor in model.module.state_dict().values():
         part.transport.copy_from_first(tensor)  # unlike processors may round the same seeded draw differently
     routes = assignment.routes or Routes.direct(part.transport.size, len(model.layers))
@@ -80,20 +79,3 @@ def _score(assignment: Assignment, model: Model, part: Part, embeddings: Tensor,
         return evaluate(model.objective, part, split, outputs[part.tensor(part.owned_in(split) - part.start)])
 
     return Account(val=metrics(VAL), test=metrics(TEST))
-
-
-def _rescore(champion: Path, wanted: Target, part: Part) -> tuple[Metrics | None, str | None]:
-    """The champion's validation metrics, or the reason that it has none. An outdated champion fails no run."""
-    reason = ""
-    try:
-        model = Model.load(champion, part.device)
-        features = load_features(model, part)
-        learned = model.card.target
-        if type(model.objective) is not type(objective_of(wanted)):
-            reason = f"it was trained for {learned.task}, with {learned.label_kind.replace('_', ' ')} as labels"
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
-    if part.transport.max(bool(reason)):
-        return None, reason or "it could not be loaded on every worker"
-    embeddings, _ = infer(model, part, RowTable(part, features), part.owned_in(VAL))
-    return evaluate(model.objective, part, VAL, torch.nan_to_num(model.outputs(embeddings))), None

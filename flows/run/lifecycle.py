@@ -38,11 +38,12 @@ def carry_out(command: str, request: Request, steps: Callable[[Run], Outcome], c
     watch, ui = Watch(), mlflow_ui(site, workspace)
     with watch.settling(), closing(Artifacts(job.name)) as artifacts, linking_to_mlflow(ui, tracker, artifacts):
         monitor = Monitor(folder, tracker, artifacts, caller.display, watch)
-        with open_record(workspace, folder, tracker), tracker, StageStore(workspace.root) as store:
+        with open_record(workspace, folder, tracker), tracker, StageStore(workspace.root, monitor.warn) as store:
             tags = {"command": command, "prefect.flow_run_id": str(flow_run.id), **caller.tags}
             tracker.start(job.name, flow_run.name or folder.name, tags)
             with _recording_the_end(tracker), watch.interrupting():
-                records.log_job(tracker, job, folder)
+                if command != "predict":  # which first takes its model's settings, and MLflow lets none be changed
+                    records.log_job(tracker, job, folder)
                 for warning in close_lost_runs(workspace):
                     monitor.warn(warning)
                 with explaining_dask(), _scratch(folder / "scratch"), open_cluster(site, folder / "logs") as cluster:

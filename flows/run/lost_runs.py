@@ -11,11 +11,10 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Crashed
 
-from halograph.flows.run.workspace import Workspace
+from halograph.flows.run.workspace import OPEN, Workspace
 from halograph.flows.tracking.journal import JOURNAL, Tracker
 from halograph.storage.files import locked, read_json, write_json
 
-OPEN = "open.json"  # there until MLflow has all of a run's records
 EPITAPH = "The run's process died without a word, as it does when killed or when its machine goes down."
 
 

@@ -8,7 +8,12 @@ from typing import Self
 
 from halograph.storage.errors import InputError
 from halograph.storage.files import locked, read_json
+from halograph.storage.quoting import for_file_name
 from halograph.storage.settings.site import Site
+
+# In a run's folder.
+OPEN = "open.json"  # there until MLflow has all of the run's records
+PREDICTIONS = "predictions.parquet"
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,17 @@ class Workspace:
     def lock(self, name: str) -> Path:
         return self.root / "locks" / name
 
+    def lock_files(self) -> list[Path]:
+        """All that there are, held or not. Those of checkpoints lie beside their folders."""
+        return [*self.root.glob("locks/*"), *self.checkpoints.glob("*.lock")]
+
     def run_lock(self, folder: Path) -> Path:
         """Held for as long as the run in `folder` lives."""
         return self.lock(f"run-{folder.name}")
 
     def last_good(self, job_name: str) -> Path:
         """The row counts of the job's last run that finished."""
-        return self.root / "jobs" / f"{job_name}.json"
+        return self.root / "jobs" / f"{for_file_name(job_name)}.json"
 
     def new_run(self) -> Path:
         moment = datetime.datetime.now(datetime.UTC).strftime("%Y%m%d-%H%M%S")

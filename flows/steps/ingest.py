@@ -7,8 +7,8 @@ from halograph.flows.reports.data_report import report_warnings
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import GraphCounts
 from halograph.flows.tracking import records
+from halograph.storage.checksums import Damaged, read_sealed
 from halograph.storage.errors import InputError
-from halograph.storage.files import read_json
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.stages import Stage
@@ -38,7 +38,15 @@ def ingest(run: Run, *, to_score: ModelCard | None = None) -> StoredGraph:
     presentation.show_data(run, graph)
     for warning in report_warnings(graph):
         run.monitor.warn(warning)
-    last_good = run.workspace.last_good(job.name)
-    if last_good.exists() and not to_score:
-        check_shrinkage(graph, read_json(last_good), job.data)
+    if job.data.max_shrink is not None and not to_score:
+        check_shrinkage(graph, _last_good_counts(run), job.data)
     return graph
+
+
+def _last_good_counts(run: Run) -> dict[str, int] | None:
+    path = run.workspace.last_good(run.job.name)
+    try:
+        return read_sealed(path) if path.exists() else None
+    except Damaged as damage:
+        run.monitor.warn(f"{damage}, so this run goes without the check of data.max_shrink. It writes the file again.")
+        return None

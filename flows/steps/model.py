@@ -5,12 +5,13 @@ from pathlib import Path
 
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import ModelOutcome
-from halograph.flows.tracking import registry
+from halograph.flows.tracking import records, registry
 from halograph.flows.tracking.journal import mlflow_client
+from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.settings.job import MODEL_TYPES, CacheSettings, Job
-from halograph.tasks.train import model_card
+from halograph.tasks.train import adoption, model_card
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
     warm = None
     if to_train:
         model_card.check_trainable(run.job, graph)
+        for warning in model_card.validation_warnings(run.job, graph):
+            run.monitor.warn(warning)
         warm = _warm_start(run)
     card = model_card.draft_card(run.job, graph, run.cluster.pool, ModelCard.open(warm) if warm else None)
     return Draft(card, warm, _checked_code_paths(run, card))
@@ -46,16 +49,22 @@ def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
 def adopt_model(run: Run, reference: str) -> Adopted:
     model = _fetch(run, reference, "model")
     card = ModelCard.open(model.folder)
+    as_trained = adoption.with_settings_of(card, run.job)
+    records.log_job(run.tracker, as_trained, run.folder)
+    for warning in adoption.setting_warnings(card, run.job):
+        run.monitor.warn(warning)
     # Inference goes chunk by chunk as sampled mode's does, and fetches each row too seldom for a cache to help.
-    train = replace(run.job.train, mode="sampled", fanouts=None, precision=card.precision)  # type: ignore[arg-type]
-    job = replace(run.job, task=card.target.task, model=card.settings, train=train, cache=CacheSettings(policy="none"))
+    train = replace(as_trained.train, mode="sampled", fanouts=None)
+    job = replace(as_trained, train=train, cache=CacheSettings(policy="none"))
     run.tracker.tags({"model": f"{model.name}/{model.version}"})
     code_paths = _checked_code_paths(run, card, str(model.code))
     return Adopted(card, model.folder, code_paths, ModelOutcome(model.name, int(model.version)), job)
 
 
-def check_scorable(run: Run, graph: StoredGraph, card: ModelCard) -> None:
-    run.cluster.pool.submit(model_card.check_scorable, card, graph).result()
+def ready_to_score(run: Run, graph: StoredGraph, model: Adopted) -> None:
+    run.cluster.pool.submit(model_card.ready_to_score, model.folder, graph, run.job.data.fill).result()
+    for warning in adoption.column_warnings(model.card, graph):
+        run.monitor.warn(warning)
 
 
 def _checked_code_paths(run: Run, card: ModelCard, *stored: str) -> tuple[str, ...]:
@@ -74,6 +83,8 @@ def _warm_start(run: Run) -> Path | None:
     reference = run.job.train.warm_start
     try:
         return _fetch(run, reference, "warm").folder if reference else None
+    except registry.Unusable as error:
+        raise InputError(f"train.warm_start: {error} Or run once with --set train.warm_start=null.") from error
     except registry.NotRegistered:
         if reference != f"{run.job.name}@{registry.CHAMPION}":
             raise

@@ -3,6 +3,7 @@
 from halograph.flows.reports import presentation
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import Evaluation
+from halograph.flows.run.workspace import PREDICTIONS
 from halograph.flows.steps.model import Adopted
 from halograph.flows.steps.plan import Plan
 from halograph.storage.assignment import Assignment
@@ -36,7 +37,7 @@ def score_and_predict(run: Run, graph: StoredGraph, plan: Plan, model: Adopted) 
 
 
 def _deliver(run: Run, assignment: Assignment, destination: str | None) -> str:
-    path = run.folder / "predictions.parquet"
+    path = run.folder / PREDICTIONS
     task.gather_predictions(assignment, path, run.cluster.pool)
     if destination:
         task.publish(path, destination)

@@ -4,10 +4,11 @@ from halograph.flows.pyfunc import package_model
 from halograph.flows.run.context import Run
 from halograph.flows.steps.train import Trained
 from halograph.flows.tracking.champion import Verdict, decide
-from halograph.storage.files import write_json
+from halograph.storage.checksums import write_sealed
 from halograph.storage.graph import StoredGraph
 from halograph.tasks.ingest.guard import row_counts
 from halograph.tasks.train import model_card
+from halograph.trainer.objectives import objective_of
 
 
 def register(run: Run, graph: StoredGraph, trained: Trained, *, trial: bool) -> Verdict:
@@ -17,6 +18,7 @@ def register(run: Run, graph: StoredGraph, trained: Trained, *, trial: bool) -> 
     run.tracker.artifact(run.folder / "model")
     if trial:
         return Verdict(False, "it was trained for a comparison", None)
-    write_json(run.workspace.last_good(run.job.name), row_counts(graph))
-    evaluation = trained.evaluation
-    return decide(evaluation.model.val, evaluation.headline, trained.champion, run.job.registry.tolerance)
+    write_sealed(run.workspace.last_good(run.job.name), row_counts(graph))
+    objective, val = objective_of(trained.assignment.card().target), trained.evaluation.model.val
+    score = objective.why_validation_cannot_tell(graph) or objective.selects_by(val)
+    return decide(val, score, trained.champion, run.job.registry)

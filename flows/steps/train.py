@@ -10,11 +10,11 @@ from halograph.flows.reports import presentation
 from halograph.flows.run.context import Run
 from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.run.result import Evaluation, TrainingSummary
+from halograph.flows.steps.champion import fetch_champion, warn_if_unscored
 from halograph.flows.steps.model import Draft
 from halograph.flows.steps.plan import Plan
-from halograph.flows.tracking import records, registry
+from halograph.flows.tracking import records
 from halograph.flows.tracking.champion import Champion
-from halograph.flows.tracking.journal import mlflow_client
 from halograph.storage.assignment import Account, Assignment
 from halograph.storage.graph import StoredGraph
 from halograph.tasks.train import stage as task
@@ -39,7 +39,7 @@ def checkpoints(run: Run, graph: StoredGraph, draft: Draft) -> Iterator[Path]:
 
 def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: Path, *, challenge: bool) -> Trained:
     """With `challenge`, the ranks also score the champion."""
-    stored, champion = _fetch_champion(run) if challenge else (None, None)
+    stored, champion = fetch_champion(run, graph) if challenge else (None, None)
     assignment = replace(
         plan.assignment(run, graph, run.scratch("model")),
         train=run.job.train,
@@ -57,16 +57,8 @@ def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: P
     _record(run, account, evaluation, summary, plan.summary)
     if stored:
         champion = Champion(stored.version, account.champion_val or {}, account.champion_error)
+    warn_if_unscored(run, champion)
     return Trained(assignment, plan.summary, evaluation, summary, champion)
-
-
-def _fetch_champion(run: Run) -> tuple[registry.Registered | None, Champion | None]:
-    """The champion's files, or else a champion that says why it has none. Training goes on either way."""
-    try:
-        client = mlflow_client(run.workspace, run.tracker.state["uri"])
-        return registry.fetch_champion(client, run.job.name, run.scratch("champion")), None
-    except Exception as error:
-        return None, Champion(None, {}, f"it could not be fetched from MLflow ({str(error)[:200]})")
 
 
 def _record(run: Run, account: Account, evaluation: Evaluation, summary: TrainingSummary, plan: PlanSummary) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from halograph.storage.assignment import Metrics
+from halograph.storage.settings.job import RegistrySettings
 from halograph.trainer.objectives.base import Score
 
 
@@ -22,15 +23,17 @@ class Verdict:
     against: str | None  # the champion's version when the verdict was reached
 
 
-def decide(new: Metrics, score: Score | None, champion: Champion | None, tolerance: float) -> Verdict:
-    """Compare a new model's validation metrics with the champion's, by `score`. Without any there is no score."""
+def decide(new: Metrics, score: Score | str, champion: Champion | None, settings: RegistrySettings) -> Verdict:
+    """Compare a new model's validation metrics with the champion's. `score` is what to go by, or why none can tell."""
     if champion is None:
         return Verdict(True, "there was no champion", None)
-    against = champion.version
+    against, tolerance = champion.version, settings.tolerance
     if champion.error:
-        return Verdict(False, f"the champion could not be rescored: {champion.error}", against)
-    if score is None:
-        return Verdict(False, "there are no validation nodes to compare on", against)
+        # Without a version the fault may be MLflow's, and the champion sound.
+        replace = settings.unscorable_champion == "replace" and against is not None
+        return Verdict(replace, f"the champion could not be rescored: {champion.error}", against)
+    if isinstance(score, str):
+        return Verdict(False, score, against)
     ours, theirs = (score.text(metrics[score.name]) for metrics in (new, champion.val))
     reason = f"val_{score.name} {ours} against {theirs} for version {against} on the same nodes"
     reason += f", with tolerance {tolerance:g}" if tolerance else ""

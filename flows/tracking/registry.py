@@ -12,9 +12,11 @@ from mlflow.exceptions import MlflowException
 
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.tracking.champion import Verdict
+from halograph.storage.checksums import Damaged
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import locked
-from halograph.storage.model import CARD
+from halograph.storage.model import CARD, verify_package
+from halograph.storage.secrets import without_secrets
 
 CHAMPION = "champion"
 PLAIN_MODEL = "data/model"  # within the MLflow model: the card and weights, which load without running any code
@@ -23,6 +25,17 @@ ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")  # the second is
 
 class NotRegistered(InputError):
     """MLflow answered, and knows no such model."""
+
+
+class Unusable(InputError):
+    """MLflow has the version, but its files are not those of a sound model."""
+
+    def __init__(self, name: str, version: str, reason: str) -> None:
+        super().__init__(name, version, reason)
+        self.name, self.version, self.reason = name, version, reason
+
+    def __str__(self) -> str:
+        return f"Version {self.version} of the model {self.name} cannot be used: {self.reason}. Use another version."
 
 
 @dataclass(frozen=True)
@@ -63,17 +76,21 @@ def register(workspace: Workspace, client: MlflowClient, name: str, run_id: str,
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
         made = client.search_model_versions(f"name = '{name}' and run_id = '{run_id}'")
-        source = f"{client.get_run(run_id).info.artifact_uri}/model"
+        run = client.get_run(run_id).info
+        source, deleted = f"{run.artifact_uri}/model", run.lifecycle_stage == "deleted"
         version = str((made[0] if made else client.create_model_version(name, source, run_id)).version)
         holder = _find(client, name, CHAMPION)
         current = str(holder.version) if holder else None
         if verdict.promote and current not in (verdict.against, version):
             verdict = Verdict(False, f"the champion changed to version {current} during this run", current)
+        if verdict.promote and deleted and current != version:  # `mlflow gc` would take the champion's files
+            verdict = Verdict(False, "its MLflow run was deleted", current)
+        if verdict.promote:  # first, so that nothing says it happened unless it did
+            client.set_registered_model_alias(name, CHAMPION, version)
         note = f"{'Became' if verdict.promote else 'Did not become'} champion: {verdict.reason}."
         client.update_model_version(name, version, note)
-        client.set_tag(run_id, "champion", note)
-        if verdict.promote:
-            client.set_registered_model_alias(name, CHAMPION, version)
+        if not deleted:
+            client.set_tag(run_id, "champion", note)
     return {"name": name, "version": int(version), "champion": verdict.promote, "reason": verdict.reason}
 
 
@@ -91,6 +108,11 @@ def _find(client: MlflowClient, name: str, alias: str | None, version: str | Non
 def _download(client: MlflowClient, version: ModelVersion, folder: Path) -> Registered:
     folder.mkdir(parents=True, exist_ok=True)
     root = Path(download_artifacts(version.source, dst_path=str(folder), tracking_uri=client.tracking_uri))
+    try:
+        verify_package(root)
+    except Damaged as damage:
+        file = without_secrets(f"{version.source}/{damage.path.relative_to(root)}")
+        raise Unusable(version.name, str(version.version), f"{file} {damage.fault}") from damage
     if not (root / PLAIN_MODEL / CARD).exists():
-        raise InputError(f"Version {version.version} of the model {version.name} was not made by Halograph.")
+        raise Unusable(version.name, str(version.version), "it was not made by Halograph")
     return Registered(version.name, str(version.version), root / PLAIN_MODEL, root / "code")

@@ -148,13 +148,24 @@ class TrainSettings:
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings:
     embeddings: bool = setting(False, doc="Add an `embedding` column: each node's input to the last layer.")
-    path: str | None = setting(None, doc="Also publish the predictions to this Parquet file or URL.", path=True)
+    path: str | None = setting(
+        None,
+        doc="Also publish the predictions to this file or URL: Parquet, unless it ends in `.csv`, `.tsv`, `.jsonl` or "
+        "`.feather`.",
+        path=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RegistrySettings:
     tolerance: float = setting(
         0.0, doc="How much worse than the champion's a new model's validation score may be for it to replace it."
+    )
+    unscorable_champion: Literal["keep", "replace"] = setting(
+        "keep",
+        doc="What becomes of a champion that is damaged, or cannot be scored on the run's data. `replace` gives its "
+        "alias to the new model, without a comparison.",
+        added=True,
     )
 
     def __post_init__(self) -> None:

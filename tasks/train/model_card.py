@@ -9,25 +9,28 @@ from pathlib import Path
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard, Target
+from halograph.storage.secrets import without_secrets
 from halograph.storage.settings.data import DataSettings
 from halograph.storage.settings.job import MODEL_TYPES, Job, ModelSettings
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.ingest.features import DEGREE_COLUMN
 from halograph.trainer.objectives import objective_of, objective_type
+from halograph.trainer.objectives.base import labels_key
 
 
 def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | None = None) -> ModelCard:
-    """The card of the model that the job will train. A warm start keeps the transform that its weights expect."""
+    """The card of the model that the job will train. A warm start keeps its transform, and adds what is new."""
     if graph.weighted and job.model.type in MODEL_TYPES and job.model.type != "gcn":
         raise InputError(
             f"The edges have weights, which {job.model.type} would ignore. Use gcn, or leave out data.edges.weight."
         )
     if warm:
         _check_warm_start(job, graph, warm)
-    transform = warm.transform if warm else pool.submit(FeatureTransform.fit, graph, job.data).result()
+    transform = pool.submit(warm.transform.extended if warm else FeatureTransform.fit, graph, job.data).result()
     fitted = objective_type(job.task, graph.label_kind).fit(job, graph, warm.target if warm else None)
     target = Target(job.task, graph.label_kind, graph.classes, graph.label_type, fitted)
-    card = ModelCard(job.model, job.train.precision, transform, target, graph.weighted, asdict(job.data))
+    data = without_secrets(asdict(job.data))
+    card = ModelCard(job.model, job.train.precision, transform, target, graph.weighted, data)
     pool.submit(check_scorable, card, graph).result()
     return card
 
@@ -38,6 +41,15 @@ def check_scorable(card: ModelCard, graph: StoredGraph) -> None:
         raise InputError(f"The model was trained {was} edge weights. {advice} data.edges.weight.")
     card.transform.bind(graph)
     card.transform.check_precision(graph, card.precision)
+
+
+def ready_to_score(model: Path, graph: StoredGraph, fill: str) -> None:
+    """Refuse a graph that the downloaded copy in `model` cannot score. If it has no rule for gaps, it takes `fill`."""
+    card = ModelCard.open(model)
+    if card.transform.fill == "error" and fill != "error":
+        card = replace(card, transform=card.transform.filling(graph, fill))
+        card.save(model)
+    check_scorable(card, graph)
 
 
 def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
@@ -52,6 +64,17 @@ def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
 
 def check_trainable(job: Job, graph: StoredGraph) -> None:
     objective_type(job.task, graph.label_kind).check_trainable(job, graph)
+
+
+def validation_warnings(job: Job, graph: StoredGraph) -> list[str]:
+    reason = objective_type(job.task, graph.label_kind).why_validation_cannot_tell(graph)
+    if reason is None:
+        return []
+    unheeded = ", train.patience has no effect," if job.train.patience else ""
+    return [
+        f"No score can tell a better model from a worse, as {reason}. So the last epoch is kept{unheeded} and a "
+        f"champion is not replaced. Check {labels_key(job)}.split and {labels_key(job)}.split_shares."
+    ]
 
 
 def check_code(card: ModelCard, backend: str, code_paths: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,12 +10,14 @@ from pathlib import Path
 
 from halograph.storage.assignment import Account, Assignment
 from halograph.storage.checkpoints import latest_checkpoint
+from halograph.storage.checksums import Damaged
+from halograph.storage.errors import RunError
 from halograph.storage.files import locked
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import WEIGHTS, ModelCard
 from halograph.storage.settings.fields import identifying
 from halograph.storage.settings.job import Job
-from halograph.storage.stages import fingerprint
+from halograph.storage.stages import fingerprint, verify_stage
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.cluster.launcher import Launcher
 from halograph.tasks.train.model_card import model_source
@@ -33,8 +36,15 @@ def training_identity(job: Job, graph: StoredGraph, card: ModelCard, warm_start:
         settings["approximate"] = job.cache.embedding_max_age, job.cache.lossy_below
     start = warm_start and hashlib.sha256((warm_start / WEIGHTS).read_bytes()).hexdigest()
     source = model_source(job.model)
-    code = source and hashlib.sha256(source.read_bytes()).hexdigest()
+    code = source and hashlib.sha256(b"".join(path.read_bytes() for path in _code_files(job, source))).hexdigest()
     return fingerprint([job.name, graph.fingerprints, job.model, code, card.transform.to_json(), settings, start])
+
+
+def _code_files(job: Job, source: Path) -> list[Path]:
+    """The file of a user's class, and then the rest of its package, where its layers may be defined."""
+    package = sys.modules[job.model.type.partition(":")[0].partition(".")[0]]
+    files = {path for folder in getattr(package, "__path__", ()) for path in Path(folder).rglob("*.py")}
+    return [source, *sorted(files - {source})]
 
 
 @contextmanager
@@ -48,8 +58,36 @@ def checkpoint_folder(shared: Path, private: Path) -> Iterator[Path]:
 
 def train(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> Account:
     """Rank 0's account of the training. The ranks also score their nodes, as they hold the features already."""
-    resume = assignment.checkpoints and latest_checkpoint(assignment.checkpoints)
+
+    def warn(message: str) -> None:
+        launcher.on_event({"kind": "warning", "message": message})
+
+    resume = assignment.checkpoints and latest_checkpoint(assignment.checkpoints, warn)
     if resume:
         launcher.on_event({"kind": "resume", "checkpoint": str(resume)})
     shutil.rmtree(assignment.scores, ignore_errors=True)  # a failed attempt's may be of another partition
-    return Account(**launcher.run("train", RunAssignment(replace(assignment, resume=resume)), members)[0])
+    return run_assignment("train", replace(assignment, resume=resume), launcher, members)
+
+
+def run_assignment(purpose: str, assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> Account:
+    """Ranks read their stages for hours after those were verified. So whatever came of it, they are verified again."""
+    try:
+        account = Account(**launcher.run(purpose, RunAssignment(assignment), members)[0])
+    except RunError:
+        _verify_stages(assignment)
+        raise
+    _verify_stages(assignment)
+    return account
+
+
+def _verify_stages(assignment: Assignment) -> None:
+    try:
+        for folder in filter(None, (assignment.graph, assignment.partition, assignment.cache)):
+            verify_stage(folder)
+    except Damaged as damage:
+        if assignment.checkpoints:
+            shutil.rmtree(assignment.checkpoints, ignore_errors=True)
+        raise RunError(
+            f"{damage}, and the ranks may have read it like that, so their work is discarded. "
+            "Run again, which makes the file anew."
+        ) from damage

@@ -110,6 +110,8 @@ def test_changed_data_at_the_same_path_is_ingested_again_and_scored_by_the_champ
             "--set",
             "predict.embeddings=true",
             "--set",
+            "model.hidden=5",
+            "--set",
             "predict.path=out/{date}.parquet",
             "--date",
             "2031-05-24",
@@ -122,6 +124,8 @@ def test_changed_data_at_the_same_path_is_ingested_again_and_scored_by_the_champ
     today, tomorrow = (pq.read_table(r["predictions"]).to_pandas().set_index("id") for r in (first.result, result))
     np.testing.assert_allclose(np.stack(tomorrow.probabilities[today.index]), np.stack(today.probabilities), atol=1e-5)
     assert tomorrow.embedding["new"].shape == (8,)
+    assert first.mlflow.get_run(result["mlflow"]["run_id"]).data.params["model.hidden"] == "8"
+    assert any("model.hidden 8 (not 5)" in warning for warning in result["warnings"])
 
 
 def test_a_bad_setting_gives_status_2_and_one_line(first):

@@ -1,10 +1,10 @@
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from halograph.storage.checkpoints import latest_checkpoint, write_checkpoint
+from halograph.storage.checksums import read_sealed, write_sealed
 from halograph.storage.errors import InputError
 from halograph.storage.stages import StageStore
 
@@ -59,7 +59,8 @@ def test_a_stage_in_use_cannot_be_removed(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     with StageStore(tmp_path) as store:
         stage = store.build("s", {}, write)
-        (stage.folder / "manifest.json").write_text(json.dumps({**stage.manifest, "format_version": 999}))
+        manifest = stage.folder / "manifest.json"
+        write_sealed(manifest, {**read_sealed(manifest), "format_version": 999})
         with pytest.raises(InputError, match="Upgrade"):
             store.build("s", {}, write)
 

@@ -105,3 +105,18 @@ def test_values_beyond_float16_are_refused_unless_scaled(load):
     with pytest.raises(InputError, match="'big' has 1 values beyond 65,504"):
         transform.check_precision(graph, "float16")
     fit(load, table, {}, normalize="standard")[1].check_precision(graph, "float16")
+
+
+@pytest.mark.parametrize("others", [None, "test"])
+def test_columns_that_no_training_node_has_are_fitted_on_the_nodes_that_do(load, others):
+    table = {"id": range(4), "price": [None, None, 1e6, 3e6], "brand": [None, None, "x", "y"]}
+    table |= {"label": [0, 1, *[0 if others else None] * 2], "split": ["train", "train", others, others]}
+    graph, transform = fit(load, table, {"features": ("price", "brand")}, normalize="standard", fill="mean")
+    assert transform.bind(graph)(features_of(graph)).tolist() == [[0, 0.5, 0.5], [0, 0.5, 0.5], [-1, 1, 0], [1, 0, 1]]
+
+
+def test_a_column_that_is_constant_in_training_is_scaled_down_by_the_unlabelled_nodes_and_never_up(load):
+    table = {"id": range(5), "price": [0, 0, 1e6, 1e6, 9e6], "flag": [0, 0, 0, 1, 0]}
+    table |= {"label": [0, 1, None, None, 0], "split": ["train", "train", None, None, "test"]}
+    graph, transform = fit(load, table, {}, normalize="standard")
+    assert transform.bind(graph)(features_of(graph)).tolist() == [[0, 0], [0, 0], [2, 0], [2, 1], [18, 0]]

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 import yaml
 
 from halograph.flows.config.job_file import load_job
@@ -19,6 +20,8 @@ from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
+from halograph.trainer.distributed.transport import Transport
+from halograph.trainer.events import Events
 from halograph.trainer.work import carry_out
 from support.clusters import declared
 from support.ranks import on_ranks
@@ -74,6 +77,13 @@ def write_job(
     return folder / "job.yaml"
 
 
+def change_nodes(job_file, **columns):
+    """Replace or add columns of the node table that `write_job` wrote."""
+    path = job_file.with_name("nodes.parquet")
+    table = pq.read_table(path)
+    pq.write_table(pa.table({name: table[name] for name in table.column_names} | columns), path)
+
+
 def assign(job_file, workers, overrides=None, workspace=None, cluster=None, room=None, **changes):
     """Go through the stages before training, for `workers` equal workers."""
     job = load_job(job_file, overrides)
@@ -106,6 +116,11 @@ def assign(job_file, workers, overrides=None, workspace=None, cluster=None, room
 def account_of(assignment, workers):
     """Rank 0's account of an assignment."""
     return on_ranks(workers, _carry_out, assignment)[0]
+
+
+def account_here(assignment, **changes):
+    """The account of one rank in this process, which is quicker to start."""
+    return carry_out(replace(assignment, **changes), Transport(torch.device("cpu"), Events()))
 
 
 def losses(account):

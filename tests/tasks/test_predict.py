@@ -1,6 +1,12 @@
+import json
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from halograph.flows.config.job_file import load_job
+from halograph.storage import exports
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.tasks.ingest import ingest
@@ -15,12 +21,44 @@ def test_a_destination_that_cannot_be_written_is_refused_before_training(tmp_pat
     for url, message in [
         (str(tmp_path), "is the folder"),
         (f"{tmp_path}/file/out.parquet", "cannot write"),
+        (f"{tmp_path}/out.xlsx", "a format that Halograph does not write"),
+        (f"{tmp_path}/out.json.gz", "a format that Halograph does not write"),
         ("nosuch://bucket/out.parquet", "cannot write"),
     ]:
         with pytest.raises(InputError, match=message):
             check_destination(url)
     check_destination(f"{tmp_path}/new/out.parquet")
     assert list((tmp_path / "new").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("scores.csv", pd.read_csv),
+        ("SCORES.CSV.gz", pd.read_csv),
+        ("scores.tsv", lambda path: pd.read_csv(path, sep="\t")),
+        ("scores.jsonl", lambda path: pd.read_json(path, lines=True)),
+        ("scores.feather", pd.read_feather),
+        ("scores.2031-05-24", pd.read_parquet),
+        ("csv", pd.read_parquet),
+    ],
+)
+def test_predictions_are_published_in_the_format_that_their_name_promises(tmp_path, monkeypatch, name, read):
+    monkeypatch.setattr(exports, "BATCH_ROWS", 2)
+    columns = {
+        "id": ['a,"b"', "é\tc", "d\ne"],
+        "prediction": [['x"', "y"], [], ["y"]],
+        "probabilities": [[0.25, 0.75], [1.0, 2.0**-30], [0.5, 0.5]],
+    }
+    numbers = pa.array(columns["probabilities"], pa.list_(pa.float32(), 2))
+    pq.write_table(pa.table(columns | {"probabilities": numbers}), tmp_path / "own.parquet")
+    check_destination(str(tmp_path / name))
+    publish(tmp_path / "own.parquet", str(tmp_path / name))
+    found = read(tmp_path / name)
+    lists = found.drop(columns="id").map(lambda cell: json.loads(cell) if isinstance(cell, str) else list(cell))
+    assert list(found.columns) == list(columns) and found.id.tolist() == columns["id"]
+    assert lists.prediction.tolist() == columns["prediction"]
+    assert lists.probabilities.tolist() == [pytest.approx(row) for row in columns["probabilities"]]
 
 
 @pytest.mark.slow

@@ -45,6 +45,28 @@ class Model:
     def load_weights(self, folder: Path) -> None:
         self.module.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
 
+    def start_from(self, folder: Path) -> None:
+        """Take an earlier model's weights. Inputs that it lacked get weights of zero, so the outputs begin as its own.
+
+        A tensor that follows the input's width in some other way, as one of a user's class may, keeps its first draw.
+        """
+        earlier, width = ModelCard.open(folder).transform, self.card.transform.width
+        if earlier.width == width:
+            self.load_weights(folder)
+            return
+        places = torch.from_numpy(self.card.transform.places_of(earlier))
+        stored, weights = safetensors.torch.load_file(folder / WEIGHTS), self.weights()
+        for name in stored.keys() & weights.keys():
+            old, new = stored[name].to(weights[name].dtype), weights[name]
+            changed = [(axis, *sizes) for axis, sizes in enumerate(zip(old.shape, new.shape, strict=False))]
+            changed = [(axis, before, now) for axis, before, now in changed if before != now]
+            if old.shape == new.shape:
+                weights[name] = old
+            elif len(changed) == 1 and changed[0][1:] == (earlier.width, width):
+                # A vector, such as a normalisation's gain, is left as drawn: at zero it would shut the new inputs out.
+                (new.zero_() if new.ndim > 1 else new).index_copy_(changed[0][0], places, old)
+        self.module.load_state_dict(weights)
+
     def weights(self) -> dict[str, Tensor]:
         """A copy of the model's state, on the CPU."""
         return {name: value.to("cpu", copy=True).contiguous() for name, value in self.module.state_dict().items()}

@@ -24,6 +24,7 @@ def check_named_weights(train: TrainSettings, classes: Sequence[Any]) -> None:
 
 
 def places_among(classes: Sequence[Any], known: Sequence[Any]) -> NDArray[np.int64]:
-    """Where each of a model's classes stands among a graph's, or -1."""
+    """Where each of a model's classes stands among a graph's, or -1. The integer 7 and the text `7` are one class."""
     place = {value: index for index, value in enumerate(known)}
-    return np.array([place.get(value, -1) for value in classes], np.int64)
+    by_text = {str(value): index for value, index in place.items()}
+    return np.array([place.get(value, by_text.get(str(value), -1)) for value in classes], np.int64)

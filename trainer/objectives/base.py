@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 
 from halograph.storage.assignment import Metrics
 from halograph.storage.errors import InputError
-from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.graph import TRAIN, VAL, StoredGraph
 from halograph.storage.model import Target
 from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job
+from halograph.trainer.objectives._classes import places_among
 
 if TYPE_CHECKING:
     import torch
@@ -133,6 +134,26 @@ class Objective(ABC):
     @abstractmethod
     def selects_by(self, metrics: Metrics) -> Score:
         """The one of these validation metrics that chooses the epoch to keep, and the champion."""
+
+    @classmethod
+    def why_validation_cannot_tell(cls, graph: StoredGraph) -> str | None:
+        """Why no validation score can tell a better model from a worse, if so. Then none chooses an epoch or champion.
+
+        Where all examples have one label, a model that always gives that answer scores best.
+        """
+        labels = cls.labels(graph)[cls.seeds(graph, VAL)]
+        if not len(labels):
+            return "there are no validation nodes to compare on"
+        return "every validation node has the same label" if (labels == labels[0]).all() else None
+
+    def unlike(self, other: Objective) -> str | None:
+        """Why this model's scores on `other`'s labels would say nothing about it, if so."""
+        ours, theirs = self.target, other.target
+        if type(self) is not type(other):
+            return f"it was trained for {ours.task}, with {ours.label_kind.replace('_', ' ')} as labels"
+        if ours.classes and (places_among(ours.classes, theirs.classes) < 0).all():
+            return f"its classes, such as {ours.classes[0]!r}, are all gone from the labels"
+        return None
 
     @abstractmethod
     def baselines(self, training_labels: Labels) -> dict[str, Floats]:

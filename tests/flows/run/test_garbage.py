@@ -1,12 +1,13 @@
 import json
 import os
+import threading
 import time
 
 import pytest
 
 from halograph.flows.run.garbage import DAY, collect
 from halograph.flows.run.workspace import Workspace
-from halograph.storage.files import locked
+from halograph.storage.files import locked, remove_lock
 from halograph.storage.settings.site import Site
 from halograph.storage.stages import MANIFEST, StageStore
 from halograph.tasks.train.stage import checkpoint_folder
@@ -82,6 +83,58 @@ def test_results_stay_at_any_age(workspace):
 
     assert removed(workspace, 0) == dead
     assert all(path.exists() for path in kept)
+
+
+def ended_run(workspace, name, job, days, *files):
+    folder = workspace.runs / name
+    for file in ("job.yaml", *files):
+        aged(file_in(folder, file), days)
+    (folder / "job.yaml").write_text(f"name: {job}")
+    return aged(folder / "job.yaml", days).parent
+
+
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_old_runs_go_on_request_unless_something_still_needs_them(workspace, dry_run):
+    old = {ended_run(workspace, "1", "a", 40, "predictions.parquet"), ended_run(workspace, "6", "b", 31)}
+    file_in(workspace.runs / "6" / "scratch")
+    newest_of_a_stopped_job = ended_run(workspace, "2", "b", 40, "predictions.parquet")
+    undelivered, living = ended_run(workspace, "3", "a", 40, "open.json"), ended_run(workspace, "4", "a", 40)
+    recent = {ended_run(workspace, name, "a", 29, "predictions.parquet") for name in "78"}
+    model = file_in(workspace.artifacts / "a" / "model")
+    with locked(workspace.run_lock(living)):
+        assert removed(workspace, run_days=30, dry_run=dry_run) == old
+    kept = {newest_of_a_stopped_job, undelivered, living, *recent}
+    assert set(workspace.runs.iterdir()) == (kept | old if dry_run else kept) and model.exists()
+
+
+def test_only_the_locks_that_are_held_stay(workspace):
+    with StageStore(workspace.root) as store, checkpoint_folder(workspace.checkpoints / "job", workspace.root):
+        stage(store, 1, days=8), stage(store, 2)
+    before = workspace.lock_files()
+    assert len(before) == 5 and removed(workspace, dry_run=True) and workspace.lock_files() == before
+    with locked(workspace.lock("servers")):
+        collect(workspace, 7)
+        assert workspace.lock_files() == [workspace.lock("servers")]
+
+
+def test_a_lock_whose_file_is_removed_still_has_one_holder_at_a_time(tmp_path):
+    lock, holders, most = tmp_path / "lock", [], []
+
+    def take_turns():
+        for _ in range(100):
+            with locked(lock):
+                holders.append(None)
+                time.sleep(0.0002)
+                most.append(len(holders))
+                holders.pop()
+            remove_lock(lock)
+
+    threads = [threading.Thread(target=take_turns) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert most == [1] * 400
 
 
 def test_the_command_reports_sizes_and_refuses_another_folder(workspace, tmp_path):

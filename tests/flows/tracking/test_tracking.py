@@ -8,6 +8,7 @@ from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Champion, Verdict, decide
 from halograph.flows.tracking.journal import JOURNAL, Tracker, mlflow_client
 from halograph.storage.files import write_json
+from halograph.storage.settings.job import RegistrySettings
 from halograph.storage.settings.site import Site
 from halograph.trainer.objectives.node_classification import ACCURACY, ROC_AUC
 from halograph.trainer.objectives.node_regression import MAE
@@ -99,11 +100,11 @@ def test_the_alias_moves_only_on_a_verdict_against_its_present_holder(workspace,
         ({"accuracy": 0.9, "roc_auc": 0.6}, ROC_AUC, Champion("1", {"accuracy": 0.8, "roc_auc": 0.7}), 0, False),
         ({"accuracy": float("nan")}, ACCURACY, Champion("1", {"accuracy": 0.8}), 1, False),
         ({"accuracy": 0.9}, ACCURACY, Champion("1", {}, "a column is gone"), 0, False),
-        ({}, None, Champion("1", {}), 0, False),
+        ({}, "there are no validation nodes", Champion("1", {}), 0, False),
         ({"mae": 3.0}, MAE, Champion("1", {"mae": 4.0}), 0, True),
         ({"mae": 4.5}, MAE, Champion("1", {"mae": 4.0}), 0, False),
         ({"mae": 4.5}, MAE, Champion("1", {"mae": 4.0}), 1, True),
     ],
 )
 def test_the_champions_rule(new, score, champion, tolerance, promote):
-    assert decide(new, score, champion, tolerance).promote is promote
+    assert decide(new, score, champion, RegistrySettings(tolerance=tolerance)).promote is promote
