@@ -23,6 +23,10 @@ def _under(results: Results, prefix: str, suffix: str = "") -> Results:
     }
 
 
+def _both(heading: str) -> list[str]:
+    return [f"DistDGL {heading}", f"Halograph {heading}"]
+
+
 def _pairs(results: Results, network: str) -> dict[str, tuple[Any, Any]]:
     """By graph and model: our timing, and DistDGL's with the number of sampler processes that suits it better."""
     pairs = {}
@@ -38,15 +42,16 @@ def _epochs(results: Results, network: str) -> str:
     rows = [
         [
             *name.split("/"),
-            f"{theirs['seconds']:.2f} ({theirs['samplers']})",
+            f"{theirs['seconds']:.2f}",
             f"{ours['seconds']:.2f}",
             f"{theirs['seconds'] / ours['seconds']:.1f}x",
             *(f"{run['bytes'] / 1e6:.1f}" for run in (theirs, ours)),
+            theirs["samplers"],
         ]
         for name, (ours, theirs) in pairs.items()
     ]
     overall = geometric_mean([theirs["seconds"] / ours["seconds"] for ours, theirs in pairs.values()] or [1])
-    headings = ["graph", "model", "DistDGL, s (samplers)", "Halograph, s", "speed-up", "DistDGL, MB", "Halograph, MB"]
+    headings = ["graph", "model", *_both("(s)"), "speed-up", *_both("(MB)"), "DistDGL sampler processes"]
     return f"An epoch, {network} ({NETWORKS[network]}): {overall:.2f}x, geometric mean.\n\n{table(headings, rows)}"
 
 
@@ -67,11 +72,13 @@ def _learning(results: Results) -> str:
         for curve, timing in zip(curves, timings, strict=True):
             epochs = 1 + next(number for number, score in enumerate(curve) if score >= target)
             training = sum((timing["warm_seconds"] + [timing["seconds"]] * epochs)[:epochs])
-            reached.append(f"{timing['planning'] + timing['profiling'] + training:.1f} ({training:.1f}; {epochs})")
+            total = timing["planning"] + timing["profiling"] + training
+            reached.append((f"{total:.1f}", f"{training:.1f}", str(epochs)))
         scores = [f"{_test_score(each):.1f}" for each in runs]
-        rows.append([*name.split("/"), *scores[::-1], f"{100 * target:.1f}", *reached[::-1]])
-    headings = ["graph", "model", "DistDGL, test", "Halograph, test", "target, validation"]
-    return table([*headings, "DistDGL, s to it (training; epochs)", "Halograph, the same"], rows)
+        figures = [figure for ours, peers in zip(*reached, strict=True) for figure in (peers, ours)]
+        rows.append([*name.split("/"), *scores[::-1], f"{100 * target:.1f}", *figures])
+    to_target = [*_both("total (s)"), *_both("training (s)"), *_both("epochs")]
+    return table(["graph", "model", *_both("test score"), "target", *to_target], rows)
 
 
 def _contributions(results: Results) -> str:
