@@ -6,14 +6,22 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+_FILES = "The edge table, and any tables of nodes and of labels: files, folders, patterns or URLs."
+
 
 def init(
-    edges: Annotated[str, Argument(metavar="EDGES", help="The edge table: a file, folder, pattern or URL.")],
-    nodes: Annotated[str | None, Argument(metavar="[NODES]", help="The node table, with features and labels.")] = None,
+    files: Annotated[list[str], Argument(metavar="FILE...", help=_FILES)],
+    task: Annotated[str | None, Option(metavar="T", help="What to learn. Default: what the labels suggest.")] = None,
+    node_id: Annotated[str | None, Option("--id", metavar="C", help="The column of node ids.")] = None,
+    label: Annotated[str | None, Option(metavar="C", help="The column to predict.")] = None,
     output: Annotated[Path, Option(metavar="FILE", help="The job file to write.")] = Path("job.yaml"),
 ) -> None:
     """Look at the files, and write a short job file for them."""
     from halograph.flows.config.first_job import write_job
+    from halograph.storage.quoting import for_terminal
+    from halograph.tasks.ingest.survey.proposal import Choices
 
-    job = shlex.quote(str(write_job(edges, nodes, output)))
+    written = write_job(files, output, Choices(task, node_id, label))
+    job = shlex.quote(str(written))
+    print(for_terminal(written.read_text(encoding="utf-8").partition("\n")[2]))
     print(f"Wrote {job}. Check the data with `halograph validate {job}`, and train with `halograph run {job}`.")

@@ -1,6 +1,5 @@
 """`halograph validate`."""
 
-import json
 import sys
 import time
 from contextlib import redirect_stdout
@@ -33,6 +32,7 @@ def validate(
     from halograph.flows.run.result import GraphCounts
     from halograph.flows.run.workspace import Workspace
     from halograph.storage.graph import StoredGraph
+    from halograph.storage.quoting import for_json
     from halograph.storage.stages import StageStore
     from halograph.storage.transform import FeatureTransform
     from halograph.tasks.cluster.connection import open_cluster
@@ -49,6 +49,6 @@ def validate(
         stages = {"ingest": {"reused": stage.reused, "seconds": round(time.monotonic() - start, 3)}}
         graph = StoredGraph.open(stage.folder)
         result = {"graph": vars(GraphCounts.of(graph)), "stages": stages, "report": graph.report}
-        print(json.dumps({**result, "warnings": report_warnings(graph)}) if as_json else report_markdown(graph))
+        print(for_json({**result, "warnings": report_warnings(graph)}) if as_json else report_markdown(graph))
         # After the report, which shows what this refuses.
         cluster.pool.submit(FeatureTransform.fit, graph, settings.data).result()

@@ -2,16 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from halograph.storage.errors import InputError
-from halograph.tasks.ingest.survey import Survey, survey
+from halograph.storage.secrets import without_secrets
+from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET
+from halograph.tasks.ingest.survey import survey
+from halograph.tasks.ingest.survey.proposal import Choices, NeedsSetting, Proposal
 
 _SAMPLED_FROM_EDGES = 5_000_000
+_KEY_ORDER = ("path", "header", "id", "src", "dst", "features", "categories")  # the rest follow as they were found
 _FULL = """\
 model:
   type: gcn  # or sage, gin, gat, gatv2, transformer
@@ -30,35 +34,39 @@ train:
 """
 
 
-def write_job(edges: str, nodes: str | None, destination: Path) -> Path:
+def write_job(files: Sequence[str], destination: Path, choices: Choices | None = None) -> Path:
     """Look at the files and write a commented job at `destination`, which must not exist."""
     if os.path.lexists(destination):
         raise InputError(f"{destination} already exists, and is left as it is. Move it, or write the job elsewhere.")
     try:
-        found = survey(edges, nodes)
-    except InputError as error:
-        if not re.search(r"[Ss]et data\.", str(error)):
-            raise
-        # The message asks for a setting, so the user needs a job to put it in.
-        _write(Survey({"path": edges}, {"path": nodes} if nodes else None), destination)
+        proposal = survey(files, choices or Choices())
+    except NeedsSetting as error:  # the user needs a job to put the setting in
+        _write(error.proposal, destination)
         raise InputError(f"{error} Do that in {destination}, which now holds the paths.") from None
-    return _write(found, destination)
+    return _write(proposal, destination)
 
 
-def _write(found: Survey, destination: Path) -> Path:
+def _write(proposal: Proposal, destination: Path) -> Path:
+    def section(name: str) -> Iterator[str]:
+        return _section(proposal, name, destination.parent)
+
+    name = _job_name(proposal.section(EDGES)["path"])
     lines = [
         "# `halograph validate` reports on the data, and `halograph run` trains. Paths are relative to this file.",
-        f"name: {_scalar(_job_name(found.edges['path']))}  # the MLflow experiment and the registered model",
+        f"name: {_scalar(name)}  # the MLflow experiment and the registered model",
+        *section(""),
         "data:",
+        "  edges:",
+        *section(EDGES),
     ]
-    for section, entries in (("edges", found.edges), ("nodes", found.nodes)):
-        if entries:
-            entries = entries | {"path": _seen_from(destination.parent, entries["path"])}
-            lines += [f"  {section}:", *_entries(entries, found.remarks, f"{section}.", "    ")]
-    if found.nodes is None:
+    if proposal.section(NODES):
+        lines += ["  nodes:", *section(NODES)]
+    elif not proposal.section(TARGET):
         lines.append("  # nodes: {path: nodes.csv, id: id, label: label}  # `run` needs labels, and `plan` does not")
-    lines += _entries(found.options, found.remarks, "", "  ")
-    text = "\n".join(lines) + "\n" + (_SAMPLED if found.edge_rows >= _SAMPLED_FROM_EDGES else _FULL)
+    lines += section("data")
+    if proposal.section(TARGET):
+        lines += ["target:", *section(TARGET)]
+    text = "\n".join(lines) + "\n" + (_SAMPLED if proposal.edge_rows >= _SAMPLED_FROM_EDGES else _FULL)
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with destination.open("x", encoding="utf-8") as file:
@@ -68,10 +76,12 @@ def _write(found: Survey, destination: Path) -> Path:
     return destination
 
 
-def _entries(entries: dict[str, Any], remarks: dict[str, str], prefix: str, indent: str) -> Iterator[str]:
-    for key, value in entries.items():
-        remark = remarks.get(prefix + key)
-        yield f"{indent}{key}: {_scalar(value)}" + (f"  # {remark}" if remark else "")
+def _section(proposal: Proposal, name: str, folder: Path) -> Iterator[str]:
+    entries, prefix = proposal.section(name), f"{name}." if name else ""
+    for key in sorted(entries, key=lambda key: _KEY_ORDER.index(key) if key in _KEY_ORDER else len(_KEY_ORDER)):
+        value = _seen_from(folder, entries[key]) if key == "path" else entries[key]
+        remark = proposal.remarks.get(prefix + key)
+        yield f"{'  ' * prefix.count('.')}{key}: {_scalar(value)}" + (f"  # {remark}" if remark else "")
 
 
 def _scalar(value: Any) -> str:
@@ -89,7 +99,7 @@ def _seen_from(folder: Path, path: str) -> str:
 
 def _job_name(edges: str) -> str:
     """The last part of the path that says more than `edges` or `data`."""
-    path = edges if "://" in edges else os.path.abspath(edges)
+    path = re.sub(r"//[^/]*@|\?.*", "/", without_secrets(edges)) if "://" in edges else os.path.abspath(edges)
     for part in reversed(path.split("/")):
         word = re.sub(r"[^A-Za-z0-9_]+", "-", part.partition(".")[0]).strip("-")
         word = re.sub(r"(?i)(^|[-_])(edges?|rels?|relationships|links|edge_?list|part.*|raw|data)$", "", word)

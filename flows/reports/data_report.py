@@ -8,7 +8,8 @@ from halograph.flows.reports import markdown
 from halograph.storage.graph import StoredGraph
 from halograph.storage.quoting import for_markdown
 from halograph.tasks.ingest.labels.class_lists import list_separator
-from halograph.tasks.ingest.names import listing
+from halograph.tasks.ingest.labels.guess import doubt_about_classes
+from halograph.tasks.ingest.names import is_identifier, listing
 from halograph.tasks.ingest.values import MISSING
 
 _TABLE_ROWS = 20
@@ -145,6 +146,12 @@ def _feature_warnings(graph: StoredGraph) -> Iterator[str]:
     for column in graph.columns:
         if alike := _spelt_alike(column.get("categories", ())):
             yield f"In {column['name']!r}, {listing(alike)} are spelt almost alike, and count as different categories."
+    numbers = [column["name"] for column in graph.columns if column["kind"] == "number" and column["largest"] > 1]
+    if identifiers := [name for name in numbers if is_identifier(name)]:
+        yield (
+            f"Named like an identifier, but used as an amount: {listing(identifiers)}. Leave it out of "
+            "data.nodes.features, or list it under data.nodes.categories."
+        )
     if features["constant"]:
         yield f"The same at every node, and so of no use as a feature: {listing(features['constant'])}."
 
@@ -181,6 +188,9 @@ def _label_warnings(graph: StoredGraph) -> Iterator[str]:
 def _class_warnings(graph: StoredGraph, key: str) -> Iterator[str]:
     labels, classes = graph.report["labels"], graph.classes
     counts, splits = labels["counts"], labels["splits"]
+    if doubt := doubt_about_classes(classes, counts, key):
+        yield doubt
+        return  # any advice on balance would mislead
     if len(classes) == 1 and counts[0] == graph.num_labelled:
         yield f"Every label is {classes[0]!r}, and training needs two classes or more."
     blanks = [value for value in classes if str(value).casefold() in (*MISSING, "unknown")]
@@ -197,6 +207,9 @@ def _class_warnings(graph: StoredGraph, key: str) -> Iterator[str]:
     untrained = [value for value, count in zip(classes, splits["train"], strict=True) if not count]
     if untrained and labels["split_sizes"]["train"]:
         yield f"No training node has the class {listing(untrained)}, so the model cannot learn it."
+    unchecked = [value for value, count in zip(classes, splits["val"], strict=True) if not count]
+    if unchecked and labels["split_sizes"]["val"] and labels["split_by"] == "hash":
+        yield f"No validation node has the class {listing(unchecked)}. Consider {key}.stratify: true."
     if separator := list_separator(classes):
         yield (
             f"Labels such as {next(x for x in classes if separator in x)!r} look like lists, but each counts as one "

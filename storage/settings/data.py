@@ -9,6 +9,7 @@ from halograph.storage.settings.fields import require, setting
 
 AUTO = "auto"
 _LABEL_SEPARATOR = "Read each label as a list of classes, split at this text, as `;` does for `drama;comedy`."
+_STRATIFY = "In a split by hash, move the few nodes that it takes for small classes to reach every split."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,7 @@ class NodeSettings(TableSettings):
     split_shares: tuple[float, float, float] = setting(
         (0.6, 0.2, 0.2), doc="Shares of labelled nodes for training, validation and test, in a split by hash or time."
     )
+    stratify: bool = setting(False, doc=_STRATIFY, added=True)
 
     def __post_init__(self) -> None:
         self.check_text_settings("data.nodes")
@@ -105,6 +107,7 @@ class TargetSettings(TableSettings):
     split_shares: tuple[float, float, float] = setting(
         (0.6, 0.2, 0.2), doc="Shares of labelled rows for training, validation and test, in a split by hash or time."
     )
+    stratify: bool = setting(False, doc=_STRATIFY, added=True)
 
     def __post_init__(self) -> None:
         self.check_text_settings("target")

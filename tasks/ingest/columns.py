@@ -59,7 +59,7 @@ def expected_names(settings: EdgeSettings | NodeSettings | TargetSettings) -> fr
 
 
 def edge_columns(table: Table, settings: EdgeSettings) -> EdgeColumns:
-    weight = None if settings.weight is None else _one(table, settings.weight, "weight")
+    weight = None if settings.weight is None else one_column(table, settings.weight, "weight")
     src = _endpoint(table, settings.src, "src", names.SOURCES)
     dst = _endpoint(table, settings.dst, "dst", names.TARGETS)
     rest = [name for name in table.columns if name not in (src, dst, weight)]
@@ -86,7 +86,7 @@ def edge_columns(table: Table, settings: EdgeSettings) -> EdgeColumns:
 
 
 def node_columns(table: Table, settings: NodeSettings) -> NodeColumns:
-    node_id = _id_column(table) if settings.id == AUTO else _one(table, settings.id, "id")
+    node_id = id_column(table) if settings.id == AUTO else one_column(table, settings.id, "id")
     chosen = None if settings.features == AUTO else _many(table, _listed(settings.features), "features")
     outright = [name for name in chosen or () if name in _listed(settings.features)]
     free = [name for name in table.columns if name != node_id and name not in outright]
@@ -111,7 +111,7 @@ def node_columns(table: Table, settings: NodeSettings) -> NodeColumns:
 
 
 def target_columns(table: Table, settings: TargetSettings) -> NodeColumns:
-    node_id = _id_column(table) if settings.id == AUTO else _one(table, settings.id, "id")
+    node_id = id_column(table) if settings.id == AUTO else one_column(table, settings.id, "id")
     free = [name for name in table.columns if name != node_id and not is_bookkeeping(table, name)]
     label = _optional(table, free, settings.label, "label", names.LABELS)
     split = _optional(table, free, settings.split, "split", names.SPLITS)
@@ -130,7 +130,7 @@ def _optional(table: Table, free: Sequence[str], given: str | int | None, key: s
     """The column that a key names, or for `auto` the free one with a known name."""
     if given == AUTO:
         return _known(free, known)
-    return None if given is None else _one(table, given, key)
+    return None if given is None else one_column(table, given, key)
 
 
 def looks_numeric(values: pa.Array) -> bool:
@@ -166,7 +166,7 @@ def _known(columns: Sequence[str], known: Sequence[str]) -> str | None:
     return min(ranked)[2] if ranked else None
 
 
-def _id_column(table: Table) -> str:
+def id_column(table: Table) -> str:
     if marked := [name for name in table.columns if re.search(r":ID\b", name)]:
         return marked[0]
     if known := _known(table.columns, names.IDS):
@@ -182,7 +182,7 @@ def _id_column(table: Table) -> str:
 
 def _endpoint(table: Table, given: str | int, key: str, known: Sequence[str]) -> str | None:
     if given != AUTO:
-        return _one(table, given, key)
+        return one_column(table, given, key)
     found = [name for name in table.columns if names.plain(name) in known]
     found = [name for name in found if name == key or re.search(r":(START|END)_ID", name)] or found
     if len(found) > 1:
@@ -190,13 +190,16 @@ def _endpoint(table: Table, given: str | int, key: str, known: Sequence[str]) ->
     return found[0] if found else None
 
 
-def _one(table: Table, given: str | int, key: str) -> str:
-    advice = f"Correct {table.key}.{key}."
+def one_column(table: Table, given: str | int, key: str, advice: str = "") -> str:
+    """The column with this name or position. `advice` is for a name that came from elsewhere than the job's `key`."""
+    from_job, advice = not advice, advice or f"Correct {table.key}.{key}."
     if isinstance(given, str) and re.fullmatch(r"-?\d+", given) and given not in table.columns:
         given = int(given)
     if isinstance(given, str):
-        if not table.named:
+        if not table.named and from_job:
             advice = f"It seems to have no header: give {table.key}.{key} as a position, or set {table.key}.header."
+        elif not table.named:
+            advice = "It seems to have no header, so give the column's position, counted from 0."
         return table.columns[names.locate(table.columns, given, table.name, advice)]
     if not -len(table.columns) <= given < len(table.columns):
         raise InputError(
@@ -212,12 +215,12 @@ def _many(table: Table, given: Sequence[str | int], key: str) -> list[str]:
         if isinstance(entry, str) and entry in present:
             found = [entry]
         elif isinstance(entry, str) and ".." in entry:
-            first, last = (table.columns.index(_one(table, end.strip(), key)) for end in entry.split("..", 1))
+            first, last = (table.columns.index(one_column(table, end.strip(), key)) for end in entry.split("..", 1))
             found = list(table.columns[first : last + 1])
         elif isinstance(entry, str) and re.search(r"[*?\[]", entry):
             found = [name for name in table.columns if fnmatch.fnmatchcase(name.casefold(), entry.casefold())]
         else:
-            found = [_one(table, entry, key)]
+            found = [one_column(table, entry, key)]
         if not found:
             raise InputError(
                 f"{entry!r} matches no column of {table.name}, which has {names.listing(table.columns)}. "

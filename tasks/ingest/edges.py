@@ -27,6 +27,7 @@ from halograph.tasks.ingest.ids import (
     read_arrow,
     run_starts,
     type_name,
+    without_floats,
     write_arrow,
 )
 from halograph.tasks.ingest.readers.file_part import FilePart
@@ -81,7 +82,9 @@ def named_ids(table: Table, columns: EdgeColumns, scratch: Path, pool: Executor)
     """The distinct ids in the edge table, and their types."""
     calls = [(share, columns, scratch / f"named-{number}.arrow") for number, share in enumerate(table.shares())]
     types = set().union(*run_all(pool, _collect_ids, calls))
-    return _distinct(read_arrow(path)["id"] for _, _, path in calls), types
+    written = _distinct(read_arrow(path)["id"] for _, _, path in calls)
+    ids = without_floats(written, types, table.name)
+    return ids if ids is written else distinct_ids([ids]), types
 
 
 def _collect_ids(parts: list[FilePart], columns: EdgeColumns, path: Path) -> set[str]:

@@ -1,5 +1,7 @@
 """Node ids: their text decides who is who, and their sorted order gives each node its index."""
 
+import contextlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,12 @@ from halograph.tasks.ingest.values import Origin, first_where, fits, is_text, to
 TEXT = pa.large_string()
 UNTYPED = "untyped"  # the type of a column in delimited text
 _ROWS_AT_ONCE = 1 << 16
+_INTEGER = r"0|-?[1-9]\d{0,18}"
+# A whole number as pandas (`7.0`), a warehouse (`7.00`), Spark (`1.0E7`), R (`1e+05`) and NumPy print a float.
+# `1.000` may be a thousand, and Excel's `1.23457E+11` has lost digits, so neither is here.
+_FLOAT = r"-?(0|[1-9]\d*)[.,](0|00|0{4,})|-?(0|[1-9]\d{3,})\.000|-?\d\.\d+E\d\d?|-?\d(\.\d+)?e\+\d\d"
+_ROUNDED = r"\d(\.\d+)?E\+\d\d"
+_GAPS = ("nan", "NaN", "NA", "<NA>", "None", "null", "NULL", "\\N")
 
 
 def clean_ids(values: pa.Array, origin: Origin) -> pa.Array:
@@ -36,6 +44,9 @@ def clean_ids(values: pa.Array, origin: Origin) -> pa.Array:
         return values.cast(pa.int64())
     if not (is_text(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_binary(kind)):
         raise InputError(f"{origin} holds {kind} values, but ids are integers or text. Name another column.")
+    if pa.types.is_decimal(kind) and kind.scale:  # a warehouse's NUMERIC, which prints 0 as `0E-9`
+        with contextlib.suppress(pa.ArrowInvalid):
+            values = values.cast(pa.decimal256(76, 0))
     text = to_text(values, origin)
     if pc.min(pc.binary_length(text)).as_py() == 0:
         text = pc.if_else(pc.equal(text, ""), None, text)
@@ -51,6 +62,43 @@ def as_integers(text: pa.Array) -> pa.Array | None:
     except pa.ArrowInvalid:
         return None
     return integers if integers.cast(text.type).equals(text) else None
+
+
+def as_whole_numbers(text: pa.Array) -> pa.Array:
+    """int64, with null for all but integers as they are printed and floats that are whole and exact."""
+    wide = pc.if_else(fits(text, _INTEGER), text, None).cast(pa.decimal128(38))
+    integers = pc.if_else(pc.equal(wide.cast(pa.int64(), safe=False).cast(text.type), text), text, None).cast(
+        pa.int64()
+    )
+    if integers.null_count == text.null_count:
+        return integers
+    floats = pc.replace_substring(pc.if_else(fits(text, _FLOAT), text, None), ",", ".").cast(pa.float64())
+    exact = pc.and_(pc.equal(floats, pc.floor(floats)), pc.less(pc.abs(floats), 2.0**53))
+    return pc.coalesce(integers, pc.if_else(exact, floats, None).cast(pa.int64()))
+
+
+def without_floats(ids: pa.Array, types: set[str], name: str) -> pa.Array:
+    """A table's ids as integers, if each is one but some were printed as floats. A gap such as `NaN` becomes null.
+
+    It takes all the ids at once, since `1.0` beside `1.1` is text. So is a column that its file declares to be.
+    """
+    if ids.type != TEXT or "string" in types:
+        return ids
+    form = "|".join([_INTEGER, _FLOAT, *map(re.escape, _GAPS)])
+    if not (pc.all(fits(ids.slice(0, 64), form)).as_py() and pc.all(fits(ids, form)).as_py()):
+        return ids
+    floats = fits(ids, _FLOAT)
+    if not pc.any(floats).as_py():
+        return ids
+    numbers = as_whole_numbers(ids)
+    lost = first_where(ids, pc.and_(numbers.is_null(), floats))
+    if lost is not None and abs(float(lost.replace(",", "."))) >= 2**53:
+        raise InputError(
+            f"{name} holds the id {lost}, a float that is too large to be exact, so its last digits are lost. "
+            "Export the ids as integers or text. In pandas, the type Int64 keeps integers beside a gap."
+        )
+    too_long = first_where(ids, pc.and_(numbers.is_null(), fits(ids, _INTEGER)))
+    return numbers if lost is None and too_long is None else ids
 
 
 def type_name(values: pa.Array, typed: bool) -> set[str]:
@@ -111,14 +159,14 @@ def in_user_type(ids: pa.Array, types: Iterable[str]) -> pa.Array:
 
 
 def odd_ids(ids: pa.Array) -> pa.Array:
-    """Text ids that a spreadsheet or data frame may have spoilt: ` 7` anywhere, `7.0` or `NaN` among integers."""
+    """Text ids that an export may have spoilt: ` 7` or `1.2E+11` anywhere, `7.0` or `NaN` among integers."""
     if ids.type != TEXT:
         return ids[:0]
     sample, whole = ids[:: max(len(ids) // 1000, 1)], r"-?\d+"
     if pc.mean(fits(sample, rf"{whole}(\.0)?")).as_py() > 0.5:
         odd = pc.invert(fits(ids, whole))
     else:
-        odd = pc.not_equal(pc.utf8_trim_whitespace(ids), ids)
+        odd = pc.or_(pc.not_equal(pc.utf8_trim_whitespace(ids), ids), fits(ids, _ROUNDED))
     return ids.filter(odd)
 
 
@@ -179,8 +227,7 @@ class IdIndex:
             nodes[~same.fill_null(False).to_numpy(zero_copy_only=False)] = -1
             return nodes
         if ids.type == TEXT:
-            wide = pc.if_else(fits(ids, r"0|-?[1-9]\d{0,18}"), ids, None).cast(pa.decimal128(38))
-            ids = pc.if_else(pc.equal(wide.cast(pa.int64(), safe=False).cast(TEXT), ids), ids, None).cast(pa.int64())
+            ids = as_whole_numbers(ids)
         nodes = self._probe((ids.fill_null(0) if ids.null_count else ids).to_numpy().view(np.uint64))
         if ids.null_count:
             nodes[ids.is_null().to_numpy(zero_copy_only=False)] = -1

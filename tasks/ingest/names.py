@@ -25,12 +25,18 @@ KNOWN = frozenset(SOURCES + TARGETS + IDS + FEATURES + LABELS + SPLITS + WEIGHTS
 
 _NEO4J_ROLE = re.compile(r".*:(ID|START_ID|END_ID)\s*(\(.*\))?\s*(\{.*\})?", re.IGNORECASE)
 _DECLARED_TYPE = re.compile(r"(?<=.):(int|long|short|byte|float|double|bool|boolean|string|date\w*|label)(\[\])?$")
+_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uid|uuid|guid|idx)[\W_]?\d?|id[\W_].*|(user|node|item)id)|.*[a-z]I[dD]\d?")
 
 
 def plain(name: str) -> str:
     """A name without case, punctuation, or the marks of Neo4j (`:START_ID(User)`, `age:int`) and Gremlin (`~id`)."""
     role = _NEO4J_ROLE.fullmatch(name.strip())
     return re.sub(r"[\W_]", "", _DECLARED_TYPE.sub("", (role[1] if role else name).strip().casefold()))
+
+
+def is_identifier(name: str) -> bool:
+    """Whether a column is named as ids are: `id`, `user_id`, `driverId`, `id_2`, but not `paid`."""
+    return _IDENTIFIER.fullmatch(name.strip()) is not None
 
 
 def positional(position: int) -> str:

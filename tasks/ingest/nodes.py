@@ -18,7 +18,15 @@ from halograph.storage.settings.data import NodeSettings, TargetSettings
 from halograph.tasks.ingest import splits as splitting
 from halograph.tasks.ingest.columns import NodeColumns
 from halograph.tasks.ingest.feature_columns import Layout, read_column
-from halograph.tasks.ingest.ids import clean_ids, join_ids, read_arrow, sort_order, type_name, write_arrow
+from halograph.tasks.ingest.ids import (
+    clean_ids,
+    join_ids,
+    read_arrow,
+    sort_order,
+    type_name,
+    without_floats,
+    write_arrow,
+)
 from halograph.tasks.ingest.labels import read_labels
 from halograph.tasks.ingest.labels.column import LabelColumn, Labels, Piece
 from halograph.tasks.ingest.readers.file_part import FilePart
@@ -115,11 +123,12 @@ def gather_nodes(
 ) -> tuple[Nodes, NDArray[np.int64]]:
     """The nodes, and for each the row that it came from, counted through all the chunks."""
     small = [read_arrow(chunk.path.with_suffix(".arrow")) for chunk in chunks]
-    ids = join_ids([piece.pop("id") for piece in small])
+    id_types = set().union(*(chunk.id_types for chunk in chunks))
+    ids = _plain_ids(join_ids([piece.pop("id") for piece in small]), id_types, table.name)
     order = sort_order(ids)
     ids = ids.take(order)
     _check_unique(ids, order, chunks)
-    bare = Nodes.unlabelled(ids, set().union(*(chunk.id_types for chunk in chunks)), label_kinds)
+    bare = Nodes.unlabelled(ids, id_types, label_kinds)
     if not columns.label:
         return bare, order
 
@@ -143,9 +152,17 @@ def gather_nodes(
             splits[labelled] = splitting.split_by_time(times[labelled], settings.split_shares)
     else:
         rule, splits = "hash", splitting.split_by_hash(bare.keys, settings.split_shares)
+        if settings.stratify:
+            splitting.spread_small_classes(splits, bare.keys, labels, settings.split_shares)
     splits[~labelled] = NO_SPLIT
     report = {"split_by": rule, "unlabelled_in_split": lost}
     return Nodes(ids, bare.id_types, bare.keys, kind, labels, splits, report), order
+
+
+def _plain_ids(written: pa.Array, types: set[str], name: str) -> pa.Array:
+    """Integers in place of floats, unless that leaves a row without an id of its own, as with `1` beside `1.0`."""
+    ids = without_floats(written, types, name)
+    return ids if ids is written or pc.count_distinct(ids) == pc.count_distinct(written) else written
 
 
 def _check_unique(ids: pa.Array, order: NDArray[np.int64], chunks: list[Chunk]) -> None:

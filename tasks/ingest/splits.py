@@ -1,7 +1,7 @@
 """Which labelled rows train, validate and test: by a column, by masks, by time, or by a hash of the id."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from halograph.storage.errors import InputError
 from halograph.storage.graph import NO_SPLIT, TEST, TRAIN, VAL
 from halograph.storage.keys import mix
+from halograph.tasks.ingest.labels.column import Labels
 from halograph.tasks.ingest.values import (
     MISSING,
     NotNumbers,
@@ -28,6 +29,7 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing"), TEST),
     **dict.fromkeys((*MISSING, "unlabelled", "unlabeled"), NO_SPLIT),
 }
+_LARGE_CLASS = 10_000  # a hash gives a larger class its share of even a 1% split
 _SPLIT_SALT = np.uint64(int.from_bytes(b"split", "little"))
 
 
@@ -88,8 +90,50 @@ def _parse_times(text: pa.Array, origin: Origin) -> pa.Array:
 
 def split_by_hash(keys: NDArray[np.int64], shares: Sequence[float]) -> NDArray[np.int8]:
     """A node's split depends on its id alone, so new nodes move no old ones."""
-    uniform = (mix(keys.view(np.uint64) ^ _SPLIT_SALT) >> np.uint64(11)) / 2.0**53
-    return _cut(uniform, shares[0], 1 - shares[2])
+    return _cut(_draws(keys), shares[0], 1 - shares[2])
+
+
+def _draws(keys: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Uniform between 0 and 1."""
+    return (mix(keys.view(np.uint64) ^ _SPLIT_SALT) >> np.uint64(11)) / 2.0**53
+
+
+def spread_small_classes(
+    splits: NDArray[np.int8], keys: NDArray[np.int64], labels: Labels, shares: Sequence[float]
+) -> None:
+    """Change a split by hash so that each class has in each split one node, and half its share, at least.
+
+    Only those nodes move that must. A node that trained last night and validates tonight flatters the champion, so a
+    fresh draw within each class would do harm. A class too small for all splits fills training, then validation.
+    """
+    wanted = [(split, share) for split, share in zip((TRAIN, VAL, TEST), shares, strict=True) if share > 0]
+    settled = np.zeros(len(splits), bool)  # nodes that a smaller class relies on, where a node has several classes
+    for members in _class_members(labels):
+        least = {split: max(int(share * len(members) / 2), 1) for split, share in wanted[: len(members)]}
+        members = members[np.lexsort((_draws(keys[members]), ~settled[members]))]  # the settled first
+        for split in least:
+            while np.count_nonzero(splits[members] == split) < least[split]:
+                groups = [(members[splits[members] == other], least.get(other, 0)) for other, _ in wanted]
+                spare = [group[keep:][~settled[group[keep:]]] for group, keep in groups]
+                most = max(spare, key=len)
+                if not len(most):
+                    break
+                splits[most[-1]] = split
+        for split, keep in least.items():
+            settled[members[splits[members] == split][:keep]] = True
+
+
+def _class_members(labels: Labels) -> Iterator[NDArray[np.intp]]:
+    """The nodes of each class that chance could leave short, from the smallest class up."""
+    sizes = np.array(labels.count(labels.values[labels.labelled]), np.int64)
+    small = [int(code) for code in np.argsort(sizes, kind="stable") if 0 < sizes[code] <= _LARGE_CLASS]
+    if labels.values.ndim > 1:  # a bit for each class
+        yield from (np.flatnonzero(labels.values[:, code // 8] & (128 >> code % 8)) for code in small)
+    elif small:
+        nodes = np.flatnonzero(np.isin(labels.values, small))
+        nodes = nodes[np.argsort(labels.values[nodes], kind="stable")]
+        codes = labels.values[nodes]
+        yield from (nodes[slice(*np.searchsorted(codes, np.array([code, code + 1], codes.dtype)))] for code in small)
 
 
 def split_by_time(times: NDArray[np.float64], shares: Sequence[float]) -> NDArray[np.int8]:

@@ -100,6 +100,13 @@ def list_files(path: str, key: str) -> list[InputFile]:
     return [file for file in files if file.size]  # Spark writes empty text parts
 
 
+def folder_entries(path: str) -> list[str]:
+    """The files and folders directly in a local folder, and nothing for any other path."""
+    if "://" in path or not os.path.isdir(path):
+        return []
+    return [os.path.join(path, name) for name in sorted(os.listdir(path)) if not _is_marker(name)]
+
+
 def _file_system(path: str) -> tuple[Any, str]:
     if "://" not in path:
         return fsspec.filesystem("file"), os.path.abspath(path)

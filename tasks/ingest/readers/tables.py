@@ -53,6 +53,7 @@ class Table:
     columns: tuple[str, ...]
     named: bool  # false for text without a header
     parts: tuple[FilePart, ...]
+    directed: bool = False  # true where the format itself says which way each edge goes
 
     @property
     def rows(self) -> int:

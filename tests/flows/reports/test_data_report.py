@@ -65,3 +65,17 @@ def test_a_feature_that_differs_from_the_label_once_is_no_copy(load, monkeypatch
     monkeypatch.setattr(features, "PIECE_BYTES", 4)
     table = {"id": range(12), "size": [*LABELS[:11], 9], "label": LABELS[:12]}
     assert not load("src,dst\n0,1\n", table).report["features"]["equal_to_label"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"label": [at // 2 * 37 for at in range(60)]}, "If they are amounts, set task to node_regression"),
+        ({"Label": [f"Member {at}" for at in range(60)]}, "Nearly every node has a class of its own"),
+        ({"page_id": [at * 977 for at in range(60)]}, "Named like an identifier, but used as an amount: 'page_id'"),
+    ],
+)
+def test_a_column_in_the_wrong_role_is_warned_of(tmp_path, columns, expected):
+    graph = Ingester(tmp_path)({"src": range(59), "dst": range(1, 60)}, {"id": range(60), **columns})
+    (warning,) = report_warnings(graph)
+    assert expected in warning

@@ -57,7 +57,7 @@ def test_null_and_empty_ids_never_become_nodes(load, table):
 
 
 def test_dropping_never_leaves_a_graph_without_edges(load):
-    assert "leaves none" in load.refusal("src,dst\n1.0,2.0\n", {"id": [1, 2]}, dangling="drop")
+    assert "leaves none" in load.refusal("src,dst\nu1,u2\n", {"id": [1, 2]}, dangling="drop")
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,30 @@ def test_uuids_become_their_text(load):
     ends = [uuid.UUID(int=1), uuid.UUID(int=2**100)]
     graph = load({name: pa.array([end.bytes], pa.uuid()) for name, end in zip(("src", "dst"), ends, strict=True)})
     assert list(edges_of(graph)) == [tuple(map(str, ends))]
+
+
+@pytest.mark.parametrize("form", ["{}.0", "{}.00", "{}.000000000", "{:.18e}", '"{},0"'])
+@pytest.mark.parametrize("nodes", [None, "integers", "floats"])
+def test_ids_that_were_printed_as_floats_are_the_same_nodes(load, form, nodes):
+    ring = {(at, (at + 1) % 20) for at in range(20)}
+    table = nodes and "id,x\n" + "".join(f"{form.format(at) if nodes == 'floats' else at},1\n" for at in range(20))
+    graph = load("src,dst\n" + "".join(f"{src},{form.format(dst)}\n" for src, dst in ring), table)
+    assert (graph.ids().to_pylist(), set(edges_of(graph))) == (list(range(20)), ring)
+
+
+def test_ids_as_spark_r_and_warehouses_print_them(load):
+    graph = load("src,dst\n100000,2.30000013E8\n230000013,1e+05\n0.0,NaN\n", dangling="drop")
+    assert (graph.ids().to_pylist(), graph.num_edges) == ([0, 100_000, 230_000_013], 2)
+    numeric = pa.array([0, 7]).cast(pa.decimal128(38, 9))
+    assert set(edges_of(load({"src": numeric, "dst": [7, 0]}))) == {(0, 7), (7, 0)}
+    assert "last digits are lost" in load.refusal("src,dst\n1,1.2345678901234568e+17\n")
+
+
+@pytest.mark.parametrize("written", [["1.0", "1.1"], ["1.0", "a"], ["1.000", "999"], ["1.23457E+11", "5"]])
+def test_ids_that_only_resemble_floats_stay_text(load, written):
+    load.write("edges/a.csv", f"src,dst\n{written[0]},{written[0]}\n")
+    load.write("edges/b.csv", f"src,dst\n{written[1]},{written[1]}\n")
+    assert load(load.folder / "edges").ids().to_pylist() == written
 
 
 def test_text_that_only_resembles_an_integer_id_dangles(load):

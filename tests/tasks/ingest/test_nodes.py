@@ -163,6 +163,25 @@ def test_a_hash_split_has_its_shares_and_new_nodes_move_no_old_one(load):
     np.testing.assert_allclose(np.bincount(list(before.values())) / 20_000, [0, 0.5, 0.1, 0.4], atol=0.01)
 
 
+@pytest.mark.parametrize("shares", [(0.6, 0.2, 0.2), (0.9, 0.1, 0.0)])
+def test_small_classes_reach_every_split_and_only_their_nodes_move(load, shares):
+    labels = np.repeat(np.arange(42), [1000, 2, *range(3, 13), *[3] * 30])
+    table = {"id": range(len(labels)), "label": labels}
+    plain, spread = (load(EDGE, table, node={"split_shares": shares, "stratify": on}) for on in (False, True))
+    counts = [np.array(list(graph.report["labels"]["splits"].values())) for graph in (plain, spread)]
+    drawn = np.array(shares) > 0
+    assert not counts[0][drawn, 2:].all() and counts[1][drawn, 2:].all() and not counts[1][~drawn].any()
+    assert counts[1][:, 1].tolist() == [1, 1, 0]
+    moved = plain.splits() != spread.splits()
+    assert not moved[labels == 0].any() and moved.sum() <= (counts[0][drawn] == 0).sum() + 5
+
+
+def test_small_classes_reach_every_split_where_a_node_has_several(load):
+    labels = [[0, 1 + at // 4] if at < 80 else [0] for at in range(200)]
+    graph = load(EDGE, {"id": range(200), "label": labels}, node={"stratify": True})
+    assert all(min(counts) > 0 for counts in graph.report["labels"]["splits"].values())
+
+
 @pytest.mark.parametrize(
     "times",
     [

@@ -1,0 +1,140 @@
+"""A first look at someone's files: the settings that they seem to need, each guess with its reason."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from halograph.storage.errors import InputError
+from halograph.storage.graph import StoredGraph
+from halograph.storage.secrets import without_secrets
+from halograph.storage.stages import StageStore
+from halograph.tasks.ingest import ingest, names
+from halograph.tasks.ingest.ids import join_ids
+from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET
+from halograph.tasks.ingest.survey.edge_settings import propose_edges
+from halograph.tasks.ingest.survey.links import Link, best_id, find_link, id_candidates, mismatch
+from halograph.tasks.ingest.survey.node_settings import propose_features, propose_label
+from halograph.tasks.ingest.survey.proposal import GUESS, Choices, NeedsSetting, Proposal
+from halograph.tasks.ingest.survey.roles import Opener, assign_roles, holds_only_labels, tables_in
+from halograph.tasks.ingest.survey.samples import Sample, found_in, share
+from halograph.trainer.objectives import label_kinds
+
+_TRIAL_BYTES = 500_000_000  # decoded; ingesting this much on one thread takes seconds
+
+
+def survey(paths: Sequence[str], choices: Choices) -> Proposal:
+    """Small inputs are ingested on trial, and large ones judged by samples."""
+    proposal = Proposal()
+    if choices.task is not None:
+        label_kinds(choices.task)  # refuses an unknown one
+        proposal.set("task", choices.task)
+    with tempfile.TemporaryDirectory() as scratch, StageStore(Path(scratch)) as store, ThreadPoolExecutor(1) as pool:
+        opener = Opener(choices, store, Path(scratch), pool)
+        try:
+            paths = tables_in(paths[0], opener) if len(paths) == 1 else paths
+            samples = _propose(proposal, assign_roles(paths, opener), opener)
+            if sum(part.size for sample in samples.values() for part in sample.table.parts) <= _TRIAL_BYTES:
+                _try(proposal, store, pool)
+        except InputError as error:
+            message = without_secrets(str(error))
+            if not re.search(r"[Ss]et (data|target)\.", message):
+                raise InputError(message) from None
+            if not proposal.section(EDGES):
+                for key, path in zip((EDGES, NODES, TARGET), paths, strict=False):
+                    proposal.set(f"{key}.path", path)
+            raise NeedsSetting(message, proposal) from None
+    return proposal
+
+
+def _propose(proposal: Proposal, samples: dict[str, Sample], opener: Opener) -> dict[str, Sample]:
+    choices, edges, nodes = opener.choices, samples[EDGES], samples.get(NODES)
+    if nodes is None and (choices.id or choices.label):
+        raise InputError(f"--id and --label name columns of a node table, and {edges.table.name} holds only edges.")
+    link = find_link(edges, nodes, choices.id)
+    if nodes and link.checked and link.kept < 1 and _labels_some_nodes(samples, link):
+        samples = {EDGES: edges, TARGET: opener.open(nodes.path, TARGET)[TARGET]}
+        nodes, link = None, find_link(edges, None, None)
+    if nodes and link.checked and link.kept < 0.5:
+        raise mismatch(edges, nodes, link)
+
+    for key, sample in samples.items():
+        proposal.set(f"{key}.path", sample.path)
+        if sample.guessed_header:
+            proposal.set(f"{key}.header", True, f"{GUESS}; false if the first row is data")
+    propose_edges(proposal, edges, link)
+    if nodes and link.id:
+        remark = "the edges' ends are in this column" if link.checked else GUESS
+        proposal.set(f"{NODES}.id", nodes.reference(link.id), None if names.plain(link.id) in names.IDS else remark)
+        label = None if TARGET in samples else propose_label(proposal, nodes, link.id, choices)
+        propose_features(proposal, nodes, link.id, label)
+        if link.kept < 1 and link.checked:
+            proposal.set("data.dangling", "drop", f"about {1 - link.kept:.1%} of edges name an unknown node, or none")
+    if target := samples.get(TARGET):
+        target_id = _target_id(target, *_node_ids(edges, nodes, link), choices)
+        proposal.remarks[f"{TARGET}.path"] = "the predictions have a row for each row of this table"
+        proposal.set(f"{TARGET}.id", target.reference(target_id))
+        propose_label(proposal, target, target_id, choices)
+    return samples
+
+
+def _labels_some_nodes(samples: dict[str, Sample], link: Link) -> bool:
+    """Whether the second table is one of labels. As a node table, it would drop the edges of all other nodes."""
+    edges, nodes = samples[EDGES], samples[NODES]
+    if TARGET in samples or nodes.path == edges.path or not holds_only_labels(nodes):
+        return False
+    try:
+        label = propose_label(Proposal(), nodes, str(link.id), Choices())
+    except InputError:
+        return False
+    return label is not None
+
+
+def _node_ids(edges: Sample, nodes: Sample | None, link: Link) -> tuple[pa.Array, bool]:
+    if nodes and link.id:
+        return nodes.all_ids(link.id)
+    (src, checked), (dst, _) = edges.all_ids(link.src), edges.all_ids(link.dst)
+    return join_ids([src, dst]), checked
+
+
+def _target_id(target: Sample, node_ids: pa.Array, checked: bool, choices: Choices) -> str:
+    has_chosen = choices.id is not None and names.matches(target.table.columns, choices.id)
+    candidates = id_candidates(target, choices.id if has_chosen else None)
+    values = [target.ids(name) for name in candidates]
+    shares = [0.0 if ids is None else share(found_in(ids, node_ids)) for ids in values]
+    best = best_id(list(zip(candidates, shares, strict=True)))
+    if checked and shares[best] < 0.5:
+        raise InputError(
+            f"{1 - shares[best]:.0%} of the rows of {target.table.name} name no node of the graph, so no job was "
+            f"written. The best match is {candidates[best]!r}, with "
+            f"{names.listing(target.values[candidates[best]][:3].to_pylist())}, and the nodes have ids such as "
+            f"{names.listing(node_ids[:3].to_pylist())}. Export the tables with the same ids."
+        )
+    return candidates[best]
+
+
+def _try(proposal: Proposal, store: StageStore, pool: Executor) -> None:
+    stage = ingest(replace(proposal.data, dangling="drop"), store, pool, proposal.task, proposal.target)
+    graph = StoredGraph.open(stage.folder)
+    edges, target = graph.report["edges"], graph.report["labels"].get("own_table")
+    losses = []
+    if lost := edges["dangling"] + edges["without_id"]:
+        losses.append(f"{lost:,} of {edges['rows']:,} edges name an unknown node, or none")
+        if lost > edges["rows"] / 2:
+            examples = f", such as {names.listing(edges['dangling_examples'])}" if edges["dangling"] else ""
+            raise InputError(f"{losses[0]}{examples}, so no job was written. Check that both exports are whole.")
+    if target and target["dangling"]:
+        losses.append(f"{target['dangling']:,} of {target['rows']:,} labels name an unknown node")
+    if losses:
+        proposal.set("data.dangling", "drop", "; ".join(losses))
+    if gaps := sum(column["gaps"] for column in graph.columns):
+        proposal.set("data.fill", "mean", f"missing feature values: {gaps:,}")
+    largest = max((column["largest"] for column in graph.columns if column["kind"] != "category"), default=0)
+    if largest > 10:
+        proposal.set("data.normalize", "standard", f"feature values reach {largest:g}")
+    if copies := graph.report["features"]["equal_to_label"]:
+        proposal.remarks[f"{NODES}.features"] = f"remove {names.listing(copies)}, which gives the label away"

@@ -1,0 +1,60 @@
+"""What `halograph init` is told, and what it proposes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from halograph.storage.errors import InputError
+from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings, TargetSettings
+from halograph.storage.settings.job import Job
+from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET
+
+GUESS = "a guess: check it"
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The command's options. Whatever is None is guessed."""
+
+    task: str | None = None
+    id: str | None = None
+    label: str | None = None
+
+
+@dataclass
+class Proposal:
+    """A job's settings by dotted key, such as `data.nodes.label`, and a remark on some."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    remarks: dict[str, str] = field(default_factory=dict)
+    edge_rows: int = 0
+
+    def set(self, key: str, value: Any, remark: str | None = None) -> None:
+        self.values[key] = value
+        if remark:
+            self.remarks[key] = remark
+
+    def section(self, name: str) -> dict[str, Any]:
+        """The settings directly under `name`."""
+        split = ((key.rpartition("."), value) for key, value in self.values.items())
+        return {last: value for (section, _, last), value in split if section == name}
+
+    @property
+    def task(self) -> str:
+        return str(self.values.get("task", Job.task))
+
+    @property
+    def data(self) -> DataSettings:
+        nodes = NodeSettings(**self.section(NODES)) if self.section(NODES) else None
+        return DataSettings(edges=EdgeSettings(**self.section(EDGES)), nodes=nodes, **self.section("data"))
+
+    @property
+    def target(self) -> TargetSettings | None:
+        return TargetSettings(**self.section(TARGET)) if self.section(TARGET) else None
+
+
+class NeedsSetting(InputError):
+    """The files cannot be read without a setting that only the user knows. `proposal` has what was found so far."""
+
+    def __init__(self, message: str, proposal: Proposal | None = None) -> None:
+        super().__init__(message)
+        self.proposal = proposal or Proposal()
