@@ -1,0 +1,1 @@
+"""A month of nightly runs, most of them with a fault."""
