@@ -11,6 +11,7 @@ from halograph.storage.settings.fields import size_text
 
 Table = tuple[list[str], list[list[str]]]
 
+CLEARLY_FASTER = 0.9  # of the plan's epoch: the planner passes over such a rival only if it is told to
 _APPROXIMATE = {"cached_embeddings": "cached embeddings", "lossy_links": "links with 16-bit rows"}
 _MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "epoch_seconds": ("time of an epoch", "{:.3g} s".format),
@@ -118,8 +119,14 @@ def _workers(plan: PlanSummary) -> Table:
 
 def _epochs(plan: PlanSummary) -> Table:
     ours = plan.predicted_epoch_seconds
+
+    def remark(seconds: float, fits: bool) -> str:
+        if not fits:
+            return "does not fit"
+        return "faster: see --workers and mapping.strategy" if seconds < CLEARLY_FASTER * ours else ""
+
     rows = [
-        [name, f"{seconds:.3g} s", f"{seconds / ours:.2f}x", "" if fits else "does not fit"]
+        [name, f"{seconds:.3g} s", f"{seconds / ours:.2f}x", remark(seconds, fits)]
         for name, seconds, fits in epoch_bars(plan)
     ]
     return ["plan", "predicted epoch", "relative", ""], rows

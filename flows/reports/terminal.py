@@ -96,7 +96,8 @@ class Lines(Display):
         self._ended.set()
 
     def stage_started(self, name: str) -> None:
-        self._doing, self._patience = (f"In {name}", time.monotonic()), SILENT_SECONDS
+        self._spoke_at, self._patience = time.monotonic(), SILENT_SECONDS
+        self._doing = f"In {name}", self._spoke_at
 
     def stage_ended(self, name: str, seconds: float, outcome: str) -> None:
         self._doing = None

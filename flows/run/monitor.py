@@ -1,6 +1,5 @@
 """Tells the terminal, Prefect and MLflow how a run is going, and keeps count of its stages and warnings."""
 
-import concurrent.futures
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -59,6 +58,7 @@ class Monitor:
             seconds = time.monotonic() - start
             self._mark(name, "end")
             self._display.stage_ended(name, seconds, outcome)
+            get_run_logger().info(f"{name}: {outcome}, after {seconds:.1f} s")
         self.stages[name] = StageOutcome(outcome == "reused", round(seconds, 3))
         self._tracker.metrics({f"stage/{name}_seconds": seconds, f"stage/{name}_reused": outcome == "reused"})
         return value
@@ -116,10 +116,8 @@ class Monitor:
 
 @contextmanager
 def explaining_dask() -> Iterator[None]:
-    """Dask's ways of saying that its workers are gone, in a user's terms."""
+    """Dask's way of saying that its workers are gone, in a user's terms."""
     try:
         yield
     except KilledWorker as error:
         raise RunError("Every worker that took up one task died of it. Did they run out of memory?") from error
-    except concurrent.futures.CancelledError as error:
-        raise RunError("The last worker, or the Dask scheduler, has gone away.") from error

@@ -14,6 +14,7 @@ from prefect.logging import get_run_logger
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.quoting import for_terminal
 
+FLOW_PREFIX = "halograph-"
 EXPECTED = (InputError, RunError, OSError)  # anything else is a fault in Halograph, and deserves a traceback
 
 
@@ -38,5 +39,7 @@ def reporting_errors() -> Iterator[list[Exception]]:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """A stand-in's traceback is not."""
+    """A stand-in's traceback is not, nor is Prefect's line on a stage's end, which does not name the stage."""
+    if record.name == "prefect.task_runs" and str(getattr(record, "flow_name", "")).startswith(FLOW_PREFIX):
+        return not record.exc_info and not str(record.msg).startswith("Finished in state")
     return not (record.exc_info and isinstance(record.exc_info[1], InputError | RunError))

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from prefect import flow
@@ -10,7 +9,7 @@ from prefect.runtime import flow_run
 
 from halograph.flows.pipeline import FLOWS
 from halograph.flows.run.lifecycle import carry_out
-from halograph.flows.run.prefect_errors import reporting_errors
+from halograph.flows.run.prefect_errors import FLOW_PREFIX, reporting_errors
 from halograph.flows.run.prefect_watch import Stopped
 from halograph.flows.run.request import Caller, Request
 from halograph.flows.run.result import Result
@@ -20,19 +19,19 @@ from halograph.storage.secrets import without_secrets
 
 
 def flow_name(command: str) -> str:
-    return f"halograph-{command}"
+    return FLOW_PREFIX + command
 
 
 def run_as_flow(command: str, request: Request, caller: Caller, **options: Any) -> Result:
     """`options` go to the command's function in `pipeline`. A Prefect server must be there: see `launch.serving`."""
     results: list[Result] = []  # passed around Prefect, which would otherwise walk and copy it
     errors: list[Exception] = []
-    steps = partial(FLOWS[command], **options)
+    steps, job_name = partial(FLOWS[command], **options), request.load_job().name
 
     @flow(
         name=flow_name(command),
         description=FLOWS[command].__doc__,
-        flow_run_name=for_run_name(caller.run_name) if caller.run_name else _run_name,
+        flow_run_name=for_run_name(caller.run_name) if caller.run_name else lambda: _run_name(job_name),
         persist_result=False,
     )
     def shown_in_prefect(
@@ -60,7 +59,7 @@ def run_as_flow(command: str, request: Request, caller: Caller, **options: Any) 
     return results[0]
 
 
-def _run_name() -> str:
+def _run_name(job_name: str) -> str:
     started = flow_run.scheduled_start_time.astimezone()
     # The time comes first, as MLflow's table shows only the start of a name.
-    return for_run_name(f"{started:%Y-%m-%d %H.%M.%S} {Path(flow_run.parameters['job']).stem}")
+    return for_run_name(f"{started:%Y-%m-%d %H.%M.%S} {job_name}")

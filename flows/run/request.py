@@ -52,7 +52,7 @@ class Caller:
 
     display: Display = field(default_factory=Display)
     tags: Mapping[str, str] = field(default_factory=dict)  # for the MLflow run
-    run_name: str | None = None  # by default, the time and the job file's name
+    run_name: str | None = None  # by default, the time and the job's name
 
 
 def assignments(overrides: Mapping[str, Any]) -> list[str]:

@@ -34,7 +34,7 @@ def log_job(tracker: Tracker, job: Job, folder: Path) -> None:
 
 
 def log_workers(tracker: Tracker, members: Sequence[Member], folder: Path) -> None:
-    kinds = [f"{member.worker.processor} ({member.worker.threads} threads)" for member in members]
+    kinds = [f"{w.processor} ({w.threads} thread{'s' * (w.threads != 1)})" for w in (each.worker for each in members)]
     tracker.params({"workers": len(members)})
     tracker.tags({"hardware": ", ".join(f"{kinds.count(kind)} x {kind}" for kind in sorted(set(kinds)))})
     log_json(tracker, folder / "hardware.json", [{**asdict(m.worker), "memory_bytes": m.memory_bytes} for m in members])
@@ -52,8 +52,9 @@ def log_graph(tracker: Tracker, graph: StoredGraph, counts: Mapping[str, int], f
 def log_scores(tracker: Tracker, scores: Mapping[str, float]) -> None:
     """Put the scores that people compare where MLflow shows them, as their plain names come last among sixty."""
     tracker.metrics({f"Scores/{name}": value for name, value in scores.items()})  # Compare sorts capitals first
-    columns = [f"metrics.`{name}`" for name in (*scores, "best_epoch")]
-    view = {"name": "Scores", "createdAt": int(time.time() * 1000), "state": json.dumps({"selectedColumns": columns})}
+    columns = [f"metrics.`{name}`" for name in scores]
+    state = json.dumps({"selectedColumns": columns, "columnOrder": columns})
+    view = {"name": "Scores", "createdAt": int(time.time() * 1000), "state": state}
     tracker.experiment_tag(f"mlflow.sharedViewState.{SCORES_VIEW}", json.dumps(view))
 
 
@@ -62,7 +63,7 @@ def log_text(tracker: Tracker, tag: str, text: str) -> None:
 
 
 def describe(tracker: Tracker, markdown: str) -> None:
-    """Set the description, which heads the run's page."""
+    """Set the description, which the run's page shows above its metrics."""
     tracker.tags({"mlflow.note.content": markdown[:DESCRIPTION_LENGTH]})
 
 

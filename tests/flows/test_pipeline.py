@@ -38,10 +38,18 @@ def reused(result):
     return [name for name, stage in result["stages"].items() if stage["reused"]]
 
 
+def leaves(branch):
+    found = [leaf for child in branch["children"] for leaf in leaves(child)]
+    return sorted(found, key=lambda leaf: leaf["name"]) or [branch]
+
+
 def test_the_result_is_that_of_one_worker_and_the_terminal_is_quiet(first):
     result = first.result
     assert (list(result["stages"]), reused(result)) == (STAGES, [])
     assert [worker["name"] for worker in result["workers"]] == ["w0", "w1", "w2"]
+    assert [branch["share"] for branch in leaves(result["plan"]["tree"])] == [
+        w["nodes"] / 240 for w in result["workers"]
+    ]
     assert sum(worker["nodes"] for worker in result["workers"]) == result["graph"]["nodes"] == 240
     alone = account_of(assign(first.job, 1, {"train.lr": 0.02}), 1)
     np.testing.assert_allclose(result["loss"], losses(alone), rtol=1e-3)
@@ -69,6 +77,9 @@ def test_it_is_one_mlflow_run_and_one_flow_run_with_a_task_a_stage(first, prefec
     assert [(metric.step, metric.value) for metric in history] == list(enumerate(first.result["loss"], start=1))
     curve = {each.step: each.value for each in first.mlflow.get_metric_history(run.info.run_id, "epoch/val_accuracy")}
     assert curve[run.data.metrics["best_epoch"]] == run.data.metrics["val_accuracy"]
+    assert sorted(run.data.metrics)[0] == "Scores/test_accuracy"  # the order of MLflow's Compare
+    assert run.data.metrics["Scores/val_accuracy"] == run.data.metrics["val_accuracy"]
+    assert f"| Accuracy | {run.data.metrics['val_accuracy']:.4f} |" in run.data.tags["mlflow.note.content"]
     by_epoch = "val_accuracy sample_seconds fetch_seconds compute_seconds wait_seconds bytes_sent cache_hit_rate"
     names = [f"epoch/{name}" for name in (*by_epoch.split(), "peak_memory_bytes")]
     assert all(run.data.metrics[name] > 0 for name in [*names, "stage/map_seconds", "partition/edge_cut"])

@@ -64,9 +64,27 @@ class Prefect:
     def deployment(self, name):
         return self.get(f"/deployments/name/{name}")
 
-    def start(self, deployment, due=None, **parameters):
+    def start(self, deployment, due=None, name=None, **parameters):
         state = {"type": "SCHEDULED", "state_details": {"scheduled_time": due}}
-        return self.post(f"/deployments/{deployment['id']}/create_flow_run", parameters=parameters, state=state)["id"]
+        body = {"parameters": parameters, "state": state} | ({"name": name} if name else {})
+        return self.post(f"/deployments/{deployment['id']}/create_flow_run", **body)["id"]
+
+    def press(self, button, run_id):
+        """Send what the UI does for a button on a run's page."""
+        states = {
+            "Cancel": {"type": "CANCELLING", "name": "Cancelling"},
+            "Pause": {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}},
+        }
+        if button == "Delete":
+            self._http.delete(f"/flow_runs/{run_id}").raise_for_status()
+        elif button == "Resume":
+            self.post(f"/flow_runs/{run_id}/resume")
+        else:
+            self.post(f"/flow_runs/{run_id}/set_state", state=states[button], force=True)
+
+    def logs(self, run_id):
+        found = self.post("/logs/filter", logs={"flow_run_id": {"any_": [run_id]}}, sort="TIMESTAMP_ASC")
+        return [log["message"] for log in found]
 
     def run(self, run_id):
         return self.get(f"/flow_runs/{run_id}")

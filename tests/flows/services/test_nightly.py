@@ -3,7 +3,12 @@
 The tests share one workspace and one pair of servers, as each takes many seconds to make.
 """
 
+import base64
+import csv
 import datetime
+import json
+import re
+import shutil
 import signal
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
@@ -12,9 +17,12 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
+from halograph.storage.quoting import for_line
+from support.awkward import AWKWARD, rendered
 from support.browser import browser_page
 from support.cli import halograph, wait_until
-from support.jobs import write_job
+from support.file_server import file_server
+from support.jobs import CLASSES, write_job
 from support.services import Service
 
 pytestmark = pytest.mark.slow
@@ -72,9 +80,13 @@ def finished(service, ui, run_id):
 
 
 def await_training(service, prefect, run_id):
-    """Wait until Prefect shows the run's progress."""
-    service.until(lambda: "progress" in prefect.artifacts(run_id) or prefect.ended(run_id))
+    """Wait until Prefect's log shows an epoch."""
+    service.until(lambda: any(log.startswith("epoch ") for log in prefect.logs(run_id)) or prefect.ended(run_id))
     assert service.processes("halograph.trainer.rank"), service.output
+
+
+def await_idle(service):
+    wait_until(lambda: service.processes() == [psutil.Process(service.process.pid)], 60, lambda: service.output)
 
 
 def test_compare_shares_stages_under_one_parent_and_promotes_nothing(compared, ui):
@@ -147,6 +159,7 @@ def test_a_missed_night_is_scored_with_the_data_of_its_own_day(folder, compared,
     service, deployment = serve("scoring", *options, flow="halograph-predict")
 
     record = finished(service, ui, ui.prefect.start(deployment, due="2020-02-28T12:00:00Z"))
+    assert record["run_name"] == "2020-02-29 02.00.00 scoring"  # as it was given no name
     assert (record["tags"]["model"], record["tags"]["date"]) == (model, "2020-02-29")
     assert pq.read_metadata(folder / "2020-02-29" / "scores.parquet").num_rows == 330
 
@@ -162,13 +175,20 @@ def test_a_browser_starts_a_run_from_the_form_and_compares_two(compared, ui, ser
         page.goto(f"{ui.prefect.url}/v2/deployments/deployment/{deployment['id']}/run")
         assert page.get_by_label("job", exact=True).input_value().endswith("job.yaml")
         page.get_by_label("epochs").fill("4")
+        page.get_by_label("Run Name").fill("short-trial")
         with page.expect_response(lambda response: response.url.endswith("create_flow_run")) as answer:
             page.get_by_role("button", name="Submit").click()
         run_id = answer.value.json()["id"]
         page.goto("about:blank")  # the page's animations would take a core from the run
-        assert finished(service, ui, run_id)["params"]["train.epochs"] == "4"
+        record = finished(service, ui, run_id)
+        assert record["params"]["train.epochs"] == "4"
+        assert record["run_name"] == ui.prefect.run(run_id)["name"] == "short-trial"
 
         page.goto(f"{ui.prefect.url}/v2/runs/flow-run/{run_id}")
+        page.get_by_text("epoch 4/4, loss").wait_for()
+        logs = ui.prefect.logs(run_id)
+        assert [log.partition(":")[0] for log in logs if ", after " in log] == STAGES
+        assert sum(log.startswith("Finished in state") for log in logs) <= 1  # the flow's own
         page.get_by_role("tab", name="Task Runs").click()
         page.get_by_text("Reused").first.wait_for()
         page.get_by_role("tab", name="Artifacts").click()
@@ -185,11 +205,16 @@ def test_a_browser_starts_a_run_from_the_form_and_compares_two(compared, ui, ser
         page.get_by_role("button", name="Compare", exact=True).click()
         page.get_by_text("Comparing 2 Runs").first.wait_for()
         assert sorted(page.get_by_role("row", name="train.lr 0").inner_text().split()[1:]) == ["0.001", "0.01"]
+        page.get_by_text("Metrics", exact=True).last.scroll_into_view_if_needed()
+        page.get_by_text("Scores/val_accuracy").last.wait_for()  # only the rows in view are drawn
         page.screenshot(path=tmp_path / "mlflow.png")
+
+        page.goto(f"{ui.mlflow.url}/#/experiments/{record['experiment_id']}/runs?viewStateShareKey=scores")
+        page.get_by_role("columnheader", name="val_accuracy").wait_for()
     service.stop()
 
 
-def test_cancel_in_prefect_ends_the_run_and_spares_earlier_results(folder, ui, serve):
+def test_cancel_pause_and_delete_in_prefect_end_the_run_and_spare_earlier_results(folder, ui, serve):
     service, deployment = serve("cancelled")
     if not ui.mlflow.aliases("tiny"):
         finished(service, ui, ui.prefect.start(deployment))
@@ -197,15 +222,88 @@ def test_cancel_in_prefect_ends_the_run_and_spares_earlier_results(folder, ui, s
 
     run_id = ui.prefect.start(deployment, **ENDLESS)
     await_training(service, ui.prefect, run_id)
-    ui.prefect.post(f"/flow_runs/{run_id}/set_state", state={"type": "CANCELLING"})
-
-    wait_until(lambda: service.processes() == [psutil.Process(service.process.pid)], 30, lambda: service.output)
+    assert ui.mlflow.run_of(run_id)["run_id"] in ui.prefect.artifacts(run_id)["mlflow"]  # though ingest was reused
+    service.says("epoch 1/1000000, loss")
+    ui.prefect.press("Cancel", run_id)
+    await_idle(service)
     assert service.until(lambda: ui.prefect.ended(run_id), 30)["state_name"] == "Cancelled"
     assert ui.mlflow.run_of(run_id)["status"] == "KILLED"
-    wait_until(lambda: ui.prefect.tasks(run_id)["train"] != "Running", 30)
+    wait_until(lambda: ui.prefect.tasks(run_id)["train"] == "Cancelled", 30, lambda: ui.prefect.tasks(run_id))
+
+    run_id = ui.prefect.start(deployment, **ENDLESS, overrides=["train.checkpoint_seconds=0"])
+    await_training(service, ui.prefect, run_id)
+    ui.prefect.post(f"/flow_runs/{run_id}/set_state", state={"type": "PAUSED"})  # as Prefect's Python client pauses
+    await_idle(service)
+    paused = ui.mlflow.run_of(run_id)
+    assert (paused["status"], paused["tags"]["error"]) == ("KILLED", "The run was paused in Prefect.")
+    assert ui.prefect.run(run_id)["state_name"] == "Suspended"
+    ui.prefect.press("Resume", run_id)
+    service.until(lambda: "Continuing from the last checkpoint." in ui.prefect.logs(run_id))
+    ui.prefect.press("Pause", run_id)
+    await_idle(service)
+    resumed = ui.mlflow.run_of(run_id)
+    assert resumed["run_id"] != paused["run_id"] and resumed["status"] == "KILLED"
+    ui.prefect.press("Cancel", run_id)
+    assert service.until(lambda: ui.prefect.ended(run_id), 30)["state_name"] == "Cancelled"
+
+    run_id = ui.prefect.start(deployment, **ENDLESS)
+    service.until(lambda: ui.mlflow.run_of(run_id))
+    ui.prefect.press("Delete", run_id)
+    await_idle(service)
+    deleted = ui.mlflow.run_of(run_id)
+    assert (deleted["status"], deleted["tags"]["error"]) == ("KILLED", "The run was deleted in Prefect.")
+
+    run_id = ui.prefect.start(deployment, epochs="ten")
+    assert "In the form, epochs: " in service.until(lambda: ui.prefect.ended(run_id))["state"]["message"]
+    await_idle(service)
+    assert "Traceback" not in service.output + "".join(ui.prefect.logs(run_id))
     assert (ui.mlflow.aliases("tiny"), (folder / "published.parquet").read_bytes()) == before
     service.stop(signal.SIGTERM)
     assert not ui.prefect.deployment("halograph-run/cancelled")["paused"]
+
+
+def test_awkward_names_stay_text_and_no_secret_is_written(folder, ui, serve, tmp_path):
+    name, secrets = "顧" * 90, ("pa55-w0rd", "t0ken-t0ken")
+    write_job(tmp_path)
+    nodes = pq.read_table(tmp_path / "nodes.parquet").to_pandas().drop(columns="features")
+    nodes["label"] = nodes.label.map(dict(zip(CLASSES, AWKWARD, strict=False)))
+    nodes.assign(**dict.fromkeys(AWKWARD, 1.0)).to_csv(
+        tmp_path / "nodes.csv", index=False, quoting=csv.QUOTE_NONNUMERIC
+    )  # constant, so warned of
+    pq.read_table(tmp_path / "edges.parquet").to_pandas().to_csv(tmp_path / "edges.csv", index=False)
+    with file_server(tmp_path) as address:
+        url = f"http://me:{secrets[0]}@{address}/{{}}.csv?token={secrets[1]}"
+        settings = f"name={name}", *(f"data.{table}.path={url.format(table)}" for table in ("edges", "nodes"))
+        service, deployment = serve(name, *(f"--set={setting}" for setting in settings))
+        good = ui.prefect.start(deployment, name="a\x1b[2J <b>")
+        record = finished(service, ui, good)
+        (tmp_path / "nodes.csv").unlink()
+        bad = ui.prefect.start(deployment)
+        assert f"http://me:***@{address}" in service.until(lambda: ui.prefect.ended(bad))["state"]["message"]
+        await_idle(service)
+        service.stop()
+        typed = halograph("run", "job.yaml", *(f"--set={setting}" for setting in settings), cwd=folder, status=2)
+
+    assert (record["status"], record["run_name"], ui.mlflow.aliases(name)) == (
+        "FINISHED",
+        "a\\x1b[2J _b_",
+        {"champion": 1},
+    )
+    assert ui.mlflow.run_of(bad)["run_id"] in ui.prefect.artifacts(bad)["mlflow"]
+    for kind in ("data", "result"):
+        elements = rendered(ui.prefect.artifacts(good)[kind])
+        assert not {tag for tag, _ in elements} & {"img", "h1", "s", "em", "a", "code"}
+    assert {("td", for_line(column)) for column in AWKWARD} <= set(rendered(ui.prefect.artifacts(good)["data"]))
+    assert "\x1b" not in service.output
+
+    written = {str(path): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    written |= {"schedule": service.output.encode(), "run": (typed.stdout + typed.stderr).encode()}
+    assert any(path.endswith("prefect.db") for path in written)
+    pickles = {
+        path: base64.b64decode(json.loads(raw)["result"]) for path, raw in written.items() if "/storage/" in path
+    }
+    pattern = re.compile("|".join(secrets).encode())
+    assert [path for path, raw in (*written.items(), *pickles.items()) if pattern.search(raw)] == []
 
 
 def test_a_killed_schedule_takes_its_run_and_servers_along_and_the_next_closes_the_run(tmp_path):
@@ -226,4 +324,12 @@ def test_a_killed_schedule_takes_its_run_and_servers_along_and_the_next_closes_t
         service.processes("mlflow_server")[0].kill()
         service.says("MLflow server stopped, and is starting again")
         assert mlflow.run_of(run_id)
-        service.stop()
+
+        shutil.rmtree(tmp_path / ".halograph" / "mlflow")
+        service.says("mlflow.db was deleted")
+        assert mlflow.run_of(run_id) is None  # which shows that it answers, and from the new database
+        shutil.rmtree(tmp_path / ".halograph" / "prefect")
+        service.says("prefect.db was deleted")
+        service.says("Error: The deployment tiny is gone from Prefect")
+        assert service.process.wait(60) == 1
+        service.assert_nothing_left()
