@@ -32,7 +32,7 @@ def collect(
     With `run_days`, the folders of runs that ended longer ago than that go too.
     """
     store, found = StageStore(workspace.root), []
-    old_runs = [] if run_days is None else _old_runs(workspace, time.time() - run_days * DAY)
+    old_runs = set() if run_days is None else _old_runs(workspace, time.time() - run_days * DAY)
     for kind, folder, lock in _candidates(workspace, store, time.time() - days * DAY, old_runs):
         size = _size(folder)
         if dry_run:
@@ -51,7 +51,7 @@ def collect(
 
 
 def _candidates(
-    workspace: Workspace, store: StageStore, cutoff: float, old_runs: list[Path]
+    workspace: Workspace, store: StageStore, cutoff: float, old_runs: set[Path]
 ) -> Iterator[tuple[str, Path, Path | None]]:
     """Each with the lock that a run holds while it needs the folder. The store looks after those of stages."""
     for folder in store.folders():
@@ -71,12 +71,12 @@ def _candidates(
             yield "scratch", folder, workspace.lock("gc")
 
 
-def _old_runs(workspace: Workspace, cutoff: float) -> list[Path]:
+def _old_runs(workspace: Workspace, cutoff: float) -> set[Path]:
     """Apart from those with records that MLflow has yet to receive, and each job's newest predictions."""
     folders = sorted(workspace.runs.glob("*/"))  # their names start with the time
     newest = {_job_name(folder): folder for folder in folders if (folder / PREDICTIONS).exists()}
     kept = {*newest.values(), *(folder for folder in folders if (folder / OPEN).exists())}
-    return [folder for folder in folders if folder not in kept and _last_written(folder) < cutoff]
+    return {folder for folder in folders if folder not in kept and _last_written(folder) < cutoff}
 
 
 def _job_name(run: Path) -> str | None:

@@ -70,10 +70,11 @@ def validation_warnings(job: Job, graph: StoredGraph) -> list[str]:
     reason = objective_type(job.task, graph.label_kind).why_validation_cannot_tell(graph)
     if reason is None:
         return []
-    unheeded = ", train.patience has no effect," if job.train.patience else ""
+    key, unheeded = labels_key(job), ", train.patience has no effect," if job.train.patience else ""
     return [
         f"No score can tell a better model from a worse, as {reason}. So the last epoch is kept{unheeded} and a "
-        f"champion is not replaced. Check {labels_key(job)}.split and {labels_key(job)}.split_shares."
+        f"champion is not replaced. Check {key}.split and {key}.split_shares. If a hash draws the split, "
+        f"{key}.stratify: true brings small classes into it."
     ]
 
 

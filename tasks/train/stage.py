@@ -81,13 +81,15 @@ def run_assignment(purpose: str, assignment: Assignment, launcher: Launcher, mem
 
 
 def _verify_stages(assignment: Assignment) -> None:
-    try:
-        for folder in filter(None, (assignment.graph, assignment.partition, assignment.cache)):
+    stages = [folder for folder in (assignment.graph, assignment.partition, assignment.cache) if folder]
+    for index, folder in enumerate(stages):
+        try:
             verify_stage(folder)
-    except Damaged as damage:
-        if assignment.checkpoints:
-            shutil.rmtree(assignment.checkpoints, ignore_errors=True)
-        raise RunError(
-            f"{damage}, and the ranks may have read it like that, so their work is discarded. "
-            "Run again, which makes the file anew."
-        ) from damage
+        except Damaged as damage:
+            # These may have been made from the damage, and their own checksums would not show it.
+            for derived in filter(None, [*stages[index + 1 :], assignment.checkpoints]):
+                shutil.rmtree(derived, ignore_errors=True)
+            raise RunError(
+                f"{damage}, and the ranks may have read it like that, so their work is discarded. "
+                "Run again, which makes the file anew."
+            ) from damage

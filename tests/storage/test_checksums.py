@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from halograph.storage.checkpoints import latest_checkpoint, write_checkpoint
+from halograph.storage.checksums import Damaged
 from halograph.storage.errors import InputError, RunError
+from halograph.storage.model import seal_package, verify_package
 from halograph.storage.stages import MANIFEST, StageStore
 from halograph.tasks.train.stage import run_assignment
 from support import jobs
@@ -92,7 +94,23 @@ def test_damage_while_the_ranks_run_discards_their_work_and_names_the_file(tmp_p
 
     with pytest.raises(RunError, match=f"{features} has changed") as raised:
         run_assignment("train", assignment, SimpleNamespace(run=ranks), [])
-    assert not isinstance(raised.value, InputError) and not assignment.checkpoints.exists()
+    assert not isinstance(raised.value, InputError)
+    assert [folder.exists() for folder in (assignment.graph, assignment.cache, assignment.checkpoints)] == [1, 0, 0]
+
+
+def test_a_users_code_is_verified_with_its_model_but_not_what_python_and_mlflow_write_beside_it(tmp_path):
+    code = tmp_path / "code" / "own" / "net.py"
+    theirs = [code.parent / "__pycache__" / "net.pyc", tmp_path / "MLmodel"]
+    for path in (code, *theirs):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("WIDTH = 16")
+    seal_package(tmp_path)
+    for path in theirs:
+        flip_a_bit(path)
+    verify_package(tmp_path)
+    flip_a_bit(code)
+    with pytest.raises(Damaged, match=str(code)):
+        verify_package(tmp_path)
 
 
 @pytest.mark.parametrize("damage", DAMAGES[:3])
