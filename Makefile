@@ -3,7 +3,7 @@ BIN := .venv/bin
 PACKAGES := flows kernels storage tasks trainer
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/* tasks/csrc/* trainer/csrc/*)
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow gpu-rehearsal lint
 
 install: .venv/installed
 
@@ -16,10 +16,14 @@ demo: install
 	$(BIN)/halograph demo
 
 test: install
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow and not rehearsal'
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# The trainer's GPU path on a stand-in device, even where there is a GPU. See docs/guides/gpu-training.md.
+gpu-rehearsal: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/rehearsal
 
 # mypy needs the folders under their installed names, which the link gives them.
 lint: install

@@ -21,15 +21,20 @@ _PYTEST = ["-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider"]
 _WORKERS = min(16, len(os.sched_getaffinity(0)))  # each takes a CUDA context
 if _WORKERS > 1 and importlib.util.find_spec("xdist"):
     _PYTEST += ["-n", str(_WORKERS), "--dist", "worksteal"]
+_FEWER_WORKERS = ["--maxprocesses=8"] if "-n" in _PYTEST else []  # for tests that start two ranks each
 _TEST_FILES = ("aggregation", "attention", "backend", "memory", "resources", "upload")
 _KERNEL_TESTS = [f"tests/kernels/gpu/test_{name}.py" for name in _TEST_FILES]
 
 # part -> the name of a log -> Python's arguments. A part's commands run side by side, and the parts one after another,
 # so that a part that takes times has the GPU to itself.
 PARTS = {
+    "build": {"build": ["-m", "benchmarks.build_native"]},
     "kernels": {"tests": [*_PYTEST, *_KERNEL_TESTS], "training": ["-m", "benchmarks.gpu_training"]},
     "benchmark": {"benchmark": ["-m", "benchmarks.gpu", "--out", str(FOLDER)]},
+    "trainer": {"trainer": [*_PYTEST, "-rsP", *_FEWER_WORKERS, "tests/rehearsal"]},
+    "epochs": {"epochs": ["-m", "benchmarks.gpu_epochs", "--out", str(FOLDER)]},
 }
+NEED_THE_BUILD = {"trainer", "epochs"}
 
 
 def run_together(commands, deadline, folder):
@@ -78,6 +83,8 @@ def main():
     names = parser.parse_args().parts or list(PARTS)
     if unknown := [name for name in names if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}: choose from {', '.join(PARTS)}")
+    if NEED_THE_BUILD & set(names):
+        names = ["build", *names]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("gpu-check was stopped"))
     try:
         from benchmarks.gpu import require_gpu

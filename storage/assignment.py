@@ -22,6 +22,7 @@ class Assignment:
     train: TrainSettings | None = None
     cache: Path | None = None  # the cache stage
     routes: Routes | None = None  # None sends every row directly
+    memory_bytes: tuple[int, ...] = ()  # by rank, what the plan took each to have; it sets the size of their chunks
     checkpoints: Path | None = None  # where rank 0 writes them
     resume: Path | None = None  # the checkpoint to continue from
     warm_start: Path | None = None  # a model whose weights training starts from
@@ -38,6 +39,7 @@ class Assignment:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         paths = {each.name for each in fields(cls) if each.type in (Path, Path | None)}
         values: dict[str, Any] = {name: Path(v) if name in paths and v else v for name, v in stored.items()}
+        values["memory_bytes"] = tuple(stored.get("memory_bytes", ()))
         values["routes"] = stored.get("routes") and Routes.from_json(stored["routes"])
         return cls(**{**values, "train": stored.get("train") and TrainSettings(**stored["train"])})
 

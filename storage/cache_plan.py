@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from halograph.storage.settings.fields import setting
 from halograph.storage.stages import read_manifest
 
 
@@ -16,16 +17,21 @@ class RankCache:
     """The tuples go by owner."""
 
     rows: int
-    device_rows: int  # the others are in pinned host memory
+    device_rows: int  # the others are in host memory
     embedding_rows: int
     row_bytes: tuple[int, ...]  # on the wire
     byte_seconds: tuple[float, ...]
     latency_seconds: tuple[float, ...]
     rounded: tuple[bool, ...]  # whether rows travel as bfloat16
+    hot_rows: int | None = setting(None, doc="Owned rows on a GPU that has no room for all of them.", added=True)
 
     @classmethod
     def none(cls, ranks: int) -> Self:
         return cls(0, 0, 0, (0,) * ranks, (0.0,) * ranks, (0.0,) * ranks, (False,) * ranks)
+
+    def device_elements(self, features: int, hidden: int) -> int:
+        """How many numbers it puts on the device, given the widths of those two kinds of row."""
+        return (self.device_rows + (self.hot_rows or 0)) * features + self.embedding_rows * hidden
 
     def row_seconds(self) -> NDArray[np.float64]:
         return np.multiply(self.row_bytes, self.byte_seconds)
@@ -80,6 +86,14 @@ class CachePlan:
         """What the policy ranks by, for each position in the partitioned graph; 0 for the rank's own."""
         return np.load(value_path(self.folder, rank))
 
+    def spills(self, rank: int) -> bool:
+        """Whether the rank's features and hidden rows stay in host memory."""
+        return bool(self.ranks) and self.ranks[rank].hot_rows is not None
+
+    def hottest(self, rank: int) -> NDArray[np.int32]:
+        """The owned positions whose features a rank that spills has on its GPU too."""
+        return np.load(hottest_path(self.folder, rank))
+
     def embedded(self, rank: int) -> NDArray[np.int32]:
         """The positions whose first-layer outputs the rank keeps."""
         return np.load(embedded_path(self.folder, rank))
@@ -87,6 +101,10 @@ class CachePlan:
 
 def value_path(folder: Path, rank: int) -> Path:
     return folder / f"value-{rank}.npy"
+
+
+def hottest_path(folder: Path, rank: int) -> Path:
+    return folder / f"hottest-{rank}.npy"
 
 
 def embedded_path(folder: Path, rank: int) -> Path:

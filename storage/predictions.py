@@ -1,6 +1,6 @@
 """Predictions: each rank's scores, and the one Parquet file under the user's ids that they become."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
 
 ROW_GROUP_BYTES = 64 << 20
+WINDOW_BYTES = 64 << 20  # of a file that are mapped at once, as every page that was read counts as the worker's memory
 
 
 Rows = NDArray[np.floating]
@@ -30,10 +31,14 @@ class Output(Protocol):
         """For the Parquet file's schema."""
 
 
-def save_scores(folder: Path, name: str, rank: int, rows: Rows) -> None:
-    """Leave one rank's `scores` or `embedding` rows, in the order of its part."""
+def save_scores(folder: Path, name: str, rank: int, count: int, chunks: Iterable[Rows]) -> None:
+    """Leave one rank's `count` rows of `scores` or `embedding`, in the order of its part, from one chunk or more."""
     with replacing(folder / f"{name}-{rank}.npy") as scratch, scratch.open("wb") as handle:
-        np.save(handle, rows)
+        for rows in chunks:
+            if not handle.tell():
+                header = {"descr": rows.dtype.str, "fortran_order": False, "shape": (count, rows.shape[1])}
+                np.lib.format.write_array_header_1_0(handle, header)
+            handle.write(np.ascontiguousarray(rows).data)
 
 
 def write_predictions(graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, path: Path) -> None:
@@ -74,10 +79,15 @@ def _row_groups(graph: StoredGraph, parts: PartitionedGraph, output: Output, sco
 
 
 def _take(
-    by_rank: list[NDArray[np.floating]], bounds: NDArray[np.int64], positions: NDArray[np.int64]
+    by_rank: list[np.memmap[Any, Any]], bounds: NDArray[np.int64], positions: NDArray[np.int64]
 ) -> NDArray[np.floating]:
     taken = np.empty((len(positions), by_rank[0].shape[1]), by_rank[0].dtype)
     for rows, start, stop in zip(by_rank, bounds, bounds[1:], strict=False):
         owned = (start <= positions) & (positions < stop)
-        taken[owned] = rows[positions[owned] - start]
+        places = np.flatnonzero(owned)
+        places = places[np.argsort(positions[places], kind="stable")]
+        offsets = positions[places] - start
+        window_starts = np.flatnonzero(np.diff(offsets * rows.strides[0] // WINDOW_BYTES)) + 1
+        for wanted, into in zip(np.split(offsets, window_starts), np.split(places, window_starts), strict=True):
+            taken[into] = np.load(rows.filename, mmap_mode="r")[wanted]  # a map of its own, which ends here
     return taken

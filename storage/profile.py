@@ -1,7 +1,7 @@
 """What is known of the workers: what each says it is, and what was measured or declared."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from halograph.storage.settings.fields import setting
 from halograph.storage.stages import read_manifest
 
 
@@ -32,7 +33,12 @@ class WorkerProfile:
     sparse_speed: float  # channels moved along an edge, a second
     sample_speed: float  # edges sampled a second
     fixed_seconds: float  # of one layer, forward and backward, however small its graph
-    memory_bytes: int  # of its device, divided among the workers that share it
+    memory_bytes: int  # of its device, divided among the workers that share it; a GPU's free memory, less headroom
+    upload_speed: float = setting(0.0, doc="Bytes a second of host rows gathered onto a GPU; 0 on a CPU.", added=True)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.upload_speed > 0
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,8 @@ class ClusterProfile:
     workers: tuple[WorkerProfile, ...]  # in rank order
     links: tuple[Link, ...]  # one for each pair
     shared: tuple[SharedLink, ...] = ()
+    host_links: tuple[Link, ...] = setting((), doc="Between the hosts' memories, where `links` are NCCL's.", added=True)
+    host_shared: tuple[SharedLink, ...] = setting((), doc="Likewise for `shared`.", added=True)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -66,11 +74,18 @@ class ClusterProfile:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(
-            tuple(WorkerProfile(**worker) for worker in stored["workers"]),
-            tuple(Link(**link) for link in stored["links"]),
-            tuple(SharedLink(tuple(s["first"]), tuple(s["second"]), s["bytes_per_second"]) for s in stored["shared"]),
-        )
+        def network(prefix: str) -> tuple[tuple[Link, ...], tuple[SharedLink, ...]]:
+            links, shared = (stored.get(prefix + name, ()) for name in ("links", "shared"))
+            return (
+                tuple(Link(**link) for link in links),
+                tuple(SharedLink(tuple(s["first"]), tuple(s["second"]), s["bytes_per_second"]) for s in shared),
+            )
+
+        return cls(tuple(WorkerProfile(**worker) for worker in stored["workers"]), *network(""), *network("host_"))
+
+    def through_hosts(self) -> "ClusterProfile":
+        """The same workers, with the links that rows in host memory take."""
+        return ClusterProfile(self.workers, self.host_links, self.host_shared) if self.host_links else self
 
     @property
     def names(self) -> list[str]:
@@ -94,11 +109,15 @@ class ClusterProfile:
 
         links = [x for x in self.links if x.first in new and x.second in new]
         shared = (SharedLink(kept(x.first), kept(x.second), x.bytes_per_second) for x in self.shared)
-        return ClusterProfile(
+        chosen = ClusterProfile(
             tuple(self.workers[rank] for rank in ranks),
             tuple(Link(new[x.first], new[x.second], x.latency_seconds, x.bytes_per_second) for x in links),
             tuple(x for x in shared if x.first and x.second),
         )
+        if not self.host_links:
+            return chosen
+        hosts = self.through_hosts().subset(ranks)
+        return replace(chosen, host_links=hosts.links, host_shared=hosts.shared)
 
     def _by_pair(self, values: list[float]) -> NDArray[np.float64]:
         table = np.zeros((len(self.workers),) * 2)

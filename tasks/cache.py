@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halograph.storage.cache_plan import Expected, RankCache, SizeForecast, embedded_path, value_path
+from halograph.storage.cache_plan import Expected, RankCache, SizeForecast, embedded_path, hottest_path, value_path
+from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.profile import ClusterProfile
+from halograph.storage.settings.fields import size_text
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore
 from halograph.storage.topology import Topology
+from halograph.tasks.map.forecast import Forecast
 from halograph.trainer.cost.memory import cache_capacity
 from halograph.trainer.cost.workload import ELEMENT_BYTES
 from halograph.trainer.objectives import objective_type
@@ -37,6 +40,27 @@ class Room:
 
     device: int
     host: int = 0  # none where the device is the host
+    spills: bool = False  # whether its own rows are left in host memory, beside `host`
+
+
+def rooms_left(
+    job: Job, width: int, parts: Stage, cluster: ClusterProfile, forecast: Forecast, host_bytes: Sequence[int | None]
+) -> list[Room]:
+    """By rank. `host_bytes` is a GPU worker's share of its machine's memory, and None for any other."""
+    feature_bytes = np.diff(PartitionedGraph.open(parts.folder).bounds) * width * ELEMENT_BYTES[job.train.precision]
+    rooms = []
+    for rank, worker in enumerate(cluster.workers):
+        spilled, host = forecast.spilled_bytes[rank], host_bytes[rank]
+        # Even a GPU that has all its rows serves other ranks from a copy on the host.
+        on_host = spilled or int(feature_bytes[rank]) * (job.train.mode == "sampled" and len(cluster.workers) > 1)
+        if host is not None and on_host > host:
+            raise InputError(
+                f"The graph does not fit. Worker {worker.name} would keep {size_text(on_host)} of rows in host memory, "
+                f"and has {size_text(host)} there. Add workers or memory, or lower train.precision."
+            )
+        spare = 0 if host is None else max(host // 2 - on_host, 0)  # half is for the processes and the mapped graph
+        rooms.append(Room(worker.memory_bytes - forecast.memory_bytes[rank], spare, spilled > 0))
+    return rooms
 
 
 @dataclass(frozen=True)
@@ -68,7 +92,7 @@ def plan_cache(
     hidden = job.model.hidden * job.model.heads
     settings = job.cache.policy, job.fanouts, job.train.batch_size, job.cache.embedding_max_age, hidden / max(width, 1)
     task = _Task(graph, objective_type(job.task, graph.label_kind), parts.folder, *settings)
-    most = [_most(job, graph.num_nodes, width, cluster, rank, room) for rank, room in enumerate(rooms)]
+    most = [_most(job, graph.num_nodes, width, cluster.through_hosts(), rank, room) for rank, room in enumerate(rooms)]
 
     def write(folder: Path) -> dict[str, Any]:
         futures = [pool.submit(_plan_rank, task, rank, limit, folder) for rank, limit in enumerate(most)]
@@ -84,7 +108,7 @@ def plan_cache(
         }
 
     inputs = {"version": VERSION, "partition": parts.key, "labels": graph.fingerprints.labels}
-    return store.build("cache", {**inputs, "settings": settings, "ranks": list(map(asdict, most))}, write)
+    return store.build("cache", {**inputs, "settings": settings, "ranks": most}, write)
 
 
 def _most(job: Job, nodes: int, width: int, cluster: ClusterProfile, rank: int, room: Room) -> RankCache:
@@ -95,7 +119,11 @@ def _most(job: Job, nodes: int, width: int, cluster: ClusterProfile, rank: int, 
     byte_seconds = cluster.byte_seconds[rank]
     rounded = (byte_seconds * job.cache.lossy_rate() > 1) & (row > 2 * width)
     links = np.where(rounded, 2 * width, row), byte_seconds, cluster.latency[rank], rounded
-    return RankCache(min(wanted, device + host), device, 0, *(tuple(by_owner.tolist()) for by_owner in links))
+    by_owner = [tuple(values.tolist()) for values in links]
+    if room.spills:  # its own rows compete for the device, so the cache counts on the host alone
+        on_device = int(cache_capacity(nodes, np.array(room.device), row))
+        return RankCache(host, min(device, host), 0, *by_owner, hot_rows=on_device)
+    return RankCache(min(wanted, device + host), device, 0, *by_owner)
 
 
 def _plan_rank(
@@ -109,11 +137,12 @@ def _plan_rank(
     steps = max(1, math.ceil(training.sum() / task.batch_size))
     # Each remote node's chance of being a destination of the first layer, and a source.
     destination, need = np.zeros((2, topology.num_nodes))
-    if parts.num_parts > 1:
+    if parts.num_parts > 1 or most.hot_rows is not None:
         destination[owned] = training[owned] / steps
         destination = affinity(topology, destination, task.fanouts[:-1])
         need = affinity(topology, destination, task.fanouts[-1:])
-        destination[owned] = need[owned] = 0
+    own_need = need[owned].copy()
+    destination[owned] = need[owned] = 0
 
     costs = most.row_seconds()
     embedded = np.empty(0, np.int32)
@@ -125,6 +154,10 @@ def _plan_rank(
     taken = math.ceil(len(embedded) * task.rows_per_embedding)
     rows = min(max(most.rows - taken, 0), int(np.count_nonzero(need)))
     plan = replace(most, rows=rows, device_rows=min(max(most.device_rows - taken, 0), rows))
+    if most.hot_rows is not None:
+        hottest, device_rows = _divide_device(own_need, need, max(most.hot_rows - taken, 0), plan.device_rows)
+        np.save(hottest_path(folder, rank), hottest + np.int32(owned.start))
+        plan = replace(plan, device_rows=device_rows, hot_rows=len(hottest))
 
     value = sum_over_out_edges(topology, np.ones(len(need))) * (need > 0) if task.policy == "degree" else need
     np.save(value_path(folder, rank), value.astype(np.float32))
@@ -138,6 +171,15 @@ def _plan_rank(
         by_size.append((found.sum(), steps * np.sum((simulation.needed - found) * np.add(most.row_bytes, ID_BYTES))))
     expected = Expected(tuple(simulation.needed.tolist()), tuple(hits.by_owner.tolist()), hits.on_device)
     return replace(plan, embedding_rows=len(embedded)), expected, by_size
+
+
+def _divide_device(
+    own_need: NDArray[np.float64], remote_need: NDArray[np.float64], slots: int, most_remote: int
+) -> tuple[NDArray[np.int32], int]:
+    """Gives a GPU's slots to the likeliest rows, whoever owns them: the owned ones' offsets, and how many others."""
+    best = most_valuable(np.concatenate([own_need, remote_need[most_valuable(remote_need, most_remote)]]), slots)
+    owned = best[best < len(own_need)]
+    return owned, len(best) - len(owned)
 
 
 def _embedding_value(

@@ -1,5 +1,7 @@
 """Metrics over all ranks' examples together. An average of each rank's own would depend on the partition."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,26 +9,51 @@ from torch import Tensor
 
 from halograph.storage.assignment import Metrics
 from halograph.storage.graph import TEST, TRAIN, VAL
+from halograph.trainer.cost.scoring import TALLY_BYTES
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.objectives.base import Objective
+from halograph.trainer.objectives.base import Floats, Objective
 
 HELD_OUT = {"val": VAL, "test": TEST}
 
 
-def evaluate(objective: Objective, part: Part, split: int, outputs: Tensor) -> Metrics:
-    """`outputs` are those of `part.owned_in(split)`. Empty if no rank has an example. A collective."""
-    if not len(part.seeds[split]) or part.stored.label_kind != objective.target.label_kind:
-        return {}
-    labels = part.labels[part.owned_in(split)]
-    mine = objective.tally(outputs.detach().to("cpu", torch.float64), labels, part.stored)
-    return objective.metrics(part.transport.gather(torch.from_numpy(mine)).numpy(), part.stored)
+class Tally:
+    """How the examples of one split have fared so far. It keeps none of their outputs."""
+
+    def __init__(self, objective: Objective, part: Part, split: int) -> None:
+        self._objective, self._part = objective, part
+        self._scored = len(part.seeds[split]) > 0 and part.stored.label_kind == objective.target.label_kind
+        self._to_come = part.owned_in(split)
+        self._rows: list[Floats] = []
+
+    def add(self, outputs: Tensor) -> None:
+        """The outputs of the next of `part.owned_in(split)`. Called at least once, if only with none."""
+        part, outputs = self._part, outputs.detach().cpu()
+        step = max(1, part.chunk_bytes // (TALLY_BYTES * outputs.shape[1]))
+        for piece in outputs.split(step) if self._scored else ():
+            nodes, self._to_come = self._to_come[: len(piece)], self._to_come[len(piece) :]
+            self._rows.append(self._objective.tally(piece.double(), part.labels[nodes], part.stored))
+
+    def metrics(self) -> Metrics:
+        """Empty if no rank has an example. A collective."""
+        if not self._scored:
+            return {}
+        everyones = self._part.transport.gather(torch.from_numpy(np.concatenate(self._rows)))
+        return self._objective.metrics(everyones.numpy(), self._part.stored)
+
+
+def evaluate(objective: Objective, part: Part, split: int, outputs: Iterable[Tensor]) -> Metrics:
+    """`outputs` are those of `part.owned_in(split)`, in chunks. Empty if no rank has an example. A collective."""
+    tally = Tally(objective, part, split)
+    for chunk in outputs:
+        tally.add(chunk)
+    return tally.metrics()
 
 
 def evaluate_baselines(objective: Objective, part: Part) -> dict[str, dict[str, Metrics]]:
     """By name and then by split, on the model's own examples. A collective."""
 
-    def repeated(row: NDArray[np.float64], split: int) -> Tensor:
-        return torch.from_numpy(row).expand(len(part.owned_in(split)), -1)
+    def repeated(row: NDArray[np.float64], split: int) -> list[Tensor]:
+        return [torch.from_numpy(row).expand(len(part.owned_in(split)), -1)]
 
     return {
         name: {title: evaluate(objective, part, split, repeated(row, split)) for title, split in HELD_OUT.items()}

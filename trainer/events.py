@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
@@ -18,6 +18,8 @@ class Events:
         self._lock = threading.Lock()
         self._progress = 0
         self._waiting = False
+        # The host does not wait for NCCL. It goes on, and comes to a halt later, wherever it next needs the device.
+        self.device_is_waiting: Callable[[], bool] = lambda: False
 
     def send(self, kind: str, **details: Any) -> None:
         if self._sink is not None:
@@ -37,10 +39,13 @@ class Events:
             self._waiting = False
             self.advance()
 
+    def is_waiting(self) -> bool:
+        return self._waiting or self.device_is_waiting()
+
     def start_heartbeat(self) -> None:
         def beat() -> None:
             while True:
-                self.send("beat", progress=self._progress, waiting=self._waiting)
+                self.send("beat", progress=self._progress, waiting=self.is_waiting())
                 time.sleep(HEARTBEAT_SECONDS)
 
         threading.Thread(target=beat, name="heartbeat", daemon=True).start()

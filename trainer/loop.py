@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from halograph.storage.assignment import Metrics
 from halograph.storage.graph import VAL
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.checkpoint import Progress, restore_checkpoint, save_checkpoint
+from halograph.trainer.device import Download, peak_memory
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.evaluation import evaluate
-from halograph.trainer.measure.meter import PHASES, peak_memory
+from halograph.trainer.measure.meter import PHASES
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Mode
 from halograph.trainer.objectives.base import Objective
@@ -38,12 +40,12 @@ def fit(
     can_choose = objective.why_validation_cannot_tell(part.stored) is None
     while not _finished(progress, train):
         record = train_epoch(part, mode, optimiser, len(progress.history))
-        record["val"] = evaluate(objective, part, VAL, model.outputs(mode.embed(validation)))
+        record["val"] = evaluate(objective, part, VAL, map(model.outputs, mode.embed(validation)))
         _require_finite(record["val"].get("loss", 0.0), "validation", record["epoch"])
         progress.history.append(record)
         best = progress.history[progress.best_epoch]
         if record is best or not can_choose or _merit(objective, record["val"]) > _merit(objective, best["val"]):
-            progress.best_epoch, progress.best_weights = record["epoch"], model.weights()
+            progress.best_epoch, progress.best_weights = record["epoch"], model.weights(part.device)
         if first_rank:
             due = time.monotonic() - saved_at >= train.checkpoint_seconds or _finished(progress, train)
             if checkpoints and due:
@@ -72,18 +74,44 @@ def _require_finite(loss: float, kind: str, epoch: int) -> None:
         )
 
 
+class _Losses:
+    """An epoch's losses, each read one step late.
+
+    That is a step's only wait for a GPU. It leaves the GPU a step to work on, and keeps the host from running further
+    ahead and filling the GPU's memory with uploads.
+    """
+
+    def __init__(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._unread: deque[tuple[Download, float]] = deque()
+        self._sum = self._weight = 0.0
+
+    def add(self, loss: torch.Tensor, weight: float) -> None:
+        self._unread.append((Download(loss), weight))
+        self._read(leaving=1)
+
+    def mean(self) -> float:
+        self._read(leaving=0)
+        return self._sum / self._weight
+
+    def _read(self, leaving: int) -> None:
+        while len(self._unread) > leaving:
+            download, weight = self._unread.popleft()
+            loss = download.result().item()
+            _require_finite(loss, "training", self._epoch)
+            self._sum, self._weight = self._sum + loss * weight, self._weight + weight
+
+
 def train_epoch(part: Part, mode: Mode, optimiser: Optimiser, epoch: int) -> dict[str, Any]:
     """Train one epoch, and return its loss with what it cost each rank."""
     transport = part.transport
     transport.bytes_to[:] = transport.bytes_reduced = 0
     part.meter.restart()
-    loss_sum = weight_sum = 0.0
-    reported_at = time.monotonic()
+    losses, reported_at = _Losses(epoch), time.monotonic()
     for done, step in enumerate(mode.steps(epoch), start=1):
         loss, weight = optimiser.backward(step)
-        _require_finite(loss, "training", epoch)
         optimiser.update()
-        loss_sum, weight_sum = loss_sum + loss * weight, weight_sum + weight
+        losses.add(loss, weight)
         transport.events.advance()
         if transport.rank == 0 and time.monotonic() - reported_at >= STEP_REPORT_SECONDS:
             transport.events.send("step", epochs=epoch + done / mode.steps_per_epoch)
@@ -104,7 +132,7 @@ def train_epoch(part: Part, mode: Mode, optimiser: Optimiser, epoch: int) -> dic
     )
     return {
         "epoch": epoch,
-        "loss": loss_sum / weight_sum,
+        "loss": losses.mean(),
         "seconds": by_rank[:, : len(PHASES)].sum(1).max().item(),
         "ranks": dict(zip(costs, by_rank.T.tolist(), strict=True)),
         **{name: table.tolist() for name, table in zip(pairs, by_pair, strict=True)},

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -33,14 +34,15 @@ class Mode(Protocol):
     def finish(self) -> None:
         """No more steps will be asked for. A collective."""
 
-    def embed(self, targets: NDArray[np.int32]) -> Tensor:
-        """Embeddings of owned nodes, from all neighbours and without dropout. A collective."""
+    def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
+        """Embeddings of owned nodes, from all neighbours and without dropout, in chunks. A collective to the last."""
 
-    def embed_all(self) -> tuple[Tensor, RowTable]:
-        """The exact embeddings of all owned nodes, and their inputs to the last layer. A collective."""
+    def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
+        """The same for all owned nodes, and their inputs to the last layer."""
 
 
-def load_features(model: Model, part: Part, spare_rows: int = 0) -> Tensor:
-    """This rank's rows as the model takes them."""
+def load_features(model: Model, part: Part, spare_rows: int = 0, device: torch.device | None = None) -> Tensor:
+    """This rank's rows as the model takes them: by default on its device, if the plan has room for them there."""
     transform = model.card.transform
-    return part.load_features(transform.bind(part.stored), transform.width, model.dtype, spare_rows)
+    encode = transform.bind(part.stored)
+    return part.load_features(encode, transform.width, model.dtype, spare_rows, device or part.table_device)

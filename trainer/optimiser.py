@@ -1,7 +1,9 @@
 """One optimiser step over all ranks."""
 
 import torch
+from torch import Tensor
 
+from halograph.kernels.backend import is_gpu
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.model.model import Model
@@ -16,16 +18,21 @@ class Optimiser:
         self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
         self._objective, self._head = model.objective, model.head
         self._criterion = model.objective.criterion(part.device, model.exact_dtype)
-        self.adam = torch.optim.Adam(self._parameters, train.lr, weight_decay=train.weight_decay)
+        # The fused form takes one launch, and skips a step that overflowed without asking the host.
+        fused = is_gpu(part.device) or None
+        self.adam = torch.optim.Adam(self._parameters, train.lr, weight_decay=train.weight_decay, fused=fused)
         # Small gradients vanish in float16. The scaler sees summed gradients, so all ranks skip the same steps.
         # It starts low, as in full mode each step that overflows costs an epoch.
         self.scaler = torch.amp.GradScaler(part.device.type, 2.0**10, enabled=model.dtype == torch.float16)
+        self._labelled: tuple[object, float, Tensor] | None = None  # the last step's seeds, weight and truth
 
-    def backward(self, step: Step) -> tuple[float, float]:
+    def backward(self, step: Step) -> tuple[Tensor, float]:
         """Leave the batch's gradient in the parameters; return its mean loss, and its weight within the epoch."""
-        part = self._part
-        weight = self._objective.weight(part.labels[step.batch])
-        truth = part.tensor(self._objective.truth(part.labels[step.seeds]))
+        part, objective = self._part, self._objective
+        if self._labelled is None or self._labelled[0] is not step.seeds:  # in full mode they never change
+            truth = part.tensor(objective.truth(part.labels[step.seeds]))
+            self._labelled = step.seeds, objective.weight(part.labels[step.batch]), truth
+        _, weight, truth = self._labelled
         loss = self._criterion(self._head.train()(step.embeddings), truth) / weight
         self.adam.zero_grad()
         self.scaler.scale(loss).backward()
@@ -37,7 +44,7 @@ class Optimiser:
         *sums, total_loss = flat.split([*(p.numel() for p in self._parameters), 1])
         for parameter, total in zip(self._parameters, sums, strict=True):
             parameter.grad = total.view_as(parameter)
-        return total_loss.item(), weight
+        return total_loss, weight
 
     def update(self) -> None:
         self.scaler.step(self.adam)

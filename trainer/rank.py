@@ -51,16 +51,17 @@ def _join(launch: "Launch", events: Events) -> "Transport":
     import torch
     import torch.distributed as dist
 
+    from halograph.kernels.backend import is_gpu
     from halograph.trainer.distributed.transport import PeerLost, Transport
 
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     own_gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
     device = torch.device(os.environ.get("HALOGRAPH_DEVICE", own_gpu))
-    if device.type == "cuda":
+    if is_gpu(device):
         torch.cuda.set_device(device)
     timeout = timedelta(seconds=launch.timeout + TIMEOUT_MARGIN_SECONDS)
     if size > 1:
-        backend = launch.collectives or ("nccl" if device.type == "cuda" else "gloo")
+        backend = launch.collectives or ("nccl" if is_gpu(device) else "gloo")
         try:
             with events.waiting():
                 dist.init_process_group(

@@ -60,7 +60,7 @@ def rescore(champion: Path, wanted: Objective, part: Part) -> tuple[Metrics | No
     try:
         model, features = _on_all_ranks(part.transport, load)
         embeddings, _ = infer(model, part, RowTable(part, features), part.owned_in(VAL))
-        return evaluate(model.objective, part, VAL, model.outputs(embeddings)), None
+        return evaluate(model.objective, part, VAL, map(model.outputs, embeddings)), None
     except _Unscorable as error:
         return None, str(error)
 

@@ -3,21 +3,20 @@
 from dataclasses import replace
 
 import safetensors.torch
-from torch import Tensor
 
-from halograph.storage.assignment import Account, Assignment, Metrics
-from halograph.storage.cache_plan import CachePlan
+from halograph.kernels.backend import is_gpu
+from halograph.storage.assignment import Account, Assignment
 from halograph.storage.files import replacing
-from halograph.storage.graph import TEST, VAL
 from halograph.storage.model import WEIGHTS
-from halograph.storage.predictions import save_scores
 from halograph.storage.routes import Routes
+from halograph.storage.settings.fields import size_text
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.cost.memory import FETCH_DEPTH
+from halograph.trainer.device import free_memory
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.evaluation import evaluate, evaluate_baselines
+from halograph.trainer.evaluation import evaluate_baselines
 from halograph.trainer.full.mode import FullGraph
 from halograph.trainer.loop import fit
 from halograph.trainer.model.inference import infer
@@ -26,14 +25,17 @@ from halograph.trainer.modes import Mode, load_features
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.rescore import rescore
 from halograph.trainer.sampled.mode import Sampled
+from halograph.trainer.scoring import score
 
 
 def carry_out(assignment: Assignment, transport: Transport) -> Account:
     part = Part(assignment, transport)
+    if assignment.memory_bytes and is_gpu(part.device):
+        _warn_if_crowded(assignment.memory_bytes[transport.rank], transport)
     if assignment.train is None:
         model = Model.load(assignment.model, part.device)
         features = RowTable(part, load_features(model, part))
-        return _score(assignment, model, part, *infer(model, part, features, part.owned))
+        return score(assignment, model, part, *infer(model, part, features, part.owned))
     account = _train(assignment, assignment.train, part)
     if assignment.champion:
         metrics, error = rescore(assignment.champion, objective_of(assignment.card().target), part)
@@ -51,31 +53,25 @@ def prepare(assignment: Assignment, train: TrainSettings, part: Part, depth: int
     routes = assignment.routes or Routes.direct(part.transport.size, len(model.layers))
     if train.mode == "full":
         return model, FullGraph(model, part, routes)
-    cache = CachePlan.open(assignment.cache) if assignment.cache else None
-    return model, Sampled(model, part, train, routes, cache, depth)
+    return model, Sampled(model, part, train, routes, depth)
+
+
+def _warn_if_crowded(planned: int, transport: Transport) -> None:
+    """A profile stands for days, and another program may have come to the GPU since."""
+    if (free := free_memory(transport.device)) < planned:
+        transport.events.send(
+            "warning",
+            message=f"{transport.device} has {size_text(free)} free, and the plan counts on {size_text(planned)}. If "
+            "memory runs out, stop the other programs on that GPU, or set `memory` in the site file.",
+        )
 
 
 def _train(assignment: Assignment, train: TrainSettings, part: Part) -> Account:
     model, mode = prepare(assignment, train, part)
     progress = fit(model, part, mode, train, assignment.checkpoints, assignment.resume)
-    account = _score(assignment, model, part, *mode.embed_all())
+    account = score(assignment, model, part, *mode.embed_all())
     if part.transport.rank == 0:
         with replacing(assignment.model / WEIGHTS) as scratch:
-            scratch.write_bytes(safetensors.torch.save(progress.best_weights))
+            scratch.write_bytes(safetensors.torch.save(model.weights()))
     baselines = evaluate_baselines(model.objective, part)
     return replace(account, baselines=baselines, history=progress.history, best_epoch=progress.best_epoch)
-
-
-def _score(assignment: Assignment, model: Model, part: Part, embeddings: Tensor, last_inputs: RowTable) -> Account:
-    outputs = model.outputs(embeddings)
-    if not outputs.isfinite().all():
-        raise FloatingPointError("the model gives scores that are not finite. Lower train.lr, or set data.normalize")
-    save_scores(assignment.scores, "scores", part.transport.rank, model.objective.scores(outputs).cpu().numpy())
-    if assignment.embeddings:
-        rows = last_inputs.fetch(part.owned).to("cpu", model.exact_dtype)
-        save_scores(assignment.scores, "embedding", part.transport.rank, rows.numpy())
-
-    def metrics(split: int) -> Metrics:
-        return evaluate(model.objective, part, split, outputs[part.tensor(part.owned_in(split) - part.start)])
-
-    return Account(val=metrics(VAL), test=metrics(TEST))

@@ -1,5 +1,6 @@
 """What the benchmark's ranks do. One group serves every run, since starting one takes longer than most of them."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from itertools import count
@@ -43,8 +44,8 @@ class Training:
 
     def score(self) -> None:
         self._mode.finish()
-        self._mode.embed(self._part.owned_in(VAL))
-        self._mode.embed_all()
+        deque(self._mode.embed(self._part.owned_in(VAL)), maxlen=0)
+        deque(self._mode.embed_all()[0], maxlen=0)
 
 
 def peak_tensor_bytes(assignment: Assignment, transport: Transport) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmarks.clusters.orders import obey
 from benchmarks.clusters.ranks import probes
@@ -44,9 +45,10 @@ class Rank:
 
     def _scores(self) -> dict[str, Any]:
         val, test = self._part.owned_in(VAL), self._part.owned_in(TEST)
-        outputs = self._model.outputs(self._mode.embed(np.concatenate([val, test]))).split([len(val), len(test)])
+        embeddings = torch.cat(list(self._mode.embed(np.concatenate([val, test]))))
+        outputs = self._model.outputs(embeddings).split([len(val), len(test)])
         splits = zip(("val", "test"), (VAL, TEST), outputs, strict=True)
-        return {name: evaluate(self._model.objective, self._part, split, rows) for name, split, rows in splits}
+        return {name: evaluate(self._model.objective, self._part, split, [rows]) for name, split, rows in splits}
 
 
 def serve(request: dict[str, Any], transport: Transport) -> dict[str, Any]:

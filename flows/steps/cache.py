@@ -6,7 +6,7 @@ from halograph.storage.cache_plan import CachePlan
 from halograph.storage.graph import StoredGraph
 from halograph.storage.profile import ClusterProfile
 from halograph.storage.stages import Stage
-from halograph.tasks.cache import Room, plan_cache
+from halograph.tasks.cache import plan_cache, rooms_left
 from halograph.tasks.map.stage import Placement
 
 
@@ -15,22 +15,13 @@ def cache(
 ) -> CachePlan:
     """`width` is that of a row of features."""
     used = cluster.subset(placement.ranks)
-    rooms = [
-        Room(worker.memory_bytes - needed, _host_bytes(run, worker.name))
-        for worker, needed in zip(used.workers, placement.forecast.memory_bytes, strict=True)
-    ]
-    stage = run.monitor.stage(
-        "cache", lambda: plan_cache(run.job, graph, width, parts, used, rooms, run.store, run.cluster.pool)
-    )
+    hosts = {member.name: member.memory_bytes for member in run.cluster.members if member.worker.device != "cpu"}
+
+    def work() -> Stage:
+        rooms = rooms_left(run.job, width, parts, used, placement.forecast, [hosts.get(name) for name in used.names])
+        return plan_cache(run.job, graph, width, parts, used, rooms, run.store, run.cluster.pool)
+
+    stage = run.monitor.stage("cache", work)
     plan = CachePlan.open(stage.folder)
     run.tracker.metrics({f"predicted_{name}": rate for name, rate in predicted_rates(plan).items()})
     return plan
-
-
-def _host_bytes(run: Run, name: str) -> int:
-    """What a GPU worker has of its machine's memory, less half for the processes and the mapped graph."""
-    members = run.cluster.members
-    member = next((member for member in members if member.name == name), None)
-    if member is None or member.worker.device == "cpu":
-        return 0
-    return member.memory_bytes // 2

@@ -58,6 +58,7 @@ class Plan:
             embeddings=run.job.predict.embeddings,
             cache=self.cache,
             routes=self.routes,
+            memory_bytes=tuple(worker.memory_bytes for worker in self.summary.workers),
         )
 
 
@@ -80,7 +81,7 @@ def _summary(
 
     def worker(index: int, rank: int) -> WorkerPlan:
         counts, held = parts.quality["parts"][index], cached.ranks[index] if cached.ranks else None
-        elements = held.device_rows * width + held.embedding_rows * model.hidden * model.heads if held else 0
+        elements = held.device_elements(width, model.hidden * model.heads) if held else 0
         return WorkerPlan(
             name=cluster.workers[rank].name,
             speed=placement.speeds[rank],

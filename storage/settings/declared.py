@@ -11,10 +11,11 @@ from halograph.storage.profile import ClusterProfile, Link, SharedLink, WorkerPr
 from halograph.storage.settings.fields import parse_bytes, parse_rate, parse_seconds, require, setting
 
 # Speeds in thousands of millions a second. These are about those of one core of a server.
-WORKER_DEFAULTS = {"count": None, "site": "", "dense": 60, "sparse": 5, "memory": "16GB"}
+WORKER_DEFAULTS = {"count": None, "site": "", "dense": 60, "sparse": 5, "memory": "16GB", "gpu": False}
 LINK_DEFAULTS = {"rate": "10Gbit", "latency": "0.1ms"}
 SAMPLE_SPEED = 2e7
 FIXED_SECONDS = 5e-4
+UPLOAD_SPEED = 5e9
 MOST_WORKERS = 1024
 
 
@@ -22,6 +23,7 @@ MOST_WORKERS = 1024
 class DeclaredProfile:
     workers: dict[str, dict[str, Any]] = setting(
         doc="By name: `dense` (GFLOP/s), `sparse` (10^9 edge channels a second), `memory` and `site`. "
+        "`gpu: true` plans its memory as a GPU's. "
         "With `count`, that many workers, numbered from 0 after the name."
     )
     links: dict[str, dict[str, Any]] | None = setting(
@@ -72,8 +74,10 @@ def _workers(name: str, given: Mapping[str, Any]) -> list[tuple[WorkerProfile, s
     require(counted, f"{key}.count", count, f"a whole number from 1 to {MOST_WORKERS}")
     speeds = values["dense"] * 1e9, values["sparse"] * 1e9, SAMPLE_SPEED, FIXED_SECONDS
     memory = size_of(f"{key}.memory", values["memory"])
+    require(type(values["gpu"]) is bool, f"{key}.gpu", values["gpu"], "true or false")
+    upload_speed = UPLOAD_SPEED if values["gpu"] else 0.0
     names = [name] if count is None else [f"{name}{number}" for number in range(count)]
-    return [(WorkerProfile(each, *speeds, memory), str(values["site"])) for each in names]
+    return [(WorkerProfile(each, *speeds, memory, upload_speed), str(values["site"])) for each in names]
 
 
 def _ends(key: str, sites: list[str]) -> frozenset[str]:

@@ -1,5 +1,6 @@
 """What ingestion can take, checked before the work starts."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -56,6 +57,8 @@ def check_memory(name: str, what: str, needed: int) -> None:
 
 def memory_limit() -> int:
     """The machine's memory, or its container's share."""
-    from distributed.system import MEMORY_LIMIT
-
+    try:
+        from distributed.system import MEMORY_LIMIT
+    except ImportError:  # `make gpu-check` runs the stages on machines that have no Dask
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return int(MEMORY_LIMIT)

@@ -41,8 +41,10 @@ class Estimator:
         cluster: ClusterProfile,
         sampling: Sampling | None = None,
         techniques: Collection[str] = TECHNIQUES,
+        seeds: NDArray[np.bool_] | None = None,
     ) -> None:
-        self.topology, self.sampling = topology, sampling
+        """`seeds` are those of a full-graph step, if its memory depends on them."""
+        self.topology, self.sampling, self._seeds = topology, sampling, seeds
         self.model = CostModel(workload, cluster)
         self._keys = keys
         self._techniques = set(techniques)
@@ -90,7 +92,7 @@ class Estimator:
     def _loads(self, owner: NDArray[np.int32], ranks: int) -> Callable[[Routes], Load]:
         router = Router(self.topology, owner, self._keys)
         if self.sampling is None:
-            return FullLoads(router, ranks)
+            return FullLoads(router, ranks, self._seeds)
         load = sampled_load(router, ranks, self.sampling)
         return lambda routes: load
 

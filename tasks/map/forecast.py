@@ -27,6 +27,7 @@ class Forecast:
     epoch_seconds: float
     busy_seconds: list[float]
     memory_bytes: list[int]
+    spilled_bytes: list[int]  # what a GPU leaves in host memory for want of room
     row_bytes: list[list[int]]
     gradient_bytes: list[list[int]]
     bottleneck: str
@@ -41,6 +42,7 @@ class Forecast:
             estimate.seconds,
             estimate.busy_seconds.tolist(),
             np.ceil(estimate.memory_bytes).astype(np.int64).tolist(),
+            np.ceil(estimate.spilled_bytes).astype(np.int64).tolist(),
             np.rint(estimate.row_bytes).astype(np.int64).tolist(),
             np.rint(estimate.gradient_bytes).astype(np.int64).tolist(),
             _bottleneck(chosen, model),

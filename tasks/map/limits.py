@@ -4,10 +4,9 @@ import shutil
 import socket
 from pathlib import Path
 
-from distributed.system import memory_limit
-
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
+from halograph.tasks.ingest.limits import memory_limit
 
 
 def require_memory(step: str, graph: StoredGraph, needed: int) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from halograph.storage.routes import LayerRoutes, Routes
 from halograph.storage.topology import Topology
-from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load
+from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Scoring
 from halograph.trainer.full.routing import NO_COPIES, Copies, Router
 
 COUNTED_EDGES = 20_000_000  # on a larger graph, validation is taken to fill its chunks
@@ -26,11 +26,14 @@ class Sampling:
 class FullLoads:
     """Exact counts for one mapping under any routes. Routes that are tried in turn share most of their layers."""
 
-    def __init__(self, router: Router, ranks: int) -> None:
+    def __init__(self, router: Router, ranks: int, seeds: NDArray[np.bool_] | None = None) -> None:
+        """Without `seeds`, any node may be one."""
         self._router, self._ranks = router, ranks
         self._degrees = router.topology.in_degrees()
         self._nodes = self._by_rank(router.owner)
-        self._edges = self._by_rank(router.owner, self._degrees)
+        self._seeds = self._nodes if seeds is None else self._by_rank(router.owner[seeds])
+        self._scoring = _scoring(router, self._nodes)
+        self._edges = self._scoring.edges
         self._copies: dict[Any, tuple[Copies, Copies]] = {}
         self._layers: dict[Any, LayerLoad] = {}
 
@@ -39,7 +42,8 @@ class FullLoads:
             layers = [LayerLoad(self._nodes, self._nodes, self._edges)] * len(routes.layers)
         else:
             layers = [self._layer(routes, index) for index in range(len(routes.layers))]
-        return Load(self._nodes, tuple(layers), weighted=self._router.topology.weights is not None)
+        weighted = self._router.topology.weights is not None
+        return Load(self._nodes, self._seeds, tuple(layers), self._scoring, weighted=weighted)
 
     def _layer(self, routes: Routes, index: int) -> LayerLoad:
         choice, groups = routes.layers[index], routes.groups
@@ -107,11 +111,17 @@ def sampled_load(router: Router, ranks: int, sampling: Sampling) -> Load:
         reach[rank] = min(len(remote[0]) * len(remote[1]) / max(again, 1), len(owner))
 
     owned = np.bincount(owner, minlength=ranks).astype(np.float64)
-    scoring = np.full(ranks, float(len(owner)))
-    if ranks > 1 and topology.num_edges <= COUNTED_EDGES:
-        scoring = owned + np.bincount(router.copies(Routes.direct(ranks, 1))[0].ranks, minlength=ranks)
     layers = tuple(LayerLoad(*counts) for counts in sizes[::-1])
-    return Load(owned, layers, steps, Fetches(rows, reach, sampling.cache_rows, scoring), topology.weights is not None)
+    fetches, weighted = Fetches(rows, reach, sampling.cache_rows), topology.weights is not None
+    return Load(owned, layers[-1].targets, layers, _scoring(router, owned), steps, fetches, weighted)
+
+
+def _scoring(router: Router, owned: Counts) -> Scoring:
+    ranks, degrees = len(owned), router.topology.in_degrees()
+    sources = np.full(ranks, owned.sum())
+    if ranks > 1 and router.topology.num_edges <= COUNTED_EDGES:
+        sources = owned + np.bincount(router.copies(Routes.direct(ranks, 1))[0].ranks, minlength=ranks)
+    return Scoring(sources, np.bincount(router.owner, degrees, ranks).astype(np.float64), int(degrees.max(initial=0)))
 
 
 def _neighbours(

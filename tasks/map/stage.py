@@ -29,6 +29,7 @@ from halograph.trainer.objectives import objective_type
 from halograph.trainer.objectives.base import Objective
 
 VERSION = 2
+FORECAST_VERSION = 3  # of routes and their costs, which can change while mappings stand
 # From this many edges, equal workers are all used without a search, and no partition is made only for comparison:
 # every worker helps at that size, and each partition takes minutes.
 LARGE_EDGES = 20_000_000
@@ -62,17 +63,20 @@ class Problem:
 
     def inputs(self) -> dict[str, Any]:
         found = self.graph.fingerprints
-        data = {"topology": found.topology, "labels": found.labels if self.batches else None}
+        data = {"topology": found.topology, "labels": found.labels if self._needs_seeds() else None}
         return {"version": VERSION, **{k: v for k, v in vars(self).items() if k != "objective"}, "graph": data}
 
     def estimator(self) -> Estimator:
-        sampling = None
-        if self.batches:
-            seeds = self.objective.seeds(self.graph, TRAIN)
+        sampling, seeds = None, self.objective.seeds(self.graph, TRAIN) if self._needs_seeds() else None
+        if self.batches and seeds is not None:
             sampling = Sampling(seeds if seeds.any() else ~seeds, *self.batches)  # unlabelled nodes are all scored
         return Estimator(
-            self.graph.topology(), self.graph.keys(), self.workload, self.cluster, sampling, self.techniques
+            self.graph.topology(), self.graph.keys(), self.workload, self.cluster, sampling, self.techniques, seeds
         )
+
+    def _needs_seeds(self) -> bool:
+        """Otherwise new labels keep the plan."""
+        return bool(self.batches) or self.workload.widens
 
 
 def place(
@@ -183,7 +187,8 @@ def _forecast(
         rivals = {name: stage.folder for name, stage in plains.items()}
         return {"forecast": pool.submit(_route, problem, mapping.folder, ranks, rivals).result()}
 
-    inputs = {**problem.inputs(), "mapping": mapping.key, "rivals": {name: s.key for name, s in plains.items()}}
+    keys = {"mapping": mapping.key, "rivals": {name: stage.key for name, stage in plains.items()}}
+    inputs = {**problem.inputs(), **keys, "version": FORECAST_VERSION}
     return Forecast.from_json(store.build("routes", inputs, write).manifest["forecast"])
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from halograph.storage.checkpoints import latest_checkpoint
 from halograph.storage.graph import TRAIN, VAL, StoredGraph
+from halograph.trainer.cost.scoring import EDGE_BYTES
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.model import inference
 from halograph.trainer.optimiser import Optimiser
@@ -38,10 +39,12 @@ def test_each_seed_is_used_once_an_epoch_in_even_steps_on_all_ranks(tmp_path):
 
 def test_inference_in_many_chunks_equals_the_whole_graph_at_once(tmp_path):
     def both(transport, assignment):
-        inference.CHUNK_EDGES = 50  # fewer than the hub has
         part, model, mode = prepared(transport, assignment)
+        part.chunk_bytes = 50 * EDGE_BYTES  # fewer edges than the hub has
         targets = part.owned_in(VAL)
-        return inference.infer(model, part, mode.features, targets)[0].numpy(), mode.embed(targets).numpy()
+        chunks = list(inference.infer(model, part, mode.features, targets)[0])
+        assert len(chunks) > 2
+        return np.concatenate(chunks), np.concatenate(list(mode.embed(targets)))
 
     for chunked, whole in on_ranks(3, both, assign(write_job(tmp_path, model={"layers": 3}), 3)):
         np.testing.assert_allclose(chunked, whole, atol=1e-6)
@@ -53,7 +56,7 @@ def test_class_weights_give_torchs_weighted_mean(tmp_path, setting):
         part, model, mode = prepared(transport, assignment)
         step = next(mode.steps(0))
         return (
-            Optimiser(model, part, assignment.train).backward(step)[0],
+            Optimiser(model, part, assignment.train).backward(step)[0].item(),
             step.embeddings.detach(),
             part.labels[step.seeds],
         )

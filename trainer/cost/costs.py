@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from halograph.storage.profile import ClusterProfile
 from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Traffic
-from halograph.trainer.cost.memory import cache_capacity, peak_bytes
+from halograph.trainer.cost.memory import MemoryModel, cache_capacity
 from halograph.trainer.cost.workload import PASS, Layer, Workload
 from halograph.trainer.distributed.reduction import reduction_rounds
 
@@ -31,6 +32,7 @@ class Estimate:
     seconds: float
     busy_seconds: Counts  # computing
     memory_bytes: Counts
+    spilled_bytes: Counts  # features and hidden rows that a GPU leaves in host memory
     overflow: float  # the sum over ranks of the share by which each exceeds its memory; 0 if all fit
     row_bytes: Traffic
     gradient_bytes: Traffic
@@ -44,6 +46,10 @@ class CostModel:
         self.dense, self.sparse, self.sampling, self.fixed, self.memory = np.array(
             [(w.dense_speed, w.sparse_speed, w.sample_speed, w.fixed_seconds, w.memory_bytes) for w in cluster.workers]
         ).T
+        self._upload_seconds = np.array([1 / w.upload_speed if w.is_gpu else 0.0 for w in cluster.workers])  # a byte's
+        self._memory_model = MemoryModel(workload, self.memory, np.array([w.is_gpu for w in cluster.workers]))
+        # Sampled mode fetches through host memory, which between GPUs is slower than the way of the gradients.
+        self.fetching = CostModel(workload, cluster.through_hosts()) if cluster.host_links else self
         sides = np.zeros((2, len(cluster.shared), len(cluster.workers)))
         for index, shared in enumerate(cluster.shared):
             sides[0, index, list(shared.first)] = sides[1, index, list(shared.second)] = 1
@@ -52,9 +58,9 @@ class CostModel:
         self._rounds: dict[tuple[int, ...] | None, list[tuple[Traffic, int]]] = {}
 
     def estimate(self, load: Load, reduction: tuple[int, ...] | None = None) -> Estimate:
-        memory, step = peak_bytes(self.workload, load), _Step(self)
+        (memory, spilled), step = self._memory_model.peak_bytes(load), _Step(self)
         if load.fetches is not None:
-            self._sample_and_fetch(step, load, self.memory - memory)
+            self._sample_and_fetch(step, load, self.memory - memory, spilled > 0)
         phases = [self._phases(layer, counts) for layer, counts in zip(self.workload.layers, load.layers, strict=True)]
         for phase in phases:
             phase.run(step, backward=False)
@@ -65,11 +71,13 @@ class CostModel:
             step.exchange(traffic, times=times)
         step.compute(self.workload.parameters * PARAMETER_WORK / self.dense + STEP_LAYERS * self.fixed)
         # Sampled mode fetches beside the steps, which hides the rows unless the links need longer for all their bytes.
-        wire = self.wire_seconds(step.bytes).max() if load.fetches else 0.0
+        fetched = step.bytes if self.fetching is self else row_bytes
+        wire = self.fetching.wire_seconds(fetched).max() if load.fetches else 0.0
         return Estimate(
             float(max(step.clock.max(), wire)) * load.steps,
             step.busy * load.steps,
             memory,
+            spilled,
             float(np.maximum(memory / self.memory - 1, 0).sum()),
             row_bytes * load.steps,
             (step.bytes - row_bytes) * load.steps,
@@ -118,18 +126,22 @@ class CostModel:
             joining = joining + (4 * counts.targets - counts.sources) * copying + SPREAD_LAYERS * self.fixed / 2
         return _Phases(before + on_sources, during, whole - on_sources - during + joining, hops, layer.first)
 
-    def _sample_and_fetch(self, step: "_Step", load: Load, spare_bytes: Counts) -> None:
+    def _sample_and_fetch(self, step: "_Step", load: Load, spare_bytes: Counts, spills: NDArray[np.bool_]) -> None:
         assert load.fetches is not None
         fetches, workload = load.fetches, self.workload
         row = workload.features * workload.element_bytes
-        cached = cache_capacity(fetches.cache_rows, spare_bytes, row)
-        missed = fetches.rows * (1 - _hit_rates(fetches, cached, self.cluster.byte_seconds))
+        # The cache of a rank that spills is in host memory too.
+        cached = np.where(spills, fetches.cache_rows, cache_capacity(fetches.cache_rows, spare_bytes, row))
+        missed = fetches.rows * (1 - _hit_rates(fetches, cached, self.fetching.cluster.byte_seconds))
         for layer in load.layers:
             step.compute(layer.edges / self.sampling + SAMPLE_LAYERS * self.fixed)
         everyone = 8 * (1 - np.eye(len(missed)))
         for traffic in (everyone, 4 * missed.T, row * missed):  # counts, ids and rows
             step.in_background(traffic)
         step.compute(load.layers[0].sources * workload.features * 2 * PASS / self.dense)
+        # At worst, the rows that a spilling GPU has room for are no likelier than the others.
+        absent = 1 - np.minimum(cache_capacity(load.nodes, spare_bytes, row) / np.maximum(load.nodes, 1), 1)
+        step.compute(spills * absent * load.layers[0].sources * row * self._upload_seconds)
 
     def _gradient_rounds(self, groups: tuple[int, ...] | None) -> list[tuple[Traffic, int]]:
         """Each round's bytes, and how often it is repeated."""
@@ -178,7 +190,7 @@ class _Step:
                 (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense + HOP_LAYERS * model.fixed
             )
             self.bytes += traffic
-            self.wire_seconds += float(model.wire_seconds(traffic).max())
+            self.wire_seconds += float(model.fetching.wire_seconds(traffic).max())
 
     def exchange(self, traffic: Traffic, meanwhile: Counts | float = 0.0, times: int = 1) -> None:
         if not traffic.any():

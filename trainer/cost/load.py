@@ -35,13 +35,23 @@ class Fetches:
     rows: Traffic  # in a step, without a cache
     reach: Counts  # how many rows a rank's steps draw from, as if all were equally likely
     cache_rows: int  # the most that a cache may hold
-    scoring_rows: Counts  # the rows that validation gathers, unless it goes chunk by chunk
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """One layer over all of a rank's nodes and all their neighbours."""
+
+    sources: Counts  # its own nodes and their remote neighbours
+    edges: Counts
+    longest_row: int  # the in-edges of one node, which no chunk can divide
 
 
 @dataclass(frozen=True, eq=False)
 class Load:
     nodes: Counts  # owned
+    seeds: Counts  # of a step, at most
     layers: tuple[LayerLoad, ...]
+    scoring: Scoring
     steps: int = 1  # in an epoch
     fetches: Fetches | None = None
     weighted: bool = False

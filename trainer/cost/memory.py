@@ -1,17 +1,18 @@
 """The memory half of the cost model: the most tensor bytes that a rank holds at once, its cache aside."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from halograph.storage.settings.job import ATTENTION_TYPES
-from halograph.trainer.cost.load import Counts, LayerLoad, Load
+from halograph.trainer.cost.gpu_edges import kept_bytes, passing_bytes
+from halograph.trainer.cost.load import Counts, LayerLoad, Load, Scoring
+from halograph.trainer.cost.scoring import ROW_INDEX_BYTES, chunk_bytes, is_wide, scoring_bytes
 from halograph.trainer.cost.workload import Layer, Workload
 
-# What one chunk of inference may gather. Larger chunks fetch a remote row fewer times, but hold more of them.
-CHUNK_BYTES = 256 << 20
 SPARE_FOR_CACHE = 0.5  # of the memory that the rest does not need; larger batches and the allocator take the remainder
 FETCH_DEPTH = 2  # steps that are fetched ahead; the second evens out steps of unequal size
 PARAMETER_COPIES = 8  # weights, the best so far, Adam's two moments, and gradients before and after their sum
-ROW_INDEX_BYTES = 64  # offsets both ways, key, degree, scales and dropout words
+LOSS_COPIES = 6  # of the seeds' outputs: themselves, their labels as a matrix, the loss's own terms, and gradients
 
 
 def fixed_bytes(workload: Workload) -> int:
@@ -19,45 +20,88 @@ def fixed_bytes(workload: Workload) -> int:
     return PARAMETER_COPIES * workload.parameters * workload.parameter_bytes
 
 
-def peak_bytes(workload: Workload, load: Load) -> Counts:
-    size, first = workload.element_bytes, load.layers[0]
-    held = first.sources * workload.features * size
-    peak = held
-    for layer, counts in zip(workload.layers, load.layers, strict=True):
-        kept, passing = _elements(workload, layer, counts)
-        held = held + kept * size
-        peak = np.maximum(peak, held + passing * size)
-    # Layers with the same routes share one copy of their edges.
-    distinct = {id(counts): counts for counts in load.layers}.values()
-    peak = peak + sum(_index_bytes(workload, counts, load.weighted) for counts in distinct)
-    if load.fetches is None:
-        # Remote features arrive in one exchange, which for a moment holds them twice, beside those that are sent.
-        peak = np.maximum(peak, (first.sources + 2 * (first.sources - load.nodes)) * workload.features * size)
-        return peak + fixed_bytes(workload)
-    hidden = workload.model.hidden * workload.model.heads * size
-    widest = max(workload.features * size, hidden)
-    # Validation keeps two layers' rows for the owned nodes, and a chunk as it arrives, is gathered and is projected.
-    scoring = load.nodes * min(2, len(load.layers) - 1) * hidden
-    scoring = scoring + 3 * np.minimum(load.fetches.scoring_rows * widest, CHUNK_BYTES)
-    # The rows of the steps that are fetched ahead, as many as an empty cache would miss, and those being sent.
-    travelling = FETCH_DEPTH * load.fetches.rows.sum(axis=0) + load.fetches.rows.sum(axis=1)
-    return (load.nodes + travelling) * workload.features * size + np.maximum(peak, scoring) + fixed_bytes(workload)
+class MemoryModel:
+    def __init__(self, workload: Workload, memory: Counts, is_gpu: NDArray[np.bool_]) -> None:
+        """`memory` and `is_gpu` go by rank."""
+        self._workload, self._memory, self._is_gpu = workload, memory, is_gpu
+        self._chunk = chunk_bytes(memory)
+        self._scored: tuple[Scoring, tuple[Counts, Counts]] | None = None  # routes that are tried in turn share it
+
+    def peak_bytes(self, load: Load) -> tuple[Counts, Counts]:
+        """What each rank needs on its device, and what a GPU must leave in host memory to need no more than that."""
+        workload, first = self._workload, load.layers[0]
+        row, fixed = workload.features * workload.element_bytes, fixed_bytes(workload)
+        if self._scored is None or self._scored[0] is not load.scoring:
+            self._scored = load.scoring, scoring_bytes(workload, load, self._chunk)
+        chunk, hidden = self._scored[1]
+        indices, step = self._index_bytes(load), self._step_bytes(load)
+        if load.fetches is None:
+            # Remote features arrive in one exchange, which for a moment holds them twice, beside those that are sent.
+            beside = np.maximum(2 * (first.sources - load.nodes) * row, chunk + hidden)
+            return np.maximum(step, first.sources * row + beside) + indices + fixed, np.zeros(len(step))
+
+        arriving, leaving = load.fetches.rows.sum(axis=0) * row, load.fetches.rows.sum(axis=1) * row
+        # A CPU holds the rows of the steps that are fetched ahead, as many as an empty cache would miss, and those
+        # being sent. A GPU gets one step's at a time, while it still has the blocks of the step before.
+        travelling = np.where(self._is_gpu, 0, FETCH_DEPTH * arriving + leaving)
+        step = np.where(self._is_gpu, np.maximum(step, 2 * (first.sources * row + arriving)) + indices, step) + indices
+        resident = load.nodes * row + travelling + np.maximum(step, chunk + hidden) + fixed
+        spills = self._is_gpu & (resident > self._memory)
+        return np.where(spills, np.maximum(step, chunk) + fixed, resident), spills * (load.nodes * row + hidden)
+
+    def _step_bytes(self, load: Load) -> Counts:
+        """The most in rows of any width, from the features to the loss and back."""
+        workload, size = self._workload, self._workload.element_bytes
+        for_seeds_only = load.fetches is None and is_wide(workload, load.nodes, self._chunk).any()
+        peak = held = load.layers[0].sources * workload.features * size
+        for layer, counts in zip(workload.layers, load.layers, strict=True):
+            only = load.seeds if for_seeds_only and layer is workload.layers[-1] else None
+            kept, passing = _elements(workload, layer, counts, only)
+            held = held + kept * size
+            peak = np.maximum(peak, held + passing * size + self._kernel_bytes(load, layer, counts))
+        return np.maximum(peak, held + LOSS_COPIES * load.seeds * workload.outputs * workload.parameter_bytes)
+
+    def _kernel_bytes(self, load: Load, layer: Layer, counts: LayerLoad) -> Counts | float:
+        """What the GPU kernels take for a moment: hubs' partial sums, and scratch for the arrays that they derive."""
+        if not self._is_gpu.any():
+            return 0.0
+        width, is_block = max(layer.inputs, layer.outputs), load.fetches is not None
+        return self._is_gpu * passing_bytes(self._workload.aggregation, counts.edges, width, lean=is_block)
+
+    def _index_bytes(self, load: Load) -> Counts:
+        workload, layer = self._workload, self._workload.layers[0]
+        # A 32-bit index in each direction. Weights, added loops, and the order that settles ties each take more.
+        per_edge = 8 + 20 * load.weighted + 16 * (layer.kind in ATTENTION_TYPES or layer.extreme)
+        on_gpu = kept_bytes(workload.aggregation, 1, load.weighted, lean=load.fetches is not None)
+        on_gpu *= 1.5 if workload.element_bytes == 8 else 1  # those figures are for values in float32
+        per_edge = np.where(self._is_gpu, on_gpu, per_edge)
+        per_row = ROW_INDEX_BYTES + self._is_gpu * 2 * per_edge  # a row's loop and its place in a halo are edges too
+        total = np.zeros(len(load.nodes))
+        for counts in {id(counts): counts for counts in load.layers}.values():  # like layers share their edges
+            rows = counts.sources + counts.incoming + counts.outgoing
+            total += counts.edges * per_edge + counts.summed_edges * (24 + self._is_gpu * per_edge) + rows * per_row
+        return total
 
 
-def cache_capacity(wanted: int, spare_bytes: Counts, row_bytes: int) -> Counts:
+def cache_capacity(wanted: Counts | int, spare_bytes: Counts, row_bytes: int) -> Counts:
     """The rows that each rank's cache may hold."""
     return np.minimum(wanted, np.maximum(spare_bytes, 0) * SPARE_FOR_CACHE // max(row_bytes, 1))
 
 
-def _elements(workload: Workload, layer: Layer, counts: LayerLoad) -> tuple[Counts, Counts]:
-    """What a layer keeps for the backward pass, and the most that it needs beside that for a moment."""
+def _elements(workload: Workload, layer: Layer, counts: LayerLoad, only: Counts | None) -> tuple[Counts, Counts]:
+    """What a layer keeps for the backward pass, and the most that it needs beside that for a moment.
+
+    With `only`, so many of its targets get an output.
+    """
     spread = layer.linear and counts.hops is not None
-    rows, targets = counts.sources + counts.incoming, counts.targets
+    rows, targets = counts.sources + counts.incoming, counts.targets if only is None else only
     inputs = counts.sources if spread else rows
     projected = layer.narrows if spread else layer.projects_first(rows, targets, counts.edges)
     model, attends = workload.model, layer.kind in ATTENTION_TYPES
     copied = layer.dropout or (counts.hops is not None and not spread)
     kept = inputs * layer.inputs * copied + targets * layer.outputs * (1 + model.layer_norm)
+    if only is not None:  # it picks the rows that those targets read, or all their sums and then theirs
+        kept = kept + (rows + counts.targets) * layer.inputs
     if attends:
         on_source, on_target = layer.products
         kept = kept + (rows * on_source + targets * (on_target + 2)) * layer.outputs
@@ -69,11 +113,3 @@ def _elements(workload: Workload, layer: Layer, counts: LayerLoad) -> tuple[Coun
     if layer.first and not attends:  # no gradient goes back through an aggregation of features
         passing = np.where(projected, passing, 3 * targets * layer.outputs + (layer.kind == "gin") * targets * width)
     return kept, np.maximum(passing, 0 if layer.first else targets * layer.outputs + 2 * inputs * layer.inputs)
-
-
-def _index_bytes(workload: Workload, counts: LayerLoad, weighted: bool) -> Counts:
-    layer = workload.layers[0]
-    # A 32-bit index in each direction. Weights, added loops, and the order that settles ties each take more.
-    per_edge = 8 + 20 * weighted + 16 * (layer.kind in ATTENTION_TYPES or layer.extreme)
-    rows = counts.sources + counts.incoming + counts.outgoing
-    return counts.edges * per_edge + counts.summed_edges * 24 + rows * ROW_INDEX_BYTES

@@ -129,6 +129,18 @@ class Workload:
     def linear(self) -> bool:
         return is_linear(self.model, self.backend)
 
+    @property
+    def aggregation(self) -> str:
+        """As the GPU kernels name it. GraphSAGE's stands in for that of a user's class."""
+        if self.model.type in ("sage", "gin"):
+            return aggregation_of(self.model)
+        return self.model.type if self.model.type in MODEL_TYPES else "mean"
+
+    @property
+    def widens(self) -> bool:
+        """Whether the outputs are wider than the last layer's inputs."""
+        return self.outputs > self.layers[-1].inputs
+
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         model = self.model
@@ -149,5 +161,5 @@ class Workload:
 
     @property
     def parameter_bytes(self) -> int:
-        """Of one parameter: the 16-bit types keep weights in float32."""
+        """Of one parameter or output: the 16-bit types keep both in float32."""
         return max(self.element_bytes, 4)

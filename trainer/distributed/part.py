@@ -1,6 +1,6 @@
 """One rank's view of the partitioned graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,10 +8,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halograph.kernels import Graph
+from halograph.kernels.backend import is_gpu
+from halograph.kernels.gpu.upload import pack
 from halograph.kernels.graph import WholeGraph
 from halograph.storage.assignment import Assignment
+from halograph.storage.cache_plan import CachePlan
 from halograph.storage.graph import SPLITS, StoredGraph
 from halograph.storage.partition import PartitionedGraph
+from halograph.trainer.cost.scoring import CHUNK_BYTES, chunk_bytes
+from halograph.trainer.cost.workload import Workload
+from halograph.trainer.device import HOST, CopyStream, staging, upload
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.measure.meter import Meter
 from halograph.trainer.objectives import objective_of
@@ -30,7 +36,14 @@ class Part:
         self.stored = stored
         self.transport = transport
         self.device = transport.device
+        self.copies = CopyStream(self.device)
         self.meter = Meter(self.device)
+        planned = assignment.memory_bytes
+        self.chunk_bytes = int(chunk_bytes(planned[transport.rank])) if planned else CHUNK_BYTES
+        self.cache = CachePlan.open(assignment.cache) if assignment.cache else None
+        # A GPU that is too small for a row of every owned node leaves such tables in host memory.
+        self.spills = self.cache is not None and self.cache.spills(transport.rank)
+        self.table_device = HOST if self.spills else self.device
         self.bounds = np.asarray(parts.bounds)
         self.start, self.stop = (int(bound) for bound in self.bounds[transport.rank : transport.rank + 2])
         self.owned = np.arange(self.start, self.stop, dtype=np.int32)
@@ -60,18 +73,37 @@ class Part:
         return np.diff(np.searchsorted(ascending, self.bounds)).tolist()
 
     def tensor(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(np.asarray(array)).to(self.device)
+        return upload(torch.from_numpy(np.asarray(array)), self.device)
 
-    def load_features(self, encode: Encoder, width: int, dtype: torch.dtype, spare_rows: int = 0) -> Tensor:
+    def chunks(self, rows: int, row_bytes: int) -> list[slice]:
+        """Runs of rows that take at most a chunk's bytes each. There is at least one."""
+        step = max(1, self.chunk_bytes // max(row_bytes, 1))
+        return [slice(start, min(start + step, rows)) for start in range(0, max(rows, 1), step)]
+
+    def load_features(
+        self, encode: Encoder, width: int, dtype: torch.dtype, spare_rows: int, device: torch.device
+    ) -> Tensor:
         """The owned rows, encoded, followed by `spare_rows` unfilled ones for copies of remote rows."""
-        table = torch.empty((len(self.owned) + spare_rows, width), dtype=dtype, device=self.device)
-        for rows, raw in self._parts.feature_chunks(self.transport.rank):
-            encoded = self.tensor(np.require(encode(raw), requirements="W")).to(dtype)
-            if dtype == torch.float16 and not encoded.isfinite().all():
-                raise OverflowError("a feature is too large for float16. Set data.normalize, or use bfloat16")
-            table[self.tensor(np.array(rows, np.int64))] = encoded
+        table = torch.empty((len(self.owned) + spare_rows, width), dtype=dtype, device=device)
+        for offsets, raw in self._parts.feature_chunks(self.transport.rank):
+            for rows in self.chunks(len(raw), width * max(raw.itemsize, dtype.itemsize)):
+                encoded = torch.from_numpy(np.require(encode(raw[rows]), requirements="W")).to(dtype)
+                if dtype == torch.float16 and not encoded.isfinite().all():
+                    raise OverflowError("a feature is too large for float16. Set data.normalize, or use bfloat16")
+                table[torch.from_numpy(offsets[rows]).to(device)] = encoded.to(device)
             self.transport.events.advance()
         return table
+
+    def prepare_blocks(
+        self, blocks: Sequence[Block], workload: Workload, backward: bool = True
+    ) -> Callable[[], list[Graph]]:
+        """Does the host's work on blocks that are used once, on any thread. Returns what puts them on the device."""
+        graphs = [self.host_graph(block) for block in blocks]
+        if not is_gpu(self.device):
+            return lambda: graphs
+        dtype = getattr(torch, workload.precision)
+        packed = pack(graphs, workload.aggregation, dtype, lambda size: staging(self.device, size), backward=backward)
+        return lambda: packed.unpack(self.copies.upload(packed.buffer))
 
     def graph(self, block: Block) -> Graph:
         """The block as the layers take it, with what they must know of the whole graph."""

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.trainer.device import staging, upload
 from halograph.trainer.distributed.part import Part
 
 
@@ -16,7 +17,7 @@ class RowRequest:
     """Which owned rows go to which rank, agreed once and usable for rows of any width."""
 
     part: Part
-    send_rows: Tensor  # offsets within the part, grouped by receiving rank
+    send_rows: Tensor  # offsets within the part, grouped by receiving rank; on the host
     send: list[int]
     receive: list[int]
 
@@ -27,23 +28,32 @@ class RowRequest:
         with part.meter.phase("fetch"):
             send = part.transport.exchange_counts(receive)
             asked = part.transport.exchange(torch.from_numpy(wanted), receive, send)
-        return cls(part, (asked - part.start).to(part.device, torch.int64), send, receive)
+        return cls(part, (asked - part.start).long(), send, receive)
 
     def pull(self, owned: Tensor) -> Tensor:
-        """The wanted rows, given each rank's owned ones."""
-        with self.part.meter.phase("fetch"):
-            return self.part.transport.exchange(owned.index_select(0, self.send_rows), self.send, self.receive)
+        """The wanted rows on the device, given each rank's owned ones, which may be in host memory."""
+        part = self.part
+        with part.meter.phase("fetch"):
+            sent = owned.index_select(0, upload(self.send_rows, owned.device))
+            # Rows on the host would take another channel than those of a rank that has them on its device.
+            return part.transport.exchange(sent.to(part.transport.wire), self.send, self.receive).to(part.device)
 
 
 class RowTable:
-    """A table with a row for every node, of which each rank holds its own and a cache of others'."""
+    """A table with a row for every node, of which each rank holds its own and a cache of others'.
+
+    Rows lie in slots. Those on the device come first, and those in host memory follow.
+    """
 
     def __init__(self, part: Part, held: Tensor, cached: NDArray[np.int32] | None = None) -> None:
-        """`held` is the owned rows, then room for those of `cached`. A collective."""
+        """`held` is the owned rows, on the device or the host, then room for those of `cached`. A collective."""
         self.width = held.shape[1]
         self.row_bytes = self.width * held.element_size()
+        self.owned = held[: len(part.owned)]
         self._part = part
-        self._held = held
+        on_device = held.device.type == part.device.type
+        self._on_device = held if on_device else held.new_empty((0, self.width), device=part.device)
+        self._on_host = torch.empty((0, self.width), dtype=held.dtype) if on_device else held
         self._slot_of = np.full(part.topology.num_nodes, -1, np.int32)
         self._slot_of[part.start : part.stop] = np.arange(len(part.owned))
         if cached is not None:
@@ -52,12 +62,12 @@ class RowTable:
             self._slot_of[cached] = np.arange(len(part.owned), len(held))
 
     def fetch(self, nodes: NDArray[np.int32]) -> Tensor:
-        """The rows of `nodes`. A collective."""
+        """The rows of `nodes`, on the device. A collective."""
         with self._part.meter.phase("fetch"):
             slots = self._exact_slots(nodes)
             absent = np.flatnonzero(slots < 0)
             absent = absent[np.argsort(nodes[absent])]
-            return self._assemble(slots, absent, RowRequest.send_for(self._part, nodes[absent]).pull(self._held))
+            return self._assemble(slots, absent, RowRequest.send_for(self._part, nodes[absent]).pull(self.owned))
 
     def tally(self) -> dict[str, NDArray[np.int64]]:
         """What a cache has done in training since the last call. A plain table is none."""
@@ -67,9 +77,18 @@ class RowTable:
         return self._slot_of[nodes]
 
     def _assemble(self, slots: NDArray[np.int32], absent: NDArray[np.intp], received: Tensor) -> Tensor:
-        if len(self._held):
-            # Absent rows first read row 0, which stays in the CPU's cache: cheaper than a gather and a scatter.
-            rows = self._held.index_select(0, self._part.tensor(np.maximum(slots, 0)))
+        """The rows in `slots`, with those `received`, which are on the device, at the places `absent`."""
+        part, first_on_host = self._part, len(self._on_device)
+        far = np.flatnonzero(slots >= first_on_host) if len(self._on_host) else absent[:0]
+        if first_on_host:
+            # Other rows first read row 0, which stays in the processor's cache: cheaper than a gather and a scatter.
+            near = np.maximum(slots, 0)
+            near[far] = 0
+            rows = self._on_device.index_select(0, part.tensor(near))
         else:
-            rows = self._held.new_empty((len(slots), self.width))
-        return rows.index_copy_(0, self._part.tensor(absent), received.to(rows.device))
+            rows = self._on_device.new_empty((len(slots), self.width))
+        if len(far):
+            staged = staging(part.device, (len(far), self.width), rows.dtype)
+            torch.index_select(self._on_host, 0, torch.from_numpy(slots[far] - first_on_host), out=staged)
+            rows.index_copy_(0, part.tensor(far), part.copies.upload(staged))
+        return rows.index_copy_(0, part.tensor(absent), received) if len(absent) else rows

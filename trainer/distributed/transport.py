@@ -1,6 +1,7 @@
 """The collectives that ranks use, with every byte counted."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halograph.trainer.device import HOST, Mark, mark
 from halograph.trainer.distributed.reduction import reduction_rounds
 from halograph.trainer.events import Events
 
@@ -21,7 +23,11 @@ class PeerLost(RuntimeError):
 
 
 class Transport:
-    """A process group, by default the whole, or one rank where there is none. All make the same calls in order."""
+    """A process group, by default the whole, or one rank where there is none. All make the same calls in order.
+
+    Under NCCL, tensors on the host take a gloo group beside it, so that counts and metrics never wait for a GPU. So in
+    any one call, either all ranks pass tensors on their devices, or none does. Making one for NCCL is a collective.
+    """
 
     def __init__(
         self,
@@ -40,7 +46,14 @@ class Transport:
         self.bytes_to = np.zeros(self.size, np.int64)  # payload of exchanges, by receiving rank
         self.bytes_reduced = 0  # payload of sums; for the library's all-reduce, what a ring would send
         # gloo also serves clusters that mix GPUs and CPUs, where tensors cross through host memory.
-        self.wire = device if grouped and dist.get_backend(group) == "nccl" else torch.device("cpu")
+        self.wire = device if grouped and dist.get_backend(group) == "nccl" else HOST
+        self._host_group = group
+        self._queued: deque[tuple[Mark, Mark]] = deque()  # around each collective that the device may not have finished
+        if self.wire != HOST:
+            self._host_group = self._gloo_group()
+            events.device_is_waiting = self._device_is_waiting
+            with self._collective(self.wire):  # NCCL connects in its first call, which must be one of all ranks
+                dist.all_reduce(torch.zeros(1, device=device), group=group)
 
     def side_channel(self) -> "Transport":
         """The same ranks again, for a second thread. The first call is a collective of all processes.
@@ -48,12 +61,7 @@ class Transport:
         It is always gloo, through host memory: two NCCL communicators in use at once can deadlock.
         """
         if self._side is None:
-            group = self._group
-            if self.size > 1:
-                ranks = None if self._group is None else dist.get_process_group_ranks(self._group)
-                with self._collective():
-                    group = dist.new_group(ranks, self._timeout, "gloo")
-            self._side = Transport(torch.device("cpu"), Events(), group)
+            self._side = Transport(HOST, Events(), self._gloo_group() if self.size > 1 else self._host_group)
         return self._side
 
     def exchange(self, rows: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
@@ -62,17 +70,19 @@ class Transport:
             return rows
         row_bytes = rows.element_size() * rows.shape[1:].numel()
         self.bytes_to += np.where(np.arange(self.size) == self.rank, 0, send) * row_bytes
-        received = torch.empty((sum(receive), *rows.shape[1:]), dtype=rows.dtype, device=self.wire)
-        with self._collective():
-            dist.all_to_all_single(received, rows.to(self.wire).contiguous(), list(receive), list(send), self._group)
+        sent = self._on_wire(rows)
+        received = sent.new_empty((sum(receive), *rows.shape[1:]))
+        with self._collective(sent.device):
+            dist.all_to_all_single(received, sent, list(receive), list(send), group=self._group_for(sent.device))
         return received.to(rows.device)
 
     def start_exchange(self, rows: Tensor, send: Sequence[int], receive: Sequence[int]) -> Callable[[], Tensor]:
         """Begin an `exchange` that involves only the ranks with rows to send or receive; return what waits for it."""
         self.bytes_to += np.array(send) * (rows.element_size() * rows.shape[1:].numel())
-        received = torch.empty((sum(receive), *rows.shape[1:]), dtype=rows.dtype, device=self.wire)
-        sent = rows.to(self.wire).contiguous()
-        wait = self._post(dict(enumerate(sent.split(list(send)))), dict(enumerate(received.split(list(receive)))))
+        sent = self._on_wire(rows)
+        received = sent.new_empty((sum(receive), *rows.shape[1:]))
+        leaving, arriving = dict(enumerate(sent.split(list(send)))), dict(enumerate(received.split(list(receive))))
+        wait = self._post(leaving, arriving, sent.device)
 
         def finish() -> Tensor:
             wait()
@@ -112,17 +122,17 @@ class Transport:
         """The sum over ranks of a vector, which may be overwritten. With each rank's group, inside the groups first."""
         if self.size == 1:
             return values
-        total = values.to(self.wire)
+        total = self._on_wire(values)
         if groups is None:
             self.bytes_reduced += 2 * (self.size - 1) * total.nbytes // self.size
-            with self._collective():
-                dist.all_reduce(total, group=self._group)
+            with self._collective(total.device):
+                dist.all_reduce(total, group=self._group_for(total.device))
         for pieces, adds in reduction_rounds(groups, len(total)) if groups else ():
             sent = {p.receiver: total[p.start : p.stop] for p in pieces if p.sender == self.rank}
             places = {p.sender: total[p.start : p.stop] for p in pieces if p.receiver == self.rank}
             received = {peer: torch.empty_like(place) for peer, place in places.items()} if adds else places
             self.bytes_reduced += sum(piece.nbytes for piece in sent.values())
-            self._post(sent, received)()
+            self._post(sent, received, total.device)()
             for peer, piece in received.items() if adds else ():
                 places[peer] += piece
         return total.to(values.device)
@@ -133,19 +143,34 @@ class Transport:
     def copy_from_first(self, tensor: Tensor) -> None:
         """Overwrite `tensor` with rank 0's."""
         if self.size > 1:
-            shared = tensor.detach().to(self.wire).contiguous()
-            with self._collective():
-                dist.broadcast(shared, group=self._group, group_src=0)
+            shared = self._on_wire(tensor.detach())
+            with self._collective(shared.device):
+                dist.broadcast(shared, group=self._group_for(shared.device), group_src=0)
             tensor.detach().copy_(shared)
 
     def barrier(self) -> None:
         self.max(0)
 
-    def _post(self, sent: dict[int, Tensor], received: dict[int, Tensor]) -> Callable[[], None]:
+    def _gloo_group(self) -> dist.ProcessGroup:
+        ranks = None if self._group is None else dist.get_process_group_ranks(self._group)
+        with self._collective():
+            return dist.new_group(ranks, self._timeout, "gloo")
+
+    def _on_wire(self, tensor: Tensor) -> Tensor:
+        return (tensor if tensor.is_cpu else tensor.to(self.wire)).contiguous()
+
+    def _group_for(self, device: torch.device) -> dist.ProcessGroup | None:
+        return self._host_group if device == HOST else self._group
+
+    def _device_is_waiting(self) -> bool:
+        """Whether the device has reached a collective, and not got through it. The heartbeat's thread asks."""
+        return any(start.query() and not end.query() for start, end in self._queued.copy())
+
+    def _post(self, sent: dict[int, Tensor], received: dict[int, Tensor], device: torch.device) -> Callable[[], None]:
         # Receives go first. gloo sends only once the peer has said that it is ready, and that word would otherwise
         # queue behind our own rows, so that a slow link carried one direction at a time.
         operations = [
-            dist.P2POp(operation, tensor, group=self._group, group_peer=peer)
+            dist.P2POp(operation, tensor, group=self._group_for(device), group_peer=peer)
             for operation, tensors in ((dist.irecv, received), (dist.isend, sent))
             for peer, tensor in tensors.items()
             if tensor.numel()
@@ -154,14 +179,15 @@ class Transport:
             requests = dist.batch_isend_irecv(operations) if operations else []
 
         def wait() -> None:
-            with self._collective():
+            with self._collective(device):
                 for request in requests:
                     request.wait()
 
         return wait
 
     @contextmanager
-    def _collective(self) -> Iterator[None]:
+    def _collective(self, device: torch.device = HOST) -> Iterator[None]:
+        start = mark(device)
         try:
             with self.events.waiting():
                 yield
@@ -169,3 +195,7 @@ class Transport:
             raise
         except RuntimeError as error:
             raise PeerLost(str(error)) from error
+        if device != HOST:
+            while self._queued and self._queued[0][1].query():
+                self._queued.popleft()
+            self._queued.append((start, mark(device)))

@@ -96,7 +96,7 @@ class Halo:
         return timed
 
 
-def positions_in(items: NDArray[np.int64], wanted: NDArray[np.int64]) -> NDArray[np.intp]:
+def positions_in(items: NDArray[np.integer], wanted: NDArray[np.integer]) -> NDArray[np.intp]:
     """Where each of `wanted` stands in `items`, which holds it once."""
     order = np.argsort(items)
     return order[np.searchsorted(items, wanted, sorter=order)]

@@ -1,6 +1,6 @@
 """One rank's forward pass over its part of the whole graph, along the planned routes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -12,10 +12,12 @@ from halograph.kernels import Graph
 from halograph.storage.routes import LayerRoutes, Routes
 from halograph.trainer.cost.workload import is_linear
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.full.halo import Halo
+from halograph.trainer.full.halo import Halo, positions_in
 from halograph.trainer.full.linear_layers import SpreadAggregation, run_spread, spread_aggregation
 from halograph.trainer.full.routing import NO_COPIES, Copies, Crossing, Router
 from halograph.trainer.model.model import Model
+
+Nodes = NDArray[np.int32]
 
 
 class RoutedLayer(Protocol):
@@ -30,33 +32,39 @@ class _Whole:
     graph: Graph
     halo: Halo | None = None
     sent: Tensor | None = None
+    read: Tensor | None = None  # the places of the graph's sources among those rows, unless it reads all as they are
 
     def __call__(self, model: Model, index: int, x: Tensor, step: int | None) -> Tensor:
         if self.halo is not None and self.sent is not None:
             x = torch.cat([x, self.halo.start(x.index_select(0, self.sent))()])
-        return model.layer(index, x, self.graph, step)
+        return model.layer(index, x if self.read is None else x.index_select(0, self.read), self.graph, step)
 
 
 @dataclass(frozen=True)
 class _Spread:
     aggregation: SpreadAggregation
     keys: Tensor
+    wanted: Tensor | None  # the rows that get an output, unless all do
 
     def __call__(self, model: Model, index: int, x: Tensor, step: int | None) -> Tensor:
         x = model.dropped(index, x, self.keys, self.aggregation.backend, step)
-        return model.apply(index, lambda layer: run_spread(layer, x, self.aggregation), step)
+        return model.apply(index, lambda layer: run_spread(layer, x, self.aggregation, self.wanted), step)
 
 
-def route_layers(model: Model, part: Part, routes: Routes) -> tuple[NDArray[np.int32], list[RoutedLayer]]:
+def route_layers(
+    model: Model, part: Part, routes: Routes, wanted: Nodes | None = None
+) -> tuple[Nodes, list[RoutedLayer]]:
     """The remote nodes whose features follow this rank's own as the first input, and the layers.
 
-    Every rank works out all ranks' routes from the shared topology, so they agree without a word.
+    Every rank works out all ranks' routes from the shared topology, so they agree without a word. With `wanted`,
+    the last layer gives outputs for these owned nodes only. The same rows cross either way.
     """
     size, rank, count = part.transport.size, part.transport.rank, len(model.layers)
     if (len(routes.groups), len(routes.layers)) != (size, count):
         raise ValueError(f"the routes are for {len(routes.groups)} ranks and {len(routes.layers)} layers")
+    builder, only = _Builder(model, part), [*[None] * (count - 1), wanted]
     if size == 1:
-        return NO_COPIES.nodes, [_Whole(part.graph(part.sampler.block(part.owned)))] * count
+        return NO_COPIES.nodes, [builder.whole(part.owned, len(part.owned), nodes) for nodes in only]
     router = Router(part.topology, np.repeat(np.arange(size, dtype=np.int32), np.diff(part.bounds)), part.keys)
     held, recomputed = router.copies(routes)
     again = recomputed.of(rank)
@@ -66,14 +74,13 @@ def route_layers(model: Model, part: Part, routes: Routes) -> tuple[NDArray[np.i
     rows = [len(nodes), len(part.owned) + len(again), *[len(part.owned)] * count]
     copies: list[Copies] = [held, recomputed if len(recomputed.nodes) else NO_COPIES, *[NO_COPIES] * count]
 
-    builder = _Builder(model, part)
-    built: dict[tuple[LayerRoutes, int, int], RoutedLayer] = {}
+    built: dict[tuple[LayerRoutes, int, int, int], RoutedLayer] = {}
     layers = []
     for index, choice in enumerate(routes.layers):
-        key = choice, id(copies[index]), rows[index + 1]  # like layers share their matrices
+        key = choice, id(copies[index]), rows[index + 1], id(only[index])  # like layers share their matrices
         if key not in built:
             crossing = router.crossing(routes.groups, choice, copies[index])
-            built[key] = builder.layer(nodes[: rows[index]], rows[index + 1], crossing, choice.overlap)
+            built[key] = builder.layer(nodes[: rows[index]], rows[index + 1], crossing, choice.overlap, only[index])
             part.transport.events.advance()
         layers.append(built[key])
     return remote, layers
@@ -82,22 +89,32 @@ def route_layers(model: Model, part: Part, routes: Routes) -> tuple[NDArray[np.i
 class _Builder:
     def __init__(self, model: Model, part: Part) -> None:
         self._model, self._part = model, part
-        self._graphs: list[tuple[NDArray[np.int32], Graph]] = []
+        self._graphs: list[tuple[Nodes, Graph]] = []
 
-    def layer(self, local: NDArray[np.int32], num_targets: int, crossing: Crossing, overlap: bool) -> RoutedLayer:
+    def layer(
+        self, local: Nodes, num_targets: int, crossing: Crossing, overlap: bool, wanted: Nodes | None
+    ) -> RoutedLayer:
         part, settings = self._part, self._model.card.settings
         if not len(crossing.cross.items):
-            return _Whole(self._graph(local, num_targets))
+            return self.whole(local, num_targets, wanted)
         if is_linear(settings, part.backend):
             aggregation = spread_aggregation(part, settings, self._model.dtype, local, num_targets, crossing, overlap)
-            return _Spread(aggregation, part.tensor(part.keys[local]))
+            rows = None if wanted is None else part.tensor(wanted.astype(np.int64) - part.start)
+            return _Spread(aggregation, part.tensor(part.keys[local]), rows)
         if len(crossing.summed_edges):
             raise ValueError(f"the routes have partial sums, which a {settings.type} layer cannot use")
         halo = Halo(part, crossing)
         sources = np.concatenate([local, halo.incoming.astype(np.int32)])
-        return _Whole(self._graph(sources, num_targets), halo, part.tensor(halo.outgoing - part.start))
+        sent = part.tensor(halo.outgoing - part.start)
+        return replace(self.whole(sources, num_targets, wanted), halo=halo, sent=sent)
 
-    def _graph(self, sources: NDArray[np.int32], num_targets: int) -> Graph:
+    def whole(self, sources: Nodes, num_targets: int, wanted: Nodes | None) -> _Whole:
+        if wanted is None:
+            return _Whole(self._graph(sources, num_targets))
+        block = self._part.sampler.block(wanted)
+        return _Whole(self._part.graph(block), read=self._part.tensor(positions_in(sources, block.nodes)))
+
+    def _graph(self, sources: Nodes, num_targets: int) -> Graph:
         for known, graph in self._graphs:
             if graph.num_dst == num_targets and np.array_equal(known, sources):
                 return graph

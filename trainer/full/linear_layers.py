@@ -124,14 +124,18 @@ def spread_aggregation(
     )
 
 
-def run_spread(layer: nn.Module, x: Tensor, aggregate: SpreadAggregation) -> Tensor:
-    """What `layer((x_src, x_dst), graph)` gives where one rank has all sources."""
+def run_spread(layer: nn.Module, x: Tensor, aggregate: SpreadAggregation, wanted: Tensor | None = None) -> Tensor:
+    """What `layer((x_src, x_dst), graph)` gives where one rank has all sources; with `wanted`, only those rows."""
     conv = layer.conv if isinstance(layer, HiddenLayer) else layer
     count = aggregate.rest.csr.num_rows
-    x_dst = x if count == len(x) else x[:count]
+
+    def kept(rows: Tensor) -> Tensor:
+        return rows if wanted is None else rows.index_select(0, wanted)
+
+    x_dst = kept(x if count == len(x) else x[:count])
     if isinstance(conv, GINConv):
         total, _ = aggregate(x, lambda: None)
-        out = conv.nn(torch.addcmul(total, (1 + conv.eps).to(total.dtype), x_dst))
+        out = conv.nn(torch.addcmul(kept(total), (1 + conv.eps).to(total.dtype), x_dst))
     else:
         assert isinstance(conv, GCNConv | SAGEConv)
         lin, root, bias = (
@@ -143,7 +147,7 @@ def run_spread(layer: nn.Module, x: Tensor, aggregate: SpreadAggregation) -> Ten
             lin.without_bias(x) if narrows else x,
             lambda: None if root is None else dense.linear(x_dst, root.weight, bias if narrows else None),
         )
-        out = out if narrows else dense.linear(out, lin.weight, bias)
+        out = kept(out) if narrows else dense.linear(kept(out), lin.weight, bias)
         addend = bias if own is None and narrows else own
         out = out if addend is None else dense.add(out, addend)
     return layer.finish(out, x_dst) if isinstance(layer, HiddenLayer) else out

@@ -9,49 +9,74 @@ from torch import Tensor
 
 from halograph.storage.graph import TRAIN
 from halograph.storage.routes import Routes
+from halograph.trainer.cost.scoring import is_wide
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.full.layers import route_layers
+from halograph.trainer.model.inference import layer_in_chunks
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step, load_features
 
 
 class FullGraph:
-    """One step an epoch. Remote feature rows are fetched once; hidden rows and their gradients cross at each layer."""
+    """One step an epoch. Remote feature rows are fetched once; hidden rows and their gradients cross at each layer.
+
+    Where the outputs are too wide to hold for all nodes, as with thousands of classes, a step computes them for its
+    seeds only, and validation and scoring take the last layer in chunks.
+    """
 
     steps_per_epoch = 1
 
     def __init__(self, model: Model, part: Part, routes: Routes) -> None:
         self._model, self._part = model, part
         self._reduction = routes.reduction
-        remote, self._layers = route_layers(model, part, routes)
-        self._x = load_features(model, part, len(remote))
-        self.features = RowTable(part, self._x, remote)
         self._batch = part.seeds[TRAIN]
         self._seeds = part.owned_in(TRAIN)
+        self._wide = bool(part.transport.max(int(is_wide(model.workload, len(part.owned), part.chunk_bytes))))
+        remote, self._layers = route_layers(model, part, routes, self._seeds if self._wide else None)
+        self._x = load_features(model, part, len(remote))
+        self.features = RowTable(part, self._x, remote)
+        self._seed_offsets = self._offsets(self._seeds)
+        self._targets = self._seeds, self._seed_offsets  # those last asked for, as every epoch asks for the same
 
     def steps(self, epoch: int) -> Iterator[Step]:
-        yield Step(self._batch, self._seeds, self._embeddings_of(self._seeds, step=epoch), self._reduction)
+        yield Step(self._batch, self._seeds, self._embeddings_of_seeds(epoch), self._reduction)
 
     def finish(self) -> None:
         """Nothing runs ahead."""
 
     @torch.no_grad()
-    def embed(self, targets: NDArray[np.int32]) -> Tensor:
-        return self._embeddings_of(targets, step=None)
+    def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
+        return self._embed(targets, self._last_inputs(None))
 
     @torch.no_grad()
-    def embed_all(self) -> tuple[Tensor, RowTable]:
-        embeddings, inputs = self._forward(None)
-        return embeddings, RowTable(self._part, inputs)
+    def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
+        inputs = self._last_inputs(None)
+        return self._embed(self._part.owned, inputs), RowTable(self._part, inputs)
 
-    def _embeddings_of(self, nodes: NDArray[np.int32], step: int | None) -> Tensor:
-        # Indexing keeps even an empty result tied to the exchanges, so that their backward runs on every rank.
-        return self._forward(step)[0][self._part.tensor(nodes - self._part.start)]
+    def _embeddings_of_seeds(self, step: int) -> Tensor:
+        embeddings = self._last_layer(self._last_inputs(step), step)
+        # Selecting keeps even an empty result tied to the exchanges, so that their backward runs on every rank.
+        return embeddings if self._wide else embeddings.index_select(0, self._seed_offsets)
 
-    def _forward(self, step: int | None) -> tuple[Tensor, Tensor]:
-        x = inputs = self._x
-        for index, layer in enumerate(self._layers):
-            inputs = x
-            x = layer(self._model, index, inputs, step)
-        return x, inputs
+    def _embed(self, targets: NDArray[np.int32], inputs: Tensor) -> Iterator[Tensor]:
+        model, part = self._model, self._part
+        if self._wide:
+            return layer_in_chunks(model, len(self._layers) - 1, part, RowTable(part, inputs), targets)
+        embeddings = self._last_layer(inputs, None)
+        if targets is not part.owned:
+            self._targets = self._targets if targets is self._targets[0] else (targets, self._offsets(targets))
+            embeddings = embeddings.index_select(0, self._targets[1])
+        return (embeddings[rows] for rows in part.chunks(len(targets), embeddings.shape[1] * embeddings.itemsize))
+
+    def _offsets(self, nodes: NDArray[np.int32]) -> Tensor:
+        return self._part.tensor(nodes.astype(np.int64) - self._part.start)
+
+    def _last_inputs(self, step: int | None) -> Tensor:
+        x = self._x
+        for index, layer in enumerate(self._layers[:-1]):
+            x = layer(self._model, index, x, step)
+        return x
+
+    def _last_layer(self, inputs: Tensor, step: int | None) -> Tensor:
+        return self._layers[-1](self._model, len(self._layers) - 1, inputs, step)

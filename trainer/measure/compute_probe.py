@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 from torch import nn
 
 from halograph.kernels import Graph
+from halograph.kernels.backend import is_gpu
 from halograph.kernels.graph import WholeGraph
 from halograph.kernels.noise import dropout
 from halograph.storage.graph import StoredGraph
 from halograph.storage.settings.job import MODEL_TYPES, ModelSettings
 from halograph.storage.topology import Topology
 from halograph.trainer.cost.workload import Workload
+from halograph.trainer.device import CopyStream, now, plannable_memory, staging
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.measure.meter import now
 from halograph.trainer.model.encoders import build_encoder
 from halograph.trainer.sampled.sampler import Sampler
 
@@ -31,6 +32,7 @@ MOST_WORK = 1.5e9  # floating-point operations in one timed step; a wide model g
 GPU_SCALE = 64  # a GPU needs more to fill it
 TIMED_EDGES = 8 << 20  # the most that an ordering is timed on
 RUN_NODES = 4096
+UPLOADED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def measure_worker(timer: Timer, transport: Transport, machines: Sequence[str]) 
     """This rank's speeds, and its memory if it has a GPU. `machines` names each rank's host. A collective."""
     device, workload = timer.device, timer.workload
     per_node = sum(work.source + work.target for work in (layer.work(layer.narrows) for layer in workload.layers))
-    largest = int(np.clip(MOST_WORK / per_node, 256, MOST_NODES)) * (GPU_SCALE if device.type == "cuda" else 1)
+    largest = int(np.clip(MOST_WORK / per_node, 256, MOST_NODES)) * (GPU_SCALE if is_gpu(device) else 1)
     graphs = [_random_graph(int(largest * share), degree) for share, degree in SHAPES]
     steps = [timer.step(graph.offsets, graph.sources, graph.num_nodes) for graph in graphs]
     steps.append(_sampling_step(graphs[2]))
@@ -100,8 +102,10 @@ def measure_worker(timer: Timer, transport: Transport, machines: Sequence[str]) 
         "sample_speed": graphs[2].num_nodes * 10 / seconds[4] / crowding,
         "fixed_seconds": fixed,
     }
-    gpu_bytes = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
-    return {"speed": speed, "gpu_bytes": gpu_bytes}
+    if not is_gpu(device):
+        return {"speed": speed, "gpu_bytes": None}
+    upload_speed = UPLOADED_BYTES / _typical_seconds([_uploading_step(device)], device, least=0.1)[0]
+    return {"speed": {**speed, "upload_speed": upload_speed}, "gpu_bytes": plannable_memory(device)}
 
 
 def measure_orderings(timer: Timer, graph: Path, orders: dict[str, NDArray[np.int32]]) -> dict[str, float]:
@@ -153,6 +157,17 @@ def _sampling_step(graph: Topology) -> Callable[[], None]:
         _graph(block.offsets, block.sources, len(block.nodes))
 
     return sample
+
+
+def _uploading_step(device: torch.device) -> Callable[[], None]:
+    """Gathers rows of 512 bytes in host memory, and sends them to the GPU."""
+    table, copies = torch.ones(UPLOADED_BYTES // 512, 128), CopyStream(device)
+    order = torch.from_numpy(np.random.default_rng(0).permutation(len(table)))
+
+    def gather_and_upload() -> None:
+        copies.upload(torch.index_select(table, 0, order, out=staging(device, table.shape, table.dtype)))
+
+    return gather_and_upload
 
 
 def _work(workload: Workload, graph: Topology) -> tuple[float, float]:

@@ -10,17 +10,29 @@ import torch
 
 from halograph.storage.profile import ClusterProfile, Link, SharedLink, WorkerProfile
 from halograph.trainer.cost.resource_tree import resource_tree
+from halograph.trainer.device import HOST, now
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.measure.meter import now
 
 # A small message fits a link's burst allowance and overstates its rate, so messages grow until one takes this long.
 LEAST_SECONDS = 0.03
 FIRST_BYTES, MOST_BYTES = 1 << 19, 8 << 20
+MOST_NCCL_BYTES = 128 << 20  # between GPUs, a smaller message takes little longer than its launch
 MOST_RANKS_IN_TURN = 8  # beyond this, timing each pair alone would take minutes
 
 
 def measure_links(transport: Transport) -> dict[str, Any]:
-    """`links` and `shared`, the same on every rank. A collective."""
+    """The links of a `ClusterProfile`, the same on every rank. A collective."""
+    found = _measure_network(transport)
+    if transport.wire != HOST:
+        found |= {f"host_{name}": links for name, links in _measure_network(transport.side_channel()).items()}
+    return found
+
+
+def _most_bytes(transport: Transport) -> int:
+    return MOST_BYTES if transport.wire == HOST else MOST_NCCL_BYTES
+
+
+def _measure_network(transport: Transport) -> dict[str, Any]:
     size, rank = transport.size, transport.rank
     found = []
     for pairs in _rounds(size):
@@ -60,7 +72,7 @@ def _measure_pair(transport: Transport, first: int, second: int) -> tuple[float,
     while True:
         seconds = _there_and_back(transport, [first], [second], size)
         theirs = transport.start_exchange(torch.tensor([seconds]), one, one)()  # so that both decide alike
-        if size >= MOST_BYTES or min(torch.tensor(seconds), theirs[0]) >= LEAST_SECONDS:
+        if size >= _most_bytes(transport) or min(torch.tensor(seconds), theirs[0]) >= LEAST_SECONDS:
             break
         size *= 4
     # Disturbances only ever slow a transfer.
@@ -71,7 +83,7 @@ def _measure_pair(transport: Transport, first: int, second: int) -> tuple[float,
 def _measure_together(transport: Transport, side: Sequence[int], others: Sequence[int], pair_rate: float) -> float:
     """The rate at which all of `side` reach all `others` at once. A collective."""
     pairs = len(side) * len(others)
-    size = int(min(2 * LEAST_SECONDS * pair_rate, MOST_BYTES) / pairs) + 1
+    size = int(min(2 * LEAST_SECONDS * pair_rate, _most_bytes(transport)) / pairs) + 1
     times = []
     for _ in range(2):
         transport.barrier()

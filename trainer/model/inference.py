@@ -1,46 +1,68 @@
 """Exact inference, one layer at a time over all neighbours, in bounded memory."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.trainer.cost.memory import CHUNK_BYTES
+from halograph.trainer.cost.scoring import EDGE_BYTES, chunk_row_bytes
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.model.model import Model
 
-CHUNK_EDGES = 4 << 20
+
+@torch.no_grad()
+def infer(
+    model: Model, part: Part, features: RowTable, targets: NDArray[np.int32]
+) -> tuple[Iterator[Tensor], RowTable]:
+    """The embeddings of `targets`, which this rank owns, and every node's input to the last layer. A collective.
+
+    The embeddings come in chunks, each made when it is asked for. Every rank must ask for all of its own.
+    """
+    inputs, last = features, len(model.layers) - 1
+    for index in range(last):
+        inputs = RowTable(part, _joined(part, layer_in_chunks(model, index, part, inputs, part.owned)))
+    return layer_in_chunks(model, last, part, inputs, targets), inputs
 
 
 @torch.no_grad()
-def infer(model: Model, part: Part, features: RowTable, targets: NDArray[np.int32]) -> tuple[Tensor, RowTable]:
-    """The embeddings of `targets`, which this rank owns, and every node's input to the last layer. A collective."""
-    inputs = features
-    for index in range(len(model.layers) - 1):
-        inputs = RowTable(part, _layer(model, index, part, inputs, part.owned))
-    return _layer(model, len(model.layers) - 1, part, inputs, targets), inputs
+def layer_in_chunks(
+    model: Model, index: int, part: Part, inputs: RowTable, targets: NDArray[np.int32]
+) -> Iterator[Tensor]:
+    """A layer's outputs for `targets`, in their order. A collective."""
 
-
-def _layer(model: Model, index: int, part: Part, inputs: RowTable, targets: NDArray[np.int32]) -> Tensor:
-    out, done = None, 0
-    for chunk in _chunks(part, targets, inputs.row_bytes):
+    def outputs_of(chunk: NDArray[np.int32]) -> Tensor:
         block = part.sampler.block(chunk)
-        rows = model.layer(index, inputs.fetch(block.nodes), part.graph(block))
-        out = rows.new_empty((len(targets), rows.shape[1])) if out is None else out
-        out[done : done + len(chunk)] = rows
-        done += len(chunk)
+        [graph] = part.prepare_blocks([block], model.workload, backward=False)()
+        return model.layer(index, inputs.fetch(block.nodes), graph)
+
+    for chunk in _chunks(part, targets, *chunk_row_bytes(model.workload, model.workload.layers[index])):
+        yield outputs_of(chunk)
         part.transport.events.advance()
+
+
+def _joined(part: Part, chunks: Iterator[Tensor]) -> Tensor:
+    """A row for each owned node."""
+    out, done = None, 0
+    for rows in chunks:
+        out = rows.new_empty((len(part.owned), rows.shape[1]), device=part.table_device) if out is None else out
+        out[done : done + len(rows)].copy_(rows)
+        done += len(rows)
     assert out is not None
     return out
 
 
-def _chunks(part: Part, targets: NDArray[np.int32], row_bytes: int) -> list[NDArray[np.int32]]:
-    """Runs of targets with about equal edges: as many on every rank, since each is a collective, and at least one."""
+def _chunks(part: Part, targets: NDArray[np.int32], source_bytes: int, target_bytes: int) -> list[NDArray[np.int32]]:
+    """Runs of targets whose sources, edges and outputs each take at most a chunk's bytes, give or take one target's.
+
+    There are as many on every rank, since each is a collective, and at least one.
+    """
     offsets = part.topology.offsets
-    rows_touched = np.cumsum(offsets[targets + 1] - offsets[targets] + 1)
-    total = int(rows_touched[-1]) if len(targets) else 0
-    all_rows_fit = part.topology.num_nodes * row_bytes <= CHUNK_BYTES
-    limit = CHUNK_EDGES if all_rows_fit else min(CHUNK_EDGES, max(1, CHUNK_BYTES // row_bytes))
-    count = part.transport.max(total // limit + 1)
-    return np.split(targets, np.searchsorted(rows_touched, np.arange(1, count) * total / count))
+    all_sources_fit = part.topology.num_nodes * source_bytes <= part.chunk_bytes
+    edge_bytes = EDGE_BYTES if all_sources_fit else max(EDGE_BYTES, source_bytes)
+    taken = np.cumsum(np.maximum((offsets[targets + 1] - offsets[targets] + 1) * edge_bytes, target_bytes))
+    total = int(taken[-1]) if len(targets) else 0
+    count = part.transport.max(total // part.chunk_bytes + 1)
+    return np.split(targets, np.searchsorted(taken, np.arange(1, count) * (total / count)))

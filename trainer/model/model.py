@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from halograph.kernels import Graph
 from halograph.kernels.noise import dropout
 from halograph.storage.model import WEIGHTS, ModelCard
+from halograph.trainer.cost.workload import Workload
+from halograph.trainer.device import HOST
 from halograph.trainer.model.encoders import build_encoder
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.streams import stream
@@ -24,6 +26,7 @@ class Model:
     def __init__(self, card: ModelCard, device: torch.device, seed: int = 0) -> None:
         self.card = card
         self.objective = objective_of(card.target)
+        self.workload = Workload(card.settings, card.transform.width, self.objective.width, card.precision, "native")
         self.dtype: torch.dtype = getattr(torch, card.precision)  # of features and activations
         self.exact_dtype = torch.promote_types(self.dtype, torch.float32)  # of weights, embeddings and the loss
         module = build_encoder(card.transform.width, self.objective.width, card.settings, seed)
@@ -67,9 +70,9 @@ class Model:
                 (new.zero_() if new.ndim > 1 else new).index_copy_(changed[0][0], places, old)
         self.module.load_state_dict(weights)
 
-    def weights(self) -> dict[str, Tensor]:
-        """A copy of the model's state, on the CPU."""
-        return {name: value.to("cpu", copy=True).contiguous() for name, value in self.module.state_dict().items()}
+    def weights(self, device: torch.device = HOST) -> dict[str, Tensor]:
+        """A copy of the model's state."""
+        return {name: value.to(device, copy=True).contiguous() for name, value in self.module.state_dict().items()}
 
     def layer(self, index: int, x: Tensor, graph: Graph, step: int | None = None) -> Tensor:
         """One layer on the sources' rows `x`: as in training step `step`, or without dropout if that is None."""

@@ -8,12 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.trainer.device import staging
 from halograph.trainer.distributed.part import Part
 
 
 @dataclass(frozen=True, eq=False)
 class FetchedRows:
-    rows: Tensor  # in host memory
+    rows: Tensor  # in host memory, ready to be uploaded
     counts: list[int]  # by owner
     seconds: dict[int, float]  # until each owner's rows had arrived
     bytes_sent: NDArray[np.int64]  # by receiving rank
@@ -21,7 +22,10 @@ class FetchedRows:
 
 class FeatureFetcher:
     def __init__(self, part: Part, owned: Tensor, rounded: tuple[bool, ...], waiters: Executor) -> None:
-        """Rows to and from the ranks marked `rounded` travel as bfloat16. A collective."""
+        """Rows to and from the ranks marked `rounded` travel as bfloat16. A collective.
+
+        `owned` is in host memory, unless this rank is alone.
+        """
         self._part, self._owned, self._waiters = part, owned, waiters
         self._channel = part.transport.side_channel()
         self._types = [torch.bfloat16 if lossy else owned.dtype for lossy in rounded]
@@ -31,10 +35,12 @@ class FeatureFetcher:
         part, channel = self._part, self._channel
         channel.bytes_to[:] = 0
         counts = part.count_by_owner(wanted)
+        rows = staging(part.device, (len(wanted), self._owned.shape[1]), self._owned.dtype)
+        if channel.size == 1:
+            return FetchedRows(rows, counts, {}, channel.bytes_to.copy())
         asked_counts = channel.exchange_counts(counts)
         asked = channel.exchange(torch.from_numpy(wanted), counts, asked_counts)
-        sent = self._owned.index_select(0, (asked - part.start).to(part.device)).cpu().split(asked_counts)
-        rows = torch.empty((len(wanted), self._owned.shape[1]), dtype=self._owned.dtype)
+        sent = self._owned.index_select(0, asked - part.start).split(asked_counts)
         places = rows.split(counts)
         arriving = [
             place if dtype == rows.dtype else torch.empty_like(place, dtype=dtype)

@@ -1,12 +1,13 @@
 """An epoch as sampled mini-batches."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.storage.cache_plan import CachePlan, RankCache
+from halograph.storage.cache_plan import RankCache
 from halograph.storage.routes import Routes
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.cost.memory import FETCH_DEPTH
@@ -31,16 +32,16 @@ class Sampled:
         part: Part,
         train: TrainSettings,
         routes: Routes,
-        cache: CachePlan | None,
         depth: int = FETCH_DEPTH,
     ) -> None:
         self._model, self._part, self._reduction = model, part, routes.reduction
         self._epochs, self._depth = train.epochs, depth
-        rank, nodes = part.transport.rank, part.topology.num_nodes
+        rank, nodes, cache = part.transport.rank, part.topology.num_nodes, part.cache
         self._plan = plan = cache.ranks[rank] if cache else RankCache.none(part.transport.size)
         value = cache.value(rank) if cache else np.zeros(nodes, np.float32)
         self._policy = CachePolicy(cache.policy if cache else "none", plan, value, part.bounds)
-        self._store = FeatureStore(part, load_features(model, part, plan.device_rows), plan)
+        hottest = cache.hottest(rank) if cache and part.spills else part.owned
+        self._store = FeatureStore(part, partial(load_features, model, part), plan, hottest)
         self.features: RowTable = self._store
         ages = Ages(cache.embedded(rank), nodes, cache.embedding_max_age) if cache and plan.embedding_rows else None
         self._embeddings = EmbeddingStore(part, plan.embedding_rows)
@@ -53,7 +54,9 @@ class Sampled:
         if self._prefetcher is None:
             steps = range(first, self._epochs * self.steps_per_epoch)
             cache = self._store, self._policy, self._plan.rounded
-            self._prefetcher = Prefetcher(self._part, self._batches.sample, steps, *cache, self._depth)
+            self._prefetcher = Prefetcher(
+                self._part, self._model.workload, self._batches.sample, steps, *cache, self._depth
+            )
         for step in range(first, first + self.steps_per_epoch):
             sample, graphs, x = self._prefetcher.take(step)
             for index, graph in enumerate(graphs):
@@ -66,8 +69,8 @@ class Sampled:
         if self._prefetcher:
             self._prefetcher.close()
 
-    def embed(self, targets: NDArray[np.int32]) -> Tensor:
+    def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
         return infer(self._model, self._part, self.features, targets)[0]
 
-    def embed_all(self) -> tuple[Tensor, RowTable]:
+    def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
         return infer(self._model, self._part, self.features, self._part.owned)

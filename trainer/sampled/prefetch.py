@@ -5,7 +5,8 @@
     computing  t
 
 Work is only ever started when the caller takes a step. That bounds both queues, and leaves all ranks with the same
-number of fetches wherever training stops.
+number of fetches wherever training stops. For a GPU, both threads leave their results in pinned memory, and the caller
+starts the copies. It is a step ahead of the GPU, so they arrive while the step before is being computed.
 """
 
 import time
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from halograph.kernels import Graph
 from halograph.trainer.cost.memory import FETCH_DEPTH
+from halograph.trainer.cost.workload import Workload
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD, Change, Rule
 from halograph.trainer.sampled.cache.embeddings import Reuse
@@ -64,6 +66,7 @@ class Prefetcher:
     def __init__(
         self,
         part: Part,
+        workload: Workload,
         sample: Callable[[int], Sample],
         steps: range,
         store: FeatureStore,
@@ -73,14 +76,14 @@ class Prefetcher:
     ) -> None:
         """`sample` is called for each of `steps` in turn, on another thread. A collective."""
         self._part, self._sample, self._steps, self._store = part, sample, steps, store
-        self._policy, self._depth = policy, depth
+        self._workload, self._policy, self._depth = workload, policy, depth
         self._sampling, self._fetching = ThreadPoolExecutor(1, "sample"), ThreadPoolExecutor(1, "fetch")
         # A thread waits for each peer, as nothing else tells which of them was slow.
         self._waiters = ThreadPoolExecutor(part.transport.size, "arrival")
-        self._fetcher = FeatureFetcher(part, store.owned, rounded, self._waiters)
+        self._fetcher = FeatureFetcher(part, store.served, rounded, self._waiters)
         self._samples = {steps.start: self._sampling.submit(sample, steps.start)}
         self._window = window_for(self._samples[steps.start].result()) if policy.looks_ahead else 0
-        self._under_way: deque[tuple[Future[list[Graph]], Future[_Fetch]]] = deque()
+        self._under_way: deque[tuple[Future[Callable[[], list[Graph]]], Future[_Fetch]]] = deque()
         self._stalls: deque[Stall] = deque()
         self._taken = self._announced = steps.start
         self._taken_at = time.perf_counter()
@@ -93,16 +96,18 @@ class Prefetcher:
         self._start_work()
         building, fetching = self._under_way.popleft()
         with part.meter.phase("sample"):
-            graphs = [graph.to(part.device) for graph in building.result()]
+            upload_blocks = building.result()
+            graphs = upload_blocks()
             sample = self._samples.pop(step).result()
         with part.meter.phase("fetch"):
             began = time.perf_counter()
             with part.transport.events.waiting():
                 delivery = fetching.result()
-            change, rows = delivery.change, delivery.fetched.rows
+            change, staged = delivery.change, delivery.fetched.rows
+            rows = part.copies.upload(staged) if len(staged) else staged
             features = self._store.take(sample.blocks[0].nodes, sample.remote, change.missed, rows)
             arrived = time.perf_counter()
-            self._store.keep(sample.remote_nodes[change.missed[change.kept]], change.slots, rows, change.kept)
+            self._store.keep(sample.remote_nodes[change.missed[change.kept]], change.slots, change.kept, rows, staged)
         now = time.perf_counter()
         upkeep = now - arrived + delivery.choosing_seconds
         self._stalls.append(Stall(delivery.rule, arrived - began, upkeep, now - self._taken_at))
@@ -136,8 +141,8 @@ class Prefetcher:
             self._samples[step] = self._sampling.submit(self._sample, step)
         return self._samples[step]
 
-    def _build(self, sample: Future[Sample]) -> list[Graph]:
-        return [self._part.host_graph(block) for block in sample.result().blocks]
+    def _build(self, sample: Future[Sample]) -> Callable[[], list[Graph]]:
+        return self._part.prepare_blocks(sample.result().blocks, self._workload)
 
     def _fetch(self, step: int, sample: Future[Sample], news: list[Future[Sample]]) -> _Fetch:
         policy = self._policy

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from halograph.kernels import Graph, nn
+from halograph.kernels import Graph, indexing, nn
 from halograph.kernels.gpu import backend, hubs, memory, tiles
+from halograph.trainer.cost import gpu_edges
 
 WIDTH = 8
 DEGREE = hubs.PIECE_EDGES + 1  # the most pieces for the fewest edges
@@ -48,8 +49,8 @@ def test_a_graph_keeps_no_more_than_is_planned(
     graph = banded(device, 1024, 25, weighted)
     train(aggregation, graph)
     held = sum(tensor.nbytes for tensor in held_tensors(graph))
-    assert held <= memory.kept_bytes(aggregation, graph.num_edges, weighted) + NODE_BYTES * graph.num_src
-    assert held >= 0.9 * memory.kept_bytes(aggregation, graph.num_edges, weighted, lean=True)
+    assert held <= gpu_edges.kept_bytes(aggregation, graph.num_edges, weighted) + NODE_BYTES * graph.num_src
+    assert held >= 0.9 * gpu_edges.kept_bytes(aggregation, graph.num_edges, weighted, lean=True)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -63,12 +64,17 @@ def test_the_peak_is_within_the_plan(device, aggregation, weighted, stride, node
     torch.cuda.reset_peak_memory_stats()
     train(aggregation, graph)
     edges, for_nodes = graph.num_edges, nodes * (NODE_BYTES + 12 * WIDTH * 4)
-    planned = memory.kept_bytes(aggregation, edges, weighted) + memory.passing_bytes(aggregation, edges, WIDTH)
+    planned = gpu_edges.kept_bytes(aggregation, edges, weighted) + gpu_edges.passing_bytes(aggregation, edges, WIDTH)
     assert torch.cuda.max_memory_allocated() - before <= planned + for_nodes
 
 
 def test_a_planner_may_ask_about_every_rank_at_once():
     edges = np.array([0, 10**4, 10**9])
-    assert memory.kept_bytes("gat", edges).tolist() == [memory.kept_bytes("gat", int(count)) for count in edges]
-    passing = memory.passing_bytes("mean", edges, width=1)
-    assert passing[0] == 0 and passing[1] > memory.SCRATCH * 10**4 and passing[2] < 10**9
+    assert gpu_edges.kept_bytes("gat", edges).tolist() == [gpu_edges.kept_bytes("gat", int(count)) for count in edges]
+    passing = gpu_edges.passing_bytes("mean", edges, width=1)
+    assert passing[0] == 0 and passing[1] > gpu_edges.SCRATCH * 10**4 and passing[2] < 10**9
+
+
+def test_the_planner_has_the_kernels_constants():
+    assert (gpu_edges.PIECE_EDGES, gpu_edges.CHUNK_EDGES) == (hubs.PIECE_EDGES, indexing.CHUNK_EDGES)
+    assert (gpu_edges.SUMS, gpu_edges.EXTREMES) == (memory.SUMS, memory.EXTREMES)

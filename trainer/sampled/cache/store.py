@@ -1,11 +1,21 @@
-"""The cached feature rows themselves, in two tiers: on the device behind the owned rows, and in pinned host memory."""
+"""A sampled rank's feature rows, its own and the cached ones, in two tiers: on the device and in host memory.
+
+    a CPU, or a lone GPU that has room    device: owned rows, cache      host: cache
+    any other GPU                         device: hottest owned, cache   host: owned rows, cache
+
+In the second case other ranks are served from the host, so that a fetch never waits for this GPU.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.kernels.backend import is_gpu
 from halograph.storage.cache_plan import RankCache
+from halograph.trainer.device import HOST
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 
@@ -13,12 +23,24 @@ from halograph.trainer.distributed.row_table import RowTable
 class FeatureStore(RowTable):
     """Exact inference reads it as any table. Training steps bring the rows that it lacks, and say which ones stay."""
 
-    def __init__(self, part: Part, held: Tensor, plan: RankCache) -> None:
-        """`held` is the owned rows, then room for the device's tier."""
-        super().__init__(part, held)
-        self.owned = held[: len(part.owned)]
-        self._rows = np.full(plan.rows, -1, np.int32)  # by slot; the host's follow the device's
-        self._host = torch.empty((plan.rows - plan.device_rows, self.width), dtype=held.dtype, pin_memory=held.is_cuda)
+    def __init__(
+        self, part: Part, load: Callable[[int, torch.device], Tensor], plan: RankCache, hottest: NDArray[np.int32]
+    ) -> None:
+        """`load(spare rows, device)` gives the owned rows and room after them. `hottest` of them go on the device."""
+        host_rows = plan.rows - plan.device_rows
+        if part.spills or (is_gpu(part.device) and part.transport.size > 1):
+            super().__init__(part, load(host_rows, HOST))
+            self.served = self.owned
+            self._on_device = self._copy_to_device(hottest - part.start, plan.device_rows)
+            self._slot_of[part.start : part.stop] += len(self._on_device)
+            self._slot_of[hottest] = np.arange(len(hottest))
+            self.owned = self.served if part.spills else self._on_device[: len(hottest)]
+        else:
+            super().__init__(part, load(plan.device_rows, part.device))
+            self.served = self.owned
+            self._on_host = self._on_host.new_empty((host_rows, self.width))
+        self._device_rows = plan.device_rows
+        self._rows = np.full(plan.rows, -1, np.int32)  # by the cache's slot; the host's follow the device's
         self._rounded = np.repeat(plan.rounded, np.diff(part.bounds)) if any(plan.rounded) else None
         self._hits, self._misses = np.zeros((2, part.transport.size), np.int64)
         self._host_hits = 0
@@ -31,19 +53,25 @@ class FeatureStore(RowTable):
         misses = np.array(self._part.count_by_owner(nodes[remote[missed]]))
         self._misses += misses
         self._hits += self._part.count_by_owner(nodes[remote]) - misses
-        self._host_hits += int(np.count_nonzero(slots >= len(self._held)))
+        self._host_hits += int(np.count_nonzero(slots[remote] >= len(self._on_device)))
         return self._assemble(slots, remote[missed], rows)
 
-    def keep(self, nodes: NDArray[np.int32], slots: NDArray[np.intp], rows: Tensor, places: NDArray[np.intp]) -> None:
-        """Put `rows[places]`, which are those of `nodes`, in these slots."""
-        leaving, first = self._rows[slots], len(self.owned)
+    def keep(
+        self, nodes: NDArray[np.int32], slots: NDArray[np.intp], places: NDArray[np.intp], rows: Tensor, staged: Tensor
+    ) -> None:
+        """Put `rows[places]`, which are those of `nodes`, in these slots of the cache. `staged` is their host copy."""
+        leaving = self._rows[slots]
         self._slot_of[leaving[leaving >= 0]] = -1
-        self._rows[slots], self._slot_of[nodes] = nodes, first + slots
-        near = first + slots < len(self._held)
-        for tier, chosen, shift in ((self._held, near, first), (self._host, ~near, first - len(self._held))):
-            if chosen.any():
-                kept = rows.index_select(0, torch.from_numpy(places[chosen])).to(tier.device)
-                tier.index_copy_(0, torch.from_numpy(slots[chosen] + shift).to(tier.device), kept)
+        self._rows[slots] = nodes
+        # The cache's slots are the last of each tier.
+        near, tensor = slots < self._device_rows, self._part.tensor
+        in_tier = slots + np.where(near, len(self._on_device) - self._device_rows, len(self._on_host) - len(self._rows))
+        self._slot_of[nodes] = np.where(near, in_tier, len(self._on_device) + in_tier)
+        if near.any():
+            self._on_device.index_copy_(0, tensor(in_tier[near]), rows.index_select(0, tensor(places[near])))
+        if not near.all():
+            kept = staged.index_select(0, torch.from_numpy(places[~near]))
+            self._on_host.index_copy_(0, torch.from_numpy(in_tier[~near]), kept)
 
     def tally(self) -> dict[str, NDArray[np.int64]]:
         counts = {
@@ -55,15 +83,12 @@ class FeatureStore(RowTable):
         self._hits[:] = self._misses[:] = self._host_hits = 0
         return counts
 
+    def _copy_to_device(self, offsets: NDArray[np.int32], spare_rows: int) -> Tensor:
+        table = self._on_device.new_empty((len(offsets) + spare_rows, self.width))
+        for rows in self._part.chunks(len(offsets), self.row_bytes):
+            table[rows].copy_(self.owned.index_select(0, torch.from_numpy(offsets[rows])))
+        return table
+
     def _exact_slots(self, nodes: NDArray[np.int32]) -> NDArray[np.int32]:
         slots = self._slot_of[nodes]
         return slots if self._rounded is None else np.where(self._rounded[nodes], -1, slots)
-
-    def _assemble(self, slots: NDArray[np.int32], absent: NDArray[np.intp], received: Tensor) -> Tensor:
-        far = np.flatnonzero(slots >= len(self._held))
-        rows = super()._assemble(np.where(slots < len(self._held), slots, -1), absent, received)
-        if len(far):
-            staged = torch.empty((len(far), self.width), dtype=rows.dtype, pin_memory=rows.is_cuda)
-            torch.index_select(self._host, 0, torch.from_numpy(slots[far] - len(self._held)), out=staged)
-            rows.index_copy_(0, self._part.tensor(far), staged.to(rows.device, non_blocking=True))
-        return rows

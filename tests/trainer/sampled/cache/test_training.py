@@ -157,7 +157,7 @@ def test_with_frozen_weights_and_no_randomness_kept_embeddings_are_the_computed_
         _, mode = prepare(assignment, assignment.train, part)
         found = torch.cat([step.embeddings for epoch in range(3) for step in mode.steps(epoch)]).detach()
         tally = mode.features.tally()
-        return torch.cat([found, mode.embed(part.owned_in(VAL))]), tally["hits"].sum() + tally["misses"].sum()
+        return torch.cat([found, *mode.embed(part.owned_in(VAL))]), tally["hits"].sum() + tally["misses"].sum()
 
     exact, stale = (
         on_ranks(2, logits, assign(job, 2, {**frozen, "cache.embedding_max_age": age}))[0] for age in (0, 3)

@@ -1,0 +1,44 @@
+"""Scores every node that a rank owns, a chunk at a time: into its file, and into the held-out metrics."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halograph.storage.assignment import Account, Assignment
+from halograph.storage.graph import TEST, VAL
+from halograph.storage.predictions import save_scores
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.distributed.row_table import RowTable
+from halograph.trainer.evaluation import Tally
+from halograph.trainer.model.model import Model
+
+
+def score(
+    assignment: Assignment, model: Model, part: Part, embeddings: Iterator[Tensor], last_inputs: RowTable
+) -> Account:
+    """`embeddings` are those of all owned nodes, in chunks. A collective."""
+    tallies = {split: Tally(model.objective, part, split) for split in (VAL, TEST)}
+
+    def scores() -> Iterator[NDArray[np.floating]]:
+        start = part.start
+        for outputs in map(model.outputs, embeddings):
+            if not outputs.isfinite().all():
+                raise FloatingPointError(
+                    "the model gives scores that are not finite. Lower train.lr, or set data.normalize"
+                )
+            for split, tally in tallies.items():
+                first, last = np.searchsorted(part.seeds[split], [start, start + len(outputs)])
+                tally.add(outputs.index_select(0, part.tensor(part.seeds[split][first:last] - start)))
+            start += len(outputs)
+            yield model.objective.scores(outputs).cpu().numpy()
+
+    rank, count = part.transport.rank, len(part.owned)
+    save_scores(assignment.scores, "scores", rank, count, scores())
+    if assignment.embeddings:
+        chunks = part.chunks(count, last_inputs.width * torch.float64.itemsize)
+        rows = (last_inputs.owned[chunk].cpu().to(model.exact_dtype).numpy() for chunk in chunks)
+        save_scores(assignment.scores, "embedding", rank, count, rows)
+    return Account(val=tallies[VAL].metrics(), test=tallies[TEST].metrics())
