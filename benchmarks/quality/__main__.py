@@ -21,7 +21,7 @@ from halograph.flows.reports.markdown import table
 HEADINGS = ("case", "metric", "seeds", "mean", "lowest", "highest", "constant baseline", "target")
 
 
-def measure(case: Case, data: Path, folder: Path) -> tuple[list[float], float]:
+def measure(name: str, case: Case, data: Path, folder: Path) -> tuple[list[float], float]:
     """The test score of each seed, and that of the constant baseline, which no seed changes."""
     tables = [f"--set={key}={path}" for key, path in case.overrides(data, folder).items()]
     key, scores = f"test_{case.metric}", []
@@ -29,7 +29,7 @@ def measure(case: Case, data: Path, folder: Path) -> tuple[list[float], float]:
         arguments = ["run", str(case.job), "--workers=2", "--json", *tables, f"--set=train.seed={seed}"]
         result = json.loads(halograph(*arguments, folder=folder))
         scores.append(result["metrics"][key])
-        print(f"{case.example}, seed {seed}: {key} {scores[-1]:.4f}", file=sys.stderr)
+        print(f"{name}, seed {seed}: {key} {scores[-1]:.4f}", file=sys.stderr)
     return scores, result["baselines"]["constant"][key]
 
 
@@ -47,7 +47,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, servers_up(folder):
         for name in names:
             case = CASES[name]
-            scores, constant = measure(case, data, Path(folder))
+            scores, constant = measure(name, case, data, Path(folder))
             figures = [f"{value:.3f}" for value in (mean(scores), min(scores), max(scores), constant)]
             rows.append([name, case.metric, case.seeds, *figures, f"{case.target:.3f}" if case.target else ""])
             if case.target and mean(scores) < case.target:
