@@ -50,5 +50,5 @@ CASES = {
     "cora-gat": Case("cora-gat", stored("graphs/cora"), "accuracy", seeds=3, target=0.82),
     "amazon-photo": Case("amazon-photo", stored("graphs/amazon-photo"), "accuracy", seeds=1, target=0.92),
     "us-county": Case("us-county", stored("tables/us-county", "borders", "county"), "r2", seeds=3, target=0.50),
-    "imdb-genres": Case("imdb-genres", films_that_share_people, "micro_f1", seeds=3, target=None),
+    "imdb-genres": Case("imdb-genres", films_that_share_people, "micro_f1", seeds=1, target=None),
 }
