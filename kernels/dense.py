@@ -13,6 +13,7 @@ from torch import Tensor
 
 from halograph.kernels.cpu import native
 from halograph.kernels.cpu.native import address
+from halograph.kernels.tensors import is_plain, packed
 
 
 @functools.cache
@@ -26,7 +27,7 @@ def _is_native(*tensors: Tensor) -> bool:
         return False
     dtype = tensors[0].dtype
     return (
-        all(x.is_cpu and x.dtype == dtype and type(x) in (Tensor, torch.nn.Parameter) and x.numel() for x in tensors)
+        all(x.is_cpu and x.dtype == dtype and is_plain(x) and x.numel() for x in tensors)
         and dtype in (torch.float32, torch.float64)
         and tensors[0].dim() == 2
         and not torch.is_autocast_enabled("cpu")
@@ -71,7 +72,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        grad, d_x, d_weight = grad.contiguous(), None, None
+        grad, d_x, d_weight = packed(grad), None, None
         differentiable = torch.is_grad_enabled()  # a second derivative may follow
         if needs_x:
             d_x = grad @ weight if differentiable else _project(grad, weight, None, transposed=False)
@@ -92,7 +93,11 @@ class _Add(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _is_native(x, weight):
+    """As torch's, and x may be sparse."""
+    if x.layout != torch.strided:
+        out = torch.sparse.mm(x, weight.T)
+        return out if bias is None else out + bias
+    if _is_native(x, weight, *([] if bias is None else [bias])) and x.shape[1] == weight.shape[1]:
         return _Linear.apply(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 

@@ -9,9 +9,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from halograph.kernels import checks, dgl_backend, ops, reference
+from halograph.kernels import checks, dgl_backend, ops, reference, ties
 from halograph.kernels.backend import Attention, accumulation_dtype, is_gpu
 from halograph.kernels.graph import Graph
+from halograph.kernels.tensors import plain
 
 _ops = torch.ops.halograph
 
@@ -41,9 +42,18 @@ def last_loops(graph: Graph) -> Tensor:
 
 
 def _in_slot_order(graph: Graph, values: Tensor, loops: str) -> Tensor:
-    if loops == "given" and graph._structure.order is None:
+    if loops == "given" and graph._is_in_slot_order:
         return values
     return values.index_select(0, _index(graph, "slot_edges", loops, [_edge_count(graph, loops)]))
+
+
+def _side_by_side(x: Tensor) -> Tensor:
+    """[..., nodes, channels] as [nodes, all channels]: a batch on one graph is aggregated in one pass."""
+    return x.movedim(-2, 0).flatten(1)
+
+
+def _stacked(out: Tensor, like: Tensor) -> Tensor:
+    return out.reshape(out.shape[0], *like.shape[:-2], like.shape[-1]).movedim(0, -2).contiguous()
 
 
 def spmm(
@@ -56,13 +66,15 @@ def spmm(
     bias: Tensor | None = None,
 ) -> Tensor:
     """A @ x + bias, where A has the edge `values`, or else is the constant `GraphStructure.matrix` of that `kind`."""
-    checks.features("x", x, graph.num_src, "source node", graph.device)
+    if x.dim() > 2:
+        out = _stacked(spmm(graph, _side_by_side(x), kind, loops=loops, values=values), x)
+        return out if bias is None else out + bias.to(out.dtype)
+    x = checks.features("x", x, graph.num_src, "source node", graph.device)
     wide = accumulation_dtype(x.dtype)
     if values is not None:
-        values = _in_slot_order(graph, values.to(wide), loops)
+        values = _in_slot_order(graph, plain("the edge weights", values).to(wide), loops)
     if bias is not None:
-        checks.vector("bias", bias, x.shape[1], "channel", graph.device)
-        bias = bias.to(wide)
+        bias = checks.vector("bias", bias, x.shape[1], "channel", graph.device).to(wide)
     if graph.backend == "dgl":
         return dgl_backend.spmm(graph._structure, x, kind, loops, values, bias)
     if values is None and (x.is_cpu or is_gpu(x.device)) and ops.is_eager(x):
@@ -70,13 +82,20 @@ def spmm(
     return _ops.spmm(x, values, bias, graph._handle, kind, loops, False, graph.num_dst, graph.backend)
 
 
-def aggregate(graph: Graph, x: Tensor, reduce: str) -> Tensor:
-    """The "sum", "mean", "min" or "max" of each destination's sources; 0 where it has none."""
+def aggregate(graph: Graph, x: Tensor, reduce: str, *, share_ties: bool = False) -> Tensor:
+    """The "sum", "mean", "min" or "max" of each destination's sources; 0 where it has none.
+
+    Of tied sources, the one with the smallest key gets the gradient, unless they are to share it.
+    """
     if reduce in ("sum", "mean"):
         return spmm(graph, x, reduce)
     if reduce not in ("min", "max"):
         raise ValueError(f"unknown aggregation {reduce!r}: choose sum, mean, min or max")
-    checks.features("x", x, graph.num_src, "source node", graph.device)
+    if x.dim() > 2:
+        return _stacked(aggregate(graph, _side_by_side(x), reduce, share_ties=share_ties), x)
+    x = checks.features("x", x, graph.num_src, "source node", graph.device)
+    if share_ties:
+        return ties.extreme(x, graph._handle, reduce == "max", graph.num_dst)
     if graph.backend == "dgl":
         return dgl_backend.extreme(graph._structure, x, reduce)
     arguments = (x, graph._handle, reduce == "max", graph.num_dst, graph.backend)

@@ -10,6 +10,7 @@ from torch import Tensor
 from halograph.kernels import checks, indexing
 from halograph.kernels.csr import Csr
 from halograph.kernels.structure import GraphStructure, WholeGraph, handle_of
+from halograph.kernels.tensors import is_pyg_index
 
 __all__ = ["Graph", "WholeGraph"]
 
@@ -44,11 +45,15 @@ class Graph:
     ) -> Graph:
         """From PyG's [2, num_edges] tensor of sources and destinations.
 
-        `num_nodes` is a count, or (num_src, num_dst) for a block; by default it is the largest index plus one.
+        `num_nodes` is a count, or (num_src, num_dst) for a block; by default it is an `EdgeIndex`'s own size, or
+        else the largest index plus one.
         `weights` [num_edges] is what GCNConv uses when it is given no `edge_weight`. `keys` int64[num_src] names the
         nodes, for dropout masks and ties that do not depend on the numbering; by default a node's key is its index.
         """
-        checks.index_tensor("edge_index", edge_index)
+        if num_nodes is None and is_pyg_index(edge_index) and edge_index.dim() == 2:
+            stated = edge_index.sparse_size()  # type: ignore[attr-defined]
+            num_nodes = None if None in stated else stated
+        edge_index = checks.index_tensor("edge_index", edge_index)
         if edge_index.dim() != 2 or edge_index.shape[0] != 2:
             raise ValueError(
                 f"edge_index must have shape [2, num_edges], not {list(edge_index.shape)}; "
@@ -60,7 +65,7 @@ class Graph:
         if len(sizes) != 2:
             raise ValueError(f"num_nodes must be a count or (num_src, num_dst), not {num_nodes!r}")
         num_src, num_dst = (checks.node_count("num_nodes", size) for size in sizes)
-        sources, destinations = edge_index.as_subclass(Tensor).long().contiguous()
+        sources, destinations = edge_index.long().contiguous()
         checks.in_range("edge_index[0]", sources, num_src, "source")
         checks.in_range("edge_index[1]", destinations, num_dst, "destination")
         with torch.inference_mode(False):
@@ -80,7 +85,7 @@ class Graph:
     ) -> Graph:
         """From edges grouped by destination: those into i come from `sources[offsets[i]:offsets[i + 1]]`."""
         num_src = checks.node_count("num_src", num_src)
-        checks.compressed_rows(offsets, sources)
+        offsets, sources = checks.compressed_rows(offsets, sources)
         checks.in_range("sources", sources, num_src, "source")
         with torch.inference_mode(False):
             layout = torch.contiguous_format
@@ -113,13 +118,13 @@ class Graph:
                 f"but this graph has {num_dst} destinations and only {num_src} sources"
             )
         if weights is not None:
-            checks.vector("weights", weights, csr.num_edges, "edge", device)
+            weights = checks.vector("weights", weights, csr.num_edges, "edge", device)
             # Weights that are being learned stay the caller's tensor, and nothing derived from them is kept.
             weights = weights if weights.requires_grad else weights.clone()
         if keys is None:
             keys = torch.arange(max(num_src, num_dst), device=device)
         else:
-            checks.keys(keys, num_src, "source", device)
+            keys = checks.keys(keys, num_src, "source", device)
             keys = keys.clone(memory_format=torch.contiguous_format)
         if whole is not None:
             checks.vector("whole.degrees", whole.degrees, num_src, "source", device)
@@ -140,6 +145,10 @@ class Graph:
     @property
     def num_edges(self) -> int:
         return self._structure.csr.num_edges
+
+    @property
+    def _is_in_slot_order(self) -> bool:
+        return self._structure.order is None
 
     @property
     def device(self) -> torch.device:

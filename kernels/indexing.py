@@ -97,6 +97,12 @@ def transpose(offsets: Tensor, columns: Tensor, num_columns: int, *, with_slots:
 
 
 @_native_on_cpu
+def same(left: Tensor, right: Tensor) -> bool:
+    """For two plain tensors of one shape, dtype and device."""
+    return torch.equal(left, right)
+
+
+@_native_on_cpu
 def count_loops(offsets: Tensor, columns: Tensor) -> int:
     return int(sum((rows_in(offsets, chunk) == columns[chunk]).sum() for chunk in chunks(len(columns))))
 

@@ -14,8 +14,8 @@ def dropout(x: Tensor, keys: Tensor, p: float, stream: int, *, backend: str = "n
     """
     if not isinstance(x, Tensor) or x.dim() != 2:
         raise ValueError("x must be a tensor of shape [rows, channels]")
-    checks.floating("x", x, x.device)
-    checks.keys(keys, x.shape[0], "row of x", x.device)
+    x = checks.floating("x", x, x.device)
+    keys = checks.keys(keys, x.shape[0], "row of x", x.device)
     p, stream, backend = checks.probability("p", p), checks.stream(stream), checks.backend(backend)
     if p == 0:
         return x

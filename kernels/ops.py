@@ -10,10 +10,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from halograph.kernels import dense, hashing
+from halograph.kernels import dense, hashing, reference
 from halograph.kernels.backend import Attention, Score, accumulation_dtype, is_gpu, select
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.structure import structure_of
+from halograph.kernels.tensors import packed
 
 # torch.library.custom_op would do, but its first call imports the compiler, which delays every process by seconds.
 _LIBRARY = torch.library.Library("halograph", "DEF")
@@ -25,24 +26,25 @@ def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _refuse_gradient(ctx: Any, *grads: Tensor) -> None:
-    raise NotImplementedError("Halograph's min, max and attention have no second derivatives")
+    raise NotImplementedError("Halograph's min and max have no second derivatives")
 
 
-def _register(
+def register(
     schema: str,
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
     backward: Callable[..., Any] = _refuse_gradient,
     save: Callable[..., None] = _save_nothing,
+    tags: tuple[torch.Tag, ...] = (),
 ) -> None:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"halograph::{name}", fake, lib=_LIBRARY)
     torch.library.register_autograd(f"halograph::{name}", backward, setup_context=save, lib=_LIBRARY)
 
 
 def _packed(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
+    return None if x is None else packed(x)
 
 
 # Index arrays. They are copied because a compiled program may write over an operator's result.
@@ -52,7 +54,7 @@ def _index(handle: Tensor, name: str, loops: str, shape: list[int], device: torc
     return structure_of(handle).index(name, loops).clone()
 
 
-_register(
+register(
     "index(Tensor handle, str name, str loops, SymInt[] shape, Device device) -> Tensor",
     _index,
     lambda handle, name, loops, shape, device: torch.empty(shape, dtype=torch.int64, device=device),
@@ -77,8 +79,8 @@ def _spmm(
     if values is None:
         matrix = structure.matrix(kind, loops, accumulation_dtype(x.dtype))
     else:
-        matrix = Matrix(structure.pattern(loops), values.contiguous())
-    return select(backend, x.device).spmm(matrix.transposed if transposed else matrix, x.contiguous(), _packed(bias))
+        matrix = Matrix(structure.pattern(loops), packed(values))
+    return select(backend, x.device).spmm(matrix.transposed if transposed else matrix, packed(x), _packed(bias))
 
 
 def _spmm_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -101,7 +103,7 @@ def _spmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return d_x, d_values, d_bias, *[None] * 6
 
 
-_register(
+register(
     "spmm(Tensor x, Tensor? values, Tensor? bias, Tensor handle, str kind, str loops, bool transposed, SymInt rows, "
     "str backend) -> Tensor",
     _spmm,
@@ -117,9 +119,7 @@ class ConstantProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, matrix: Matrix, transposed: bool, backend: str) -> Tensor:
         ctx.backwards = matrix, not transposed, backend
-        return select(backend, x.device).spmm(
-            matrix.transposed if transposed else matrix, x.contiguous(), _packed(bias)
-        )
+        return select(backend, x.device).spmm(matrix.transposed if transposed else matrix, packed(x), _packed(bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -130,7 +130,7 @@ class ConstantProduct(torch.autograd.Function):
 
 def _edge_dot(by_row: Tensor, by_column: Tensor, handle: Tensor, loops: str, edges: int, backend: str) -> Tensor:
     csr = structure_of(handle).pattern(loops)
-    return select(backend, by_row.device).edge_dot(csr, by_row.contiguous(), by_column.contiguous())
+    return select(backend, by_row.device).edge_dot(csr, packed(by_row), packed(by_column))
 
 
 def _edge_dot_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -145,7 +145,7 @@ def _edge_dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return d_row, d_column, *[None] * 4
 
 
-_register(
+register(
     "edge_dot(Tensor by_row, Tensor by_column, Tensor handle, str loops, SymInt edges, str backend) -> Tensor",
     _edge_dot,
     lambda by_row, by_column, handle, loops, edges, backend: by_row.new_empty(
@@ -160,7 +160,7 @@ _register(
 
 
 def _extreme(x: Tensor, handle: Tensor, largest: bool, rows: int, backend: str) -> tuple[Tensor, Tensor]:
-    return select(backend, x.device).extreme(structure_of(handle).pattern_by_key(), x.contiguous(), largest)
+    return select(backend, x.device).extreme(structure_of(handle).pattern_by_key(), packed(x), largest)
 
 
 def _extreme_fake(x: Tensor, handle: Tensor, largest: bool, rows: int, backend: str) -> tuple[Tensor, Tensor]:
@@ -182,17 +182,17 @@ def _extreme_gradient(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[
 
 def _extreme_backward(grad: Tensor, winners: Tensor, handle: Tensor, rows: int, backend: str) -> Tensor:
     csr = structure_of(handle).pattern_by_key()
-    return select(backend, grad.device).extreme_backward(csr, grad.contiguous(), winners.contiguous())
+    return select(backend, grad.device).extreme_backward(csr, packed(grad), packed(winners))
 
 
-_register(
+register(
     "extreme(Tensor x, Tensor handle, bool largest, SymInt rows, str backend) -> (Tensor, Tensor)",
     _extreme,
     _extreme_fake,
     _extreme_gradient,
     _extreme_save,
 )
-_register(
+register(
     "extreme_backward(Tensor grad, Tensor winners, Tensor handle, SymInt rows, str backend) -> Tensor",
     _extreme_backward,
     lambda grad, winners, handle, rows, backend: grad.new_empty(rows, grad.shape[1]),
@@ -231,7 +231,7 @@ def edge_mask(handle: Tensor, stream: Tensor, p: float) -> hashing.Mask:
 def _problem(arguments: tuple[Any, ...]) -> tuple[Csr, Attention]:
     value, source, destination, edge, att, handle, stream, score, loops, negative_slope, p, _ = arguments
     mask = None if stream is None else edge_mask(handle, stream, p)
-    tensors = (value.contiguous(), _packed(source), destination.contiguous(), _packed(edge), _packed(att))
+    tensors = (packed(value), _packed(source), packed(destination), _packed(edge), _packed(att))
     return structure_of(handle).pattern(loops), Attention(cast(Score, score), *tensors, negative_slope, mask)
 
 
@@ -254,22 +254,31 @@ def _attention_gradient(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | Non
     return _input_gradients(_ops.attention_backward, ctx, grad)
 
 
+def _differentiable_backward(grad: Tensor, _out: Tensor, _log_sum: Tensor, *arguments: Any) -> list[Tensor]:
+    """For a second derivative: the same gradients by way of plain torch, with its per-edge tensors."""
+    # Aliases, because one input may be another or be made from it, and autograd would then count that path twice.
+    inputs = [None if x is None else x.view_as(x).requires_grad_() for x in arguments[:5]]
+    out, _ = reference.attention(*_problem((*inputs, *arguments[5:])))
+    return list(torch.autograd.grad(out, [x for x in inputs if x is not None], grad, create_graph=True))
+
+
 def _input_gradients(backward: Callable[..., list[Tensor]], ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     out, log_sum, *tensors = ctx.saved_tensors
+    backward = _differentiable_backward if torch.is_grad_enabled() else backward
     grads = iter(backward(grad, out, log_sum, *tensors, *ctx.settings))
     return *(None if tensor is None else next(grads) for tensor in tensors), *[None] * len(ctx.settings)
 
 
 def _attention_backward(grad: Tensor, out: Tensor, log_sum: Tensor, *arguments: Any) -> list[Tensor]:
-    saved = (out.contiguous(), log_sum.contiguous(), grad.contiguous())
+    saved = (packed(out), packed(log_sum), packed(grad))
     grads = select(arguments[-1], grad.device).attention_backward(*_problem(arguments), *saved)
     return [tensor for tensor in grads if tensor is not None]
 
 
-_register(
+register(
     f"attention({_ATTENTION}) -> (Tensor, Tensor)", _attention, _attention_fake, _attention_gradient, _attention_save
 )
-_register(
+register(
     f"attention_backward(Tensor grad, Tensor out, Tensor log_sum, {_ATTENTION}) -> Tensor[]",
     _attention_backward,
     lambda *arguments: [tensor.new_empty(tensor.shape) for tensor in arguments[3:8] if tensor is not None],
@@ -288,7 +297,7 @@ class EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _input_gradients(_ops.attention_backward if torch.is_grad_enabled() else _attention_backward, ctx, grad)
+        return _input_gradients(_attention_backward, ctx, grad)
 
 
 # Dropout.
@@ -300,7 +309,7 @@ def _edge_factors(
     return hashing.edge_factors(edge_mask(handle, stream, p), edge_index[0], edge_index[1], heads, dtype)
 
 
-_register(
+register(
     "edge_factors(Tensor edge_index, Tensor handle, Tensor stream, float p, SymInt heads, ScalarType dtype) -> Tensor",
     _edge_factors,
     lambda edge_index, handle, stream, p, heads, dtype: edge_index.new_empty(edge_index.shape[1], heads, dtype=dtype),
@@ -308,7 +317,7 @@ _register(
 
 
 def _dropout(x: Tensor, keys: Tensor, p: float, stream: int, backend: str) -> Tensor:
-    return select(backend, x.device).dropout(x.contiguous(), hashing.feature_mask(keys, p, stream))
+    return select(backend, x.device).dropout(packed(x), hashing.feature_mask(keys, p, stream))
 
 
 def _dropout_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -316,7 +325,7 @@ def _dropout_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
 
 
-_register(
+register(
     "dropout(Tensor x, Tensor keys, float p, SymInt stream, str backend) -> Tensor",
     _dropout,
     lambda x, *_: x.new_empty(x.shape),

@@ -9,8 +9,10 @@ from torch.nn.functional import leaky_relu
 from halograph.kernels.backend import Attention, AttentionGradients, accumulation_dtype
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.hashing import Mask, draw, edge_factors
+from halograph.kernels.indexing import rows_in
 
 _DRAWS_AT_ONCE = 1 << 20  # keeps the hash's temporaries small beside a wide input
+_MATCHES_AT_ONCE = 1 << 25  # enough to fill a GPU
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -62,6 +64,22 @@ def extreme_backward(csr: Csr, grad: Tensor, winners: Tensor) -> Tensor:
     positions = torch.arange(csr.num_edges, device=grad.device) - csr.offsets[rows]
     won = torch.where(winners[rows] == positions[:, None], _gather(grad, rows), 0)
     return _sum_by(csr.columns.long(), won, csr.num_columns).to(grad.dtype)
+
+
+def sum_matches(csr: Csr, own: Tensor, other: Tensor, weights: Tensor | None) -> Tensor:
+    """For each row i and channel, the sum of weights[j] (or of ones) over its columns j where other[j] == own[i].
+
+    A back end need not have this. `weights` and the result have the accumulation dtype.
+    """
+    out = own.new_zeros(own.shape, dtype=accumulation_dtype(own.dtype))
+    step = max(1, _MATCHES_AT_ONCE // max(1, own.shape[1]))
+    for start in range(0, csr.num_edges, step):
+        slots = slice(start, min(start + step, csr.num_edges))
+        rows, columns = rows_in(csr.offsets, slots), csr.columns[slots]
+        equal = own.index_select(0, rows) == other.index_select(0, columns)
+        terms = equal.to(out.dtype) if weights is None else torch.where(equal, weights.index_select(0, columns), 0)
+        out.index_add_(0, rows, terms)
+    return out
 
 
 def _plus_edge(x: Tensor, problem: Attention) -> Tensor:

@@ -91,6 +91,23 @@ def extreme_backward(csr: Csr, grad: Tensor, winners: Tensor) -> Tensor:
     return out.to(grad.dtype)
 
 
+def sum_matches(csr: Csr, own: Tensor, other: Tensor, weights: Tensor | None) -> Tensor:
+    """See `halograph.kernels.reference.sum_matches`."""
+    dtype, real, width = own.dtype, accumulation_dtype(own.dtype), max(own.shape[1], _VECTOR)
+    by_row, by_column = _resized(own, width), _resized(other, width)
+    weights, out = None if weights is None else _resized(weights, width), empty(real, csr.num_rows, width)
+    module.sum_matches(
+        native.run(dtype),
+        _schedule(csr),
+        width,
+        address(by_row, dtype, csr.num_rows, width),
+        address(by_column, dtype, csr.num_columns, width),
+        address(weights, real, csr.num_columns, width),
+        out.data_ptr(),
+    )
+    return _resized(out, own.shape[1])
+
+
 class _PaddedAttention:
     """A problem's five tensors with the channels in whole vectors."""
 

@@ -29,6 +29,13 @@ def transpose(offsets: Tensor, columns: Tensor, num_columns: int, *, with_slots:
     return result
 
 
+def same(left: Tensor, right: Tensor) -> bool:
+    if not (left.is_contiguous() and right.is_contiguous()):
+        return torch.equal(left, right)
+    inputs = (address(x, left.dtype, *left.shape) for x in (left, right))
+    return module.same_bytes(torch.get_num_threads(), *inputs, left.nbytes)
+
+
 def count_loops(offsets: Tensor, columns: Tensor) -> int:
     return module.count_loops(native.rows(offsets, columns))
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.cpu import buffers
+from halograph.kernels.tensors import is_plain
 
 
 @functools.cache
@@ -38,6 +39,8 @@ def address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
     """Where `tensor` starts, once it is known to be what the kernel will take it for; 0 for None."""
     if tensor is None:
         return 0
+    if not is_plain(tensor):
+        raise TypeError(f"a CPU kernel cannot read this {type(tensor).__name__}: its values are not simply in memory")
     if not (tensor.is_cpu and tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()):
         raise ValueError(
             f"a CPU kernel needs a contiguous {dtype} tensor of shape {list(shape)}, "

@@ -13,19 +13,118 @@ from halograph.kernels.nn.arguments import (
     Channels,
     Edges,
     Features,
+    Inputs,
+    Layer,
     Size,
     both_sides,
     edge_features,
+    for_each_in_batch,
     positive,
     refuse_unsupported,
     resolve,
 )
-from halograph.kernels.nn.linear import Linear, glorot_, linear
+from halograph.kernels.nn.linear import Linear, check_input, glorot_, is_bare, linear, project
 
 _FILLS = {"add": "sum", "sum": "sum", "mean": "mean", "min": "amin", "max": "amax", "mul": "prod"}
 
 
-class _GraphAttention(torch.nn.Module):
+def _check_fill(fill_value: object) -> None:
+    if isinstance(fill_value, str) and fill_value not in _FILLS:
+        raise ValueError(f"fill_value must be a number, a tensor or one of {', '.join(_FILLS)}, not {fill_value!r}")
+
+
+def edge_features_with_loops(layer: Any, edge_attr: Tensor | None, graph: Graph) -> Tensor | None:
+    """The caller's edge features, followed by those of the added loops."""
+    edge_attr, fill_value = edge_features(edge_attr, layer.edge_dim, graph), layer.fill_value
+    if edge_attr is None or not layer.add_self_loops:
+        return edge_attr
+    _check_fill(fill_value)
+    shape = (graph.num_dst, edge_attr.shape[1])
+    if isinstance(fill_value, str):
+        (_, destinations), ids = functional.edge_list(graph, "none")
+        others = edge_attr.index_select(0, ids).to(accumulation_dtype(edge_attr.dtype))
+        start = others.new_ones(shape) if fill_value == "mul" else others.new_zeros(shape)
+        index = destinations[:, None].expand_as(others)
+        fill = start.scatter_reduce(0, index, others, _FILLS[fill_value], include_self=False)
+    elif isinstance(fill_value, Tensor):
+        fill = fill_value.expand(shape)
+    else:
+        fill = edge_attr.new_full(shape, 1.0 if fill_value is None else fill_value)
+    return torch.cat([edge_attr, fill.to(edge_attr)])
+
+
+def _head_scores(x: Tensor, vectors: Tensor) -> Tensor:
+    """[rows, K * H]: each head of x [rows, H * C] times its vectors [K, H, C], with no temporary the size of x."""
+    heads, wide = vectors.shape[1], accumulation_dtype(x.dtype)
+    blocks = torch.eye(heads, dtype=wide, device=x.device)[:, :, None] * vectors.to(wide)[:, None]
+    with torch.autocast(x.device.type, enabled=False):  # a score's rounding error is exponentiated
+        return dense.linear(x.to(wide), blocks.flatten(2).flatten(0, 1))
+
+
+def _projected_scores(lin: Any, x: Tensor, vectors: Tensor) -> Tensor:
+    """The scores of lin(x). A row needs only H numbers, not H * C, so the two linear maps are folded into one."""
+    if not is_bare(lin):
+        return _head_scores(project(lin, x), vectors)
+    check_input(lin, x)
+    folded = _head_scores(lin.weight.T, vectors)
+    with torch.autocast(x.device.type, enabled=False):
+        return dense.linear(x.to(folded.dtype), folded.T)
+
+
+def _residual(layer: Any, x_dst: Tensor | None) -> Tensor | None:
+    """Computed first, so that lazy layers draw their weights in PyG's order."""
+    return None if layer.res is None or x_dst is None else project(layer.res, x_dst)
+
+
+def _attend(
+    layer: Any, graph: Graph, problem: Attention, residual: Tensor | None, with_weights: bool | None
+) -> Attended:
+    loops = "one" if layer.add_self_loops else "given"
+    p = checks.probability("dropout", layer.dropout) if layer.training else 0.0
+    stream = functional.dropout_stream(graph, p)
+    out = functional.attention(graph, problem, loops=loops, p=p, stream=stream)
+    out = out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
+    if residual is not None:
+        out = dense.add(out, residual)
+    # The backward pass reads the kernel's result, so the caller, who may change ours in place, gets another tensor.
+    out = out.clone() if layer.bias is None else dense.add(out, layer.bias)
+    if with_weights:
+        return out, functional.attention_weights(graph, problem, loops=loops, p=p, stream=stream)
+    return out
+
+
+def gat(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | None) -> Attended:
+    """The forward pass of a GATConv, ours or PyG's."""
+    x_src, x_dst, graph, _ = inputs
+    residual = _residual(layer, x_dst)
+    lin_src, lin_dst = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin, layer.lin)
+    projected = project(lin_src, x_src)
+    if x_dst is x_src and layer.lin is not None:
+        source, destination = _head_scores(projected, torch.cat([layer.att_src, layer.att_dst])).chunk(2, dim=1)
+    elif x_dst is None:
+        source = _head_scores(projected, layer.att_src)
+        destination = source.new_zeros(graph.num_dst, layer.heads)
+    else:
+        source, destination = _head_scores(projected, layer.att_src), _projected_scores(lin_dst, x_dst, layer.att_dst)
+    edge = None if edge is None else _projected_scores(layer.lin_edge, edge, layer.att_edge)
+    value = projected.unflatten(1, (layer.heads, layer.out_channels))
+    problem = Attention("gat", value, source, destination, edge, None, layer.negative_slope)
+    return _attend(layer, graph, problem, residual, with_weights)
+
+
+def gatv2(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | None) -> Attended:
+    """The forward pass of a GATv2Conv, ours or PyG's."""
+    x_src, x_dst, graph, _ = inputs
+    assert x_dst is not None
+    residual, shape = _residual(layer, x_dst), (layer.heads, layer.out_channels)
+    value = project(layer.lin_l, x_src).unflatten(1, shape)
+    destination = value if layer.share_weights and x_dst is x_src else project(layer.lin_r, x_dst).unflatten(1, shape)
+    edge = None if edge is None else project(layer.lin_edge, edge).unflatten(1, shape)
+    problem = Attention("gatv2", value, None, destination, edge, layer.att[0], layer.negative_slope)
+    return _attend(layer, graph, problem, residual, with_weights)
+
+
+class _GraphAttention(Layer):
     """What the two layers share: everything but the projections and the score."""
 
     def __init__(
@@ -42,8 +141,7 @@ class _GraphAttention(torch.nn.Module):
         residual: bool,
     ) -> None:
         super().__init__()
-        if isinstance(fill_value, str) and fill_value not in _FILLS:
-            raise ValueError(f"fill_value must be a number, a tensor or one of {', '.join(_FILLS)}, not {fill_value!r}")
+        _check_fill(fill_value)
         self.in_channels = in_channels
         self.out_channels = positive("out_channels", out_channels)
         self.heads = positive("heads", heads)
@@ -79,51 +177,8 @@ class _GraphAttention(torch.nn.Module):
             else:
                 glorot_(parameter)
 
-    def _split(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (self.heads, self.out_channels))
-
-    def _edge_features(self, edge_attr: Tensor | None, graph: Graph) -> Tensor | None:
-        """The caller's edge features, followed by those of the added loops."""
-        edge_attr = edge_features(edge_attr, self.edge_dim, graph)
-        if edge_attr is None or not self.add_self_loops:
-            return edge_attr
-        shape = (graph.num_dst, edge_attr.shape[1])
-        if isinstance(self.fill_value, str):
-            (_, destinations), ids = functional.edge_list(graph, "none")
-            others = edge_attr.index_select(0, ids).to(accumulation_dtype(edge_attr.dtype))
-            start = others.new_ones(shape) if self.fill_value == "mul" else others.new_zeros(shape)
-            index = destinations[:, None].expand_as(others)
-            fill = start.scatter_reduce(0, index, others, _FILLS[self.fill_value], include_self=False)
-        elif isinstance(self.fill_value, Tensor):
-            fill = self.fill_value.expand(shape)
-        else:
-            fill = edge_attr.new_full(shape, 1.0 if self.fill_value is None else self.fill_value)
-        return torch.cat([edge_attr, fill.to(edge_attr)])
-
-    def _attend(self, graph: Graph, problem: Attention, x_dst: Tensor | None, with_weights: bool | None) -> Attended:
-        loops = "one" if self.add_self_loops else "given"
-        p = checks.probability("dropout", self.dropout) if self.training else 0.0
-        stream = functional.dropout_stream(graph, p)
-        out = functional.attention(graph, problem, loops=loops, p=p, stream=stream)
-        out = out.flatten(1) if self.concat or self.heads == 1 else out.mean(1)
-        if self.res is not None and x_dst is not None:
-            out = dense.add(out, self.res(x_dst))
-        # The backward pass reads the kernel's result, so the caller, who may change ours in place, gets another tensor.
-        out = out.clone() if self.bias is None else dense.add(out, self.bias)
-        if with_weights:
-            return out, functional.attention_weights(graph, problem, loops=loops, p=p, stream=stream)
-        return out
-
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, heads={self.heads}"
-
-
-def _head_scores(x: Tensor, vectors: Tensor) -> Tensor:
-    """[rows, K * H]: each head of x [rows, H * C] times its vectors [K, H, C], with no temporary the size of x."""
-    heads, wide = vectors.shape[1], accumulation_dtype(x.dtype)
-    blocks = torch.eye(heads, dtype=wide, device=x.device)[:, :, None] * vectors.to(wide)[:, None]
-    with torch.autocast(x.device.type, enabled=False):  # a score's rounding error is exponentiated
-        return dense.linear(x.to(wide), blocks.flatten(2).flatten(0, 1))
 
 
 class GATConv(_GraphAttention):
@@ -165,33 +220,9 @@ class GATConv(_GraphAttention):
         size: Size = None,
         return_attention_weights: bool | None = None,
     ) -> Attended:
-        x_src, x_dst, graph = resolve(x, edge_index, size)
-        lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
-        assert lin_src is not None and lin_dst is not None
-        projected = lin_src(x_src)
-        value = self._split(projected)
-        if x_dst is x_src and self.lin is not None:
-            source, destination = _head_scores(projected, torch.cat([self.att_src, self.att_dst])).chunk(2, dim=1)
-        elif x_dst is None:
-            source = _head_scores(projected, self.att_src)
-            destination = source.new_zeros(graph.num_dst, self.heads)
-        elif self.lin is None:
-            source, destination = _head_scores(projected, self.att_src), _head_scores(lin_dst(x_dst), self.att_dst)
-        else:
-            # A block's destinations need H numbers each, so the two linear maps are folded into one.
-            self.lin.check(x_dst)
-            source, folded = _head_scores(projected, self.att_src), _head_scores(self.lin.weight.T, self.att_dst)
-            with torch.autocast(x_dst.device.type, enabled=False):
-                destination = dense.linear(x_dst.to(folded.dtype), folded.T)
-        edge = self._edge_features(edge_attr, graph)
-        if edge is not None:
-            assert self.lin_edge is not None and self.att_edge is not None
-            # Projecting the identity folds the two linear maps into one, so an edge gets H numbers, not H * C.
-            identity = torch.eye(edge.shape[1], dtype=edge.dtype, device=edge.device)
-            folded = _head_scores(self.lin_edge(identity), self.att_edge)
-            edge = dense.linear(edge.to(folded.dtype), folded.T)
-        problem = Attention("gat", value, source, destination, edge, None, self.negative_slope)
-        return self._attend(graph, problem, x_dst, return_attention_weights)
+        inputs = resolve(x, edge_index, size)
+        edge = edge_features_with_loops(self, edge_attr, inputs.graph)
+        return for_each_in_batch(lambda one: gat(self, one, edge, return_attention_weights), inputs)
 
 
 class GATv2Conv(_GraphAttention):
@@ -230,14 +261,8 @@ class GATv2Conv(_GraphAttention):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Attended:
-        x_src, x_dst, graph = resolve(x, edge_index)
-        if x_dst is None:
+        inputs = resolve(x, edge_index)
+        if inputs.x_dst is None:
             raise ValueError("GATv2Conv needs the destinations' features: pass (x_src, x_dst)")
-        value = self._split(self.lin_l(x_src))
-        destination = value if self.share_weights and x_dst is x_src else self._split(self.lin_r(x_dst))
-        edge = self._edge_features(edge_attr, graph)
-        if edge is not None:
-            assert self.lin_edge is not None
-            edge = self._split(self.lin_edge(edge))
-        problem = Attention("gatv2", value, None, destination, edge, self.att[0], self.negative_slope)
-        return self._attend(graph, problem, x_dst, return_attention_weights)
+        edge = edge_features_with_loops(self, edge_attr, inputs.graph)
+        return for_each_in_batch(lambda one: gatv2(self, one, edge, return_attention_weights), inputs)

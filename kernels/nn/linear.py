@@ -1,12 +1,14 @@
 """The dense part of the layers."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halograph.kernels import dense
 from halograph.kernels.graph import Graph
+from halograph.kernels.tensors import plain
 
 
 def glorot_(weight: Tensor) -> None:
@@ -38,6 +40,8 @@ class Linear(torch.nn.Linear):
             glorot_(self.weight)
 
     def check(self, x: Tensor) -> None:
+        if type(self.weight) is torch.nn.Parameter:  # a quantised weight, say, is left to torch's product
+            plain("the layer's weight", self.weight)
         if x.shape[-1] != self.weight.shape[1]:
             raise ValueError(f"the layer was built for {self.weight.shape[1]} input channels but got {x.shape[-1]}")
         if x.device != self.weight.device:
@@ -67,3 +71,32 @@ def linear(in_channels: int, out_channels: int, *, bias: bool, glorot: bool = Fa
     layer = _LazyLinear(out_channels, bias) if in_channels == -1 else Linear(in_channels, out_channels, bias)
     layer.glorot = glorot
     return layer
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def is_bare(layer: Any) -> bool:
+    """Whether calling `layer`, ours or PyG's, only applies its weight and bias, so that the call may be rearranged.
+
+    That is not so while it is lazy, or once it has been pruned, wrapped or given a hook.
+    """
+    kind = type(layer)
+    known = kind is Linear or (kind.__name__ == "Linear" and kind.__module__ == "torch_geometric.nn.dense.linear")
+    return known and not has_hooks(layer) and "forward" not in layer.__dict__
+
+
+def project(layer: Any, x: Tensor) -> Tensor:
+    """layer(x), on our dense kernels where that makes no other difference."""
+    if isinstance(layer, Linear) or not is_bare(layer):
+        return layer(x)
+    return dense.linear(x, layer.weight, layer.bias)
+
+
+def check_input(layer: Any, x: Tensor) -> None:
+    """For a bare layer whose weight is about to be used without calling it."""
+    if isinstance(layer, Linear):
+        layer.check(x)

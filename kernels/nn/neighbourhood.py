@@ -1,16 +1,20 @@
 """Layers that combine a node with a plain aggregate of its neighbours."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from halograph.kernels import dense, functional
+from halograph.kernels.backend import accumulation_dtype
+from halograph.kernels.graph import Graph
 from halograph.kernels.nn.arguments import (
     Channels,
     Edges,
     Features,
+    Inputs,
+    Layer,
     Size,
     aggregation,
     both_sides,
@@ -18,11 +22,73 @@ from halograph.kernels.nn.arguments import (
     refuse_unsupported,
     resolve,
 )
-from halograph.kernels.nn.linear import linear, projects_first
+from halograph.kernels.nn.linear import check_input, is_bare, linear, project, projects_first
 
 
-class SAGEConv(torch.nn.Module):
+class Aggregation(NamedTuple):
+    graph: Graph
+    reduce: str
+    weights: Tensor | None = None
+    share_ties: bool = False
+
+    @property
+    def is_linear(self) -> bool:
+        return self.reduce in ("sum", "mean")
+
+    def checked(self) -> "Aggregation":
+        if self.weights is not None and not self.is_linear:
+            raise ValueError(f"aggr={self.reduce!r} takes no edge weights, so a sparse matrix's entries must all be 1")
+        return self
+
+    def of(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Only a linear aggregation takes a bias."""
+        graph, x = self.graph, x.to_dense()
+        if not self.is_linear:
+            return functional.aggregate(graph, x, self.reduce, share_ties=self.share_ties)
+        if self.weights is None or self.reduce == "sum":
+            return functional.spmm(graph, x, self.reduce, values=self.weights, bias=bias)
+        degrees = functional.spmm(graph, x.new_ones(graph.num_src, 1, dtype=accumulation_dtype(x.dtype)))
+        out = functional.spmm(graph, x, values=self.weights) / degrees.clamp(min=1)
+        return (out if bias is None else out + bias).to(x.dtype)
+
+    def projected(self, layer: Any, x: Tensor) -> Tensor:
+        """layer(self.of(x)), in the cheaper order."""
+        if self.is_linear and is_bare(layer):
+            narrow, wide = layer.weight.shape
+            if x.layout != torch.strided or (wide > narrow and projects_first(wide, narrow, self.graph)):
+                check_input(layer, x)
+                return self.of(dense.linear(x, layer.weight), layer.bias)
+        return project(layer, self.of(x))
+
+
+def sage(layer: Any, inputs: Inputs, neighbours: Aggregation) -> Tensor:
+    """The forward pass of a SAGEConv, ours or PyG's."""
+    x_src = project(layer.lin, inputs.x_src).relu() if layer.project else inputs.x_src
+    out = neighbours.projected(layer.lin_l, x_src)
+    if layer.root_weight and inputs.x_dst is not None:
+        out = dense.add(out, project(layer.lin_r, inputs.x_dst))
+    return torch.nn.functional.normalize(out, dim=-1) if layer.normalize else out
+
+
+def gin(layer: Any, gathered: Tensor, x_dst: Tensor | None) -> Tensor:
+    """What a GINConv, ours or PyG's, does with the aggregate of each node's neighbours."""
+    if x_dst is None:
+        return layer.nn(gathered)
+    # With a factor for each channel, torch sums the gradient of eps in the same order on any number of threads.
+    factor = (1 + layer.eps).to(gathered.dtype).expand(gathered.shape[-1])
+    return layer.nn(torch.addcmul(gathered, factor, x_dst.to_dense()))
+
+
+def check_equal_widths(inputs: Inputs) -> None:
+    x_src, x_dst, *_ = inputs
+    if x_dst is not None and x_dst.shape[-1] != x_src.shape[-1]:
+        raise ValueError(f"GINConv adds x_dst to x_src, but they have {x_dst.shape[-1]} and {x_src.shape[-1]} channels")
+
+
+class SAGEConv(Layer):
     """PyG's SAGEConv (Hamilton, Ying and Leskovec 2017), with sum, mean, min or max aggregation."""
+
+    _aggregates_freely = True
 
     def __init__(
         self,
@@ -54,17 +120,8 @@ class SAGEConv(torch.nn.Module):
                 layer.reset_parameters()
 
     def forward(self, x: Features, edge_index: Edges, size: Size = None) -> Tensor:
-        x_src, x_dst, graph = resolve(x, edge_index, size)
-        if self.lin is not None:
-            x_src = self.lin(x_src).relu()
-        wide, narrow = self.lin_l.in_features, self.out_channels  # 0 until a lazy layer has been called
-        if self.aggr in ("sum", "mean") and wide > narrow and projects_first(wide, narrow, graph):
-            out = functional.spmm(graph, self.lin_l.without_bias(x_src), self.aggr, bias=self.lin_l.bias)
-        else:
-            out = self.lin_l(functional.aggregate(graph, x_src, self.aggr))
-        if self.lin_r is not None and x_dst is not None:
-            out = dense.add(out, self.lin_r(x_dst))
-        return torch.nn.functional.normalize(out, dim=-1) if self.normalize else out
+        inputs = resolve(x, edge_index, size)
+        return sage(self, inputs, Aggregation(inputs.graph, self.aggr, inputs.weights).checked())
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, aggr={self.aggr}"
@@ -78,9 +135,10 @@ def _reset(module: object) -> None:
             _reset(child)
 
 
-class GINConv(torch.nn.Module):
+class GINConv(Layer):
     """PyG's GINConv (Xu et al. 2019). As there, building the layer resets the parameters of `nn`."""
 
+    _aggregates_freely = True
     eps: Tensor
 
     def __init__(
@@ -102,13 +160,7 @@ class GINConv(torch.nn.Module):
         torch.nn.init.constant_(self.eps, self.initial_eps)
 
     def forward(self, x: Features, edge_index: Edges, size: Size = None) -> Tensor:
-        x_src, x_dst, graph = resolve(x, edge_index, size)
-        out = functional.aggregate(graph, x_src, self.aggr)
-        if x_dst is not None:
-            if x_dst.shape[1] != x_src.shape[1]:
-                raise ValueError(
-                    f"GINConv adds x_dst to x_src, but they have {x_dst.shape[1]} and {x_src.shape[1]} channels"
-                )
-            # With a factor for each channel, torch sums the gradient of eps in the same order on any number of threads.
-            out = torch.addcmul(out, (1 + self.eps).to(out.dtype).expand(out.shape[1]), x_dst)
-        return self.nn(out)
+        inputs = resolve(x, edge_index, size)
+        check_equal_widths(inputs)
+        neighbours = Aggregation(inputs.graph, self.aggr, inputs.weights).checked()
+        return gin(self, neighbours.of(inputs.x_src), inputs.x_dst)

@@ -12,16 +12,52 @@ from halograph.kernels.nn.arguments import (
     Channels,
     Edges,
     Features,
+    Inputs,
+    Layer,
     both_sides,
     edge_features,
+    for_each_in_batch,
     positive,
     refuse_unsupported,
     resolve,
 )
-from halograph.kernels.nn.linear import Linear, linear
+from halograph.kernels.nn.linear import Linear, linear, project
 
 
-class TransformerConv(torch.nn.Module):
+def checked_edge_features(layer: Any, inputs: Inputs, edge_attr: Tensor | None) -> Tensor | None:
+    if inputs.x_dst is None:
+        raise ValueError("TransformerConv needs the destinations' features: pass (x_src, x_dst)")
+    if layer.lin_edge is not None and edge_attr is None:
+        raise ValueError(f"this TransformerConv was built with edge_dim={layer.edge_dim}, so it needs edge_attr")
+    return edge_features(edge_attr, layer.edge_dim, inputs.graph)
+
+
+def transform(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | None) -> Attended:
+    """The forward pass of a TransformerConv, ours or PyG's. Lazy layers draw their weights in PyG's order."""
+    x_src, x_dst, graph, _ = inputs
+    assert x_dst is not None
+    shape = (layer.heads, layer.out_channels)
+    query = project(layer.lin_query, x_dst).unflatten(1, shape)
+    key, value = (project(lin, x_src).unflatten(1, shape) for lin in (layer.lin_key, layer.lin_value))
+    edge = None if edge is None else project(layer.lin_edge, edge).unflatten(1, shape)
+    problem = Attention("dot", value, key, query, edge)
+
+    p = checks.probability("dropout", layer.dropout) if layer.training else 0.0
+    out = functional.attention(graph, problem, p=p, stream=functional.dropout_stream(graph, p))
+    out = out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
+    if layer.root_weight:
+        root = project(layer.lin_skip, x_dst)
+        if layer.lin_beta is None:
+            out = dense.add(out, root)
+        else:
+            share = project(layer.lin_beta, torch.cat([out, root, out - root], dim=1)).sigmoid()
+            out = share * root + (1 - share) * out
+    else:
+        out = out.clone()  # the backward pass reads the kernel's result, and the caller may change ours in place
+    return (out, functional.attention_weights(graph, problem)) if with_weights else out
+
+
+class TransformerConv(Layer):
     """PyG's TransformerConv. As there, the returned weights are those before dropout."""
 
     def __init__(
@@ -69,31 +105,9 @@ class TransformerConv(torch.nn.Module):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Attended:
-        x_src, x_dst, graph = resolve(x, edge_index)
-        if x_dst is None:
-            raise ValueError("TransformerConv needs the destinations' features: pass (x_src, x_dst)")
-        shape = (self.heads, self.out_channels)
-        edge = edge_features(edge_attr, self.edge_dim, graph)
-        if self.lin_edge is not None:
-            if edge is None:
-                raise ValueError(f"this TransformerConv was built with edge_dim={self.edge_dim}, so it needs edge_attr")
-            edge = self.lin_edge(edge).unflatten(1, shape)
-        value, key = self.lin_value(x_src).unflatten(1, shape), self.lin_key(x_src).unflatten(1, shape)
-        problem = Attention("dot", value, key, self.lin_query(x_dst).unflatten(1, shape), edge)
-
-        p = checks.probability("dropout", self.dropout) if self.training else 0.0
-        out = functional.attention(graph, problem, p=p, stream=functional.dropout_stream(graph, p))
-        out = out.flatten(1) if self.concat or self.heads == 1 else out.mean(1)
-        if self.root_weight:
-            root = self.lin_skip(x_dst)
-            if self.lin_beta is None:
-                out = dense.add(out, root)
-            else:
-                share = self.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
-                out = share * root + (1 - share) * out
-        else:
-            out = out.clone()  # the backward pass reads the kernel's result, and the caller may change ours in place
-        return (out, functional.attention_weights(graph, problem)) if return_attention_weights else out
+        inputs = resolve(x, edge_index)
+        edge = checked_edge_features(self, inputs, edge_attr)
+        return for_each_in_batch(lambda one: transform(self, one, edge, return_attention_weights), inputs)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, heads={self.heads}"

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from halograph.kernels import Graph, dense, functional, indexing
-from halograph.kernels.backend import STORAGE_DTYPES, Attention
+from halograph.kernels import Graph, dense, functional, indexing, reference
+from halograph.kernels.backend import STORAGE_DTYPES, Attention, accumulation_dtype
 from halograph.kernels.cpu import backend, native
 from halograph.kernels.noise import dropout
 from support.kernel_cases import (
@@ -169,6 +169,15 @@ def test_nan_and_infinity_pass_through_min_and_max(reduce):
     torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", STORAGE_DTYPES, ids=str)
+@pytest.mark.parametrize(("name", "width"), [("hubs", 11), ("block", 3), ("parallel edges", 70), ("no sources", 8)])
+def test_sums_over_tied_neighbours(name, width, dtype):
+    csr = graph_named(name)._structure.csr
+    own, other = (normal(rows, width, seed=rows).round().to(dtype) for rows in (csr.num_rows, csr.num_columns))
+    for weights in (None, normal(csr.num_columns, width, seed=1).round().to(accumulation_dtype(dtype))):
+        assert torch.equal(*(kernels.sum_matches(csr, own, other, weights) for kernels in (backend, reference)))
+
+
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_no_bit_depends_on_the_run_or_the_threads(operator):
     assert_threads_change_nothing(lambda: compute(operator, graph_named("hubs"), 40, torch.float32, heads=1))
@@ -215,6 +224,10 @@ def test_index_builders_equal_their_sorting_versions(name):
     keys = torch.randint(-50, 50, (num_src,), generator=generator)
     in_order = both(indexing.sort_rows, offsets, columns, keys)
     assert indexing.sort_rows(offsets, in_order, keys) is in_order
+    changed = sources.clone()
+    assert both(indexing.same, sources, changed)
+    changed[-1:] += 1
+    assert both(indexing.same, sources, changed) == (len(sources) == 0)
 
 
 def test_a_tensor_of_the_wrong_shape_never_reaches_a_kernel():

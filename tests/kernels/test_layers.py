@@ -241,17 +241,16 @@ def test_narrower_dtypes_converted_and_under_autocast(dtype, name):
         assert_same(found, exact, 3 * TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("name", ["gcn weighted", "sage"])
-def test_sparse_products_have_second_derivatives(name):
+@pytest.mark.parametrize("name", ["gcn weighted", "sage", "gat edges", "gatv2 shared", "transformer"])
+def test_second_derivatives(name):
     (layer, _), (edge_index, nodes, _) = make(name), GRAPHS["self loops"]
     inputs = [part.requires_grad_() for part in (normal(nodes, WIDTH), edge_input(name, 6)) if part is not None]
     assert torch.autograd.gradgradcheck(lambda x, *more: layer(x, edge_index, *more).sin(), inputs, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["sage max", "gat"])
-def test_other_second_derivatives_are_refused(name):
+def test_the_second_derivative_of_a_maximum_is_refused():
     x = normal(5, WIDTH).requires_grad_()
-    (grad,) = torch.autograd.grad(make(name)[0](x, GRAPHS["self loops"][0]).square().sum(), x, create_graph=True)
+    (grad,) = torch.autograd.grad(make("sage max")[0](x, GRAPHS["self loops"][0]).square().sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         grad.sum().backward()
 

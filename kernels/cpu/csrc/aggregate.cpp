@@ -227,6 +227,47 @@ struct Best {
 };
 
 template <class Stored>
+struct Matches {
+  using Real = RealOf<Stored>;
+  using V = Vector<Real>;
+  static constexpr int tile_vectors = 4;
+
+  Pattern pattern;
+  int64_t width;
+  const Stored *own, *other;
+  const Real* weights;
+  Real* out;
+
+  void piece(int64_t, int64_t row, int64_t begin, int64_t end, Real* state) const {
+    const int32_t* coming = coming_columns(pattern, end);
+    for_tiles<tile_vectors, lanes<Real>>(width, [&](auto tile) __attribute__((always_inline)) {
+      V wanted[tile.count], sums[tile.count];
+      UNROLL for (int k = 0; k < tile.count; ++k) wanted[k] = load(own + row * width + tile.at(k)), sums[k] = V{};
+      for (int64_t slot = begin; slot < end; ++slot) {
+        prefetch_tile(other + coming[slot] * width, tile);
+        if (weights) prefetch_tile(weights + coming[slot] * width, tile);
+        const int64_t start = pattern.columns[slot] * width;
+        UNROLL for (int k = 0; k < tile.count; ++k) {
+          const V weight = weights ? load(weights + start + tile.at(k)) : splat(Real(1));
+          sums[k] += load(other + start + tile.at(k)) == wanted[k] ? weight : V{};
+        }
+      }
+      UNROLL for (int k = 0; k < tile.count; ++k) store(state + tile.at(k), sums[k]);
+    });
+  }
+
+  void light(int64_t task, int64_t row, Real*) const {
+    piece(task, row, pattern.offsets[row], pattern.offsets[row + 1], out + row * width);
+  }
+
+  void merge(Real* state, const Real* later) const {
+    for (int64_t channel = 0; channel < width; ++channel) state[channel] += later[channel];
+  }
+
+  void finish(int64_t row, const Real* state) const { __builtin_memcpy(out + row * width, state, width * sizeof(Real)); }
+};
+
+template <class Stored>
 void edge_dot_as(int threads, const Pattern& pattern, const EdgeDot& call) {
   using Real = RealOf<Stored>;
   const auto *by_row = static_cast<const Stored*>(call.by_row), *by_column = static_cast<const Stored*>(call.by_column);
@@ -304,6 +345,17 @@ void extreme(Run run, const Pattern& pattern, const Extreme& call) {
       run_rows<RealOf<Stored>>(pattern, run.threads, 2 * call.width, kernel);
     };
     call.largest ? launch(std::true_type{}) : launch(std::false_type{});
+  });
+}
+
+void sum_matches(Run run, const Pattern& pattern, const SumMatches& call) {
+  with_dtype(run.dtype, [&](auto stored) {
+    using Stored = decltype(stored);
+    using Real = RealOf<Stored>;
+    const auto *own = static_cast<const Stored*>(call.own), *other = static_cast<const Stored*>(call.other);
+    const Matches<Stored> kernel{
+        pattern, call.width, own, other, static_cast<const Real*>(call.weights), static_cast<Real*>(call.out)};
+    run_rows<Real>(pattern, run.threads, call.width, kernel);
   });
 }
 

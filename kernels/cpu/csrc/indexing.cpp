@@ -1,6 +1,7 @@
 #include "indexing.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace halograph {
 namespace {
@@ -85,6 +86,16 @@ void transpose(int threads, Rows rows, int64_t num_columns, NewRows out) {
       }
     }
   });
+}
+
+bool same_bytes(int threads, const char* left, const char* right, int64_t bytes) {
+  constexpr int64_t chunk = 1 << 18;
+  bool same = true;
+#pragma omp parallel for schedule(static) reduction(&& : same) num_threads(threads) if (bytes > 2 * chunk)
+  for (int64_t at = 0; at < bytes; at += chunk) {
+    same = same && std::memcmp(left + at, right + at, std::min(chunk, bytes - at)) == 0;
+  }
+  return same;
 }
 
 int64_t count_loops(Rows rows) {

@@ -36,6 +36,7 @@ class Schedule {
 void compress(int threads, const int64_t* rows, const int64_t* columns, int64_t num_edges, int64_t num_rows,
               NewRows out);
 void transpose(int threads, Rows rows, int64_t num_columns, NewRows out);
+bool same_bytes(int threads, const char* left, const char* right, int64_t bytes);
 int64_t count_loops(Rows rows);
 void replace_loops(Rows rows, int64_t added, NewRows out);
 bool rows_are_sorted(Rows rows, const int64_t* keys);

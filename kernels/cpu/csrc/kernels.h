@@ -72,6 +72,13 @@ struct ExtremeBackward {
   void* out;  // real
 };
 
+struct SumMatches {
+  int64_t width;
+  const void *own, *other;  // stored
+  const void* weights;      // real, may be null
+  void* out;                // real
+};
+
 struct Mask {
   const uint32_t *first, *second;  // null for no dropout
   int32_t threshold;
@@ -121,6 +128,7 @@ struct SumOuter {
   void edge_dot(Run, const Pattern&, const EdgeDot&);                                                  \
   void extreme(Run, const Pattern&, const Extreme&);                                                   \
   void extreme_backward(Run, const Pattern&, const ExtremeBackward&);                                  \
+  void sum_matches(Run, const Pattern&, const SumMatches&);                                            \
   void project(Run, const Project&);                                                                   \
   void sum_outer(Run, const SumOuter&);                                                                \
   void dropout(Run, const Dropout&);                                                                   \

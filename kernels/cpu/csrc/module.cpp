@@ -99,6 +99,10 @@ void define_kernels(nb::module_& m) {
                                    Address out) {
     LAUNCH(extreme_backward, run, rows.pattern(), ExtremeBackward{width, at(grad), at<int32_t>(winners), at(out)});
   });
+  define(m, "sum_matches", [](RunArguments run, const Schedule& rows, int64_t width, Address own, Address other,
+                              Address weights, Address out) {
+    LAUNCH(sum_matches, run, rows.pattern(), SumMatches{width, at(own), at(other), at(weights), at(out)});
+  });
   define(m, "project", [](RunArguments run, int64_t rows, int64_t depth, int64_t width, int64_t depth_step,
                           int64_t width_step, Address x, Address weight, Address bias, Address out) {
     LAUNCH(project, run, Project{rows, depth, width, depth_step, width_step, at(x), at(weight), at(bias), at(out)});
@@ -128,6 +132,9 @@ void define_indexing(nb::module_& m) {
   });
   define(m, "transpose", [](int threads, RowsArguments rows, int64_t num_columns, NewRowsArguments out) {
     transpose(threads, rows_of(rows), num_columns, new_rows_of(out));
+  });
+  define(m, "same_bytes", [](int threads, Address left, Address right, int64_t bytes) {
+    return same_bytes(threads, at<char>(left), at<char>(right), bytes);
   });
   define(m, "count_loops", [](RowsArguments rows) { return count_loops(rows_of(rows)); });
   define(m, "replace_loops", [](RowsArguments rows, int64_t added, NewRowsArguments out) {

@@ -161,10 +161,9 @@ def test_a_steady_call_never_waits_for_the_device(device, numbers, name, stride)
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("name", ["sage max", "transformer"])
-def test_eager_calls_refuse_second_derivatives(device, numbers, name):
+def test_an_eager_maximum_refuses_second_derivatives(device, numbers):
     graph = Graph.from_edge_index(torch.tensor([[0, 1], [1, 1]], device=device)).with_backend("gpu")
     x = numbers(2, 16).requires_grad_()
-    (first,) = torch.autograd.grad(LAYERS[name]().to(device)(x, graph).square().sum(), x, create_graph=True)
+    (first,) = torch.autograd.grad(LAYERS["sage max"]().to(device)(x, graph).square().sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         first.sum().backward()
