@@ -5,6 +5,9 @@ x-environment: &environment
   DO_NOT_TRACK: "true"
   MLFLOW_DISABLE_TELEMETRY: "true"
   PREFECT_SERVER_ANALYTICS_ENABLED: "false"
+  # Docker may give every container the site's proxy, which cannot reach these.
+  NO_PROXY: &direct 127.0.0.1,localhost,prefect,mlflow,${NO_PROXY:-}
+  no_proxy: *direct
 
 x-health: &health
   interval: 15s
@@ -120,12 +123,12 @@ services:
   gpu-worker:
     <<: *worker
     profiles: [gpu]
-    command: [halograph, worker, "tcp://scheduler:8786", "--device=cuda:0"]
+    command: [halograph, worker, "tcp://scheduler:8786", --device=all] # NCCL uses NVLink only within a container
     deploy:
       resources:
         reservations:
           devices:
-            - {driver: nvidia, device_ids: ["0"], capabilities: [gpu]}
+            - {driver: nvidia, count: all, capabilities: [gpu]}
 
   schedule:
     <<: *halograph

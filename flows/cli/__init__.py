@@ -37,9 +37,10 @@ for command in (
 
 def main() -> None:
     """Exit 2 for bad input or settings and 1 for any other failure. Only a fault in Halograph shows a traceback."""
+    from halograph.flows.services.proxies import loopback_exemption
     from halograph.tasks.cluster.processes import NO_TELEMETRY
 
-    os.environ.update(NO_TELEMETRY)
+    os.environ.update(NO_TELEMETRY | loopback_exemption())
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the locale lacks must not fail a finished run
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,9 +1,8 @@
 """`halograph doctor`."""
 
-import json
-
 from halograph.flows.cli.options import AsJson, Scheduler, SiteFile, Workers, WorkspaceOption
 from halograph.storage.errors import RunError
+from halograph.storage.quoting import for_json
 
 
 def doctor(
@@ -13,13 +12,13 @@ def doctor(
     site: SiteFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check each worker: versions, device, network, workspace, one kernel and one collective."""
+    """Check the servers, and each worker: versions, device, network, workspace, one kernel and one collective."""
     from halograph.flows.config.job_file import load_site
     from halograph.flows.services.doctor import examine, print_report
 
     report = examine(load_site(site, workspace, workers, scheduler))
     if as_json:
-        print(json.dumps(report))
+        print(for_json(report))
     else:
         print_report(report)
     if report["problems"]:

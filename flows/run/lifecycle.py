@@ -21,6 +21,7 @@ from halograph.flows.run.result import ModelOutcome, Outcome, Result
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.tracking import records
 from halograph.flows.tracking.journal import Tracker
+from halograph.storage.errors import RunError
 from halograph.storage.quoting import for_markdown
 from halograph.storage.secrets import without_secrets
 from halograph.storage.stages import StageStore
@@ -44,10 +45,13 @@ def carry_out(command: str, request: Request, steps: Callable[[Run], Outcome], c
             with _recording_the_end(tracker), watch.interrupting():
                 if command != "predict":  # which first takes its model's settings, and MLflow lets none be changed
                     records.log_job(tracker, job, folder)
-                for warning in close_lost_runs(workspace):
+                for warning in close_lost_runs(workspace, site.tracking_uri):
                     monitor.warn(warning)
                 with explaining_dask(), _scratch(folder / "scratch"), open_cluster(site, folder / "logs") as cluster:
                     cluster.check()
+                    tracker.check()
+                    for warning in cluster.warnings():
+                        monitor.warn(warning)
                     records.log_workers(tracker, cluster.members, folder)
                     job_folder = Path(request.job).parent
                     run = Run(job, job_folder, site, workspace, folder, store, cluster, tracker, artifacts, monitor)
@@ -88,6 +92,12 @@ def _scratch(folder: Path) -> Iterator[None]:
 
 def _result(outcome: Outcome, tracker: Tracker, monitor: Monitor) -> Result:
     """Once the tracker has closed, and so MLflow has had its say."""
+    if tracker.refusal:
+        predictions = f"The predictions are in {outcome.predictions}. " if outcome.predictions else ""
+        raise RunError(
+            f"{tracker.refusal}\n{predictions}The run's records and any model are kept in the workspace, "
+            "and the next run delivers them once this is mended."
+        )
     for message in tracker.rejected:
         monitor.warn(f"MLflow refused a record: {message}")
     if tracker.problem:

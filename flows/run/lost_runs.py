@@ -15,6 +15,7 @@ from halograph.flows.run.workspace import OPEN, Workspace
 from halograph.flows.tracking.journal import JOURNAL, Tracker
 from halograph.storage.files import locked, read_json, write_json
 
+DIED = "died without ending. It is now marked as killed."
 EPITAPH = "The run's process died without a word, as it does when killed or when its machine goes down."
 
 
@@ -30,7 +31,7 @@ def open_record(workspace: Workspace, folder: Path, tracker: Tracker) -> Iterato
             workspace.run_lock(folder).unlink(missing_ok=True)
 
 
-def close_lost_runs(workspace: Workspace) -> list[str]:
+def close_lost_runs(workspace: Workspace, tracking_uri: str | None = None) -> list[str]:
     """Deliver what dead runs left undelivered, and end those that never ended. Returns warnings."""
     warnings = []
     for marker in sorted(workspace.runs.glob(f"*/{OPEN}")):
@@ -38,30 +39,44 @@ def close_lost_runs(workspace: Workspace) -> list[str]:
             if not dead or not marker.exists():
                 continue
             try:
-                if _close(workspace, marker):
-                    warnings.append(f"Run {marker.parent.name} died without ending. It is now marked as killed.")
+                news = _close(workspace, marker, tracking_uri or workspace.tracking_uri)
             except Exception as error:  # an old run's remains must not stop tonight's
-                warnings.append(f"Run {marker.parent.name} could not be closed: {error}")
+                news = [f"could not be closed: {str(error).rstrip('.')}. To give up its records, delete {marker}"]
+            warnings += [f"Run {marker.parent.name} {item}" for item in news]
     return warnings
 
 
-def _close(workspace: Workspace, marker: Path) -> bool:
-    """Whether the run had died, rather than only missed MLflow."""
-    flow_run_id = read_json(marker)["flow_run_id"]
-    if flow_run_id and flow_run_id != flow_run.id:  # after Retry or Resume, it is the current run's
-        _crash_in_prefect(UUID(flow_run_id))
+def _close(workspace: Workspace, marker: Path, tracking_uri: str) -> list[str]:
+    """What the user should hear of the run. One that only missed MLflow is no news."""
+    if (flow_run_id := _flow_run_of(marker)) and str(flow_run_id) != flow_run.id:  # Retry and Resume keep the id
+        _crash_in_prefect(flow_run_id)
     if not (marker.parent / JOURNAL).exists():
         marker.unlink()
-        return True
-    with Tracker.recover(workspace, marker.parent) as tracker:
+        return [DIED]
+    tracker = Tracker.recover(workspace, marker.parent, tracking_uri)
+    if not tracker.started:
+        marker.unlink()
+        return [f"cannot be recorded in MLflow, as {marker.parent / JOURNAL} is damaged."]
+    with tracker:
         tracker.try_once()
-        died = not tracker.ended
-        if died:
+        news = [] if tracker.ended else [DIED]
+        if not tracker.ended:
             tracker.tags({"error": EPITAPH})
             tracker.end("KILLED")
+    if tracker.refusal:
+        raise tracker.refusal
     if tracker.delivered:
         marker.unlink()
-    return died
+        if tracker.damaged:
+            news.append(f"has lost {tracker.damaged} of its records, as {marker.parent / JOURNAL} is damaged.")
+    return news
+
+
+def _flow_run_of(marker: Path) -> UUID | None:
+    try:
+        return UUID(read_json(marker)["flow_run_id"])
+    except (ValueError, KeyError, TypeError):  # it had none, or the file is damaged
+        return None
 
 
 def _crash_in_prefect(flow_run_id: UUID) -> None:

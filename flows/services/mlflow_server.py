@@ -10,6 +10,7 @@ from pathlib import Path
 import uvicorn
 
 from halograph.flows.run.workspace import Workspace
+from halograph.flows.tracking.store import prepare
 from halograph.storage.files import locked
 
 
@@ -25,6 +26,7 @@ def serve(workspace: Workspace, descriptor: int) -> None:
     database, artifacts = workspace.tracking_uri, workspace.artifacts.as_uri()
     os.environ.update({BACKEND_STORE_URI_ENV_VAR: database, ARTIFACT_ROOT_ENV_VAR: artifacts})
     with locked(workspace.lock("mlflow-start")):
+        prepare(workspace, database)
         initialize_backend_stores(database, database, artifacts)
     # The lifespan only looks after MLflow's assistant and job runner, and calls on Docker to do it.
     uvicorn.run(app, fd=descriptor, lifespan="off", log_level="warning")

@@ -1,20 +1,33 @@
 """Points Prefect at a server: the site's, the workspace's running one, or a temporary one."""
 
 import os
+import re
 import socket
 import subprocess
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from halograph.flows.run.workspace import Workspace
+from halograph.flows.services.proxies import loopback_exemption, proxy_hint
 from halograph.storage.errors import RunError
 from halograph.storage.files import locked
+from halograph.storage.secrets import without_secrets
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster.processes import NO_TELEMETRY, end, log_tail, spawn_python
 
 START_SECONDS = 180  # the first start creates the database, which takes 20 s on two idle cores
+ANSWER_SECONDS = 30
+REMEDIES = {  # by the words of the client's error
+    "CERTIFICATE_VERIFY_FAILED|FileNotFoundError": (
+        "Name the authority that signed its certificate in PREFECT_API_SSL_CERT_FILE."
+    ),
+    "'40[13] ": "Set PREFECT_API_AUTH_STRING to its user:password, or PREFECT_API_KEY for Prefect Cloud.",
+    "'40[45] |JSONDecodeError": "The address must be that of its API, which as a rule ends in /api.",
+    "proxy URL": "Start the proxy's address in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY with http:// or socks5://.",
+}
 
 # Read once, as the libraries are imported. Prefect's messages still reach its UI.
 QUIET = {
@@ -42,16 +55,16 @@ def prefect_api(site: Site, meanwhile: Callable[[], object] = lambda: None) -> I
     workspace = Workspace.create(site)
     url = site.prefect_url or ((servers := workspace.running_servers()) and f"{servers['prefect']}/api")
     with ExitStack() as stack:
-        stack.enter_context(environment({**NO_TELEMETRY, **QUIET, "PREFECT_HOME": str(workspace.prefect_home)}))
-        if url:
-            if not answers(f"{url.rstrip('/')}/health"):
-                raise RunError(f"No Prefect server answers at {url}. Start it, or leave that address unset.")
-        else:
+        stack.enter_context(client_environment(workspace))
+        if not url:
             with locked(workspace.lock("prefect-start")):  # two servers must not create the tables at once
                 server, url = _start_temporary(workspace)
                 stack.callback(end, server, grace_seconds=5)
                 meanwhile()
                 _await(server, url, workspace)
+
+        if problem := prefect_problem(url):
+            raise RunError(problem)
 
         from prefect.settings import PREFECT_API_URL, temporary_settings
 
@@ -60,13 +73,36 @@ def prefect_api(site: Site, meanwhile: Callable[[], object] = lambda: None) -> I
         yield url
 
 
-def answers(url: str, seconds: float = 10) -> bool:
-    """Whether a server is there. One that wants a password is."""
-    direct = urllib.request.ProxyHandler({} if "//127.0.0.1:" in url else None)
+def client_environment(workspace: Workspace) -> AbstractContextManager[None]:
+    """To be entered before Prefect or MLflow is imported."""
+    return environment({**NO_TELEMETRY, **QUIET, **loopback_exemption(), "PREFECT_HOME": str(workspace.prefect_home)})
+
+
+def prefect_problem(url: str) -> str | None:
+    """Asks through Prefect's own client, so that its settings for TLS, passwords and headers count as in a run."""
+    from prefect import get_client, settings
+
+    impatient = {settings.PREFECT_CLIENT_MAX_RETRIES: 0, settings.PREFECT_API_REQUEST_TIMEOUT: ANSWER_SECONDS}
     try:
-        urllib.request.build_opener(direct).open(url, timeout=seconds).close()
-    except urllib.error.HTTPError as error:
-        return error.code in (401, 403)
+        with (
+            settings.temporary_settings({settings.PREFECT_API_URL: url, **impatient}),
+            get_client(sync_client=True) as client,
+        ):
+            client.hello().json()  # unlike its health check, this needs the password
+    except Exception as error:
+        cause = (str(error) or type(error).__name__).partition("\n")[0]
+        for pattern, remedy in REMEDIES.items():
+            if re.search(pattern, f"{type(error).__name__}: {cause}"):
+                return without_secrets(f"Prefect at {url} cannot be used: {cause}. {remedy}{proxy_hint(url)}")
+        advice = f"Start it, or leave that address unset.{proxy_hint(url)}"
+        return without_secrets(f"No Prefect server answers at {url} ({cause}). {advice}")
+    return None
+
+
+def answers(url: str, seconds: float = 10) -> bool:
+    """Whether a server of our own, on loopback, is up."""
+    try:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=seconds).close()
     except (OSError, ValueError):
         return False
     return True
@@ -96,5 +132,7 @@ def _flush() -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    for worker in (EventsWorker, APILogWorker):
-        worker.drain_all(timeout=10)
+    # In a thread, as Prefect would only return a coroutine if our caller has an event loop running, as notebooks do.
+    with ThreadPoolExecutor(1) as thread:
+        for worker in (EventsWorker, APILogWorker):
+            thread.submit(worker.drain_all, timeout=10).result()

@@ -5,7 +5,7 @@ import shutil
 from halograph.flows.run.context import Run
 from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Champion
-from halograph.flows.tracking.journal import mlflow_client
+from halograph.flows.tracking.store import mlflow_client
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.secrets import without_secrets

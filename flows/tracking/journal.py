@@ -16,31 +16,26 @@ from mlflow.exceptions import MlflowException
 
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.services.prefect_server import environment
-from halograph.flows.tracking import registry
+from halograph.flows.services.proxies import proxy_hint
+from halograph.flows.tracking import journal_file, registry
 from halograph.flows.tracking.champion import Verdict
-from halograph.storage.files import locked, read_json, write_json
+from halograph.flows.tracking.journal_file import Record
+from halograph.flows.tracking.refusals import Refused, as_refusal, refusal, summary
+from halograph.flows.tracking.store import IMPATIENT, is_server, mlflow_client
+from halograph.storage.files import read_json, write_json
 from halograph.storage.quoting import for_file_name
-from halograph.storage.secrets import without_secrets
+from halograph.storage.secrets import MASK, without_secrets
 
 JOURNAL = "tracking.jsonl"
 STATE = "tracking.json"
 BATCH_SECONDS = 1.0
 RETRY_SECONDS = 2.0
+CHECK_SECONDS = 10.0  # at the start of a run, for MLflow to show whether it will take the run's records
 PATIENCE_SECONDS = 30.0  # at the end of a run; what is still undelivered then is left to the next one
-# The journal does the retrying. MLflow's own would block for minutes.
-IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 FOLDER_BYTES = 40  # of an experiment's artifacts: percent-encoded, its address must fit a column of 200
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its pages for LLMs
-
-Record = dict[str, Any]
-
-
-def mlflow_client(workspace: Workspace, uri: str) -> MlflowClient:
-    with locked(workspace.lock("mlflow-start")):  # the first client of a database creates its tables
-        client = MlflowClient(uri, uri)
-        if uri.startswith("sqlite"):
-            client.search_registered_models(max_results=1)
-        return client
+REFUSAL_TAG = "delivery_error"
+MODEL = "model"  # the artifact that `register` registers
 
 
 class Tracker:
@@ -49,29 +44,48 @@ class Tracker:
     def __init__(self, workspace: Workspace, folder: Path, uri: str) -> None:
         self.state: dict[str, Any] = {"uri": uri, "run_id": None, "experiment_id": None, "delivered": 0}
         self.problem: str | None = None  # why the last delivery failed
+        self.refusal: Refused | None = None  # set with `problem`, if waiting will not cure it
         self.rejected: list[str] = []
+        self.damaged = 0  # lines of a recovered journal
         self._workspace, self._folder = workspace, folder
         self._records: list[Record] = []
         self._client: MlflowClient | None = None
         self._closing = threading.Event()
         self._give_up_at = float("inf")
+        self._abandoned = False  # before the run did any work, so that its records are not worth keeping
         self._exit = ExitStack()
         self._sender = threading.Thread(target=self._keep_delivering, name="tracker", daemon=True)
 
     @classmethod
-    def recover(cls, workspace: Workspace, folder: Path) -> Self:
-        """The tracker of an earlier run, as far as its journal was written."""
-        state = read_json(folder / STATE)
-        tracker = cls(workspace, folder, state["uri"])
-        tracker.state = state
-        for line in (folder / JOURNAL).read_text(encoding="utf-8").splitlines():
-            with suppress(ValueError):  # cut short by the run's death
-                tracker._records.append(json.loads(line))
+    def recover(cls, workspace: Workspace, folder: Path, uri: str) -> Self:
+        """The tracker of an earlier run, as far as its journal was written and is sound.
+
+        `uri` is the current run's, which has the password that is not stored.
+        """
+        tracker = cls(workspace, folder, uri)
+        with suppress(OSError, ValueError, KeyError, TypeError):  # then all is delivered again, which does no harm
+            stored = read_json(folder / STATE)
+            tracker.state = stored | {key: stored[key] for key in tracker.state}
+        if tracker.state["uri"] == without_secrets(uri):
+            tracker.state["uri"] = uri
+        elif MASK in tracker.state["uri"]:
+            raise refusal(
+                tracker.state["uri"], "its password is not stored. A run with that tracking_uri will have it."
+            )
+        records, tracker.damaged = journal_file.read(folder / JOURNAL)
+        if not any(record.get("path") == MODEL for record in records):  # a version without files must not be champion
+            records = [record for record in records if record["op"] != "register"]
+        tracker._records = records
         return tracker
+
+    @property
+    def started(self) -> bool:
+        """False if damage has taken the record that names the experiment, before MLflow had it."""
+        return bool(self.state["run_id"]) or any(record["op"] == "start" for record in self._records)
 
     def __enter__(self) -> Self:
         self._exit.enter_context(environment(IMPATIENT))
-        write_json(self._folder / STATE, self.state)
+        self._save_state()
         self._sender.start()
         return self
 
@@ -81,13 +95,23 @@ class Tracker:
             self._closing.set()
             self._sender.join()
 
+    def check(self) -> None:
+        """Raise `Refused` if what has been recorded so far shows that MLflow will never take this run."""
+        recorded, deadline = self._next_number(), time.monotonic() + CHECK_SECONDS
+        while self.state["delivered"] < recorded and not self.problem and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if self.refusal:
+            self._abandoned = True
+            raise self.refusal
+
     def try_once(self) -> None:
         """Leave without waiting out an outage."""
         self._give_up_at = 0
 
     @property
     def delivered(self) -> bool:
-        return bool(self.state["delivered"] >= self._next_number())
+        """Whether nothing is left for a later run to deliver."""
+        return self._abandoned or bool(self.state["delivered"] >= self._next_number())
 
     @property
     def ended(self) -> bool:
@@ -126,24 +150,36 @@ class Tracker:
     def _add(self, op: str, **details: Any) -> None:
         number = max(self._next_number(), self.state["delivered"])
         record = {"op": op, "number": number, "time": int(time.time() * 1000), **without_secrets(details)}
-        # With the disk full, memory still holds the record. The leading newline closes a line that was cut short.
-        with suppress(OSError), (self._folder / JOURNAL).open("a", encoding="utf-8") as journal:
-            journal.write(f"\n{json.dumps(record)}")
+        journal_file.append(self._folder / JOURNAL, record)
         self._records.append(record)
+
+    def _save_state(self) -> None:
+        write_json(self._folder / STATE, without_secrets(self.state))
 
     def _keep_delivering(self) -> None:
         while True:
             closing = self._closing.is_set()
             try:
                 self._deliver()
-                self.problem = None
+                self.refusal, self.problem = None, None
             except Exception as error:
-                self.problem = str(error).partition("\n")[0][:300]
-            if closing and (self.problem is None or time.monotonic() > self._give_up_at):
-                return
-            time.sleep(RETRY_SECONDS) if closing else self._closing.wait(
-                RETRY_SECONDS if self.problem else BATCH_SECONDS
-            )
+                self.refusal = as_refusal(error, self.state["uri"])
+                self.problem = str(self.refusal or f"{summary(error)}.{proxy_hint(self.state['uri'])}").rstrip(".")
+            if not closing:
+                self._closing.wait(RETRY_SECONDS if self.problem else BATCH_SECONDS)
+            elif self.problem and not self.refusal and time.monotonic() < self._give_up_at:
+                time.sleep(RETRY_SECONDS)
+            else:
+                return self._mark_as_refused()
+
+    def _mark_as_refused(self) -> None:
+        """A refused artifact holds back the run's end. MLflow must not show it as running meanwhile."""
+        if self.refusal and self._client and self.state["run_id"]:
+            with suppress(Exception):
+                self.state["marked"] = True
+                self._save_state()
+                self._client.set_tag(self.state["run_id"], REFUSAL_TAG, str(self.refusal))
+                self._client.set_terminated(self.state["run_id"], "FAILED")
 
     def _deliver(self) -> None:
         pending = [record for record in self._records[:] if record["number"] >= self.state["delivered"]]
@@ -152,17 +188,19 @@ class Tracker:
             self._apply_what_fits(self._client, group)
             self.state["delivered"] = group[-1]["number"] + 1
             with suppress(OSError):
-                write_json(self._folder / STATE, self.state)
+                self._save_state()
 
     def _apply_what_fits(self, client: MlflowClient, group: list[Record]) -> None:
         """A record that MLflow calls invalid is set aside. Trying it again would only hold back all the others."""
         try:
             self._apply(client, group)
         except MlflowException as error:
-            if error.error_code != "INVALID_PARAMETER_VALUE" or group[0]["op"] == "start":
+            if error.error_code != "INVALID_PARAMETER_VALUE" or as_refusal(error, self.state["uri"]):
                 raise
+            if group[0]["op"] in ("start", "register"):  # without these, a run is not recorded at all
+                raise refusal(self.state["uri"], f"{summary(error)}.") from error
             if len(group) == 1:
-                self.rejected.append(error.message)
+                self.rejected.append(without_secrets(error.message))
             else:
                 self._apply_what_fits(client, group[: len(group) // 2])
                 self._apply_what_fits(client, group[len(group) // 2 :])
@@ -191,6 +229,8 @@ class Tracker:
                 verdict = Verdict(**record["verdict"])
                 self.state["model"] = registry.register(self._workspace, client, record["name"], run_id, verdict)
             case "end":
+                if self.state.get("marked") and REFUSAL_TAG in client.get_run(run_id).data.tags:
+                    client.delete_tag(run_id, REFUSAL_TAG)
                 client.set_terminated(run_id, record["status"], record["time"])
 
     def _create_run(self, client: MlflowClient, record: Record) -> None:
@@ -198,11 +238,13 @@ class Tracker:
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
             # A server chooses its own place for artifacts; a bare database would use the working directory.
-            local = not self.state["uri"].startswith(("http", "databricks"))
+            local = not is_server(self.state["uri"])
             location = (self._workspace.artifacts / for_file_name(name, FOLDER_BYTES)).as_uri() if local else None
             experiment_id = client.create_experiment(name, location, EXPERIMENT_TAGS)
         elif experiment.lifecycle_stage == "deleted":
-            raise RuntimeError(f"the experiment {name} is deleted. Restore it, or give the job another name")
+            raise refusal(
+                self.state["uri"], f"the experiment {name} is deleted. Restore it, or give the job another name."
+            )
         else:
             experiment_id = experiment.experiment_id
         made = client.search_runs([experiment_id], f"tags.`halograph.run` = '{self._folder.name}'")

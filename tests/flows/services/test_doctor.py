@@ -1,31 +1,23 @@
 """`halograph doctor` against a real scheduler that speaks only TLS, set up as docs/guides/nightly.md says."""
 
-import shutil
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from support.cli import halograph
+from support.gateways import write_certificates
 from support.servers import free_port
 from support.services import Service
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not on PATH")]
-
-CERTIFICATES = """
-openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=ca -keyout ca.key -out ca.pem \
-    -addext keyUsage=keyCertSign
-openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=node -keyout node.key -out node.pem \
-    -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:false
-"""
+pytestmark = pytest.mark.slow
 
 
 def write_site(folder, address, more=""):
     folder.mkdir(exist_ok=True)
     if not (folder / "ca.pem").exists():
-        subprocess.run(["sh", "-ec", CERTIFICATES], cwd=folder, check=True, capture_output=True)
+        write_certificates(folder)
     tls = "{ca: ca.pem, cert: node.pem, key: node.key}"
     (folder / "site.yaml").write_text(f"workspace: workspace\nscheduler: {address}\ntls: {tls}\n{more}")
     return folder / "site.yaml"

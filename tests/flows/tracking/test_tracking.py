@@ -6,7 +6,8 @@ from halograph.flows.run.lost_runs import OPEN, close_lost_runs
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Champion, Verdict, decide
-from halograph.flows.tracking.journal import JOURNAL, Tracker, mlflow_client
+from halograph.flows.tracking.journal import JOURNAL, Tracker
+from halograph.flows.tracking.store import mlflow_client
 from halograph.storage.files import write_json
 from halograph.storage.settings.job import RegistrySettings
 from halograph.storage.settings.site import Site
