@@ -18,7 +18,9 @@ from halograph.storage.stages import Stage, StageStore, read_manifest
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.cluster.hardware import quick_check
 from halograph.tasks.cluster.launcher import Launcher
+from halograph.tasks.feasibility import device_memory
 from halograph.tasks.reorder import load_order
+from halograph.trainer.cost.probes import for_timing_orderings, for_timing_speeds
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.requests import ProfileCluster, TimeOrderings
 
@@ -50,10 +52,14 @@ def profile(
     launcher: Launcher,
 ) -> Measurements:
     members = launcher.cluster.members
+    memory = device_memory(site, members)
     if site.profile:
         cluster, reused = site.profile.cluster(), False
     else:
-        stage = _profile_cluster(workload, site, store, launcher)
+        timed = workload
+        for member in members:  # all time the same model, or their speeds would not compare
+            timed = for_timing_speeds(timed, memory[member.name], on_gpu=member.gpu_bytes is not None)
+        stage = _profile_cluster(timed, site, store, launcher)
         # Workers that we started on one kind of processor are alike, whatever else the machine was doing meanwhile.
         kinds = [(member.worker.processor, member.worker.threads) for member in members]
         cluster = evened(ClusterProfile.open(stage.folder), kinds, SAME_SPEED if site.scheduler else 1.0)
@@ -66,7 +72,8 @@ def profile(
     imagined = not {member.name for member in members} & set(cluster.names)
     if job.reorder != "auto" or len(costs) == 1 or imagined:
         return Measurements(cluster, "none" if job.reorder == "auto" else job.reorder, {}, reused)
-    timings = _profile_orderings(workload, graph, orderings, store, launcher)
+    timed = for_timing_orderings(workload, memory[members[0].name], graph.num_nodes)
+    timings = _profile_orderings(timed, graph, orderings, store, launcher)
     seconds = timings.manifest["layer_seconds"]
     passes = job.train.epochs * job.model.layers / len(cluster.workers)
     return Measurements(cluster, best_ordering(seconds, costs, passes), seconds, reused and timings.reused)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import ModelOutcome
+from halograph.flows.steps.profile import check_feasible
 from halograph.flows.tracking import records, registry
-from halograph.flows.tracking.journal import mlflow_client
+from halograph.flows.tracking.store import mlflow_client
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
@@ -43,6 +44,7 @@ def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
             run.monitor.warn(warning)
         warm = _warm_start(run)
     card = model_card.draft_card(run.job, graph, run.cluster.pool, ModelCard.open(warm) if warm else None)
+    check_feasible(run, graph, card)  # first, as checking a user's class builds its weights
     return Draft(card, warm, _checked_code_paths(run, card))
 
 
@@ -62,6 +64,7 @@ def adopt_model(run: Run, reference: str) -> Adopted:
 
 
 def ready_to_score(run: Run, graph: StoredGraph, model: Adopted) -> None:
+    check_feasible(run, graph, model.card)
     run.cluster.pool.submit(model_card.ready_to_score, model.folder, graph, run.job.data.fill).result()
     for warning in adoption.column_warnings(model.card, graph):
         run.monitor.warn(warning)

@@ -1,14 +1,23 @@
-"""The profile step."""
+"""The profile step, and the check that comes before it."""
 
 from dataclasses import asdict
 
 from halograph.flows.run.context import Run
 from halograph.flows.tracking import records
 from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
 from halograph.storage.stages import Stage
+from halograph.tasks import feasibility
 from halograph.tasks import profile as task
 from halograph.tasks.profile import Measurements
 from halograph.trainer.cost.workload import Workload
+from halograph.trainer.objectives import objective_of
+
+
+def check_feasible(run: Run, graph: StoredGraph, card: ModelCard) -> None:
+    workload = Workload.of(run.job, card.transform.width, objective_of(card.target).width)
+    feasibility.check_memory(run.job, workload, graph.num_nodes, run.site, run.cluster.members)
+    feasibility.check_backend(run.job, run.cluster)
 
 
 def profile(run: Run, graph: StoredGraph, workload: Workload, orderings: Stage) -> Measurements:

@@ -7,9 +7,10 @@ import torch
 
 from halograph.storage.profile import ClusterProfile
 from halograph.storage.settings.job import ModelSettings
+from halograph.trainer.cost import probes
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import free_memory, now
-from halograph.trainer.measure import compute_probe, link_probe
+from halograph.trainer.measure import link_probe
 from halograph.trainer.measure.meter import Meter
 from halograph.trainer.requests import ProfileCluster, SelfCheck
 from support.gpus import CARDS, counting, on_gpus
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.rehearsal
 def test_a_profile_has_free_memory_less_headroom_and_the_links_of_both_transports():
     def profile(transport):
         if not CARDS:
-            compute_probe.GPU_SCALE, compute_probe.MOST_NODES, link_probe.MOST_NCCL_BYTES = 1, 256, 1 << 20
+            probes.GPU_SCALE, probes.MOST_NODES, link_probe.MOST_NCCL_BYTES = 1, 256, 1 << 20
         assert SelfCheck().carry_out(transport) == {"kernel": None, "collective": None}
         request = ProfileCluster(Workload(ModelSettings(hidden=16), 16, 4, "float32", "native"), ["here", "there"])
         return request.carry_out(transport), free_memory(transport.device)

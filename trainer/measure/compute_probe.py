@@ -19,17 +19,13 @@ from halograph.kernels.noise import dropout
 from halograph.storage.graph import StoredGraph
 from halograph.storage.settings.job import MODEL_TYPES, ModelSettings
 from halograph.storage.topology import Topology
+from halograph.trainer.cost.probes import SHAPES, timed_nodes
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import CopyStream, now, plannable_memory, staging
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.model.encoders import build_encoder
 from halograph.trainer.sampled.sampler import Sampler
 
-# (share of the largest size, in-degree): far enough apart to tell the cost of a node from that of an edge.
-SHAPES = ((1 / 64, 4), (1, 2), (1 / 2, 96), (1 / 2, 16))
-MOST_NODES = 4096
-MOST_WORK = 1.5e9  # floating-point operations in one timed step; a wide model gets fewer nodes
-GPU_SCALE = 64  # a GPU needs more to fill it
 TIMED_EDGES = 8 << 20  # the most that an ordering is timed on
 RUN_NODES = 4096
 UPLOADED_BYTES = 32 << 20
@@ -71,8 +67,7 @@ class Timer:
 def measure_worker(timer: Timer, transport: Transport, machines: Sequence[str]) -> dict[str, Any]:
     """This rank's speeds, and its memory if it has a GPU. `machines` names each rank's host. A collective."""
     device, workload = timer.device, timer.workload
-    per_node = sum(work.source + work.target for work in (layer.work(layer.narrows) for layer in workload.layers))
-    largest = int(np.clip(MOST_WORK / per_node, 256, MOST_NODES)) * (GPU_SCALE if is_gpu(device) else 1)
+    largest = timed_nodes(workload, is_gpu(device))
     graphs = [_random_graph(int(largest * share), degree) for share, degree in SHAPES]
     steps = [timer.step(graph.offsets, graph.sources, graph.num_nodes) for graph in graphs]
     steps.append(_sampling_step(graphs[2]))

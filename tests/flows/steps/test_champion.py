@@ -17,10 +17,11 @@ from halograph.flows.steps.model import draft_model
 from halograph.flows.steps.register import register
 from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Champion, Verdict
-from halograph.flows.tracking.journal import mlflow_client
+from halograph.flows.tracking.store import mlflow_client
 from halograph.storage.checksums import CHECKSUMS, Damaged
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
+from halograph.storage.settings.declared import DeclaredProfile
 from halograph.storage.settings.site import Site
 from halograph.trainer.objectives import objective_of
 from support.damage import DAMAGES, flip_a_bit
@@ -64,7 +65,8 @@ class Nightly:
             folder=folder,
             scratch=lambda name: folder / name,
             tracker=SimpleNamespace(state={"uri": self.workspace.tracking_uri}, artifact=lambda path: None),
-            cluster=SimpleNamespace(pool=ThreadPoolExecutor(1)),
+            site=Site(profile=DeclaredProfile(workers={"w0": {}})),
+            cluster=SimpleNamespace(pool=ThreadPoolExecutor(1), members=()),
             monitor=SimpleNamespace(warn=self.warnings.append),
         )
 

@@ -1,0 +1,67 @@
+"""Refuses a job that no plan could run on these workers, by arithmetic alone and before anything is timed or built."""
+
+from collections.abc import Sequence
+
+from halograph.storage.errors import InputError
+from halograph.storage.settings.fields import size_text
+from halograph.storage.settings.job import Job
+from halograph.storage.settings.site import Site
+from halograph.tasks.cluster.connection import Cluster, Member
+from halograph.tasks.cluster.hardware import dgl_problem
+from halograph.trainer.cost.memory import fixed_bytes
+from halograph.trainer.cost.workload import Workload
+
+
+def device_memory(site: Site, members: Sequence[Member]) -> dict[str, int]:
+    """The most that each worker can have for tensors, by name. The profile may find less of a GPU's memory free."""
+    return _capped(site, {member.name: member.gpu_bytes or member.memory_bytes for member in members})
+
+
+def check_memory(job: Job, workload: Workload, nodes: int, site: Site, members: Sequence[Member]) -> None:
+    """By what even a perfect mapping would hold. A job that passes may still be refused by its plan."""
+    if site.profile:
+        declared = site.profile.cluster().workers
+        memory = _capped(site, {worker.name: worker.memory_bytes for worker in declared})
+    else:
+        memory = device_memory(site, members)
+    fixed, largest = fixed_bytes(workload), max(memory, key=memory.__getitem__)
+    if fixed > memory[largest]:
+        raise InputError(
+            f"The model does not fit. Every worker needs {size_text(fixed)} for its {workload.parameters:,} weights "
+            f"with their gradients and optimiser state, and the largest worker, {largest}, has "
+            f"{size_text(memory[largest])}. {_advice_on_weights(workload)}, or give the workers more memory."
+        )
+    full = job.train.mode == "full"
+    if not full and (site.profile or any(member.gpu_bytes for member in members)):
+        return  # a GPU may leave its features in host memory
+    width = workload.features + full * sum(layer.outputs for layer in workload.layers[:-1])
+    needed, room = nodes * width * workload.element_bytes, sum(max(size - fixed, 0) for size in memory.values())
+    if needed > room:
+        held = "features and hidden rows" if full else "features"
+        advice = "set train.mode to sampled, lower model.hidden" if full else "use fewer features"
+        raise InputError(
+            f"The graph does not fit. The {held} of its {nodes:,} nodes take {size_text(needed)}, and the workers "
+            f"have {size_text(room)} beside the model: worker {largest} has {size_text(memory[largest])} in all. "
+            f"To make room, add workers or memory, {advice}, or lower train.precision."
+        )
+
+
+def check_backend(job: Job, cluster: Cluster) -> None:
+    for member in cluster.members if job.train.backend == "dgl" else ():
+        if problem := cluster.call(member.address, dgl_problem, member.worker.device):
+            raise InputError(
+                f"train.backend is dgl, but worker {member.name} {problem}. "
+                "Leave out train.backend, or install a DGL there that suits its device; PyPI's is for CPUs only."
+            )
+
+
+def _capped(site: Site, memory: dict[str, int]) -> dict[str, int]:
+    caps = site.memory_caps(list(memory))
+    return {name: min(size, caps.get(name, size)) for name, size in memory.items()}
+
+
+def _advice_on_weights(workload: Workload) -> str:
+    widest = max(workload.layers, key=lambda layer: layer.parameters)
+    advice = [f"lower model.hidden from {workload.model.hidden:,}"] * (len(workload.layers) > 1)
+    advice += [f"use fewer than {workload.features:,} features"] * widest.first
+    return f"Its largest layer is {widest.inputs:,} by {widest.outputs:,}: {' or '.join(advice)}"

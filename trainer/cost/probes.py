@@ -1,0 +1,52 @@
+"""The size of the profile's timings, which must fit in a worker's memory before any plan says what else does."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from halograph.trainer.cost.workload import Workload
+
+# (share of the largest size, in-degree): far enough apart to tell the cost of a node from that of an edge.
+SHAPES = ((1 / 64, 4), (1, 2), (1 / 2, 96), (1 / 2, 16))
+MOST_NODES = 4096
+MOST_WORK = 1.5e9  # floating-point operations in one timed step; a wide model gets fewer nodes
+GPU_SCALE = 64  # a GPU needs more to fill it
+ROW_COPIES = 6  # of a layer's input or output in one step: itself, dropped out, projected, summed, and gradients
+LEAST_BYTES = 256 << 20  # a timing may always take this much, as a rank's process takes more in any case
+
+
+def timed_nodes(workload: Workload, on_gpu: bool) -> int:
+    """Of the largest of the graphs that a worker's speeds are timed on."""
+    per_node = sum(work.source + work.target for work in (layer.work(layer.narrows) for layer in workload.layers))
+    return int(np.clip(MOST_WORK / per_node, 256, MOST_NODES)) * (GPU_SCALE if on_gpu else 1)
+
+
+def for_timing_speeds(workload: Workload, memory_bytes: int, on_gpu: bool) -> Workload:
+    """The workload, or a narrower one if its timings would not fit. Speeds are by unit of work, and so carry over."""
+
+    def needs(timed: Workload) -> int:
+        weights = (len(SHAPES) + 2) * timed.parameters * timed.parameter_bytes  # a model a graph, and gradients
+        row = timed.features + sum(layer.outputs for layer in timed.layers)
+        return weights + ROW_COPIES * timed_nodes(timed, on_gpu) * row * timed.parameter_bytes
+
+    return _narrowed(workload, needs, memory_bytes)
+
+
+def for_timing_orderings(workload: Workload, memory_bytes: int, nodes: int) -> Workload:
+    """One worker times a hidden layer on rows of all `nodes`, which in training are shared among many."""
+
+    def needs(timed: Workload) -> int:
+        width = timed.model.hidden * timed.model.heads
+        return ROW_COPIES * (2 * nodes + width) * width * timed.parameter_bytes
+
+    return _narrowed(workload, needs, memory_bytes)
+
+
+def _narrowed(workload: Workload, needs: Callable[[Workload], int], memory_bytes: int) -> Workload:
+    width = max(workload.features, workload.model.hidden, workload.outputs)
+    while needs(workload) > max(memory_bytes, LEAST_BYTES) and (width := width // 2):
+        model = replace(workload.model, hidden=min(workload.model.hidden, width))
+        features, outputs = min(workload.features, width), min(workload.outputs, width)
+        workload = replace(workload, model=model, features=features, outputs=outputs)
+    return workload
