@@ -155,6 +155,7 @@ def _parent_run(variants: Sequence[Variant]) -> Iterator["Tracker"]:
         try:
             deadline = time.monotonic() + PATIENCE_SECONDS
             while tracker.state["run_id"] is None:
+                tracker.check()
                 if tracker.problem and time.monotonic() > deadline:
                     raise RunError(f"MLflow cannot open the comparison's parent run: {tracker.problem}")
                 time.sleep(0.05)

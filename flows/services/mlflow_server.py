@@ -10,6 +10,7 @@ from pathlib import Path
 import uvicorn
 
 from halograph.flows.run.workspace import Workspace
+from halograph.flows.tracking.refusals import Refused
 from halograph.flows.tracking.store import prepare
 from halograph.storage.files import locked
 
@@ -33,4 +34,7 @@ def serve(workspace: Workspace, descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(Workspace(Path(sys.argv[1])), int(sys.argv[2]))
+    try:
+        serve(Workspace(Path(sys.argv[1])), int(sys.argv[2]))
+    except Refused as refusal:
+        sys.exit(str(refusal))
