@@ -132,7 +132,7 @@ def test_other_precisions_routes_and_approximate_caches(tmp_path):
     runs = on_gpus(2, lambda transport: [watched(transport, each) for each in assignments])[0]
     for assignment, on_cpu, run in zip(assignments, expected, runs, strict=True):
         assert_alike(run.account, on_cpu, tolerances[assignment.train.precision])
-        assert_within_budget(run, assignment.train.mode)
+        assert_within_budget(run, assignment.train.mode, keeps_embeddings=assignment is assignments[-1])
 
 
 def test_a_gpu_and_a_cpu_train_together_over_gloo(tmp_path):

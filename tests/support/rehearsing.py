@@ -69,7 +69,7 @@ def watched(transport, assignment):
     return Watched(account, gpu.max_memory_allocated(device) - before, seen.get("steps"), seen.get("counts"))
 
 
-def assert_within_budget(run, mode):
+def assert_within_budget(run, mode, keeps_embeddings=False):
     """The counts that docs/guides/gpu-training.md gives."""
     counts = run.counts
     assert counts["launches"] > 0
@@ -78,6 +78,7 @@ def assert_within_budget(run, mode):
         assert counts["syncs"] <= 1 and counts["waits"] <= 1 and counts["uploads"] == 0, counts
     else:
         assert counts["syncs"] == 0 and counts["waits"] <= run.steps, counts
+        assert counts["uploads"] <= run.steps * (9 + 4 * keeps_embeddings), counts
 
 
 def assert_alike(account, expected, tolerance=1e-3):
