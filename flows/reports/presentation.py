@@ -4,6 +4,8 @@ import base64
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from prefect.logging import get_run_logger
+
 from halograph.flows.reports.data_report import report_markdown
 from halograph.flows.reports.plan_picture import plan_svg
 from halograph.flows.reports.plan_report import outcome_markdown, plan_markdown
@@ -13,6 +15,7 @@ from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.run.result import Evaluation, GraphCounts, Result, TrainingSummary
 from halograph.flows.tracking import records
 from halograph.storage.graph import StoredGraph
+from halograph.storage.quoting import for_terminal
 
 
 def show_data(run: Run, graph: StoredGraph) -> None:
@@ -68,3 +71,5 @@ def show_result(run: Run, result: Result) -> None:
     if result.evaluation and (score := result.evaluation.headline):
         description = f"val_{score.name} {score.text(result.evaluation.model.val[score.name])}"
     run.artifacts.markdown("result", result_markdown(result), description)
+    if result.model:
+        get_run_logger().info(for_terminal(f"{result.model}."))

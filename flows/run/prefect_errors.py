@@ -35,11 +35,19 @@ def reporting_errors() -> Iterator[list[Exception]]:
     except Exception as error:
         errors.append(error)
         get_run_logger().error(for_terminal(str(error) if isinstance(error, EXPECTED) else traceback.format_exc()))
-        raise stand_in(error) from None
+        masked = stand_in(error)
+        try:
+            raise masked from None
+        finally:
+            masked.__context__ = None  # `from None` only hides the real error, and it would be pickled too
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """A stand-in's traceback is not, nor is Prefect's line on a stage's end, which does not name the stage."""
-    if record.name == "prefect.task_runs" and str(getattr(record, "flow_name", "")).startswith(FLOW_PREFIX):
-        return not record.exc_info and not str(record.msg).startswith("Finished in state")
-    return not (record.exc_info and isinstance(record.exc_info[1], InputError | RunError))
+    """Whether a line that Prefect logs tells anything that is true, and that the run has not said better."""
+    if record.exc_info and isinstance(record.exc_info[1], InputError | RunError):
+        return False
+    if not str(getattr(record, "flow_name", "")).startswith(FLOW_PREFIX):  # of a program that uses Prefect itself
+        return True
+    # A task's last line does not name its stage. A cancelled flow's says Running, as the runner sets the state later.
+    needless = "Finished in state" if record.name == "prefect.task_runs" else "Finished in state Running"
+    return not str(record.msg).startswith(needless)

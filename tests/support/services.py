@@ -49,10 +49,22 @@ class Service(Command):
         return Prefect(self.says(r"Prefect +(http\S+)")[1]), Mlflow(self.says(r"MLflow +(http\S+)")[1])
 
 
+class _Patient(httpx.HTTPTransport):
+    """Prefect answers 503 while its SQLite is locked, and its own client then asks again."""
+
+    def handle_request(self, request):
+        for _ in range(20):
+            if (answer := super().handle_request(request)).status_code != 503:
+                return answer
+            answer.close()
+            time.sleep(0.5)
+        return super().handle_request(request)
+
+
 class Prefect:
     def __init__(self, url):
         self.url = url
-        self._http = httpx.Client(base_url=f"{url}/api", timeout=60, trust_env=False)
+        self._http = httpx.Client(base_url=f"{url}/api", timeout=60, trust_env=False, transport=_Patient())
 
     def get(self, path):
         return self._http.get(path).raise_for_status().json()
@@ -104,7 +116,7 @@ class Prefect:
     def artifacts(self, run_id):
         """By kind, which is what follows the job's name in the key."""
         found = self.post("/artifacts/filter", flow_runs={"id": {"any_": [run_id]}})
-        return {artifact["key"].partition("-")[2]: artifact["data"] for artifact in found}
+        return {artifact["key"].partition("-")[2]: artifact["data"] for artifact in found if artifact["key"]}
 
 
 class Mlflow:

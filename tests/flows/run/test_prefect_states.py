@@ -7,6 +7,7 @@ import pytest
 
 from support.cli import wait_until
 from support.services import Prefect
+from support.written import files_holding
 
 # In a process of its own, as Prefect reads its settings on import and the watch uses signals.
 SCRIPT = """
@@ -106,3 +107,4 @@ def test_a_fault_has_one_traceback_and_no_secret(runs, server, home):
     assert server.run(run_id)["state"]["message"].endswith("KeyError: 'ftp://me:***@127.0.0.1'")
     logs = "\n".join(server.logs(run_id))
     assert logs.count("Traceback") == 1 and "s3cret" not in logs
+    assert files_holding(["me:***@"], home) and not files_holding(["s3cret"], home)

@@ -3,11 +3,8 @@
 The tests share one workspace and one pair of servers, as each takes many seconds to make.
 """
 
-import base64
 import csv
 import datetime
-import json
-import re
 import shutil
 import signal
 from types import SimpleNamespace
@@ -24,6 +21,7 @@ from support.cli import halograph, wait_until
 from support.file_server import file_server
 from support.jobs import CLASSES, write_job
 from support.services import Service
+from support.written import files_holding
 
 pytestmark = pytest.mark.slow
 
@@ -210,7 +208,7 @@ def test_a_browser_starts_a_run_from_the_form_and_compares_two(compared, ui, ser
         page.screenshot(path=tmp_path / "mlflow.png")
 
         page.goto(f"{ui.mlflow.url}/#/experiments/{record['experiment_id']}/runs?viewStateShareKey=scores")
-        page.get_by_role("columnheader", name="val_accuracy").wait_for()
+        page.get_by_role("columnheader", name="val_accuracy").first.wait_for()
     service.stop()
 
 
@@ -229,6 +227,7 @@ def test_cancel_pause_and_delete_in_prefect_end_the_run_and_spare_earlier_result
     assert service.until(lambda: ui.prefect.ended(run_id), 30)["state_name"] == "Cancelled"
     assert ui.mlflow.run_of(run_id)["status"] == "KILLED"
     wait_until(lambda: ui.prefect.tasks(run_id)["train"] == "Cancelled", 30, lambda: ui.prefect.tasks(run_id))
+    assert "Finished in state Running()" not in ui.prefect.logs(run_id)
 
     run_id = ui.prefect.start(deployment, **ENDLESS, overrides=["train.checkpoint_seconds=0"])
     await_training(service, ui.prefect, run_id)
@@ -293,17 +292,14 @@ def test_awkward_names_stay_text_and_no_secret_is_written(folder, ui, serve, tmp
     for kind in ("data", "result"):
         elements = rendered(ui.prefect.artifacts(good)[kind])
         assert not {tag for tag, _ in elements} & {"img", "h1", "s", "em", "a", "code"}
-    assert {("td", for_line(column)) for column in AWKWARD} <= set(rendered(ui.prefect.artifacts(good)["data"]))
+    columns = [column.replace("\r", " ") for column in AWKWARD]  # in a CSV file, that is the end of a line
+    assert {("td", for_line(column)) for column in columns} <= set(rendered(ui.prefect.artifacts(good)["data"]))
     assert "\x1b" not in service.output
 
-    written = {str(path): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    written |= {"schedule": service.output.encode(), "run": (typed.stdout + typed.stderr).encode()}
-    assert any(path.endswith("prefect.db") for path in written)
-    pickles = {
-        path: base64.b64decode(json.loads(raw)["result"]) for path, raw in written.items() if "/storage/" in path
-    }
-    pattern = re.compile("|".join(secrets).encode())
-    assert [path for path, raw in (*written.items(), *pickles.items()) if pattern.search(raw)] == []
+    (folder / "output.txt").write_text(service.output + typed.stdout + typed.stderr)
+    assert files_holding(secrets, folder) == []
+    masked = {path.name.removesuffix("-wal") for path in files_holding(["http://me:***@"], folder)}
+    assert {"prefect.db", "mlflow.db", "job.yaml", "output.txt"} <= masked  # so the search can see into those
 
 
 def test_a_killed_schedule_takes_its_run_and_servers_along_and_the_next_closes_the_run(tmp_path):
