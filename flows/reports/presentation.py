@@ -9,7 +9,7 @@ from prefect.logging import get_run_logger
 from halograph.flows.reports.data_report import report_markdown
 from halograph.flows.reports.plan_picture import plan_svg
 from halograph.flows.reports.plan_report import outcome_markdown, plan_markdown
-from halograph.flows.reports.summary import result_markdown, score_table
+from halograph.flows.reports.summary import result_markdown, score_list
 from halograph.flows.run.context import Run
 from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.run.result import Evaluation, GraphCounts, Result, TrainingSummary
@@ -58,11 +58,11 @@ def show_training(
 
 
 def show_scores(run: Run, evaluation: Evaluation) -> None:
-    if table := score_table(evaluation):
+    if text := score_list(evaluation):
         found = evaluation.model.flat()
         names = [f"{split}_{score.name}" for score in evaluation.shown for split in ("val", "test")]
         records.log_scores(run.tracker, {name: found[name] for name in names if name in found})
-        records.describe(run.tracker, table)
+        records.describe(run.tracker, text)
 
 
 def show_result(run: Run, result: Result) -> None:

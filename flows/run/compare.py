@@ -137,7 +137,9 @@ def _run(variant: Variant, parent_id: str) -> "Result":
 def _describe(parent: "Tracker", trials: Sequence[Trial]) -> None:
     from halograph.flows.tracking import records
 
-    records.describe(parent, markdown.table(*table_of(trials)))
+    headings, rows = table_of(trials)  # as a list, since MLflow draws a table with no room between its cells
+    lines = (", ".join(f"{heading} {cell}" for heading, cell in zip(headings, row, strict=True)) for row in rows)
+    records.describe(parent, markdown.bullets(lines))
 
 
 @contextmanager

@@ -79,7 +79,10 @@ def test_it_is_one_mlflow_run_and_one_flow_run_with_a_task_a_stage(first, prefec
     assert curve[run.data.metrics["best_epoch"]] == run.data.metrics["val_accuracy"]
     assert sorted(run.data.metrics)[0] == "Scores/test_accuracy"  # the order of MLflow's Compare
     assert run.data.metrics["Scores/val_accuracy"] == run.data.metrics["val_accuracy"]
-    assert f"| Accuracy | {run.data.metrics['val_accuracy']:.4f} |" in run.data.tags["mlflow.note.content"]
+    assert (
+        f"**Accuracy:** validation {run.data.metrics['val_accuracy']:.4f}, test "
+        in run.data.tags["mlflow.note.content"]
+    )
     by_epoch = "val_accuracy sample_seconds fetch_seconds compute_seconds wait_seconds bytes_sent cache_hit_rate"
     names = [f"epoch/{name}" for name in (*by_epoch.split(), "peak_memory_bytes")]
     assert all(run.data.metrics[name] > 0 for name in [*names, "stage/map_seconds", "partition/edge_cut"])
