@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from halograph.flows.config.settings_file import located
 from halograph.storage.errors import InputError
 from halograph.storage.secrets import without_secrets
 from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET
@@ -92,7 +93,7 @@ def _scalar(value: Any) -> str:
 def _seen_from(folder: Path, path: str) -> str:
     """Relative where the data is in or beside the job's folder, so that the two can move together."""
     if "://" in path:
-        return path
+        return located(Path.cwd(), path)
     relative = os.path.relpath(path, folder.resolve())
     return os.path.abspath(path) if relative.startswith("../..") else relative
 

@@ -12,13 +12,22 @@ import pydantic
 import yaml
 
 from halograph.storage.errors import InputError
+from halograph.storage.quoting import shortened
+from halograph.storage.secrets import without_secrets
 from halograph.storage.text import decode_text
 
 T = TypeVar("T")
+MOST_BYTES = 500_000  # PyYAML takes seconds for this much
+_LINE_LENGTH = 600  # of a message, which may quote a value of any size
+_MOST_ERRORS = 20
 
 
 class _Loader(yaml.SafeLoader):
     """YAML as people mean it: `1e-3` is a number, `no` and `007` and dates are text, and a key is set once."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _expanded_size(node, {})
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -27,6 +36,24 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[int, int | None]) -> int:
+    """About the characters that a value would take with its aliases written out. A few can stand for billions."""
+    if id(node) not in sizes:
+        sizes[id(node)] = None
+        if isinstance(node, yaml.ScalarNode):
+            sizes[id(node)] = len(node.value) + 1
+        else:
+            children = node.value if isinstance(node, yaml.SequenceNode) else [x for pair in node.value for x in pair]
+            sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    size = sizes[id(node)]
+    if size is None:
+        raise yaml.MarkedYAMLError(problem="an alias refers to itself", problem_mark=node.start_mark)
+    if size > MOST_BYTES:
+        problem = f"aliases expand this value beyond {MOST_BYTES // 1000} kB. Remove them"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+    return size
 
 
 _Loader.yaml_implicit_resolvers = {}
@@ -47,16 +74,24 @@ def parse_yaml(text: str, source: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "\\t" in (error.problem or "") else ""
         hint += " Put a path that holds {date} in quotes." if "{date}" in text else ""
-        raise InputError(f"{source}{line}: {error.problem}.{hint}") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not YAML: {error}") from error
+        raise InputError(f"{source}{line}: {shortened(str(error.problem), _LINE_LENGTH)}.{hint}") from error
+    except RecursionError:
+        raise InputError(f"{source} nests its values too deeply to be settings.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{source} is not YAML: {shortened(str(error), _LINE_LENGTH)}") from error
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(raw) > MOST_BYTES:
+        raise InputError(
+            f"{path} has over {MOST_BYTES // 1000} kB, which is too much for settings. If it is data, `halograph init` "
+            "writes a job for it. Many columns can be named by a range or a pattern."
+        )
     text = decode_text(raw, str(path))
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+", lambda blanks: " " * len(blanks[0]), text)
@@ -92,13 +127,20 @@ def build(kind: type[T], tree: Mapping[str, Any], source: str, locate: Callable[
     try:
         return pydantic.TypeAdapter(kind).validate_python(_prepared(kind, kind, tree, "", locate))
     except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+        raise InputError(f"{source}: {_brief(str(error))}") from None
     except pydantic.ValidationError as error:
-        raise InputError("\n".join(f"{source}: {line}" for line in _explain(kind, error))) from None
+        raise InputError("\n".join(f"{source}: {_brief(line)}" for line in _explain(kind, error))) from None
+
+
+def _brief(message: str) -> str:
+    return shortened(without_secrets(message), _LINE_LENGTH)
 
 
 def located(folder: Path, path: str) -> str:
     """A path from a file in `folder`, made independent of the working directory."""
+    links, chained, last = path.rpartition("::")
+    if chained and "://" in links and ("://" not in last or last.startswith("file://")):  # as in zip://a.csv::b.zip
+        return f"{links}::file://{located(folder, last.removeprefix('file://'))}"
     return path if "://" in path else os.path.join(folder, os.path.expanduser(path))
 
 
@@ -149,7 +191,7 @@ def _prepared(root: type, kind: type, tree: Any, prefix: str, locate: Callable[[
 
 
 def _suggestion(root: type, prefix: str, key: str, siblings: list[str]) -> str:
-    close = [prefix + name for name in difflib.get_close_matches(key.lower(), siblings, 1)]
+    close = [prefix + name for name in difflib.get_close_matches(key.lower()[:100], siblings, 1)]
     elsewhere = [dotted for dotted in dotted_keys(root) if dotted.rpartition(".")[2] == key.lower()]
     if prefix + key in dotted_keys(root):
         return "Nest the keys in a file; dots are for --set."
@@ -159,7 +201,7 @@ def _suggestion(root: type, prefix: str, key: str, siblings: list[str]) -> str:
 def _explain(kind: type, error: pydantic.ValidationError) -> list[str]:
     keys = set(dotted_keys(kind))
     lines: dict[str, str] = {}
-    for found in error.errors():
+    for found in error.errors(include_url=False)[:_MOST_ERRORS]:
         # Beyond the key, a location names list items and the members of a union.
         prefixes = (".".join(map(str, found["loc"][:length])) for length in range(len(found["loc"]), 0, -1))
         key = next((prefix for prefix in prefixes if prefix in keys), "")

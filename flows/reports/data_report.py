@@ -116,6 +116,16 @@ def _edge_warnings(graph: StoredGraph) -> Iterator[str]:
         yield f"Edges dropped for naming an unknown node: {edges['dangling']:,}, such as those with {examples}."
     if edges["without_id"]:
         yield f"Edges dropped for a null or empty id: {edges['without_id']:,}."
+    if edges.get("undirected_by") and not edges["symmetric"]:
+        yield (
+            f"The column {edges['undirected_by']!r} says that edges are undirected, but they are used one way only. "
+            "Set data.edges.undirected to true."
+        )
+    if edges.get("more_ids_in"):
+        yield (
+            f"The unused edge column {edges['more_ids_in']!r} seems to hold node ids too. If a row lists several "
+            "neighbours, export one edge a row. If it is the other end, set data.edges.dst."
+        )
     if not graph.num_edges:
         yield "There are no edges, so no node learns from another."
     elif (isolated := graph.report["nodes"]["isolated"]) > graph.num_nodes / 2:
@@ -208,8 +218,9 @@ def _class_warnings(graph: StoredGraph, key: str) -> Iterator[str]:
     if untrained and labels["split_sizes"]["train"]:
         yield f"No training node has the class {listing(untrained)}, so the model cannot learn it."
     unchecked = [value for value, count in zip(classes, splits["val"], strict=True) if not count]
-    if unchecked and labels["split_sizes"]["val"] and labels["split_by"] == "hash":
-        yield f"No validation node has the class {listing(unchecked)}. Consider {key}.stratify: true."
+    if unchecked and not untrained and labels["split_sizes"]["val"]:
+        advice = f" Consider {key}.stratify: true." if labels["split_by"] == "hash" else ""
+        yield f"No validation node has the class {listing(unchecked)}, so no score covers it.{advice}"
     if separator := list_separator(classes):
         yield (
             f"Labels such as {next(x for x in classes if separator in x)!r} look like lists, but each counts as one "

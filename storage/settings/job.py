@@ -11,6 +11,7 @@ from halograph.storage.settings.fields import parse_bytes, parse_rate, require, 
 ATTENTION_TYPES = ("gat", "gatv2", "transformer")
 MODEL_TYPES = ("gcn", "sage", "gin", *ATTENTION_TYPES)
 ORDERINGS = ("none", "degree", "rcm", "community")
+MOST_LAYERS = 10_000  # far beyond any use; lists of this length are made before the plan can refuse a model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +90,7 @@ class ModelSettings:
         require(named, "model.type", self.type, f"one of {', '.join(MODEL_TYPES)}, or package.module:Class")
         for key in ("layers", "hidden", "heads"):
             require(getattr(self, key) >= 1, f"model.{key}", getattr(self, key), "at least 1")
+        require(self.layers <= MOST_LAYERS, "model.layers", self.layers, f"at most {MOST_LAYERS:,}")
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
         if self.type in MODEL_TYPES:
             attends = self.type in ATTENTION_TYPES

@@ -14,8 +14,9 @@ from halograph.tasks.ingest import names
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import AMOUNT, NUMBER, NUMBER_LIST, fits, is_list, is_numeric, is_text, without_gaps
 
-# Row numbers that pandas and R write, and Neo4j's and Gremlin's node types.
-_BOOKKEEPING = re.compile(r"__index_level_\d+__|Unnamed: \d+|column_\d+|index|.*:IGNORE|:LABEL|~label")
+ROW_NUMBERS = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: \d+(\.\d+)*|index|\.\.\.1")
+# Those of pandas, Dask and R, columns without a name, and Neo4j's and Gremlin's node types.
+_BOOKKEEPING = re.compile(rf"{ROW_NUMBERS.pattern}|column_\d+|.*:IGNORE|:LABEL|~label")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ def edge_columns(table: Table, settings: EdgeSettings) -> EdgeColumns:
     if table.named:
         rest = [name for name in rest if not _BOOKKEEPING.fullmatch(name)]
     missing = [src, dst].count(None)
+    if missing == 2 and is_square(table):
+        raise InputError(
+            f"{table.name} has as many rows as columns, so it seems to be an adjacency matrix. Export one edge a row, "
+            "or a Matrix Market file. If its rows are edges, name their ends in data.edges.src and data.edges.dst."
+        )
     if len(rest) < missing or (table.named and missing and len(rest) > missing):
         raise InputError(
             f"{table.name} has the columns {names.listing(table.columns)}, and it is unclear which hold an edge's "
@@ -83,6 +89,11 @@ def edge_columns(table: Table, settings: EdgeSettings) -> EdgeColumns:
             "If no id occurs in both, name the two columns in data.edges.src and data.edges.dst."
         )
     return EdgeColumns(src, dst, weight)
+
+
+def is_square(table: Table) -> bool:
+    """With or without a column that names the rows."""
+    return table.rows >= 5 and len(table.columns) - table.rows in (0, 1)
 
 
 def node_columns(table: Table, settings: NodeSettings) -> NodeColumns:
@@ -171,6 +182,8 @@ def id_column(table: Table) -> str:
         return marked[0]
     if known := _known(table.columns, names.IDS):
         return known
+    if index := table.parts[0].index:
+        return index.name
     first = next((name for name in table.columns if not is_bookkeeping(table, name)), "")
     if first and (not table.named or len(table.columns) == 1 or re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", first)):
         return first

@@ -4,6 +4,7 @@ An edge is one 64-bit code, so that a plain sort orders edges by destination and
 """
 
 import hashlib
+import math
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -254,13 +255,15 @@ def _piece_bounds(samples: list[Codes]) -> list[int]:
 
 def _merge(runs: list[Path], weighted: bool, bounds: list[int], target: Path) -> _Merge:
     held: list[tuple[Codes, Weights]] = [(np.empty(0, np.int64), np.empty(0, np.float32) if weighted else None)]
-    for path in runs:
-        run = np.memmap(path, np.int64, "r")
-        start, stop = np.searchsorted(run, bounds)
-        weights = (
-            np.fromfile(path.with_suffix(".weights"), np.float32, stop - start, offset=4 * start) if weighted else None
-        )
-        held.append((np.array(run[start:stop]), weights))
+    # No cut falls among one edge's repeats, so a piece's first edge, and its added reverse, may have any number.
+    first, end = bounds
+    cuts = {run: np.searchsorted(np.memmap(run, np.int64, "r"), [first, first + 1, first + 2, end]) for run in runs}
+    for at in range(3):
+        places = [(run, int(cut[at]), int(cut[at + 1])) for run, cut in cuts.items() if cut[at + 1] > cut[at]]
+        if at < 2 and sum(stop - start for _, start, stop in places) > RUN_EDGES:
+            held.append(_as_two_rows(first + at, places, weighted))
+        else:
+            held += [_read_run(*place, weighted) for place in places]
     codes, weights = _sort(held)
 
     starts = run_starts(codes)
@@ -279,6 +282,23 @@ def _merge(runs: list[Path], weighted: bool, bounds: list[int], target: Path) ->
         imbalance=_hash_sum(src, dst) - _hash_sum(dst, src),
         repeated=list(zip(repeated[0].tolist(), repeated[1].tolist(), strict=True)),
     )
+
+
+def _read_run(run: Path, start: int, stop: int, weighted: bool) -> tuple[Codes, Weights]:
+    codes = np.fromfile(run, np.int64, stop - start, offset=8 * start)
+    weights = run.with_suffix(".weights")
+    return codes, np.fromfile(weights, np.float32, stop - start, offset=4 * start) if weighted else None
+
+
+def _as_two_rows(code: int, places: list[tuple[Path, int, int]], weighted: bool) -> tuple[Codes, Weights]:
+    """All of one edge's repeats, read a run at a time. Two rows show that it repeats, and one has the weight."""
+    if not weighted:
+        return np.array([code, code]), None
+    sums = np.zeros(256)  # floats with one exponent add exactly in float64, and so in any order
+    for run, start, stop in places:
+        weights = np.fromfile(run.with_suffix(".weights"), np.float32, stop - start, offset=4 * start)
+        sums += np.bincount(weights.view(np.int32) >> 23, weights, minlength=256)
+    return np.array([code, code]), to_float32(np.array([math.fsum(sums), 0]))
 
 
 def _add_repeats(weights: NDArray[np.float32], starts: NDArray[np.bool_]) -> NDArray[np.float32]:

@@ -28,6 +28,10 @@ from halograph.tasks.ingest.values import (
 )
 
 Block = NDArray[np.float32]
+_SPOILT_LISTS = {
+    r"\[[-+\d.e,\s]+\.\.\.[-+\d.e,\s]+\]": "a list of numbers whose middle was left out when it was printed",
+    r"\(\d+, ?\[[\d, ]*\], ?\[.*\]\)": "a sparse vector of Spark as text",
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,10 @@ def read_column(values: pa.Array, origin: Origin, ids: pa.Array, categorical: bo
 
 
 def _not_numbers(text: pa.Array, origin: Origin, ids: pa.Array, error: NotNumbers) -> tuple[Block, Layout]:
-    present = without_gaps(text)
+    present = _without_type_names(without_gaps(text))
+    for form, problem in _SPOILT_LISTS.items():
+        if (spoilt := first_where(present, fits(present, form))) is not None:
+            raise InputError(f"{origin} holds {spoilt[:80]!r}, {problem}. Export the table as Parquet.")
     if pc.all(fits(present, NUMBER_LIST)).as_py():
         items = pc.utf8_trim(present, "[](){} \t\n,;")
         items = pc.if_else(pc.equal(items, ""), None, items)
@@ -81,6 +88,12 @@ def _not_numbers(text: pa.Array, origin: Origin, ids: pa.Array, error: NotNumber
             f"{error} It is at node {node!r}. If these are categories, add the column to data.nodes.categories."
         )
     return _categories(text, origin, "category")
+
+
+def _without_type_names(text: pa.Array) -> pa.Array:
+    """`[np.float32(0.5)]`, `tensor([0.5])` and `array([0.5], dtype=float32)`, as a frame's cells are printed."""
+    text = pc.replace_substring_regex(text, r"np\.(?:float|u?int)\d+\(([^)]*)\)", r"\1")
+    return pc.replace_substring_regex(text, r"^(?:tensor|array)\((\[[^\]]*\])[^\]]*\)$", r"\1")
 
 
 def _categories(text: pa.Array, origin: Origin, kind: str) -> tuple[Block, Layout]:

@@ -101,6 +101,10 @@ def without_floats(ids: pa.Array, types: set[str], name: str) -> pa.Array:
     return numbers if lost is None and too_long is None else ids
 
 
+def has_floats(ids: pa.Array) -> bool:
+    return is_text(ids.type) and bool(pc.any(fits(ids, _FLOAT)).as_py())
+
+
 def type_name(values: pa.Array, typed: bool) -> set[str]:
     """What a column says about the user's type; nothing, if it is all null."""
     if values.null_count == len(values):

@@ -9,6 +9,7 @@ from halograph.storage.transform import MAX_WIDTH
 
 MAX_NODES = 2**31 - 1  # node indices are 32-bit; edge offsets are 64-bit and set no limit
 MAX_LINE_BYTES = 16 << 20
+MAX_DOCUMENT_BYTES = 256 << 20  # of a file that is parsed in one piece, once unpacked
 MAX_CATEGORIES = 1000
 MAX_CLASSES = 10_000
 

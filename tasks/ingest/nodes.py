@@ -29,10 +29,14 @@ from halograph.tasks.ingest.ids import (
 )
 from halograph.tasks.ingest.labels import read_labels
 from halograph.tasks.ingest.labels.column import LabelColumn, Labels, Piece
+from halograph.tasks.ingest.limits import check_size
 from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.tables import Table
+from halograph.tasks.ingest.times import read_times
 from halograph.tasks.ingest.values import Origin
 from halograph.tasks.ingest.work import run_all
+
+_REPEAT_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Chunk:
     rows: int
     id_types: set[str]
     label_source: tuple[Origin, bool] | None  # and whether that column is typed
+    time_origin: Origin | None
     layouts: tuple[Layout, ...]
 
 
@@ -72,6 +77,7 @@ def scan_nodes(table: Table, columns: NodeColumns, scratch: Path, pool: Executor
     chunks = [chunk for chunks in run_all(pool, _scan, calls) for chunk in chunks]
     if not chunks:
         raise InputError(f"{table.name} has no rows. Export it again, or leave out {table.key}.")
+    check_size(table.name, scratch, nodes=sum(chunk.rows for chunk in chunks))  # until now, text's was an estimate
     return chunks
 
 
@@ -89,6 +95,7 @@ def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, pat
         at = int(np.argmax(ids.is_null().to_numpy(zero_copy_only=False)))
         after = f", as in the row after node {ids[at - 1].as_py()!r}" if at else ""
         raise InputError(f"{part.origin(columns.id)} has null or empty ids{after}. Give each row an id, or remove it.")
+    _refuse_endless_repeats(ids, part)
     small: dict[str, Any] = {"id": ids}
     if columns.label:
         small["label"] = batch[columns.label]
@@ -97,8 +104,6 @@ def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, pat
     elif columns.masks:
         masks = [(batch[name], part.origin(name)) if name else None for name in columns.masks]
         small["split"] = splitting.read_masks(masks, ids)
-    elif columns.time:
-        small["time"] = splitting.read_times(batch[columns.time], part.origin(columns.time))
     if columns.time:
         small["written_time"] = batch[columns.time]
     write_arrow(path.with_suffix(".arrow"), pa.table(small))
@@ -111,7 +116,19 @@ def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, pat
     layouts = tuple(shared.setdefault(layout, layout) for _, layout in read)
     id_types = type_name(batch[columns.id], part.is_typed(columns.id))
     label_source = (part.origin(columns.label), part.is_typed(columns.label)) if columns.label else None
-    return Chunk(path, part.file.name, len(ids), id_types, label_source, layouts)
+    time_origin = part.origin(columns.time) if columns.time else None
+    return Chunk(path, part.file.name, len(ids), id_types, label_source, time_origin, layouts)
+
+
+def _refuse_endless_repeats(ids: pa.Array, part: FilePart) -> None:
+    """A small compressed file may repeat a few rows until no memory holds them, so this does not wait for them all."""
+    counts = ids.slice(0, _REPEAT_ROWS).value_counts()
+    if len(ids) >= _REPEAT_ROWS and len(counts) < _REPEAT_ROWS / 2:
+        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0].as_py()
+        raise InputError(
+            f"The node id {repeated!r} has more than one row, in {part.file.name}, where most rows are repeats. "
+            "Keep one row for each node."
+        )
 
 
 def gather_nodes(
@@ -141,7 +158,8 @@ def gather_nodes(
         rule, splits = "column", np.concatenate([piece["split"].to_numpy() for piece in small])[order]
         lost = int(np.count_nonzero(splits[~labelled]))
     elif columns.time:
-        rule, times = "time", np.concatenate([piece["time"].to_numpy() for piece in small])[order]
+        written = [(x["written_time"], c.time_origin) for x, c in zip(small, chunks, strict=True) if c.time_origin]
+        rule, times = "time", read_times(written, Origin(table.name, columns.time, table.key))[order]
         undated = np.flatnonzero(labelled & np.isnan(times))
         if len(undated):
             raise InputError(

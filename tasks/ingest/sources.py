@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from halograph.storage.errors import InputError
-from halograph.storage.settings.data import DataSettings, NodeSettings, TargetSettings
+from halograph.storage.settings.data import DataSettings, NodeSettings, TableSettings, TargetSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest.columns import expected_names
 from halograph.tasks.ingest.readers.dgl_graphs import SCHEME
@@ -37,6 +37,9 @@ class Sources:
     def node_settings(self) -> NodeSettings:
         nodes = self.data.nodes or NodeSettings(path=self.data.edges.path)
         return replace(nodes, label=None) if self.target else nodes
+
+    def settings(self, key: str) -> TableSettings:
+        return self.data.edges if key == EDGES else self.target if key == TARGET and self.target else self.node_settings
 
     def states(self, pool: Executor) -> dict[InputFile, State]:
         files = list(dict.fromkeys(file for files in self.files.values() for file in files))

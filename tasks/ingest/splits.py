@@ -1,11 +1,9 @@
 """Which labelled rows train, validate and test: by a column, by masks, by time, or by a hash of the id."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
@@ -14,13 +12,10 @@ from halograph.storage.keys import mix
 from halograph.tasks.ingest.labels.column import Labels
 from halograph.tasks.ingest.values import (
     MISSING,
-    NotNumbers,
     Origin,
-    is_text,
     recode,
     to_numbers,
     to_text,
-    without_gaps,
 )
 
 _SPLITS = {
@@ -58,34 +53,6 @@ def read_masks(masks: Sequence[tuple[pa.Array, Origin] | None], ids: pa.Array) -
                 raise InputError(f"{mask[1]} puts node {ids[twice[0]].as_py()!r} in a second split. Choose one.")
             splits[members] = split
     return splits
-
-
-def read_times(values: pa.Array, origin: Origin) -> NDArray[np.float64]:
-    """Numbers that sort as the times do, and NaN for none."""
-    if is_text(values.type):
-        try:
-            return to_numbers(values, origin).astype(np.float64)
-        except NotNumbers:
-            values = _parse_times(without_gaps(values), origin)
-    if pa.types.is_date(values.type) or pa.types.is_timestamp(values.type):
-        values = values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-    return to_numbers(values, origin).astype(np.float64)
-
-
-def _parse_times(text: pa.Array, origin: Origin) -> pa.Array:
-    """ISO 8601. A time without a zone is taken as UTC."""
-    text = pc.replace_substring_regex(text, r"^(\d{4})[/.](\d\d)[/.](\d\d)", r"\1-\2-\3")
-    text = pc.replace_substring_regex(text, r"(\.\d{6})\d+| UTC$", r"\1")
-    zoned = pc.match_substring_regex(text, r":.*(Z|[-+]\d\d(:?\d\d)?)$")
-    try:
-        local = pc.if_else(zoned, None, text).cast(pa.timestamp("us"))
-        return pc.coalesce(pc.if_else(zoned, text, None).cast(pa.timestamp("us", "UTC")).cast(local.type), local)
-    except pa.ArrowInvalid as error:
-        value = re.search(r"'(.*?)'", str(error))
-        raise InputError(
-            f"{origin} holds {value[0] if value else 'a value'}, which is no number or ISO date, and the order of day "
-            "and month cannot be guessed. Write dates as 2024-01-31 or 2024-01-31T09:30:00."
-        ) from None
 
 
 def split_by_hash(keys: NDArray[np.int64], shares: Sequence[float]) -> NDArray[np.int8]:

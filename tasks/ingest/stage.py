@@ -19,15 +19,17 @@ from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore, fingerprint
 from halograph.tasks.ingest import limits
 from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns
+from halograph.tasks.ingest.edge_hints import edge_hints
 from halograph.tasks.ingest.edges import StoredEdges, named_ids, store_edges
 from halograph.tasks.ingest.features import StoredFeatures, store_degree_features, store_features
 from halograph.tasks.ingest.ids import IdIndex, in_user_type, odd_ids, sort_order
 from halograph.tasks.ingest.nodes import Nodes, gather_nodes, scan_nodes
+from halograph.tasks.ingest.outdated import READERS_VERSION, is_read_right
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.sources import Sources
 from halograph.tasks.ingest.target import TargetRows
 from halograph.tasks.ingest.values import is_list, is_text
-from halograph.tasks.ingest.work import release_memory
+from halograph.tasks.ingest.work import hiding_secrets, release_memory
 from halograph.trainer.objectives import label_kinds
 
 ALGORITHM_VERSION = 3
@@ -37,6 +39,7 @@ def ingest_job(job: Job, store: StageStore, pool: Executor) -> Stage:
     return ingest(job.data, store, pool, job.task, job.target)
 
 
+@hiding_secrets()
 def ingest(
     data: DataSettings, store: StageStore, pool: Executor, task: str = Job.task, target: TargetSettings | None = None
 ) -> Stage:
@@ -51,7 +54,7 @@ def ingest(
             sources.check_unchanged(states, store, pool)  # a file that is still being written explains most faults
             raise
         sources.check_unchanged(states, store, pool)
-        return entries
+        return entries | {"readers_version": READERS_VERSION}
 
     inputs = {
         "version": ALGORITHM_VERSION,
@@ -63,7 +66,7 @@ def ingest(
     # Only where they are not the defaults, so that the stages of the first release keep their names.
     inputs |= {"labels": kinds} if kinds != label_kinds(Job.task) else {}
     inputs |= {"target": identifying(target) | {"path": None}} if target else {}
-    stage = store.build("ingest", inputs, write)
+    stage = store.build("ingest", inputs, write, lambda folder: is_read_right(folder, sources))
     StoredGraph.open(stage.folder).topology()  # once here, rather than by every worker that next needs it
     release_memory()
     return stage
@@ -109,7 +112,7 @@ def _write_graph(sources: Sources, kinds: Sequence[str], folder: Path, pool: Exe
     shutil.rmtree(scratch)
 
     report = _report(nodes, edges, features)
-    report["edges"] |= _table_report(edge_table, ends.used) | {"columns": asdict(ends)}
+    report["edges"] |= _table_report(edge_table, ends.used) | {"columns": asdict(ends)} | edge_hints(edge_table, ends)
     report["nodes"] |= _table_report(node_table, roles.used if roles else [])
     report["nodes"]["columns"] = {key: getattr(roles, key, None) for key in ("id", "label", "split", "time")}
     return _manifest(nodes, edges, features, weighted=ends.weight is not None) | {"report": report}

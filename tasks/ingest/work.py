@@ -2,12 +2,16 @@
 
 import ctypes
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
+
+from halograph.storage.errors import InputError
+from halograph.storage.secrets import without_secrets
 
 Result = TypeVar("Result")
 
@@ -28,9 +32,20 @@ def run_all(pool: Executor, function: Callable[..., Result], calls: Iterable[tup
 
 def _run(call: Callable[[], Result], token: str) -> Result:
     try:
-        return call()
+        with hiding_secrets():  # Dask logs what a task raises
+            return call()
     finally:
         release_memory()
+
+
+@contextmanager
+def hiding_secrets() -> Iterator[None]:
+    """Mask URLs in a refusal, which may quote a library's own message."""
+    try:
+        yield
+    except InputError as error:
+        error.args = without_secrets(error.args)
+        raise
 
 
 def release_memory() -> None:

@@ -14,7 +14,9 @@ from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSett
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest
 
-_URL = re.compile(r"(s3|dgl)://\S+")  # any other text is a file's content, whatever URLs it holds
+_URL = re.compile(
+    r"(s3|dgl|ftp|http|webhdfs|zip|tar)://\S+"
+)  # any other text is a file's content, whatever URLs it holds
 
 
 class Ingester:

@@ -13,6 +13,7 @@ import pyarrow.csv
 
 from halograph.storage.errors import InputError
 from halograph.storage.settings.data import TableSettings
+from halograph.storage.transform import MAX_WIDTH
 from halograph.tasks.ingest.limits import MAX_LINE_BYTES
 from halograph.tasks.ingest.names import positional
 from halograph.tasks.ingest.readers.dialect import Dialect, detect_dialect
@@ -20,6 +21,9 @@ from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.files import InputFile
 from halograph.tasks.ingest.readers.lines import text_blocks, text_head
 from halograph.tasks.ingest.readers.records import BLANKS, SPACE, is_plain_comment, split_records
+
+_ADJACENCY_HINT = " If each line lists a node's neighbours, export one edge a line instead."
+_MOST_FIELDS = 2 * MAX_WIDTH
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,10 +108,11 @@ class DelimitedPart(FilePart):
                     f'Set {self.key}.comment to "{text.lstrip(BLANKS)[0]}" to skip such lines, or to "" to read them.'
                 )
             if len(fields) < needed or any(fields[width:]):
+                hint = _ADJACENCY_HINT if self.key == "data.edges" and not dialect.named else ""
                 raise InputError(
                     f"{self.file.name}, line {first_line + line:,}: expected {width} fields separated by "
                     f"{dialect.separator!r}, but found {len(fields)} in {text[:80]!r}. Correct or remove the line, "
-                    f"export the file again if it is cut short, or set {self.key}.separator."
+                    f"export the file again if it is cut short, or set {self.key}.separator.{hint}"
                 )
             rows.append(fields)
         columns = [pa.array([row[at] if at < len(row) else "" for row in rows], pa.string()) for at in positions]
@@ -136,6 +141,11 @@ def open_delimited(
     file: InputFile, key: str, settings: TableSettings, expected: frozenset[str], first: Dialect | None
 ) -> list[FilePart]:
     head, scale = text_head(file, settings.encoding, key)
+    longest = max(head.split("\n"), key=len)
+    if (fields := max(map(longest.count, ",;|\t\x01"))) > _MOST_FIELDS:  # splitting such lines takes gigabytes
+        raise InputError(
+            f"{file.name} has a line of {fields + 1:,} values, and a node may have {MAX_WIDTH:,} features."
+        )
     dialect = detect_dialect(head, settings, file.name, key, expected, first)
     if dialect is None:
         if scale > 1:

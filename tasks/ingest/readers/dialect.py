@@ -90,12 +90,13 @@ def detect_dialect(
         columns = _column_names(cells, body, width, marks)
     elif first is None:
         columns = tuple(names.positional(at) for at in range(width))
-    elif separator == first.separator or {separator, first.separator} == {SPACE, "\t"}:
+    elif _is_laid_out_alike(separator, [top.fields, *body], width, first):
         columns = first.columns
     else:
         raise InputError(
             f"{name} has no header, and is not laid out like the table's other files: it starts with "
-            f"{top.text[:80]!r}. Correct it, or narrow {key}.path with a pattern."
+            f"{top.text[:80]!r}, and they have the columns {names.listing(first.columns)}. If it is a table of its "
+            f"own, narrow {key}.path to one file or a pattern."
         )
     header_lines = 1 + sum(cell.count("\n") for cell in top.fields) if header else 0
     return Dialect(
@@ -109,6 +110,14 @@ def detect_dialect(
         marks_are_sure=settings.comment is not None,
         decimal=settings.decimal or _decimal_mark(body if header else [top.fields, *body], separator),
     )
+
+
+def _is_laid_out_alike(separator: str, rows: list[list[str]], width: int, first: Dialect) -> bool:
+    if separator != first.separator and {separator, first.separator} != {SPACE, "\t"}:
+        return False
+    count = len(first.columns)
+    nameless_last = first.named and first.columns[-1] == names.positional(count - 1)  # after a trailing separator
+    return width >= count - nameless_last and not all(any(row[count:]) for row in rows)
 
 
 def _column_names(cells: list[str], body: list[list[str]], width: int, marks: tuple[str, ...]) -> tuple[str, ...]:

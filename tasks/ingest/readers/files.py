@@ -13,20 +13,24 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
 
 from halograph.storage.errors import InputError
+from halograph.storage.secrets import without_secrets
 
 _OGB_FILE = re.compile(
     r"raw/(edge|num-node-list|num-edge-list|node-feat|node-label)\.csv(\.gz)?|split/[^/]+/\w+\.csv(\.gz)?"
 )
+_TABLE_LOG = re.compile(r"/_delta_log/|/\.hoodie/|/metadata/[^/]*\.metadata\.json$")
+_MANIFEST = re.compile(r"(.*/)?([^/.]*manifest|[0-9a-f-]{36}-manifest\.csv|[^/]*\.(csv\.metadata|crc))")
+_VERSION_DETAILS = ("size", "ETag", "etag", "LastModified", "mtime", "generation", "modify", "modificationTime")
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
     b"\xfd7zXZ\x00": "xz",
@@ -43,15 +47,19 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class InputFile:
-    path: str  # a local path or a URL
-    name: str  # what messages call it
+    path: str = field(repr=False)  # on this machine, or within the file system of `url`
+    name: str  # what messages call it, without a URL's secrets
     size: int
     partition: tuple[tuple[str, str | None], ...] = ()  # from `key=value` folders, which Spark writes for a column
     ogb_name: str | None = None  # its place in an OGB folder
+    url: str | None = field(default=None, repr=False)  # as the job gave it, with host, port, user and any chain
 
     @property
     def is_local(self) -> bool:
-        return "://" not in self.path
+        return self.url is None
+
+    def copied_to(self, copy: Path) -> Self:
+        return replace(self, path=str(copy), url=None)
 
 
 @contextmanager
@@ -62,42 +70,78 @@ def reading(name: str) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except PermissionError as error:
-        raise InputError(f"{name} may not be read: {error}. Check its permissions, or the credentials.") from None
+        raise InputError(f"{name} may not be read: {_why(error)}. Check its permissions, or the credentials.") from None
     except FileNotFoundError:
         raise InputError(f"{name} was not found. Every worker must reach it under this path.") from None
     except _DAMAGE as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise  # the workspace is full, which is no fault of the file
-        reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
-        raise InputError(f"{name} cannot be read: {reason}. If it is cut short or damaged, export it again.") from None
+        advice = "If it is cut short or damaged, export it again."
+        raise InputError(f"{name} cannot be read: {_why(error)}. {advice}") from None
+    except Exception as error:
+        if "://" not in name:
+            raise
+        raise InputError(f"{name} cannot be fetched: {_why(error)}.") from None  # each server has errors of its own
+
+
+def _why(error: BaseException) -> str:
+    return without_secrets(str(error)).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
 
 
 def list_files(path: str, key: str) -> list[InputFile]:
     """The data files at a file, folder or pattern, in order of name. `key` is the setting that gave the path."""
+    shown = without_secrets(path)
     try:
         system, root = _file_system(path)
-        base, found = _find(system, root.rstrip("/") or "/")
+        root = root.rstrip("/") or "/"
+        base, found = _find(system, root)
+        if not found and "://" in path:
+            _raise_any_other_cause(system, root)
     except ImportError as error:
         advice = "Run `pip install s3fs`." if path.startswith("s3") else ""
-        raise InputError(f"{key} is {path}, which needs another package: {error}. {advice}".strip()) from None
-    except PermissionError as error:
-        raise InputError(f"{key} is {path}, for which the credentials or permissions were refused: {error}") from None
+        raise InputError(f"{key} is {shown}, which needs another package: {_why(error)}. {advice}".strip()) from None
     except Exception as error:  # each remote file system has errors of its own
-        raise InputError(f"{key} is {path}, which cannot be listed: {error}") from None
-    if any("/_delta_log/" in name or "/.hoodie/" in name for name in found):
-        raise InputError(f"{path} is a Delta or Hudi table, which keeps deleted rows. Export it as plain Parquet.")
+        if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
+            problem = "for which the credentials or permissions were refused"
+        elif isinstance(error, ValueError) and re.search(r"://[^/]*:[^@]*[/?#].*@", path):  # it quotes the password
+            raise InputError(f"{key} is no valid URL, perhaps for a /, ? or # in its password.") from None
+        else:
+            problem = "which cannot be listed"
+        raise InputError(f"{key} is {shown}, {problem}: {_why(error)}.") from None
+    if any(_TABLE_LOG.search(name) for name in found):
+        kind = "a Delta, Hudi or Iceberg table"
+        raise InputError(f"{shown} is {kind}, which keeps deleted rows. Export it as plain Parquet.")
+    url = path if "://" in path and (not path.startswith("file://") or "::" in path) else None
     relative = {name: name[len(base) :].lstrip("/") for name in sorted(found)}
     is_ogb = any(name.startswith("raw/num-node-list.csv") for name in relative.values())
     files = []
     for name, inner in relative.items():
         if _OGB_FILE.fullmatch(inner) if is_ogb else name == root or not _is_marker(inner):
-            full = system.unstrip_protocol(name) if "://" in path and not path.startswith("file://") else name
-            files.append(InputFile(full, full, found[name], _partition(inner), inner if is_ogb else None))
+            called = name if url is None else shown if name == root else _url_of(name, base, url)
+            files.append(InputFile(name, called, found[name], _partition(inner), inner if is_ogb else None, url))
     if not files:
-        raise InputError(f"{key} is {path}, but no such file exists, or it matches no data files. Correct the path.")
+        raise InputError(f"{key} is {shown}, but no such file exists, or it matches no data files. Correct the path.")
     if not any(file.size for file in files):
-        raise InputError(f"{path} is empty: it has 0 bytes. Export it again.")
+        raise InputError(f"{shown} is empty: it has 0 bytes. Export it again.")
     return [file for file in files if file.size]  # Spark writes empty text parts
+
+
+def _raise_any_other_cause(system: Any, root: str) -> None:
+    """fsspec says that nothing is there when a server is down, or refuses."""
+    try:
+        system.info(root)
+    except FileNotFoundError as error:
+        cause = error.__cause__
+        unreachable = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
+        if cause and (unreachable or getattr(cause, "status", 404) != 404):
+            raise cause from None
+
+
+def _url_of(name: str, base: str, url: str) -> str:
+    """What to call one file of the folder or pattern at `url`."""
+    first, chain, rest = url.partition("::")
+    start = first.rpartition(base)[0] if base.strip("/") and base in first else first.partition("://")[0] + "://"
+    return without_secrets(("" if "://" in name else start) + name + chain + rest)
 
 
 def folder_entries(path: str) -> list[str]:
@@ -110,7 +154,8 @@ def folder_entries(path: str) -> list[str]:
 def _file_system(path: str) -> tuple[Any, str]:
     if "://" not in path:
         return fsspec.filesystem("file"), os.path.abspath(path)
-    system, root = fsspec.core.url_to_fs(path)
+    fresh = {"skip_instance_cache": True} if path.startswith("ftp") else {}  # servers close an idle connection
+    system, root = fsspec.core.url_to_fs(path, **fresh)
     system.invalidate_cache()  # a scheduled job's process outlives any listing
     return system, root
 
@@ -143,8 +188,9 @@ def _sizes(system: Any, root: str) -> dict[str, int]:
 
 
 def _is_marker(inner: str) -> bool:
-    """`_SUCCESS`, checksums, and whatever else writers leave beside the data."""
-    return any(part.startswith((".", "_")) and "=" not in part for part in inner.split("/"))
+    """`_SUCCESS`, checksums, a warehouse's manifest, and whatever else writers leave beside the data."""
+    hidden = any(part.startswith((".", "_")) and "=" not in part for part in inner.split("/"))
+    return hidden or _MANIFEST.fullmatch(inner) is not None
 
 
 def _partition(inner: str) -> tuple[tuple[str, str | None], ...]:
@@ -152,12 +198,16 @@ def _partition(inner: str) -> tuple[tuple[str, str | None], ...]:
     return tuple((key, None if value == "__HIVE_DEFAULT_PARTITION__" else value) for key, _, value in pairs)
 
 
-def open_raw(file: InputFile) -> IO[bytes]:
-    if file.is_local:
-        return open(file.path, "rb")
-    system, path = _file_system(file.path)
-    stream: IO[bytes] = system.open(path, "rb")
-    return stream
+@contextmanager
+def open_raw(file: InputFile) -> Iterator[IO[bytes]]:
+    system = _file_system(file.url)[0] if file.url else None  # held until the end, as an archive closes with it
+    with system.open(file.path, "rb") if system else open(file.path, "rb") as stream:
+        yield stream
+
+
+def open_seekable(file: InputFile) -> AbstractContextManager[Any]:
+    """For Arrow, which reads its own files without taking Python's lock."""
+    return pa.OSFile(file.path) if file.is_local else open_raw(file)
 
 
 def compression_of(head: bytes) -> str | None:
@@ -182,14 +232,22 @@ def open_bytes(file: InputFile) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
             elif len(members) == 1:
                 stream = stack.enter_context(archive.open(members[0]))
             else:
-                kind = "a spreadsheet" if "[Content_Types].xml" in members else f"an archive of {len(members)} files"
-                raise InputError(f"{file.name} is {kind}. Save the table as a file of its own, in CSV or Parquet.")
+                raise InputError(f"{file.name} is {_archive_advice(members, file.name)}")
         elif compression in ("zstd", "lz4"):
             stream = stack.enter_context(pa.CompressedInputStream(raw, compression))
         elif compression:
             openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
             stream = stack.enter_context(openers[compression](raw))
         yield stream, raw
+
+
+def _archive_advice(members: list[str], name: str) -> str:
+    if "[Content_Types].xml" in members or "content.xml" in members:
+        return "a spreadsheet. Save the table as a file of its own, in CSV or Parquet."
+    if any(member.endswith("/data.pkl") for member in members):
+        return "a PyTorch file, which could run code when loaded. Pass the graph to `halograph.flows.run` instead."
+    member, whole = members[0] if members else "NAME", name if "://" in name else f"file://{name}"
+    return f"an archive of {len(members)} files. Unpack it, or name one of them, as in zip://{member}::{whole}."
 
 
 def plain_copy(file: InputFile, target: Path) -> Path:
@@ -213,9 +271,8 @@ def content_hash(file: InputFile) -> str:
 def version_of(file: InputFile) -> str:
     """What the file system knows of the last write. It shows a change that was undone, which a hash would miss."""
     with reading(file.name):
-        if file.is_local:
+        if file.url is None:
             status = os.stat(file.path)
             return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
-        system, path = _file_system(file.path)
-        details = system.info(path)
-        return str([details.get(key) for key in ("size", "ETag", "etag", "LastModified", "mtime", "generation")])
+        details = _file_system(file.url)[0].info(file.path)
+        return str([details.get(key) for key in _VERSION_DETAILS])

@@ -29,7 +29,7 @@ class JsonLinesPart(FilePart):
             table = _parse_in_arrow(block, wanted)
             if table is None:
                 rows = _parse_in_python(block.decode(), self.file.name, line)
-                table = pa.table([_column([row.get(name) for row in rows]) for name in wanted], wanted)
+                table = pa.table([as_column([row.get(name) for row in rows]) for name in wanted], wanted)
             line += block.count(b"\n")
             yield table
 
@@ -63,7 +63,7 @@ def _parse_in_python(text: str, name: str, first_line: int) -> list[dict[str, An
     return rows
 
 
-def _column(values: list[Any]) -> pa.Array:
+def as_column(values: list[Any]) -> pa.Array:
     """Typed where the values agree, and their text where they do not."""
     try:
         return pa.array(values)

@@ -136,5 +136,9 @@ def _try(proposal: Proposal, store: StageStore, pool: Executor) -> None:
     largest = max((column["largest"] for column in graph.columns if column["kind"] != "category"), default=0)
     if largest > 10:
         proposal.set("data.normalize", "standard", f"feature values reach {largest:g}")
+    if more := edges.get("more_ids_in"):
+        proposal.remarks[f"{EDGES}.dst"] = (
+            f"{more!r} holds ids too: if a row lists several edges, export one edge a row"
+        )
     if copies := graph.report["features"]["equal_to_label"]:
         proposal.remarks[f"{NODES}.features"] = f"remove {names.listing(copies)}, which gives the label away"

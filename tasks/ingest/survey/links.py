@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from halograph.storage.errors import InputError
 from halograph.storage.settings.data import EdgeSettings
 from halograph.tasks.ingest import names
-from halograph.tasks.ingest.columns import edge_columns, id_column, one_column
+from halograph.tasks.ingest.columns import edge_columns, id_column, is_square, one_column
 from halograph.tasks.ingest.ids import TEXT, as_whole_numbers
 from halograph.tasks.ingest.survey.samples import Sample, found_in, is_unique, share
 from halograph.tasks.ingest.values import fits
@@ -34,7 +34,7 @@ def find_link(edges: Sample, nodes: Sample | None, chosen_id: str | None) -> Lin
     pair = _ends_by_name(edges)
     candidates = list(pair) if pair else _end_candidates(edges)
     if nodes is None:
-        return Link(candidates[0], candidates[1], None, 1.0, True)
+        return Link(candidates[0], _other_end(edges, candidates), None, 1.0, True)
     ends = {name: edges.ids(name) for name in candidates}
     links = []
     for name in id_candidates(nodes, chosen_id):
@@ -86,7 +86,11 @@ def _ends_by_name(edges: Sample) -> tuple[str, str] | None:
     try:
         ends = edge_columns(table, EdgeSettings(path=table.name))
     except InputError:
-        if len(_end_candidates(edges)) < 2 or (edges.named(names.SOURCES) and edges.named(names.TARGETS)):
+        if (
+            is_square(table)
+            or len(_end_candidates(edges)) < 2
+            or (edges.named(names.SOURCES) and edges.named(names.TARGETS))
+        ):
             raise
         return None
     return (ends.src, ends.dst) if table.named or len(_end_candidates(edges)) < 3 else None
@@ -100,6 +104,16 @@ def _end_candidates(edges: Sample) -> list[str]:
         numbered = re.search(r"\d$", found[0])  # as in `id1` and `id2`
         return found if numbered or len(edges.values[found[0]]) < 20 else found[1:]
     return found
+
+
+def _other_end(edges: Sample, candidates: list[str]) -> str:
+    """The second column, unless it is the relation of triples such as `ann likes bo`."""
+    first, *others = (edges.ids(name) for name in candidates[:3])
+    if len(others) == 2 and others[0].type == TEXT:
+        second, third = (share(found_in(values.unique(), first)) for values in others)
+        if second == 0 < third and len(others[0].unique()) < len(others[1].unique()):
+            return candidates[2]
+    return candidates[1]
 
 
 def _may_be_ids(sample: Sample, name: str) -> bool:

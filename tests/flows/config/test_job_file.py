@@ -126,3 +126,40 @@ def test_options_beat_the_site_file_which_beats_the_environment(tmp_path, monkey
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "./mlruns")
     with pytest.raises(InputError, match="must name an MLflow server or database"):
         load_site()
+
+
+def nested_aliases(levels, form="[{}]"):
+    lines = ["a0: &a0 {x: y}"]
+    lines += [f"a{at}: &a{at} {form.format(', '.join([f'*a{at - 1}'] * 9))}" for at in range(1, levels + 1)]
+    return "name:\n" + "".join(f"  {line}\n" for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (nested_aliases(30), "aliases expand"),
+        (nested_aliases(30, "{{<<: [{}]}}"), "aliases expand"),
+        (nested_aliases(4), "must be a valid string"),
+        ("name: &me [*me]", "refers to itself"),
+        ("name: " + "[" * 600, "too deeply"),
+        ("1,2\n" * 200_000, "too much for settings"),
+        ("x" * 1000 + ": 1", "Unknown key"),
+        (EDGES + "model: {layers: 10000000000}", "model.layers is 10000000000, but must be at most"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_an_oversized_job_file_gets_a_short_refusal(load, text, message):
+    with pytest.raises(InputError, match=message) as caught:
+        load(text)
+    assert len(str(caught.value)) < 1000
+
+
+def test_aliases_of_ordinary_size_work(load):
+    job = load("data:\n  edges: &table {path: g.csv, separator: tab}\n  nodes: {<<: *table, path: n.csv}")
+    assert (job.data.nodes.separator, Path(job.data.nodes.path).name) == ("tab", "n.csv")
+
+
+@pytest.mark.parametrize("archive", ["file://a.zip", "a.zip"])
+def test_an_archive_in_a_chain_is_relative_to_the_file(load, tmp_path, archive):
+    job = load(EDGES, f"data.edges.path=zip://edges.csv::{archive}")
+    assert job.data.edges.path == f"zip://edges.csv::file://{tmp_path}/a.zip"

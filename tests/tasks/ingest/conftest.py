@@ -16,5 +16,5 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(edges, "RUN_EDGES", 512)
     monkeypatch.setattr(features, "PIECE_BYTES", 2000)
     monkeypatch.setattr(lines, "BLOCK_BYTES", 4096)
-    monkeypatch.setattr(parquet, "_BATCH_VALUES", 400)
+    monkeypatch.setattr(parquet, "BATCH_VALUES", 400)
     monkeypatch.setattr(tables, "_SHARE_BYTES", 4096)

@@ -116,6 +116,7 @@ def test_a_number_that_could_be_grouped_is_not_guessed(load, value, with_comma, 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ("1 2 3\n2 3 4\n3 1\n4 1 2\n", "If each line lists a node's neighbours"),
         ("src,dst\n1,2\n3,4\n5", "line 4: expected 2 fields"),
         ("src,dst\n5,2,1\n3,4,1\n", "line 2: expected 2 fields"),
         ("src,dst\n1,2\n3,4,5\n6,7\n", "line 3: expected 2 fields"),

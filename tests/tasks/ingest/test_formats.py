@@ -4,9 +4,11 @@ import io
 import lzma
 import pickle
 import zipfile
+import zlib
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.orc
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
@@ -41,8 +43,20 @@ def zipped(*names):
     return saved(write)
 
 
-PARQUET = saved(lambda stream: pq.write_table(pa.table({"src": SRC, "dst": DST}), stream))
+def arrow(new_writer, **options):
+    def write(stream):
+        with new_writer(stream, TABLE.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+            writer.write_table(TABLE, max_chunksize=2)
+
+    return saved(write)
+
+
+TABLE = pa.table({"src": SRC, "dst": DST})
+PARQUET = saved(lambda stream: pq.write_table(TABLE, stream))
 BINARY = {
+    "feather": arrow(pa.ipc.new_file, compression="zstd"),
+    "arrow stream": arrow(pa.ipc.new_stream),
+    "orc": saved(lambda stream: pyarrow.orc.write_table(TABLE, stream)),
     "parquet": PARQUET,
     "gzipped parquet": gzip.compress(PARQUET, mtime=0),
     "gzip": gzip.compress(CSV, mtime=0),
@@ -74,7 +88,7 @@ def test_a_truncated_file_is_named_and_leaves_no_stage(load, form):
         assert "edges.data" in load.refusal(BINARY[form][:length])
 
 
-@pytest.mark.parametrize("form", ["parquet", "gzip", "zip", "npy by rows", "csr"])
+@pytest.mark.parametrize("form", ["parquet", "feather", "orc", "gzip", "zip", "npy by rows", "csr"])
 def test_a_damaged_file_never_gives_a_traceback(load, form):
     random, refused = np.random.default_rng(0), 0
     for _ in range(20):
@@ -100,11 +114,15 @@ def test_a_damaged_file_never_gives_a_traceback(load, form):
         (saved(lambda stream: np.save(stream, np.eye(2, dtype=int))), "could be either"),
         (zipped("a.csv", "b.csv"), "archive of 2 files"),
         (zipped("[Content_Types].xml", "xl/workbook.xml"), "a spreadsheet"),
-        ("<?xml version='1.0'?><graphml/>", "XML"),
+        ("<?xml version='1.0'?><rows/>", "XML"),
+        (zipped("data/data.pkl", "data/version"), "a PyTorch file"),
+        (zlib.compress(CSV), "Spark and Snowflake call deflate"),
+        (b"Obj\x01\x04", "an Avro file"),
         (MARKET.replace("4 4 2", "4 4 3"), "cannot be read"),
         (MARKET.replace("symmetric", "general").replace("4 4", "4 5"), "is square"),
         (MARKET.replace("4 4", "3000000000 3000000000"), "limit is 2,147,483,647"),
-        ('[{"src": 1, "dst": 2}]', "one object a line"),
+        ('[{"src": 1, "dst": 2}, {"src', "neither one JSON value"),
+        ('{"0": [1, 2], "1": [2]}', "neither a list of rows"),
         ('{"src": 1, "dst": 2}\n{"src": 2, "d', "line 2"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
