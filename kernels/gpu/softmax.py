@@ -12,15 +12,21 @@ from halograph.kernels.gpu.walk import axes, hub, partials_for, read
 
 
 @triton.jit
+def _exp(x):
+    """In float32 tl.exp spends three of its five instructions on results below 1e-38, and this makes those 0."""
+    return tl.exp(x) if x.dtype == tl.float64 else tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
 def below(score, peak):
     """exp(score - peak), which is 0 and not NaN while both are still minus infinity."""
-    return tl.exp(score - tl.where(peak == float("-inf"), 0.0, peak))
+    return _exp(score - tl.where(peak == float("-inf"), 0.0, peak))
 
 
 @triton.jit
 def weights_of(score, log_sum, live):
     """The backward pass may round a huge score otherwise than the forward pass did, so the weights are capped at 1."""
-    return tl.where(live, tl.exp(tl.minimum(score - log_sum, 0.0)), 0.0)
+    return tl.where(live, _exp(tl.minimum(score - log_sum, 0.0)), 0.0)
 
 
 @triton.jit

@@ -31,6 +31,29 @@ def _products(own, others, SPLIT: tl.constexpr):
     return multiply(own, tl.trans(others), None, SPLIT)
 
 
+# A product leaves a thread with the columns 2t and 2t + 1 of every eight, and the next product wants t and t + 4. A sum
+# may take its terms in any order, so the next two functions reorder both operands, and no weight changes threads.
+
+
+@triton.jit
+def _terms(
+    table, columns, start, remaining, head, channel, SIDE: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr
+):
+    """[SIDE, channels]: the vectors of a tile's columns, in the order in which `_combine` takes them."""
+    term = tl.arange(0, SIDE)[:, None]
+    lane = term // 8 * 8 + term % 4 * 2 + term // 4 % 2
+    node = tl.load(columns + start + lane, lane < remaining, 0).to(tl.int64)
+    return read(table, node, head, channel, lane < remaining, HEADS, CHANNELS, tl.float32)
+
+
+@triton.jit
+def _combine(weights, terms, total, SPLIT: tl.constexpr):
+    """total, plus the sum of the `_terms` with each row's weights, which are laid out as by `_products`."""
+    SIDE: tl.constexpr = weights.shape[0]
+    weights = tl.reshape(tl.permute(tl.reshape(weights, (SIDE, SIDE // 8, 4, 2)), (0, 1, 3, 2)), (SIDE, SIDE))
+    return multiply(weights, terms, total, SPLIT)
+
+
 @kernel
 def _tile_attend(
     offsets, piece_rows, piece_starts, num_rows, num_pieces, piece_length, columns, words, out_rows,
@@ -52,13 +75,13 @@ def _tile_attend(
     for step in range(0, length, LANES):
         j, live, edges = next_tile(columns, words, start + step, length - step, LANES)
         key = read(source, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
-        message = read(value, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
         score = tl.where(edges, _products(query, key, SPLIT) * CHANNELS**-0.5, float("-inf"))
         top = tl.maximum(peak, tl.max(score, 1, keep_dims=True))
         old, weights = below(peak, top), below(score, top)
         factors = edge_factors(first, second, threshold, scale, j[None, :], live[None, :], i, exists, head, tl.float32)
         total = total * old + tl.sum(weights, 1, keep_dims=True)
-        sums = multiply(weights * factors, message, sums * old, SPLIT)
+        messages = _terms(value, columns, start + step, length - step, head, channel, LANES, PARTS, CHANNELS)
+        sums = _combine(weights * factors, messages, sums * old, SPLIT)
         peak = top
     write_result(out, log_sum, peak, total, sums, i * PARTS + head, channel, exists & is_whole, CHANNELS)
     at = (index * LANES + member) * PARTS + head
@@ -92,7 +115,8 @@ def _tile_by_destination(
         weights = weights_of(_products(query, key, SPLIT) * CHANNELS**-0.5, row_log_sum, edges)
         factors = edge_factors(first, second, threshold, scale, j[None, :], live[None, :], i, exists, head, tl.float32)
         d_score = weights * (factors * _products(row_grad, message, SPLIT) - correction)
-        sums = multiply(d_score, key, sums, SPLIT)
+        keys = _terms(source, columns, start + step, length - step, head, channel, LANES, PARTS, CHANNELS)
+        sums = _combine(d_score, keys, sums, SPLIT)
     within = (member * PARTS + head) * CHANNELS + channel
     wanted = (channel < CHANNELS) & (exists | is_piece)
     sums *= CHANNELS**-0.5
@@ -125,9 +149,11 @@ def _tile_by_source(
         correction = tl.load(corrections + i * PARTS + head, live, 0.0)[None, :]
         weights = weights_of(_products(key, query, SPLIT) * CHANNELS**-0.5, row_log_sum, edges)
         factors = edge_factors(first, second, threshold, scale, j, exists, i[None, :], live[None, :], head, tl.float32)
-        value_sums = multiply(weights * factors, row_grad, value_sums, SPLIT)
+        grads = _terms(grad, columns, start + step, length - step, head, channel, LANES, PARTS, CHANNELS)
+        value_sums = _combine(weights * factors, grads, value_sums, SPLIT)
         d_score = weights * (factors * _products(message, row_grad, SPLIT) - correction)
-        key_sums = multiply(d_score, query, key_sums, SPLIT)
+        queries = _terms(destination, columns, start + step, length - step, head, channel, LANES, PARTS, CHANNELS)
+        key_sums = _combine(d_score, queries, key_sums, SPLIT)
     within = (member * PARTS + head) * CHANNELS + channel
     wanted = (channel < CHANNELS) & (exists | is_piece)
     key_sums *= CHANNELS**-0.5
@@ -139,7 +165,9 @@ def _tile_by_source(
 def _over_tiles(function: Any, csr: Csr, problem: Attention, *arguments: Any) -> None:
     tiles, (_, heads, channels) = tiles_of(csr), problem.value.shape
     block = max(LEAST_BLOCK, power_of_two(channels))
-    shape = Shape(parts=heads, items=1, lanes=SIDE, block=block, warps=2 if block == LEAST_BLOCK else 4)
+    # Fewer warps repeat less work, but need more registers each, and so does dropout.
+    warps = 4 if block > LEAST_BLOCK else 1 if problem.mask is None else 2
+    shape = Shape(parts=heads, items=1, lanes=SIDE, block=block, warps=warps)
     inputs = (problem.value, problem.source, problem.destination)
     constants = {"CHANNELS": channels, "SPLIT": problem.value.dtype == torch.float32, "num_stages": 2}
     constants["maxnreg"] = 255  # given no limit, ptxas picks a lower one and spills a few registers to keep to it

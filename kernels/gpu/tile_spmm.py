@@ -16,10 +16,9 @@ LEAST_BLOCK = 16  # channels: the smallest side of a product in Triton
 
 
 @triton.jit
-def _halves(x):
-    """The 11 leading bits that tf32 keeps, and the rest."""
-    high = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-    return high, x - high
+def _remainder(x):
+    """What a tensor core ignores of x: all but the 11 leading bits that tf32 keeps."""
+    return x - (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -29,11 +28,9 @@ def multiply(a, b, total, SPLIT: tl.constexpr):
     Triton's own "tf32x3" rounds and tests each number, which up to doubles the instructions in these kernels.
     """
     if SPLIT:
-        a_high, a_low = _halves(a)
-        b_high, b_low = _halves(b)
-        product = tl.dot(a_low, b_high, input_precision="tf32")
-        product = tl.dot(a_high, b_low, product, input_precision="tf32")
-        product = tl.dot(a_high, b_high, product, input_precision="tf32")
+        product = tl.dot(_remainder(a), b, input_precision="tf32")
+        product = tl.dot(a, _remainder(b), product, input_precision="tf32")
+        product = tl.dot(a, b, product, input_precision="tf32")
         if total is not None:
             product += total  # outside the tensor core, whose sums round towards zero and would drift over a long row
     else:
@@ -103,7 +100,7 @@ def spmm(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
     out = x.new_empty(rows, width)
     partials = partials_for(tiles.windows, out, SIDE)
     block = max(LEAST_BLOCK, min(64, power_of_two(width)))
-    shape = Shape(parts=-(-width // block), items=1, lanes=SIDE, block=block, warps=4)
+    shape = Shape(parts=-(-width // block), items=1, lanes=SIDE, block=block, warps=2)
     tensors = (tiles.words, rows, x, tile_values(matrix), *factors_of(matrix, bias), out, partials)
     constants = {"WIDTH": width, "SPLIT": x.dtype == torch.float32, "num_stages": 2}
     over_segments(_tile_spmm, tiles.windows, shape, *tensors, **constants)

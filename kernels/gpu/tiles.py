@@ -16,7 +16,7 @@ from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.gpu.hubs import hubs_of
 
 SIDE = 32  # the bits of a word
-PIECE_COLUMNS = 16 * SIDE  # a piece writes a window of partial results, which is then a sixteenth of what it reads
+PIECE_COLUMNS = 8 * SIDE  # longer pieces left a GPU part idle on 2M edges, and shorter ones write more partial results
 # At this density a column that is read serves four edges, for eight times the arithmetic.
 LEAST_DENSITY = 1 / 8
 # Measuring takes a sort of the edges. Below these sizes, as in sampled blocks, tiles could not repay it.
