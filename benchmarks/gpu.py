@@ -1,4 +1,4 @@
-"""Time the GPU kernels: each layer against PyG, tiles on and off, and each ordering under both layouts.
+"""Time the GPU kernels: each layer against PyG, sums against cuSPARSE, tiles on and off, and each ordering.
 
 python -m benchmarks.gpu [--out FOLDER]
 
@@ -22,12 +22,24 @@ from benchmarks import gpu_graphs, machine
 from halograph.kernels import Graph, nn
 from halograph.kernels.backend import Attention
 from halograph.kernels.csr import Matrix
-from halograph.kernels.gpu import attention, backend, cusparse, extreme, guard, spmm, tile_attention, tile_spmm, tiles
+from halograph.kernels.gpu import (
+    attention,
+    backend,
+    cusparse,
+    extreme,
+    guard,
+    launch,
+    spmm,
+    tile_attention,
+    tile_spmm,
+    tiles,
+)
 
 ATTENTION_TARGET = 2.0  # times PyG, as each layer's geometric mean over the graphs
 ATTENTION = ("GATConv", "GATv2Conv", "TransformerConv")
 LAYERS = ("GCNConv", "SAGEConv", *ATTENTION)
 LAYOUTS = ("neighbours", "features")
+WIDTHS = (16, 47, 64, 256)
 NO_GPU = "torch sees no CUDA GPU, and this needs one. Check nvidia-smi, and that {} has a CUDA build of torch, not {}."
 
 
@@ -40,7 +52,7 @@ def require_gpu():
 def milliseconds(step, device, *, device_time=False):
     """The median of five rounds of five steps. On the CPU, where this only shows that the benchmark runs, one step.
 
-    With `device_time` a round queues behind a busy GPU, so that Python's time to launch it is not counted.
+    With `device_time` a round of three steps queues behind a busy GPU, so that Python's time to launch it is hidden.
     """
     if device.type == "cpu":
         started = time.perf_counter()
@@ -48,19 +60,31 @@ def milliseconds(step, device, *, device_time=False):
         return 1000 * (time.perf_counter() - started)
     for _ in range(3):  # compiles, self-checks and fills the caches
         step()
-    rounds = []
+    rounds, steps = [], 3 if device_time else 5
     for _ in range(5):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda.synchronize()
         if device_time:
             torch.cuda._sleep(50_000_000)  # clock cycles
         start.record()
-        for _ in range(5):
+        for _ in range(steps):
             step()
         end.record()
         end.synchronize()
-        rounds.append(start.elapsed_time(end) / 5)
+        rounds.append(start.elapsed_time(end) / steps)
     return statistics.median(rounds)
+
+
+def costs(step, device):
+    """A step's milliseconds with Python's time and without, and its peak megabytes beyond what was already held."""
+    wall = milliseconds(step, device)
+    if device.type == "cpu":
+        return wall, wall, None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    peak = torch.cuda.max_memory_allocated() - before
+    return wall, milliseconds(step, device, device_time=True), round(peak / 1e6)
 
 
 def require_close(got, expected, what):
@@ -105,23 +129,36 @@ def compare_layers(graphs, device, shape, names=LAYERS):
         for name in names:
             theirs, ours = _layer(pyg, name, shape).to(device), _layer(nn, name, shape).to(device)
             ours.load_state_dict(theirs.state_dict())
-            step, times = _training_step(ours, x, grad, graph), []
-            ours_ms, results = milliseconds(step, device), step()
+            step, peers = _training_step(ours, x, grad, graph), []
+            (ours_ms, ours_device_ms, ours_mb), results = costs(step, device), step()
             for inputs in _pyg_inputs(theirs, edges, device):
                 try:
                     peer = _training_step(theirs, x, grad, *inputs)
                     require_close(results, peer(), f"our {name} and PyG's on {edges.name}")
-                    times.append(milliseconds(peer, device))
+                    peers.append(costs(peer, device))
                 except torch.OutOfMemoryError:
                     continue
-            pyg_ms, ratio = (min(times), min(times) / ours_ms) if times else ("out of memory", None)
-            yield {"graph": edges.name, "layer": name, "ours ms": ours_ms, "PyG ms": pyg_ms, "speed-up": ratio}
+            # PyG gets its best of each cost, whichever input gave it.
+            best = [None if None in cost else min(cost) for cost in zip(*peers, strict=True)]
+            pyg_ms, pyg_device_ms, pyg_mb = best or ("out of memory", None, None)
+            yield {
+                "graph": edges.name,
+                "layer": name,
+                "ours ms": ours_ms,
+                "PyG ms": pyg_ms,
+                "speed-up": pyg_ms / ours_ms if peers else None,
+                "ours device ms": ours_device_ms,
+                "PyG device ms": pyg_device_ms,
+                "device speed-up": pyg_device_ms / ours_device_ms if peers else None,
+                "ours MB": ours_mb,
+                "PyG MB": pyg_mb,
+            }
 
 
 def operators(csr, shape):
     """operator -> kernel -> a function that runs it forward and backward on the same numbers."""
-    device, generator = csr.offsets.device, torch.Generator().manual_seed(0)
-    value, key, query, grad = (torch.randn(csr.num_rows, *shape, generator=generator).to(device) for _ in range(4))
+    device, generator = csr.offsets.device, torch.Generator(csr.offsets.device).manual_seed(0)
+    value, key, query, grad = (torch.randn(csr.num_rows, *shape, generator=generator, device=device) for _ in range(4))
     x, flat_grad, problem = value.flatten(1), grad.flatten(1), Attention("dot", value, key, query)
     scale = csr.degrees().clamp(min=1).float().rsqrt()
     matrix = Matrix(csr, None, scale, scale)
@@ -157,6 +194,24 @@ def _time_kernels(steps, device, what):
         if name != "neighbours":
             require_close(step(), expected, f"the kernels {name} and neighbours for {what}")
     return {f"{name} ms": milliseconds(step, device, device_time=True) for name, step in steps.items()}
+
+
+def compare_widths(graphs, device, widths):
+    """The untiled sum, in the layout that the back end chooses, against cuSPARSE on a matrix assembled beforehand."""
+    for edges in graphs.values():
+        csr = edges.csr(device)
+        layout = launch.layout_for(csr.num_rows, csr.num_edges)
+        for width in widths:
+            steps = operators(csr, (1, width))["SpMM"]
+            require_close(steps[layout](), steps["cuSPARSE"](), f"Triton and cuSPARSE on {edges.name}")
+            ours, theirs = (milliseconds(steps[name], device, device_time=True) for name in (layout, "cuSPARSE"))
+            yield {
+                "graph": edges.name,
+                "width": width,
+                "Triton ms": ours,
+                "cuSPARSE ms": theirs,
+                "speed-up": theirs / ours,
+            }
 
 
 def compare_tiles(graphs, device, shape):
@@ -203,7 +258,7 @@ def table(title, rows):
     return "\n".join([f"## {title}", "", *(lines if rows else ["Not run: this GPU has no tf32 tensor cores."]), ""])
 
 
-def run(graphs, device, shape, folder, layers=LAYERS):
+def run(graphs, device, shape, folder, layers=LAYERS, widths=WIDTHS):
     """Prints each table as it is done, writes them all to `folder`, and returns whether every target was met."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU: these times mean nothing"
     sizes = "; ".join(f"{edges.name}: {edges.nodes:,} nodes, {edges.matrix.nnz:,} edges" for edges in graphs.values())
@@ -223,7 +278,8 @@ def run(graphs, device, shape, folder, layers=LAYERS):
         return results[title]
 
     torch.manual_seed(0)
-    against_pyg = record("Layers, with Python's time", compare_layers(graphs, device, shape, layers))
+    against_pyg = record("Layers", compare_layers(graphs, device, shape, layers))
+    record("Sums, device time", compare_widths(graphs, device, widths))
     tiled = record("Tiles, device time", compare_tiles(graphs, device, shape))
     record("Orderings, device time", compare_orderings(graphs[gpu_graphs.WEB], device, shape))
     return all(row["met"] for row in record("Targets", targets(against_pyg, tiled)))

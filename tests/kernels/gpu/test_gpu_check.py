@@ -27,10 +27,11 @@ def test_the_benchmark_writes_every_table(script, device, tmp_path, monkeypatch)
     graphs = script("gpu_graphs")
     orderings = graphs.orderings
     monkeypatch.setattr(graphs, "orderings", lambda edges: {"community": orderings(edges)["community"]})
-    met = script("gpu").run({graphs.WEB: graphs.load(tiny=True)[graphs.WEB]}, device, (1, 4), tmp_path)
-    _, layers, tiled, ordered, targets = json.loads((tmp_path / "gpu.json").read_text()).values()
-    assert [len(rows) for rows in (layers, tiled, ordered, targets)] == [5, 2, 3, 5]
-    assert all(row["speed-up"] > 0 for row in layers + tiled)
+    web = {graphs.WEB: graphs.load(tiny=True)[graphs.WEB]}
+    met = script("gpu").run(web, device, (1, 4), tmp_path, widths=[3])
+    _, layers, sums, tiled, ordered, targets = json.loads((tmp_path / "gpu.json").read_text()).values()
+    assert [len(rows) for rows in (layers, sums, tiled, ordered, targets)] == [5, 1, 2, 3, 5]
+    assert all(row["speed-up"] > 0 for row in layers + sums + tiled)
     assert not met  # there was no dense graph to show that tiles win
     assert "Generated graphs stand in" in (tmp_path / "gpu.md").read_text()
 
