@@ -1,6 +1,5 @@
 """The primitives of `halograph.kernels.backend.Backend` on CUDA: which kernels each call tries, and in what order."""
 
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -20,7 +19,7 @@ from halograph.kernels.gpu.guard import Path
 from halograph.kernels.gpu.launch import Layout, layout_for
 from halograph.kernels.hashing import Mask
 
-# A smaller product costs about as much as its launches, and the Triton kernel has the bias in the same one.
+# A smaller product does not repay the sort that makes cuSPARSE's matrix, and the reference has room for its edges.
 CUSPARSE_FEWEST_EDGES = 100_000
 
 
@@ -47,7 +46,6 @@ def _suits_tiles(csr: Csr, features: Tensor) -> bool:
 
 
 def _suits_cusparse(matrix: Matrix, x: Tensor) -> bool:
-    """Its copy of the matrix takes a sort, so it waits for a second product, which a block never has."""
     csr = matrix.csr
     return (
         x.dtype in (torch.float32, torch.float64)  # torch would round the matrix to a 16-bit type too
@@ -55,7 +53,6 @@ def _suits_cusparse(matrix: Matrix, x: Tensor) -> bool:
         and max(csr.num_rows, csr.num_columns) * x.shape[1] <= cusparse.MOST_ENTRIES
         and not memory.is_lean(csr)
         and not torch.are_deterministic_algorithms_enabled()
-        and next(matrix.cache.get("gpu products", itertools.count)) > 0
     )
 
 
@@ -67,9 +64,10 @@ def _attention_suits_tiles(csr: Csr, problem: Attention) -> bool:
 def spmm_paths(matrix: Matrix, x: Tensor) -> Iterator[Path]:
     if _suits_tiles(matrix.csr, x):
         yield tile_spmm.spmm, ()
+    yield row_spmm.spmm, (_layout(matrix.csr),)
+    # cuSPARSE is slower, and keeps a copy of the matrix. It serves where Triton fails, as it does without a C compiler.
     if _suits_cusparse(matrix, x):
         yield cusparse.spmm, ()
-    yield row_spmm.spmm, (_layout(matrix.csr),)
 
 
 def attention_paths(csr: Csr, problem: Attention) -> Iterator[Path]:
@@ -133,6 +131,12 @@ def extreme_backward(csr: Csr, grad: Tensor, winners: Tensor) -> Tensor:
 
 
 def attention(csr: Csr, problem: Attention) -> tuple[Tensor, Tensor]:
+    if problem.mask is not None and problem.value.is_cuda and torch.cuda.is_current_stream_capturing():
+        warnings.warn(
+            "Attention dropout is being captured in a CUDA graph, so every replay will drop the same edges. "
+            "Set the layer's dropout to 0, or run this step without the CUDA graph.",
+            stacklevel=2,
+        )
     return _run_or_shed("attention", lambda: attention_paths(csr, problem), csr, problem.value, csr, problem)
 
 

@@ -11,10 +11,11 @@ import triton.language as tl
 from halograph.kernels.csr import Csr
 from halograph.kernels.gpu.hubs import Hubs, hubs_of
 
-# "neighbours": a row's edges lie side by side in a warp. "features": one edge at a time, of several rows.
+# "neighbours": a warp takes up to four of a row's edges at once. "features": fewer edges each, of more rows.
 Layout = Literal["neighbours", "features"]
 
-FEWEST_NEIGHBOURS = 8  # the mean row length from which most of the side-by-side lanes have an edge
+# The constants and shapes here were chosen on an H200: see docs/benchmarks/gpu.md.
+FEWEST_NEIGHBOURS = 32  # a mean row length; "features" was faster at 17, and "neighbours" at 88
 WIDEST_BLOCK = 128  # channels: a 16-byte load for each thread of a warp
 MOST_WARPS = 8  # any more, and a thread cannot have the full 255 registers
 
@@ -54,24 +55,31 @@ class Shape:
         return {**tile, "num_warps": self.warps}
 
 
-def _shape(parts: int, block: int, layout: Layout, elements: int, most_lanes: int) -> Shape:
-    """A program is one warp where it can be: it then needs no barrier, and waits for no other warp's long row."""
-    edges = max(1, min(32, elements // block))
-    lanes = min(edges, most_lanes) if layout == "neighbours" else 1
-    return Shape(parts, edges // lanes, lanes, block, max(1, min(MOST_WARPS, block // elements)))
-
-
 @cache
 def channel_shape(width: int, layout: Layout) -> Shape:
-    """For kernels whose channels are independent. A thread holds 8 numbers of each tile."""
+    """For kernels whose channels are independent.
+
+    A program is one warp, so it needs no barrier, and waits for no other warp's long row. It takes two items at least:
+    a GPU starts fewer than two programs a nanosecond, which is slower than it adds up short rows.
+    """
     block = min(WIDEST_BLOCK, power_of_two(width))
-    return _shape(-(-width // block), block, layout, elements=256, most_lanes=8)
+    if layout == "neighbours":
+        items, lanes = min(8, 64 // block), min(4, 256 // block)
+    else:
+        items, lanes = min(32, 128 // block), 1
+    return Shape(-(-width // block), max(2, items), lanes, block, warps=1)
 
 
 @cache
 def head_shape(heads: int, channels: int, layout: Layout) -> Shape:
-    """For kernels that need all of a head's channels at once. A row's heads share the lanes that are left."""
-    return _shape(heads, power_of_two(channels), layout, elements=256, most_lanes=4)
+    """For kernels that need all of a head's channels at once. A thread holds 8 numbers of each tile."""
+    block = power_of_two(channels)
+    edges = max(1, min(32, 256 // block))
+    lanes = 4 if layout == "neighbours" else 2
+    if heads * block > 64:  # a row's heads then fill the warp with fewer edges
+        lanes //= 2
+    lanes = min(lanes, edges)
+    return Shape(heads, edges // lanes, lanes, block, warps=max(1, min(MOST_WARPS, block // 256)))
 
 
 def launch(function: Any, programs: int, *arguments: Any, **constants: Any) -> None:

@@ -84,7 +84,7 @@ class PackedGraphs:
 
 def pack(
     graphs: Sequence[Graph],
-    aggregation: str,
+    aggregation: str | None,
     dtype: torch.dtype,
     allocate: Callable[[int], Tensor] | None = None,
     *,
@@ -93,10 +93,13 @@ def pack(
     """Prepares graphs on the CPU for layers with one of `memory.AGGREGATIONS`, and with features of `dtype`.
 
     That covers a layer's default options. With others, such as edge features, it derives what it lacks on the GPU.
+    With no aggregation the graphs travel as they are.
+
     `allocate` gives a uint8 tensor of so many bytes, for example in pinned memory. `backward` says, for all graphs or
     for each, whether a gradient will flow back through its edges; if not, it needs no transpose.
     """
-    memory.check_aggregation(aggregation)
+    if aggregation is not None:
+        memory.check_aggregation(aggregation)
     tensors: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:
@@ -106,7 +109,8 @@ def pack(
     seen: dict[int, Any] = {}
     passes = [backward] * len(graphs) if isinstance(backward, bool) else backward
     for graph, goes_back in zip(graphs, passes, strict=True):
-        _derive(graph._structure, aggregation, dtype, goes_back)
+        if aggregation is not None:
+            _derive(graph._structure, aggregation, dtype, goes_back)
         _with_tensors(graph._structure, collect, seen)
     lengths = [length for tensor in tensors for length in (tensor.nbytes, -tensor.nbytes % ALIGNMENT)]
     buffer = torch.empty(sum(lengths), dtype=torch.uint8) if allocate is None else allocate(sum(lengths))

@@ -82,12 +82,19 @@ def test_a_gpu_without_tf32_gets_no_tiles(device, monkeypatch, capability, tiled
     ) == tiled
 
 
-def test_cusparse_takes_over_a_matrix_that_is_used_again(device, monkeypatch):
-    matrix, x = Matrix(banded(device, 64)), torch.zeros(4096, 8, device=device)
-    assert [first_choice(backend.spmm_paths(matrix, x)) for _ in range(3)] == [spmm.spmm, cusparse.spmm, cusparse.spmm]
-    assert first_choice(backend.spmm_paths(matrix, x.bfloat16())) is spmm.spmm
+def test_cusparse_stands_between_the_triton_sum_and_the_reference(unchecked, device, numbers, monkeypatch):
+    def choices(features):
+        return [function for function, _ in backend.spmm_paths(matrix, features)]
+
+    matrix, x = Matrix(banded(device, 64)), numbers(4096, 8)
+    assert choices(x) == [spmm.spmm, cusparse.spmm]
+    assert choices(x.bfloat16()) == [spmm.spmm]
+    monkeypatch.setattr(spmm, "spmm", does_not_compile)
+    with pytest.warns(KernelFallbackWarning, match="does_not_compile"):
+        torch.testing.assert_close(backend.spmm(matrix, x, None), reference.spmm(matrix, x, None), rtol=0, atol=1e-4)
+    assert "cusparse" in matrix.cache
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert first_choice(backend.spmm_paths(matrix, x)) is spmm.spmm
+    assert choices(x) == [spmm.spmm]
 
 
 def test_the_sample_reaches_every_branch(device):

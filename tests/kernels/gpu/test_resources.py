@@ -3,12 +3,11 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.jit import KernelInterface
 
 from halograph.kernels import Graph, indexing, nn, noise, reference
 from halograph.kernels.backend import Attention
 from halograph.kernels.csr import Csr, Matrix
-from halograph.kernels.gpu import backend, cusparse, guard, tiles
+from halograph.kernels.gpu import backend, cusparse, dropout, guard, launch, tiles
 from halograph.kernels.gpu.guard import KernelFallbackWarning
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -75,21 +74,16 @@ def test_bytes_an_edge(device, monkeypatch, stride, build, kept):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "primitive"),
-    [
-        (tiles, "_pack_rows", "spmm"),
-        (tiles, "pack", "spmm"),
-        (tiles, "pack", "attention"),
-        (cusparse, "_assemble", "spmm"),
-    ],
-    ids=["density", "tiles", "attention tiles", "cusparse"],
+    ("name", "primitive"),
+    [("_pack_rows", "spmm"), ("pack", "spmm"), ("pack", "attention")],
+    ids=["density", "tiles", "attention tiles"],
 )
-def test_running_out_of_memory_falls_back_to_the_untiled_kernel(device, numbers, monkeypatch, module, name, primitive):
-    if module is tiles and not backend.has_tf32(device):
+def test_running_out_of_memory_falls_back_to_the_untiled_kernel(device, numbers, monkeypatch, name, primitive):
+    if not backend.has_tf32(device):
         pytest.skip("tiles need an Ampere GPU or newer")
     csr, x, attempts = banded(device, 32, 1, degree=16), numbers(32, 1, 4), []
     arguments = (Matrix(csr), x[:, 0], None) if primitive == "spmm" else (csr, Attention("dot", x, x, x))
-    original = getattr(module, name)
+    original = getattr(tiles, name)
 
     def exhausted(subject, *rest):
         if subject is not arguments[0] and subject is not csr:  # the self-check's sample
@@ -97,11 +91,10 @@ def test_running_out_of_memory_falls_back_to_the_untiled_kernel(device, numbers,
         attempts.append(name)
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(module, name, exhausted)
+    monkeypatch.setattr(tiles, name, exhausted)
     monkeypatch.setattr(guard, "_verdicts", {})
-    monkeypatch.setattr(tiles, "FEWEST_EDGES", 0 if module is tiles else 2**31)
+    monkeypatch.setattr(tiles, "FEWEST_EDGES", 0)
     monkeypatch.setattr(tiles, "LEAST_MEAN_DEGREE", 0)
-    monkeypatch.setattr(backend, "CUSPARSE_FEWEST_EDGES", 0)
     monkeypatch.setattr(reference, primitive, expected := Counted(getattr(reference, primitive)))
     with pytest.warns(KernelFallbackWarning, match="ran out of memory") as caught:
         results = [getattr(backend, primitive)(*arguments) for _ in range(3)]
@@ -115,9 +108,9 @@ class Counted:
     def __init__(self, function):
         self.function, self.calls = function, []
 
-    def __call__(self, *arguments):
+    def __call__(self, *arguments, **options):
         self.calls.append(arguments)
-        return self.function(*arguments)
+        return self.function(*arguments, **options)
 
 
 class Operations(TorchDispatchMode):
@@ -130,11 +123,27 @@ class Operations(TorchDispatchMode):
         return function(*arguments, **options or {})
 
 
+def test_kernels_take_no_integer_that_triton_compiles_for(device, numbers, without_kernels, monkeypatch):
+    """Or a sampled block with a size of 1, or of a multiple of 16, would have the kernel compiled again."""
+    integers = set()
+
+    def note(function, programs, *arguments, **constants):
+        integers.update(name for name, value in zip(function.arg_names, arguments, strict=False) if type(value) is int)
+
+    for module in (launch, dropout):
+        monkeypatch.setattr(module, "launch", note)
+    for stride in (1, 64):
+        csr = banded(device, 2048, stride, degree=200)
+        graph = Graph.from_csr(csr.offsets, csr.columns, csr.num_rows).with_backend("gpu")
+        x = noise.dropout(numbers(2048, 16).requires_grad_(), graph.keys, 0.5, 0, backend="gpu")
+        sum(layer().to(device)(x, graph) for layer in LAYERS.values()).sum().backward()
+    assert integers == set(launch._SIZES)
+
+
 def test_a_dropout_is_one_launch_each_way(device, numbers, monkeypatch):
     x, keys = numbers(9, 8).requires_grad_(), torch.arange(9, device=device)
     noise.dropout(x, keys, 0.5, 0, backend="gpu")  # the self-check
-    launches = Counted(KernelInterface.__getitem__)
-    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *arguments: launches(*arguments))
+    monkeypatch.setattr(dropout, "launch", launches := Counted(dropout.launch))
     with Operations() as operations:
         noise.dropout(x, keys, 0.5, 1, backend="gpu").sum().backward()
     assert len(launches.calls) == 2
@@ -167,3 +176,34 @@ def test_an_eager_maximum_refuses_second_derivatives(device, numbers):
     (first,) = torch.autograd.grad(LAYERS["sage max"]().to(device)(x, graph).square().sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         first.sum().backward()
+
+
+@needs_gpu
+@pytest.mark.parametrize("stride", [1, 64], ids=["tiled", "untiled"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_step_can_be_replayed_as_a_cuda_graph(device, numbers, name, stride):
+    csr = banded(device, 2**12, stride)
+    graph, layer = Graph.from_csr(csr.offsets, csr.columns, csr.num_rows), LAYERS[name]().to(device).eval()
+    x = numbers(csr.num_rows, 16).requires_grad_()
+
+    def step():
+        out = layer(x, graph)
+        return out.detach(), *torch.autograd.grad(out.square().sum(), x)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        step(), step()
+    with torch.cuda.graph(recording := torch.cuda.CUDAGraph()):
+        replayed = step()
+    x.detach().copy_(numbers(*x.shape))
+    recording.replay()
+    torch.testing.assert_close(replayed, step())
+
+
+@needs_gpu
+def test_capturing_attention_dropout_warns_that_it_will_repeat(device, numbers):
+    csr, layer, x = banded(device, 128, 1), LAYERS["transformer"]().to(device), numbers(128, 16)
+    graph = Graph.from_csr(csr.offsets, csr.columns, csr.num_rows)
+    layer(x, graph)
+    with pytest.warns(UserWarning, match="drop the same edges"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        layer(x, graph)

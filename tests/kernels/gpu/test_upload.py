@@ -97,9 +97,12 @@ def test_a_packed_block_gives_the_same_results_without_a_wait(device, aggregatio
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_every_array_is_an_aligned_view_of_the_one_buffer(held_tensors):
+@pytest.mark.parametrize("aggregation", ["gcn", None])
+def test_every_array_is_an_aligned_view_of_the_one_buffer(held_tensors, aggregation):
     graphs, given = [block(), block((4,))], []
-    packed = upload.pack(graphs, "gcn", torch.float32, lambda size: given.append(torch.empty(size).byte()) or given[0])
+    packed = upload.pack(
+        graphs, aggregation, torch.float32, lambda size: given.append(torch.empty(size).byte()) or given[0]
+    )
     assert packed.buffer is given[0]
     buffer = packed.buffer.clone()
     for old, new in zip(graphs, packed.unpack(buffer), strict=True):
