@@ -18,8 +18,14 @@ demo: install
 test: install
 	$(BIN)/pytest -m 'not slow and not rehearsal'
 
-test-slow: install
+test-slow: install build/cuda-triton/installed
 	$(BIN)/pytest -m slow
+
+# The tests compile the GPU kernels with this Triton.
+build/cuda-triton/installed: tests/kernels/gpu/cuda-triton.txt | install
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
+	touch $@
 
 # The trainer's GPU path on a stand-in device, even where there is a GPU. See docs/guides/gpu-training.md.
 gpu-rehearsal: install

@@ -88,6 +88,7 @@ CASES = [
     (tiled_product, 300, F32, True),
     (tiled_product, 7, BF16, True),
     (tiled_attend, 4, 16, F32, False),
+    (tiled_attend, 4, 16, F32, True),
     (tiled_attend, 2, 32, F16, True),
     (tiled_attend, 1, 47, F32, True),
     (tiled_attend, 2, tile_attention.WIDEST_HEAD, F32, True),
@@ -103,6 +104,7 @@ def describe(compiled):
     ptx = compiled.asm["ptx"]
     return {
         "kernel": compiled.name,
+        "triton": triton.__version__,
         "registers": sizes["REG"],
         "spilled_bytes": sizes["STACK"] + sizes["LOCAL"],
         "shared_bytes": compiled.metadata.shared,
