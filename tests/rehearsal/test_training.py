@@ -1,6 +1,7 @@
 """The trainer on two GPU ranks gives a CPU's results, within its plan's memory and its budget of waits."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -68,7 +69,16 @@ def test_every_model_keeps_to_its_plan_and_its_budget_of_waits(large, name):
     model, train = {**MODELS[name], "hidden": 32}, {"epochs": EPOCHS, "batch_size": 300 * SCALE, "fanouts": (10, 5)}
     plans = [plan(job_on(tables[name == "gcn"], model, {**train, "mode": mode}), folder, 2) for mode in MODES]
     expected = on_ranks(2, in_turn, [each.assignment for each in plans])[0]
-    by_rank = on_gpus(2, lambda transport, each: [watched(transport, x) for x in each], [x.again() for x in plans])
+    falls_back = name == "gin"  # to cuSPARSE, as where the Triton sum fails; the plan has room for its matrices
+
+    def watch(transport, assignments):
+        from halograph.kernels.gpu import backend  # only after the stand-in has switched Triton's interpreter on
+
+        paths, order = backend.spmm_paths, -1 if falls_back else 1
+        with patch.object(backend, "spmm_paths", lambda *arguments: list(paths(*arguments))[::order]):
+            return [watched(transport, assignment) for assignment in assignments]
+
+    by_rank = on_gpus(2, watch, [each.again() for each in plans])
     for rank, runs in enumerate(by_rank):
         for mode, planned, on_cpu, run in zip(MODES, plans, expected, runs, strict=True):
             share = run.peak_bytes / planned.memory_bytes[rank]
@@ -77,7 +87,7 @@ def test_every_model_keeps_to_its_plan_and_its_budget_of_waits(large, name):
             assert_alike(run.account, on_cpu)
             assert_within_budget(run, mode)
             assert 0.25 < share <= 1
-    assert CARDS or bool(by_rank[0][0].counts["cusparse_products"]) == (name in ("gcn", "sage", "gin"))
+    assert CARDS or bool(by_rank[0][0].counts["cusparse_products"]) == falls_back
 
 
 @pytest.mark.parametrize("workers", [1, 2])
