@@ -21,6 +21,8 @@ from halograph.kernels.hashing import Mask
 
 # A smaller product does not repay the sort that makes cuSPARSE's matrix, and the reference has room for its edges.
 CUSPARSE_FEWEST_EDGES = 100_000
+# Tiles with float32 heads of 64 channels took 1.3 times as long as the row kernel on an H200, at a density of 0.17.
+WIDE_HEAD_DENSITY = 1 / 4
 
 
 def _layout(csr: Csr) -> Layout:
@@ -57,8 +59,12 @@ def _suits_cusparse(matrix: Matrix, x: Tensor) -> bool:
 
 
 def _attention_suits_tiles(csr: Csr, problem: Attention) -> bool:
+    value, channels = problem.value, problem.value.shape[2]
     plain = problem.score == "dot" and problem.edge is None
-    return plain and problem.value.shape[2] <= tile_attention.WIDEST_HEAD and _suits_tiles(csr, problem.value)
+    if not (plain and channels <= tile_attention.WIDEST_HEAD and _suits_tiles(csr, value)):
+        return False
+    is_costly = value.dtype == torch.float32 and channels > tile_spmm.LEAST_BLOCK
+    return not is_costly or tiles.tiles_of(csr).density >= WIDE_HEAD_DENSITY
 
 
 def spmm_paths(matrix: Matrix, x: Tensor) -> Iterator[Path]:

@@ -26,7 +26,9 @@ def arguments_of(problem: Attention) -> tuple[Any, ...]:
 def constants_of(problem: Attention) -> dict[str, Any]:
     channels = problem.value.shape[2]
     terms = 1 if problem.score == "gat" else channels
-    return {"SCORE": problem.score, "CHANNELS": channels, "TERMS": terms, "WIDE": wide_type(problem.value.dtype)}
+    constants = {"SCORE": problem.score, "CHANNELS": channels, "TERMS": terms, "WIDE": wide_type(problem.value.dtype)}
+    # Edge features need more registers. Given no limit, ptxas picks a low one, and spills a few to keep to it.
+    return constants if problem.edge is None else {**constants, "maxnreg": 255}
 
 
 @triton.jit

@@ -31,27 +31,24 @@ def _products(own, others, SPLIT: tl.constexpr):
     return multiply(own, tl.trans(others), None, SPLIT)
 
 
-# A product leaves a thread with the columns 2t and 2t + 1 of every eight, and the next product wants t and t + 4. A sum
-# may take its terms in any order, so the next two functions reorder both operands, and no weight changes threads.
-
-
 @triton.jit
-def _terms(
-    table, columns, start, remaining, head, channel, SIDE: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr
-):
-    """[SIDE, channels]: the vectors of a tile's columns, in the order in which `_combine` takes them."""
-    term = tl.arange(0, SIDE)[:, None]
-    lane = term // 8 * 8 + term % 4 * 2 + term // 4 % 2
-    node = tl.load(columns + start + lane, lane < remaining, 0).to(tl.int64)
-    return read(table, node, head, channel, lane < remaining, HEADS, CHANNELS, tl.float32)
+def _combine(weights, vectors, total, table, tile, HEADS: tl.constexpr, CHANNELS: tl.constexpr, SPLIT: tl.constexpr):
+    """weights @ vectors + total. The weights come from `_products`, and `vectors` are the tile's rows of `table`.
 
-
-@triton.jit
-def _combine(weights, terms, total, SPLIT: tl.constexpr):
-    """total, plus the sum of the `_terms` with each row's weights, which are laid out as by `_products`."""
+    A product leaves a thread with the columns 2t and 2t + 1 of every eight, and the next wants t and t + 4. A sum may
+    take its terms in any order, so for a narrow head both operands are reordered, and no weight changes threads. A
+    wider head has a tile's columns in several warps, which must exchange their weights anyway.
+    """
     SIDE: tl.constexpr = weights.shape[0]
-    weights = tl.reshape(tl.permute(tl.reshape(weights, (SIDE, SIDE // 8, 4, 2)), (0, 1, 3, 2)), (SIDE, SIDE))
-    return multiply(weights, terms, total, SPLIT)
+    if CHANNELS <= 16:
+        columns, remaining, head, channel = tile
+        term = tl.arange(0, SIDE)[:, None]
+        lane = term // 8 * 8 + term % 4 * 2 + term // 4 % 2
+        node = tl.load(columns + lane, lane < remaining, 0).to(tl.int64)
+        # Read again: reordering the loaded vectors would keep Triton from fetching them a step ahead.
+        vectors = read(table, node, head, channel, lane < remaining, HEADS, CHANNELS, tl.float32)
+        weights = tl.reshape(tl.permute(tl.reshape(weights, (SIDE, SIDE // 8, 4, 2)), (0, 1, 3, 2)), (SIDE, SIDE))
+    return multiply(weights, vectors, total, SPLIT)
 
 
 @kernel
@@ -74,14 +71,15 @@ def _tile_attend(
     sums = tl.zeros((LANES, BLOCK), tl.float32)
     for step in range(0, length, LANES):
         j, live, edges = next_tile(columns, words, start + step, length - step, LANES)
+        tile = (columns + start + step, length - step, head, channel)
         key = read(source, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
+        message = read(value, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
         score = tl.where(edges, _products(query, key, SPLIT) * CHANNELS**-0.5, float("-inf"))
         top = tl.maximum(peak, tl.max(score, 1, keep_dims=True))
         old, weights = below(peak, top), below(score, top)
         factors = edge_factors(first, second, threshold, scale, j[None, :], live[None, :], i, exists, head, tl.float32)
         total = total * old + tl.sum(weights, 1, keep_dims=True)
-        messages = _terms(value, columns, start + step, length - step, head, channel, LANES, PARTS, CHANNELS)
-        sums = _combine(weights * factors, messages, sums * old, SPLIT)
+        sums = _combine(weights * factors, message, sums * old, value, tile, PARTS, CHANNELS, SPLIT)
         peak = top
     write_result(out, log_sum, peak, total, sums, i * PARTS + head, channel, exists & is_whole, CHANNELS)
     at = (index * LANES + member) * PARTS + head
@@ -110,13 +108,13 @@ def _tile_by_destination(
     sums = tl.zeros((LANES, BLOCK), tl.float32)
     for step in range(0, length, LANES):
         j, live, edges = next_tile(columns, words, start + step, length - step, LANES)
+        tile = (columns + start + step, length - step, head, channel)
         key = read(source, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
         message = read(value, j[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
         weights = weights_of(_products(query, key, SPLIT) * CHANNELS**-0.5, row_log_sum, edges)
         factors = edge_factors(first, second, threshold, scale, j[None, :], live[None, :], i, exists, head, tl.float32)
         d_score = weights * (factors * _products(row_grad, message, SPLIT) - correction)
-        keys = _terms(source, columns, start + step, length - step, head, channel, LANES, PARTS, CHANNELS)
-        sums = _combine(d_score, keys, sums, SPLIT)
+        sums = _combine(d_score, key, sums, source, tile, PARTS, CHANNELS, SPLIT)
     within = (member * PARTS + head) * CHANNELS + channel
     wanted = (channel < CHANNELS) & (exists | is_piece)
     sums *= CHANNELS**-0.5
@@ -143,17 +141,16 @@ def _tile_by_source(
     key_sums = tl.zeros((LANES, BLOCK), tl.float32)
     for step in range(0, length, LANES):
         i, live, edges = next_tile(columns, words, start + step, length - step, LANES)
+        tile = (columns + start + step, length - step, head, channel)
         query = read(destination, i[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
         row_grad = read(grad, i[:, None], head, channel, live[:, None], PARTS, CHANNELS, tl.float32)
         row_log_sum = tl.load(log_sum + i * PARTS + head, live, 0.0)[None, :]
         correction = tl.load(corrections + i * PARTS + head, live, 0.0)[None, :]
         weights = weights_of(_products(key, query, SPLIT) * CHANNELS**-0.5, row_log_sum, edges)
         factors = edge_factors(first, second, threshold, scale, j, exists, i[None, :], live[None, :], head, tl.float32)
-        grads = _terms(grad, columns, start + step, length - step, head, channel, LANES, PARTS, CHANNELS)
-        value_sums = _combine(weights * factors, grads, value_sums, SPLIT)
+        value_sums = _combine(weights * factors, row_grad, value_sums, grad, tile, PARTS, CHANNELS, SPLIT)
         d_score = weights * (factors * _products(message, row_grad, SPLIT) - correction)
-        queries = _terms(destination, columns, start + step, length - step, head, channel, LANES, PARTS, CHANNELS)
-        key_sums = _combine(d_score, queries, key_sums, SPLIT)
+        key_sums = _combine(d_score, query, key_sums, destination, tile, PARTS, CHANNELS, SPLIT)
     within = (member * PARTS + head) * CHANNELS + channel
     wanted = (channel < CHANNELS) & (exists | is_piece)
     key_sums *= CHANNELS**-0.5

@@ -100,7 +100,7 @@ def spmm(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
     out = x.new_empty(rows, width)
     partials = partials_for(tiles.windows, out, SIDE)
     block = max(LEAST_BLOCK, min(64, power_of_two(width)))
-    shape = Shape(parts=-(-width // block), items=1, lanes=SIDE, block=block, warps=2)
+    shape = Shape(parts=-(-width // block), items=1, lanes=SIDE, block=block, warps=4)
     tensors = (tiles.words, rows, x, tile_values(matrix), *factors_of(matrix, bias), out, partials)
     constants = {"WIDTH": width, "SPLIT": x.dtype == torch.float32, "num_stages": 2}
     over_segments(_tile_spmm, tiles.windows, shape, *tensors, **constants)

@@ -59,6 +59,16 @@ def test_tiles_are_chosen_by_measured_density(device, small_tiles):
     assert first_choice(backend.attention_paths(sparse, problem)) is not tile_attention.attention
 
 
+@pytest.mark.parametrize(
+    ("stride", "channels", "dtype", "tiled"),
+    [(10, 16, "float32", True), (10, 17, "float32", False), (10, 64, "bfloat16", True), (1, 64, "float32", True)],
+)
+def test_wide_float32_heads_need_denser_tiles(device, small_tiles, stride, channels, dtype, tiled):
+    x = torch.zeros(4096, 1, channels, device=device, dtype=getattr(torch, dtype))
+    paths = backend.attention_paths(banded(device, stride), Attention("dot", x, x, x))
+    assert (first_choice(paths) is tile_attention.attention) == tiled
+
+
 def test_what_tiles_cannot_do_is_not_tiled(device, small_tiles):
     x, dense = torch.zeros(4096, 1, 8, device=device), banded(device, 1)
     wide = torch.zeros(4096, 1, tile_attention.WIDEST_HEAD + 1, device=device)
