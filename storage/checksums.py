@@ -34,7 +34,7 @@ def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
     def checksum(name: str) -> str:
         try:
             with (folder / name).open("rb", buffering=0) as file:
-                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
         except OSError as error:
             raise _unreadable(folder / name, error) from error
 

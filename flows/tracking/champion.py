@@ -1,8 +1,11 @@
 """The rule by which the alias `champion` moves."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from halograph.storage.assignment import Metrics
+from halograph.storage.checksums import Damaged
+from halograph.storage.model import verify_package
 from halograph.storage.settings.job import RegistrySettings
 from halograph.trainer.objectives.base import Score
 
@@ -38,3 +41,12 @@ def decide(new: Metrics, score: Score | str, champion: Champion | None, settings
     reason = f"val_{score.name} {ours} against {theirs} for version {against} on the same nodes"
     reason += f", with tolerance {tolerance:g}" if tolerance else ""
     return Verdict(score.merit(new) >= score.merit(champion.val) - tolerance, reason, against)
+
+
+def unless_damaged(verdict: Verdict, package: Path) -> Verdict:
+    """The verdict as it is to be carried out. After an outage of MLflow, the model may have lain on disk for days."""
+    try:
+        verify_package(package)
+    except Damaged as damage:
+        return Verdict(False, str(damage), verdict.against)
+    return verdict

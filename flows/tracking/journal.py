@@ -18,7 +18,7 @@ from halograph.flows.run.workspace import Workspace
 from halograph.flows.services.prefect_server import environment
 from halograph.flows.services.proxies import proxy_hint
 from halograph.flows.tracking import journal_file, registry
-from halograph.flows.tracking.champion import Verdict
+from halograph.flows.tracking.champion import Verdict, unless_damaged
 from halograph.flows.tracking.journal_file import Record
 from halograph.flows.tracking.refusals import Refused, as_refusal, refusal, summary
 from halograph.flows.tracking.store import IMPATIENT, is_server, mlflow_client
@@ -226,7 +226,7 @@ class Tracker:
                 with suppress(MlflowException):  # a convenience, which a shared server may reserve to its owners
                     client.set_experiment_tag(self.state["experiment_id"], record["key"], record["value"])
             case "register":
-                verdict = Verdict(**record["verdict"])
+                verdict = unless_damaged(Verdict(**record["verdict"]), self._folder / "model")
                 self.state["model"] = registry.register(self._workspace, client, record["name"], run_id, verdict)
             case "end":
                 if self.state.get("marked") and REFUSAL_TAG in client.get_run(run_id).data.tags:

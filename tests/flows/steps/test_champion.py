@@ -17,6 +17,7 @@ from halograph.flows.steps.model import draft_model
 from halograph.flows.steps.register import register
 from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Champion, Verdict
+from halograph.flows.tracking.journal import Tracker
 from halograph.flows.tracking.store import mlflow_client
 from halograph.storage.checksums import CHECKSUMS, Damaged
 from halograph.storage.errors import InputError
@@ -144,6 +145,17 @@ def test_a_deleted_run_does_not_become_champion_nor_say_so(nightly):
     described = nightly.client.get_model_version(nightly.name, "2").description
     assert described == "Did not become champion: its MLflow run was deleted."
     assert str(nightly.client.get_model_version_by_alias(nightly.name, "champion").version) == "1"
+
+
+def test_a_model_that_was_damaged_while_it_waited_for_mlflow_does_not_become_champion(nightly):
+    folder = nightly.workspace.new_run()
+    shutil.copytree(nightly.stored, folder / "model")
+    flip_a_bit(weights := folder / "model" / "data" / "model" / "weights.safetensors")
+    with Tracker(nightly.workspace, folder, nightly.workspace.tracking_uri) as tracker:
+        tracker.start(nightly.name, "a run", {})
+        tracker.artifact(folder / "model")
+        tracker.register(nightly.name, Verdict(True, "better", "1"))
+    assert not tracker.state["model"]["champion"] and str(weights) in tracker.state["model"]["reason"]
 
 
 def test_damaged_row_counts_are_named_and_not_believed(nightly):
