@@ -42,18 +42,18 @@ class Scheduler:
         self.address = address
         self.pool = _Pool(self._client.get_executor(resources={RESOURCE: 1}, pure=False), self._disconnected)
         self.seconds = 0.0  # a clock that stands still while the scheduler is silent
-        self.workers: list[str] = []  # ours, as of its last answer
+        self.silent_seconds = 0.0  # since its last answer
         self.failure: RunError | None = None  # once this is set, the connection is of no more use
-        self._rpc, self._id = self._client.scheduler, self._client.scheduler_info()["id"]
-        self._heard_at = time.monotonic()
+        self._rpc = self._client.scheduler
+        self._id: str | None = None  # a scheduler that has restarted has another
+        self._checked_at = time.monotonic()
         self._closing = threading.Event()
         threading.Thread(target=self._watch, name="scheduler-watch", daemon=True).start()
 
-    @property
-    def silent_seconds(self) -> float:
-        return time.monotonic() - self._heard_at
-
     def check(self) -> None:
+        """Raise if the scheduler has gone, or has been silent for too long."""
+        last, self._checked_at = self._checked_at, time.monotonic()
+        self.silent_seconds += min(self._checked_at - last, 2 * TICK_SECONDS)  # a longer gap was our own pause
         if self.failure is None and self._client.status != "running":
             self._disconnected()
         if self.failure is None and self.silent_seconds > SCHEDULER_SECONDS:
@@ -70,13 +70,14 @@ class Scheduler:
         while found is None:
             try:
                 found = self._answer(self._rpc.identity(n_workers=-1))
-            except (OSError, CancelledError):  # one of several connections broke; the next check tells if all did
+            except (OSError, RuntimeError, CancelledError):
+                self.check()  # if that passes, only one of several connections broke
                 time.sleep(TICK_SECONDS)
+        self._id = self._id or found["id"]
         if found["id"] != self._id:
             raise self._disconnected()
-        self._heard_at = time.monotonic()
-        self.workers = [address for address, info in found["workers"].items() if RESOURCE in info["resources"]]
-        return self.workers
+        self.silent_seconds = 0.0
+        return [address for address, info in found["workers"].items() if RESOURCE in info["resources"]]
 
     def run_on(self, worker: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """Raises OSError for the worker's failure to answer, and RunError for the scheduler's."""
