@@ -142,7 +142,10 @@ class _RankGroup:
             try:
                 events = self._cluster.call(rank.member.address, supervisor.poll, rank.name)
             except Exception:
-                self._lose(number, "stopped answering")
+                self._stopping.wait(CAUSE_SECONDS / 3)  # if it has died, the scheduler may not know just yet
+                with suppress(RunError):  # `follow` reports a lost scheduler
+                    listed = rank.member.address in self._cluster.addresses()
+                    self._lose(number, "stopped answering" if listed else "died")
                 return
             for event in events:
                 self._events.put((number, event))
