@@ -25,6 +25,12 @@ def runtime(device: torch.device) -> Any:
     return torch.get_device_module(device.type)
 
 
+def make_current(device: torch.device) -> None:
+    """For the calling thread. A thread that has not done so would take memory on the first GPU, which is another's."""
+    if is_gpu(device):
+        runtime(device).set_device(device)
+
+
 def staging(device: torch.device, shape: tuple[int, ...] | int, dtype: torch.dtype = torch.uint8) -> Tensor:
     """Unfilled host memory that `device` can copy from and to by itself."""
     return torch.empty(shape, dtype=dtype, pin_memory=is_gpu(device))

@@ -52,13 +52,13 @@ def _join(launch: "Launch", events: Events) -> "Transport":
     import torch.distributed as dist
 
     from halograph.kernels.backend import is_gpu
+    from halograph.trainer.device import make_current
     from halograph.trainer.distributed.transport import PeerLost, Transport
 
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     own_gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
     device = torch.device(os.environ.get("HALOGRAPH_DEVICE", own_gpu))
-    if is_gpu(device):
-        torch.cuda.set_device(device)
+    make_current(device)
     timeout = timedelta(seconds=launch.timeout + TIMEOUT_MARGIN_SECONDS)
     if size > 1:
         backend = launch.collectives or ("nccl" if is_gpu(device) else "gloo")

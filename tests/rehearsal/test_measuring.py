@@ -1,5 +1,6 @@
 """What GPU ranks measure and report: their profile, their time, and whether they are waiting for a peer."""
 
+import io
 import time
 
 import pytest
@@ -10,10 +11,13 @@ from halograph.storage.settings.job import ModelSettings
 from halograph.trainer.cost import probes
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import free_memory, now
+from halograph.trainer.events import Events
 from halograph.trainer.measure import link_probe
 from halograph.trainer.measure.meter import Meter
 from halograph.trainer.requests import ProfileCluster, SelfCheck
+from halograph.trainer.work import carry_out
 from support.gpus import CARDS, counting, on_gpus
+from support.planned import job_on, plan, write_tables
 
 pytestmark = pytest.mark.rehearsal
 
@@ -33,6 +37,21 @@ def test_a_profile_has_free_memory_less_headroom_and_the_links_of_both_transport
     assert all(worker.is_gpu for worker in cluster.workers)
     assert 0.7 * free[0] < cluster.workers[0].memory_bytes < 0.95 * free[0]
     assert len(cluster.host_links) == len(cluster.links) == 1 and cluster.host_links != cluster.links
+
+
+def test_a_rank_warns_if_its_gpu_has_less_free_memory_than_the_plan_counts_on(tmp_path):
+    planned = plan(
+        job_on(write_tables(tmp_path, 60, 2, 16), {"type": "sage", "hidden": 16}, {"epochs": 1}), tmp_path, 1
+    )
+
+    def events_of(transport, assignment):
+        transport.events = Events(sink := io.StringIO())
+        carry_out(assignment, transport)
+        return sink.getvalue()
+
+    assignments = [planned.again(memory_bytes=(size,)) for size in (10**8, 10**13)]
+    [(roomy, crowded)] = on_gpus(1, lambda transport: [events_of(transport, each) for each in assignments])
+    assert "the plan counts on 10,000.0 GB" in crowded and "warning" not in roomy
 
 
 def test_the_meter_books_the_devices_time_and_waits_once():

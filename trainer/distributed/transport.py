@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halograph.trainer.device import HOST, Mark, mark
+from halograph.trainer.device import HOST, Mark, make_current, mark
 from halograph.trainer.distributed.reduction import reduction_rounds
 from halograph.trainer.events import Events
 
@@ -164,6 +164,7 @@ class Transport:
 
     def _device_is_waiting(self) -> bool:
         """Whether the device has reached a collective, and not got through it. The heartbeat's thread asks."""
+        make_current(self.device)
         return any(start.query() and not end.query() for start, end in self._queued.copy())
 
     def _post(self, sent: dict[int, Tensor], received: dict[int, Tensor], device: torch.device) -> Callable[[], None]:

@@ -22,6 +22,7 @@ from torch import Tensor
 from halograph.kernels import Graph
 from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.cost.workload import Workload
+from halograph.trainer.device import make_current
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD, Change, Rule
 from halograph.trainer.sampled.cache.embeddings import Reuse
@@ -77,7 +78,8 @@ class Prefetcher:
         """`sample` is called for each of `steps` in turn, on another thread. A collective."""
         self._part, self._sample, self._steps, self._store = part, sample, steps, store
         self._workload, self._policy, self._depth = workload, policy, depth
-        self._sampling, self._fetching = ThreadPoolExecutor(1, "sample"), ThreadPoolExecutor(1, "fetch")
+        self._sampling = ThreadPoolExecutor(1, "sample", make_current, (part.device,))
+        self._fetching = ThreadPoolExecutor(1, "fetch", make_current, (part.device,))
         # A thread waits for each peer, as nothing else tells which of them was slow.
         self._waiters = ThreadPoolExecutor(part.transport.size, "arrival")
         self._fetcher = FeatureFetcher(part, store.served, rounded, self._waiters)

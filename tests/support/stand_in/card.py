@@ -187,6 +187,10 @@ def current_device():
     return 0
 
 
+def set_device(device):
+    """Each rank has just the one."""
+
+
 def device_count():
     return 1
 
