@@ -14,7 +14,7 @@ CHUNKS_IN_MEMORY = 16  # a chunk at work takes several times that, and most memo
 EDGE_BYTES = 64  # while the sampler cuts an edge out; a quarter of it stays
 ROW_INDEX_BYTES = 64  # offsets both ways, key, degree, scales and dropout words
 TALLY_BYTES = 40  # for each output, in the float64 copies that metrics are computed from
-OUTPUT_COPIES = 5  # as a layer sums and normalises them, beside the last chunk's outputs and scores
+OUTPUT_COPIES = 3  # two terms and their sum
 
 
 def chunk_bytes(memory_bytes: Any) -> Any:
@@ -42,14 +42,25 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
         source_bytes, target_bytes = chunk_row_bytes(workload, layer)
         sources = np.minimum(scoring.sources, chunk / source_bytes + scoring.longest_row + 1)
         targets = np.minimum(np.minimum(load.nodes, sources), chunk / target_bytes + 1)
-        # Beside the gathered rows: those that arrive and those that are sent, or else those from host memory.
-        moving = np.maximum(sources, 2 * np.minimum(sources, scoring.sources - load.nodes)) * layer.inputs
-        if layer.kind in ATTENTION_TYPES:
-            working = sources * layer.outputs * (layer.products[0] + (size < 4) * 2)  # scores are summed in float32
-        else:
-            working = np.maximum(sources * layer.outputs * (layer.inputs >= layer.outputs), 3 * targets * layer.inputs)
-        rows = (sources * layer.inputs + np.maximum(moving, working)) * size + OUTPUT_COPIES * targets * target_bytes
-        most = np.maximum(most, rows + sources * ROW_INDEX_BYTES + edges * EDGE_BYTES / 4)
-    tallies = np.minimum(load.nodes * workload.outputs * TALLY_BYTES, chunk)
+        # While rows are gathered: those that arrive and those that are sent, or else those from host memory.
+        moving = np.maximum(sources, 2 * np.minimum(sources, scoring.sources - load.nodes)) * layer.inputs * size
+        working = _working_elements(layer, sources, targets, size) * size + OUTPUT_COPIES * targets * target_bytes
+        # The chunk before is still there: a hidden layer's outputs, or the last one's with their scores.
+        earlier = (targets < load.nodes) * targets * target_bytes
+        if layer is workload.layers[-1]:
+            earlier = 2 * earlier + np.minimum(targets * layer.outputs * TALLY_BYTES, chunk)
+        block = sources * (layer.inputs * size + ROW_INDEX_BYTES) + edges * EDGE_BYTES / 4
+        most = np.maximum(most, block + np.maximum(moving, working) + earlier)
     hidden = workload.model.hidden * workload.model.heads * size
-    return most + tallies, load.nodes * min(2, len(workload.layers) - 1) * hidden
+    return most, load.nodes * min(2, len(workload.layers) - 1) * hidden
+
+
+def _working_elements(layer: Layer, sources: Counts, targets: Counts, size: int) -> Counts:
+    """What a layer makes on the way to its outputs."""
+    if layer.kind in ATTENTION_TYPES:
+        widened = 2 * (size < 4)  # scores are summed in float32
+        return (sources * (layer.products[0] + widened) + targets) * layer.outputs
+    aggregated = targets * layer.inputs * (1 + layer.extreme * 4 / size)
+    if layer.kind == "gin":
+        return aggregated + targets * (layer.inputs + 2 * layer.hidden)
+    return np.maximum(aggregated, sources * layer.outputs * (layer.inputs >= layer.outputs))

@@ -67,7 +67,7 @@ def test_a_small_gpu_keeps_the_likeliest_rows_where_a_small_cpu_is_refused(table
     hottest = CachePlan.open(assignment.cache).hottest(0)
     batches = Batches(Part(assignment, Transport(HOST, Events())), job.train, 2)
     needed = np.concatenate([batches.sample(step).blocks[0].nodes for step in range(50)])
-    assert len(hottest) < 0.15 * 8000 and np.isin(needed, hottest).mean() > 0.4
+    assert np.isin(needed, hottest).mean() > 3 * len(hottest) / 8000 > 0  # far more than any rows would serve
 
     with pytest.raises(InputError, match="The graph does not fit"):
         plan(job, folder, 1, "4MB", gpu=False)
