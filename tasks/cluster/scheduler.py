@@ -142,7 +142,8 @@ class _Pool(Executor):
 
     def __init__(self, executor: Executor, disconnected: Callable[[], RunError]) -> None:
         self._executor, self._disconnected = executor, disconnected
-        self._pending: set[Future[Any]] = set()
+        # Ours, and Dask's. Nothing else may keep Dask's: it runs a finished task again if the worker dies meanwhile.
+        self._pending: dict[Future[Any], Future[Any]] = {}
 
     def submit(self, function: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> Future[T]:
         try:
@@ -151,19 +152,15 @@ class _Pool(Executor):
             raise self._disconnected() from error
         ours: Future[T] = Future()
 
-        def pass_on(_: object) -> None:
+        def pass_on(theirs: Future[T]) -> None:
             if ours.done():
                 return
             with suppress(InvalidStateError):
                 error = self._disconnected() if theirs.cancelled() else theirs.exception()
                 ours.set_exception(error) if error else ours.set_result(theirs.result())
 
-        def release(_: object) -> None:
-            self._pending.discard(ours)
-            theirs.cancel()
-
-        self._pending.add(ours)
-        ours.add_done_callback(release)
+        self._pending[ours] = theirs
+        ours.add_done_callback(lambda done: self._pending.pop(done).cancel())
         theirs.add_done_callback(pass_on)
         return ours
 
