@@ -6,6 +6,7 @@ Everywhere else these functions are torch's.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,12 +18,12 @@ from halograph.kernels.tensors import is_plain, packed
 
 
 @functools.cache
-def _blas_is_no_wider() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+def _is_x86() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _is_native(*tensors: Tensor) -> bool:
-    """Where torch has wider vectors than our kernels, speed comes first unless repeatability was asked for."""
+    """Where we have only portable kernels, torch's are faster, and speed comes first unless asked otherwise."""
     if torch.compiler.is_compiling():
         return False
     dtype = tensors[0].dtype
@@ -31,18 +32,21 @@ def _is_native(*tensors: Tensor) -> bool:
         and dtype in (torch.float32, torch.float64)
         and tensors[0].dim() == 2
         and not torch.is_autocast_enabled("cpu")
-        and (_blas_is_no_wider() or torch.are_deterministic_algorithms_enabled())
+        and (_is_x86() or torch.are_deterministic_algorithms_enabled())
     )
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool) -> Tensor:
-    """x @ weight + bias, or x @ weight.T + bias."""
+def _project(
+    x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, *, transposed: bool, in_place: bool = False
+) -> Tensor:
+    """addend + x @ weight + bias, or the same with weight.T. The addend is contiguous."""
     (rows, depth), width, dtype = x.shape, weight.shape[0 if transposed else 1], x.dtype
     shape, steps = ((width, depth), (1, depth)) if transposed else ((depth, width), (width, 1))
     x, weight, bias = x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
     inputs = address(x, dtype, rows, depth), address(weight, dtype, *shape), address(bias, dtype, width)
-    out = native.empty(dtype, rows, width)
-    native.load().project(native.run(dtype), rows, depth, width, *steps, *inputs, out.data_ptr())
+    start = address(addend, dtype, rows, width)
+    out = addend if in_place and addend is not None else native.empty(dtype, rows, width)
+    native.load().project(native.run(dtype), rows, depth, width, *steps, *inputs, start, out.data_ptr())
     return out
 
 
@@ -62,23 +66,31 @@ def sum_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.sum(0, dtype=dtype)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _project(x, weight, bias, transposed=True)
+class _Linears(torch.autograd.Function):
+    """Products of one x, whose gradient is then summed inside the products. The addend goes with the last of them."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        grad, d_x, d_weight = packed(grad), None, None
+    def forward(ctx: Any, x: Tensor, addend: Tensor | None, *weights_and_biases: Any) -> tuple[Tensor, ...]:
+        weights, biases = weights_and_biases[0::2], weights_and_biases[1::2]
+        ctx.save_for_backward(x, *weights)
+        addends = [*[None] * (len(weights) - 1), None if addend is None else addend.contiguous()]
+        return tuple(_project(x, *terms, transposed=True) for terms in zip(weights, biases, addends, strict=True))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        needs_x, needs_addend, *needs = ctx.needs_input_grad
         differentiable = torch.is_grad_enabled()  # a second derivative may follow
-        if needs_x:
-            d_x = grad @ weight if differentiable else _project(grad, weight, None, transposed=False)
-        if needs_weight:
-            d_weight = grad.T @ x if differentiable else _sum_outer(grad, x)
-        return d_x, d_weight, sum_rows(grad, grad.dtype) if needs_bias else None
+        d_x, others = None, []
+        for grad, weight, needs_weight, needs_bias in zip(grads, weights, needs[0::2], needs[1::2], strict=True):
+            grad = packed(grad)
+            if needs_x and differentiable:
+                d_x = grad @ weight if d_x is None else d_x + grad @ weight
+            elif needs_x:
+                d_x = _project(grad, weight, None, d_x, transposed=False, in_place=True)
+            d_weight = None if not needs_weight else grad.T @ x if differentiable else _sum_outer(grad, x)
+            others += [d_weight, sum_rows(grad, grad.dtype) if needs_bias else None]
+        return d_x, grads[-1] if needs_addend else None, *others
 
 
 class _Add(torch.autograd.Function):
@@ -92,14 +104,26 @@ class _Add(torch.autograd.Function):
         return grad, sum_rows(grad, grad.dtype) if ctx.is_bias else grad
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As torch's, and x may be sparse."""
-    if x.layout != torch.strided:
-        out = torch.sparse.mm(x, weight.T)
-        return out if bias is None else out + bias
-    if _is_native(x, weight, *([] if bias is None else [bias])) and x.shape[1] == weight.shape[1]:
-        return _Linear.apply(x, weight, bias)
-    return torch.nn.functional.linear(x, weight, bias)
+def _can_multiply(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
+    return _is_native(x, weight, *(other for other in others if other is not None)) and x.shape[1] == weight.shape[1]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
+    """As torch's, and x may be sparse. An `addend` of the result's shape is added, and decides the dtype."""
+    if _can_multiply(x, weight, bias, addend):
+        return _Linears.apply(x, addend, weight, bias)[0]
+    if x.layout == torch.strided:
+        out = torch.nn.functional.linear(x, weight, bias)
+    else:
+        out = torch.sparse.mm(x, weight.T) if bias is None else torch.sparse.mm(x, weight.T) + bias
+    return out if addend is None else add(addend, out)
+
+
+def linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Sequence[Tensor]:
+    """`linear` for each weight and bias."""
+    if all(_can_multiply(x, *layer) for layer in layers):
+        return _Linears.apply(x, None, *(part for layer in layers for part in layer))
+    return [linear(x, *layer) for layer in layers]
 
 
 def add(x: Tensor, other: Tensor) -> Tensor:

@@ -20,9 +20,17 @@ def load() -> Any:
     return importlib.import_module("halograph.kernels.cpu._native")
 
 
+@functools.cache
+def _instruction_set(asked: str) -> Any:
+    known, widest = load().InstructionSet.__members__, load().widest_instruction_set()
+    if asked and asked not in known:
+        raise ValueError(f"HALOGRAPH_CPU is {asked!r}: unset it, or choose one of {', '.join(known)}")
+    return min(known.get(asked, widest), widest, key=lambda each: each.value)
+
+
 def instruction_set() -> str:
-    """The kernels in use: "avx2" where the CPU has it, unless HALOGRAPH_CPU=portable is set."""
-    return "avx2" if load().has_avx2() and os.environ.get("HALOGRAPH_CPU") != "portable" else "portable"
+    """The kernels in use: the widest that the CPU has, or the narrower ones that HALOGRAPH_CPU names."""
+    return _instruction_set(os.environ.get("HALOGRAPH_CPU", "")).name
 
 
 @functools.cache
@@ -30,9 +38,9 @@ def _dtype_code(dtype: torch.dtype) -> Any:
     return load().Dtype[str(dtype).removeprefix("torch.")]
 
 
-def run(dtype: torch.dtype) -> tuple[bool, Any, int]:
+def run(dtype: torch.dtype) -> tuple[Any, Any, int]:
     """Every kernel's first argument."""
-    return instruction_set() == "avx2", _dtype_code(dtype), torch.get_num_threads()
+    return _instruction_set(os.environ.get("HALOGRAPH_CPU", "")), _dtype_code(dtype), torch.get_num_threads()
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:

@@ -23,7 +23,7 @@ from halograph.kernels.nn.arguments import (
     refuse_unsupported,
     resolve,
 )
-from halograph.kernels.nn.linear import Linear, check_input, glorot_, is_bare, linear, project
+from halograph.kernels.nn.linear import Linear, check_input, glorot_, is_bare, linear, project, project_each
 
 _FILLS = {"add": "sum", "sum": "sum", "mean": "mean", "min": "amin", "max": "amax", "mul": "prod"}
 
@@ -117,8 +117,10 @@ def gatv2(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | 
     x_src, x_dst, graph, _ = inputs
     assert x_dst is not None
     residual, shape = _residual(layer, x_dst), (layer.heads, layer.out_channels)
-    value = project(layer.lin_l, x_src).unflatten(1, shape)
-    destination = value if layer.share_weights and x_dst is x_src else project(layer.lin_r, x_dst).unflatten(1, shape)
+    if layer.share_weights and x_dst is x_src:
+        value = destination = project(layer.lin_l, x_src).unflatten(1, shape)
+    else:
+        value, destination = (x.unflatten(1, shape) for x in project_each([layer.lin_l, layer.lin_r], [x_src, x_dst]))
     edge = None if edge is None else project(layer.lin_edge, edge).unflatten(1, shape)
     problem = Attention("gatv2", value, None, destination, edge, layer.att[0], layer.negative_slope)
     return _attend(layer, graph, problem, residual, with_weights)

@@ -1,6 +1,7 @@
 """The dense part of the layers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -89,11 +90,21 @@ def is_bare(layer: Any) -> bool:
     return known and not has_hooks(layer) and "forward" not in layer.__dict__
 
 
-def project(layer: Any, x: Tensor) -> Tensor:
-    """layer(x), on our dense kernels where that makes no other difference."""
-    if isinstance(layer, Linear) or not is_bare(layer):
-        return layer(x)
-    return dense.linear(x, layer.weight, layer.bias)
+def project(layer: Any, x: Tensor, addend: Tensor | None = None) -> Tensor:
+    """addend + layer(x), on our dense kernels where that makes no other difference."""
+    if not is_bare(layer):
+        return layer(x) if addend is None else dense.add(addend, layer(x))
+    check_input(layer, x)
+    return dense.linear(x, layer.weight, layer.bias, addend)
+
+
+def project_each(layers: Sequence[Any], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`project` for each layer and its input, in order. It is cheaper where all the inputs are one tensor."""
+    if not all(is_bare(layer) and x is inputs[0] for layer, x in zip(layers, inputs, strict=True)):
+        return [project(layer, x) for layer, x in zip(layers, inputs, strict=True)]
+    for layer in layers:
+        check_input(layer, inputs[0])
+    return dense.linears(inputs[0], [(layer.weight, layer.bias) for layer in layers])
 
 
 def check_input(layer: Any, x: Tensor) -> None:

@@ -66,7 +66,7 @@ def sage(layer: Any, inputs: Inputs, neighbours: Aggregation) -> Tensor:
     x_src = project(layer.lin, inputs.x_src).relu() if layer.project else inputs.x_src
     out = neighbours.projected(layer.lin_l, x_src)
     if layer.root_weight and inputs.x_dst is not None:
-        out = dense.add(out, project(layer.lin_r, inputs.x_dst))
+        out = project(layer.lin_r, inputs.x_dst, out)
     return torch.nn.functional.normalize(out, dim=-1) if layer.normalize else out
 
 

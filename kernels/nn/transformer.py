@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import checks, dense, functional
+from halograph.kernels import checks, functional
 from halograph.kernels.backend import Attention
 from halograph.kernels.nn.arguments import (
     Attended,
@@ -21,7 +21,7 @@ from halograph.kernels.nn.arguments import (
     refuse_unsupported,
     resolve,
 )
-from halograph.kernels.nn.linear import Linear, linear, project
+from halograph.kernels.nn.linear import Linear, linear, project, project_each
 
 
 def checked_edge_features(layer: Any, inputs: Inputs, edge_attr: Tensor | None) -> Tensor | None:
@@ -37,21 +37,20 @@ def transform(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: boo
     x_src, x_dst, graph, _ = inputs
     assert x_dst is not None
     shape = (layer.heads, layer.out_channels)
-    query = project(layer.lin_query, x_dst).unflatten(1, shape)
-    key, value = (project(lin, x_src).unflatten(1, shape) for lin in (layer.lin_key, layer.lin_value))
+    projections = project_each([layer.lin_query, layer.lin_key, layer.lin_value], [x_dst, x_src, x_src])
+    query, key, value = (x.unflatten(1, shape) for x in projections)
     edge = None if edge is None else project(layer.lin_edge, edge).unflatten(1, shape)
     problem = Attention("dot", value, key, query, edge)
 
     p = checks.probability("dropout", layer.dropout) if layer.training else 0.0
     out = functional.attention(graph, problem, p=p, stream=functional.dropout_stream(graph, p))
     out = out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
-    if layer.root_weight:
+    if layer.root_weight and layer.lin_beta is None:
+        out = project(layer.lin_skip, x_dst, out)
+    elif layer.root_weight:
         root = project(layer.lin_skip, x_dst)
-        if layer.lin_beta is None:
-            out = dense.add(out, root)
-        else:
-            share = project(layer.lin_beta, torch.cat([out, root, out - root], dim=1)).sigmoid()
-            out = share * root + (1 - share) * out
+        share = project(layer.lin_beta, torch.cat([out, root, out - root], dim=1)).sigmoid()
+        out = share * root + (1 - share) * out
     else:
         out = out.clone()  # the backward pass reads the kernel's result, and the caller may change ours in place
     return (out, functional.attention_weights(graph, problem)) if with_weights else out

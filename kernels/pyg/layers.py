@@ -164,7 +164,7 @@ def _graph_conv(
 
     def compute() -> Tensor:
         out = neighbours.projected(layer.lin_rel, inputs.x_src)
-        return out if inputs.x_dst is None else dense.add(out, project(layer.lin_root, inputs.x_dst))
+        return out if inputs.x_dst is None else project(layer.lin_root, inputs.x_dst, out)
 
     return compute
 
@@ -208,37 +208,46 @@ def _by_relation(layer: Any, rows: Tensor, weight: Tensor) -> Tensor:
     return torch.einsum("nbi,bio->nbo", rows.unflatten(1, weight.shape[:2]), weight).flatten(1)
 
 
+def _check_relation_inputs(layer: Any, x_src: Tensor, x_dst: Tensor, edge_index: Tensor) -> bool:
+    """Whether the nodes have ids in place of features. An id picks a row of each of the layer's weights."""
+    if type(x_src) is Tensor and x_src.dtype == torch.int64 and layer.num_blocks is None:
+        _check_tensors(layer, edge_index)
+        if any(checks.index_tensor("x", side).dim() != 1 for side in (x_src, x_dst)):
+            raise ValueError("its nodes' ids are no vector")
+        return True
+    _check_tensors(layer, edge_index, x_src, x_dst)
+    if any(checks.floating("x", side, edge_index.device).dim() != 2 for side in (x_src, x_dst)):
+        raise ValueError("its features are no matrix")
+    return False
+
+
 def _rgcn(layer: Any, x: Any, edge_index: Tensor, edge_type: Tensor | None = None) -> Compute:
     """All relations are aggregated in one pass, and only where they have an edge."""
     if torch.compiler.is_compiling():
         raise ValueError("under torch.compile, the size of each relation is not known")
-    x_src, x_dst = x if isinstance(x, tuple) else (x, x)
-    _check_tensors(layer, edge_index, x_src, x_dst)
-    featureless = x is None and layer.num_blocks is None  # each node then has a row of each relation's weight
-    if not featureless:
-        for name, side in (("x_src", x_src), ("x_dst", x_dst)):
-            if checks.floating(name, side, edge_index.device).dim() != 2:
-                raise ValueError(f"{name} must have shape [nodes, channels], not {list(side.shape)}")
+    given = x[0] if isinstance(x, tuple) else x
+    x_src = torch.arange(layer.in_channels_l, device=layer.weight.device) if given is None else given
+    x_dst = x[1] if isinstance(x, tuple) else x_src
+    by_id, sizes = _check_relation_inputs(layer, x_src, x_dst, edge_index), (len(x_src), len(x_dst))
     if edge_type is None or is_sparse(edge_index):
         raise ValueError("it was given no edge_type, or a sparse matrix")
-    sizes = (layer.in_channels_l, layer.in_channels_l) if featureless else (len(x_src), len(x_dst))
     _check_stated_size(edge_index, *sizes)
-    relations = conversions.relations_of(edge_index, edge_type, sizes, layer.num_relations, sources_apart=featureless)
+    relations = conversions.relations_of(edge_index, edge_type, sizes, layer.num_relations, sources_apart=by_id)
     neighbours = Aggregation(relations.to_slots, REDUCTIONS[type(layer.aggr_module)], share_ties=True)
 
     def compute() -> Tensor:
         weight = layer.weight
         if layer.num_bases is not None:
             weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
-        if featureless:
-            slots = neighbours.of(weight.flatten(0, 1))
+        if by_id:
+            slots = neighbours.of((weight if given is None else weight[:, x_src]).flatten(0, 1))
         else:
             parts = zip(neighbours.of(x_src).split(relations.counts), weight.unbind(), strict=True)
             slots = torch.cat([_by_relation(layer, rows, own) for rows, own in parts])
         # PyG adds the relations up in a tensor of the default dtype.
         out = functional.spmm(relations.from_slots, _widened(slots, torch.empty(0)))
         if layer.root is not None:
-            out = out + (layer.root[: sizes[1]] if featureless else dense.linear(x_dst, layer.root.T))
+            out = out + (layer.root[x_dst] if by_id else dense.linear(x_dst, layer.root.T))
         return out if layer.bias is None else out + layer.bias
 
     return compute

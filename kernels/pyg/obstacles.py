@@ -70,7 +70,8 @@ def in_layer(layer: Any) -> str | None:
         return f"its flow is {layer.flow}"
     if layer.node_dim != (0 if isinstance(layer, (*_ATTENTION, pyg.RGCNConv)) else -2):
         return f"its node_dim is {layer.node_dim}"
-    if layer.decomposed_layers != 1:
+    # Elsewhere that setting only saves the memory of messages, which the kernels never store.
+    if layer.decomposed_layers != 1 and isinstance(layer, (*_ATTENTION, pyg.GINEConv)):
         return "it has decomposed_layers"
     for parameter in layer.parameters():
         if type(parameter) not in _ORDINARY:

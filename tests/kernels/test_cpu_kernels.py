@@ -25,7 +25,7 @@ SCORES = ("gat", "gatv2", "dot")
 OPERATORS = ("sum", "mean", "gcn", "weighted", "min", "max", *SCORES, *(f"{score}+edge" for score in SCORES))
 
 
-@pytest.fixture(autouse=True, scope="module", params=["avx2", "portable"])
+@pytest.fixture(autouse=True, scope="module", params=["avx512", "avx2", "portable"])
 def instruction_set(request):
     """Also fills every fresh result with NaN or a wild index, so that an element left unwritten shows."""
 
@@ -38,9 +38,9 @@ def instruction_set(request):
         patch.setenv("HALOGRAPH_CPU", request.param)
         patch.setattr(backend, "empty", poisoned)
         patch.setattr(native, "empty", poisoned)
-        patch.setattr(dense, "_blas_is_no_wider", lambda: True)
+        patch.setattr(dense, "_is_x86", lambda: True)
         if native.instruction_set() != request.param:
-            pytest.skip("this CPU has no AVX2")
+            pytest.skip(f"this CPU has no {request.param}")
         yield
 
 
@@ -96,7 +96,7 @@ def test_awkward_graphs(name, operator):
 @pytest.mark.parametrize("operator", OPERATORS)
 @pytest.mark.parametrize("dtype", STORAGE_DTYPES, ids=str)
 def test_widths_and_dtypes(dtype, operator):
-    for width in (1, 7, 8, 47, 64, 65, 300):
+    for width in (1, 7, 8, 16, 17, 47, 64, 65, 300):
         check(operator, graph_named("block"), width, dtype)
 
 
@@ -114,6 +114,18 @@ def test_random_graphs(sizes, seed, operator, width, heads, p, dtype):
     generator = torch.Generator().manual_seed(seed)
     edge_index = torch.stack([torch.randint(size, sizes[2:], generator=generator) for size in sizes[:2]])
     check(operator, Graph.from_edge_index(edge_index, sizes[:2]), width, dtype, heads=heads, p=p)
+
+
+@pytest.mark.parametrize("operator", OPERATORS[:6])
+def test_hubs_wide_enough_for_every_instruction_set(operator):
+    check(operator, graph_named("hubs"), 37, torch.float64)
+
+
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("heads", [4, 6])
+def test_heads_in_fours_of_the_channels_that_have_their_own_code(heads, score):
+    for width in (8, 16):
+        check(score, graph_named("empty rows"), width, torch.float32, heads=heads)
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -158,7 +170,7 @@ def test_the_smallest_key_takes_a_tie_once(sources, name, reduce):
 
 @pytest.mark.parametrize("reduce", ["min", "max"])
 def test_nan_and_infinity_pass_through_min_and_max(reduce):
-    graph, x = graph_named("hubs"), normal(HUB_DEGREE, 11, dtype=torch.float32)
+    graph, x = graph_named("hubs"), normal(HUB_DEGREE, 19, dtype=torch.float32)
     x[0, 0] = x[2500, 1] = x[4000, 1] = x[4499, 10] = math.nan
     x[7, 2], x[9, 2], x[:, 3], x[:, 4] = math.inf, -math.inf, -math.inf, math.inf
     x.requires_grad_()
@@ -170,7 +182,7 @@ def test_nan_and_infinity_pass_through_min_and_max(reduce):
 
 
 @pytest.mark.parametrize("dtype", STORAGE_DTYPES, ids=str)
-@pytest.mark.parametrize(("name", "width"), [("hubs", 11), ("block", 3), ("parallel edges", 70), ("no sources", 8)])
+@pytest.mark.parametrize(("name", "width"), [("hubs", 19), ("block", 3), ("parallel edges", 70), ("no sources", 8)])
 def test_sums_over_tied_neighbours(name, width, dtype):
     csr = graph_named(name)._structure.csr
     own, other = (normal(rows, width, seed=rows).round().to(dtype) for rows in (csr.num_rows, csr.num_columns))
@@ -193,6 +205,17 @@ def test_dense_products(dtype, shape):
     expected = results(torch.nn.functional.linear(*exact.values()), exact)
     assert_same(results(dense.linear(**ours), ours), expected, TOLERANCES[dtype])
     assert_threads_change_nothing(lambda: results(dense.linear(**ours), ours))
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 7), (100, 300, 47), (100, 47, 64)])
+def test_products_that_add_to_a_result_or_share_their_input(shape):
+    rows, depth, width = shape
+    shapes = {"x": (rows, depth), "first": (width, depth), "second": (width, depth), "bias": (width,)}
+    inputs = {name: normal(*size, seed=len(name)).requires_grad_() for name, size in shapes.items()}
+    x, first, second, bias = inputs.values()
+    left, right = dense.linears(x, [(first, bias), (second, None)])
+    actual = dense.linear(x, second, bias, left * right)
+    assert_same(results(actual, inputs), results(x @ second.T + bias + (x @ first.T + bias) * (x @ second.T), inputs))
 
 
 @pytest.mark.parametrize("dtype", STORAGE_DTYPES, ids=str)

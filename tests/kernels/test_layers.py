@@ -283,7 +283,7 @@ def test_whole_layers_do_not_depend_on_the_threads(name):
     x, per_edge = normal(nodes, 64, dtype=torch.float32), edge_input(name, edge_index.shape[1])
     if name == "gin":
         layer.nn = torch.nn.Identity()  # the caller's module is torch's affair
-    torch.use_deterministic_algorithms(not dense._blas_is_no_wider())
+    torch.use_deterministic_algorithms(not dense._is_x86())
     try:
         assert_threads_change_nothing(lambda: run(layer, edge_index, x, None if per_edge is None else per_edge.float()))
     finally:

@@ -1,4 +1,7 @@
-"""Builds the C++ with AddressSanitizer and runs the kernel tests on that build."""
+"""Builds the C++ with AddressSanitizer and runs the kernel tests on that build.
+
+It compiles the AVX-512 kernels' source for AVX2, each 64-byte operation in parts, so they are tested on any x86 CPU.
+"""
 
 import os
 import platform
@@ -14,6 +17,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "kernels/cpu/csrc"
 COMPILER = os.environ.get("CXX", "g++")
+IS_X86 = platform.machine() == "x86_64"
 LOAD = """
 import importlib.util, sys, torch
 spec = importlib.util.spec_from_file_location("halograph.kernels.cpu._native", sys.argv[1])
@@ -46,14 +50,16 @@ def sanitized(tmp_path_factory):
     includes = [sysconfig.get_path("include"), nanobind.include_dir(), binding.parent / "ext/robin_map/include"]
     common = [COMPILER, "-std=c++17", "-fPIC", "-fopenmp", *(f"-I{path}" for path in includes)]
     checked = ["-fsanitize=address", "-g1", "-Og"]
-    sets = {"portable": []} | ({"avx2": ["-mavx2", "-mfma", "-mf16c"]} if platform.machine() == "x86_64" else {})
+    avx2 = ["-mavx2", "-mfma", "-mf16c"]
+    sets = {"portable": []} | ({"avx2": avx2, "avx512": [*avx2, "-DWIDE_VECTORS", "-Wno-psabi"]} if IS_X86 else {})
     units = [
         *(
             [SOURCES / f"{kernel}.cpp", f"-DINSTRUCTION_SET={name}", *flags, *checked]
             for kernel in ("attention", "aggregate", "dense", "dropout")
             for name, flags in sets.items()
+            if (kernel, name) != ("attention", "avx512")
         ),
-        [SOURCES / "module.cpp", *checked, *(["-DHAVE_AVX2"] if "avx2" in sets else [])],
+        [SOURCES / "module.cpp", *checked, *(["-DX86_KERNELS", "-DWIDE_VECTORS_ON_AVX2"] if IS_X86 else [])],
         [SOURCES / "indexing.cpp", *checked],
         [binding / "nb_combined.cpp", "-fno-strict-aliasing"],
     ]
@@ -71,14 +77,16 @@ def sanitized(tmp_path_factory):
 
 def test_the_kernels_touch_only_their_own_memory(sanitized):
     arguments = ["-q", "-x", "-s", "-p", "no:cacheprovider", "tests/kernels/test_cpu_kernels.py"]
+    arguments += ["-k", "not (avx512 and (gat or dot))"]  # attention has no AVX-512 kernels
     done = sanitized(f"import pytest; sys.exit(pytest.main({arguments}))")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    assert "skipped" not in done.stdout or not IS_X86
 
 
 def test_the_sanitizer_sees_a_read_past_a_tensor(sanitized):
     done = sanitized("""
 x, out, words = torch.ones(3, 16), torch.ones(4, 16), torch.ones(4, dtype=torch.int32)
 mask = (words.data_ptr(), words.data_ptr(), 0, 1.0)
-module.dropout((True, module.Dtype.float32, 1), 4, 16, x.data_ptr(), mask, out.data_ptr())
+module.dropout((module.InstructionSet.avx2, module.Dtype.float32, 1), 4, 16, x.data_ptr(), mask, out.data_ptr())
 """)
     assert "heap-buffer-overflow" in done.stderr

@@ -32,6 +32,7 @@ OPTIONS = LAYERS | {
     "gcn weighted": (lambda width: pyg.GCNConv(width, 9, improved=True), "weight"),
     "gcn cached": (lambda width: pyg.GCNConv(width, 4, cached=True), None),
     "gcn cached weighted": (lambda width: pyg.GCNConv(width, 4, cached=True), "weight"),
+    "gcn decomposed": (lambda width: pyg.GCNConv(width, 4, decomposed_layers=2), None),
     "gcn raw": (lambda width: pyg.GCNConv(width, 4, normalize=False, bias=False), "weight"),
     "light gcn weighted": (lambda width: pyg.LGConv(), "weight"),
     "light gcn raw": (lambda width: pyg.LGConv(normalize=False), None),

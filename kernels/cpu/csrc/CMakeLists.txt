@@ -3,8 +3,8 @@
 nanobind_add_module(_native NOMINSIZE module.cpp indexing.cpp)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 
-function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT aggregate.cpp attention.cpp dense.cpp dropout.cpp)
+function(add_instruction_set name sources)
+  add_library(kernels_${name} OBJECT ${sources})
   set_target_properties(kernels_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(kernels_${name} PRIVATE INSTRUCTION_SET=${name})
   # The loops are vectorised and unrolled by hand, so -O3 would only lengthen the build.
@@ -13,10 +13,13 @@ function(add_instruction_set name)
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-add_instruction_set(portable)
+set(along_channels aggregate.cpp dense.cpp dropout.cpp)
+add_instruction_set(portable "attention.cpp;${along_channels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  target_compile_definitions(_native PRIVATE HAVE_AVX2)
+  add_instruction_set(avx2 "attention.cpp;${along_channels}" -mavx2 -mfma -mf16c)
+  # Attention gives each lane an edge, and takes most of the build. Sixteen lanes would be half empty on most rows.
+  add_instruction_set(avx512 "${along_channels}" -DWIDE_VECTORS -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+  target_compile_definitions(_native PRIVATE X86_KERNELS)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION halograph/kernels/cpu COMPONENT _native)

@@ -37,7 +37,7 @@ INLINE const int32_t* coming_columns(const Pattern& pattern, int64_t end) {
 template <class Stored, class T>
 INLINE void prefetch_tile(const Stored* row, T tile) {
   constexpr int per_line = 64 / (lanes<RealOf<Stored>> * sizeof(Stored));
-  UNROLL for (int vector = 0; vector < T::count; vector += per_line) __builtin_prefetch(row + tile.at(vector));
+  UNROLL for (int vector = 0; vector < T::count; vector += per_line) prefetch_line(row + tile.at(vector));
 }
 
 template <class Stored>

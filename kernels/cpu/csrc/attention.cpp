@@ -6,9 +6,9 @@ namespace {
 
 // Online softmax. The state is the weighted sum [width], then for each head a vector of partial totals, then for each
 // head the level from which its weights are measured, then room for a group's weights.
-template <class Stored, Score score, bool has_edge>
+template <class Stored, Score score, bool has_edge, int known_channels>
 struct Forward {
-  using E = Edges<Stored, score, has_edge, false>;
+  using E = Edges<Stored, score, has_edge, known_channels, false>;
   using Real = typename E::Real;
   using V = typename E::V;
   // The level is raised only by a score this far above it. Weights up to e^4 harm nothing, and the branch is then
@@ -38,8 +38,10 @@ struct Forward {
     E::clear(state, e.width + e.heads * E::size);
     Real* const lanes_of = state + e.width + 2 * e.heads * E::size;
     bool first = true;
-    const auto visit = [&](const typename E::Group& group) {
+    const auto visit = [&](const typename E::Group& group, const auto& fetch_third) __attribute__((always_inline)) {
+      fetch_third(0);
       e.raw_scores(group, lanes_of);
+      fetch_third(1);
       for (int64_t head = 0; head < e.heads; ++head) {
         const V scores = group.live ? e.completed(load(lanes_of + head * E::size)) : splat(-infinity);
         if (first) {
@@ -53,6 +55,7 @@ struct Forward {
         store(totals(state, head), load(totals(state, head)) + weights);
         store(lanes_of + head * E::size, e.dropped(group, head, weights));
       }
+      fetch_third(2);
       const auto messages = e.messages(group);
       for (int64_t head = 0; head < e.heads; ++head) e.add_weighted(head, state, lanes_of + head * E::size, messages);
       first = false;
@@ -72,9 +75,7 @@ struct Forward {
     const bool empty = edges.pattern.offsets[row] == edges.pattern.offsets[row + 1];
     for (int64_t head = 0; head < edges.heads; ++head) {
       const Real total = empty ? 1 : sum_of<Real>(load(totals(state, head))), inverse = 1 / total;
-      for (int64_t at = head * edges.channels; at < (head + 1) * edges.channels; at += E::size) {
-        store(out + row * edges.width + at, load(state + at) * inverse);
-      }
+      edges.for_channels(head, [&](int64_t at) { store(out + row * edges.width + at, load(state + at) * inverse); });
       log_sum[row * edges.heads + head] = empty ? 0 : level(state, head) + log(total);
     }
   }
@@ -88,9 +89,9 @@ struct Forward {
 // One of the two backward passes, each of which writes only its own rows. The state is the gradient of the row's
 // operand (for gat, a vector of partial sums for each head), and by source, before that, the gradient of its value.
 // Room for a group's numbers follows.
-template <class Stored, Score score, bool has_edge, bool by_source>
+template <class Stored, Score score, bool has_edge, int known_channels, bool by_source>
 struct Backward {
-  using E = Edges<Stored, score, has_edge, by_source>;
+  using E = Edges<Stored, score, has_edge, known_channels, by_source>;
   using Real = typename E::Real;
   using V = typename E::V;
   using Operand = typename E::Operand;
@@ -100,7 +101,7 @@ struct Backward {
   E edges;
   const Stored* grad;
   const Real* summaries;  // see `summarise`
-  const Scratch<Real>* d_att;  // a row for each task by destination
+  const Scratch<Real>* d_att;  // a row for each task
   Stored* d_value;
   Operand *d_operand, *d_edge;
 
@@ -108,17 +109,20 @@ struct Backward {
   INLINE int64_t sums_size() const {
     return operand_start() + (score == Score::gat ? edges.heads * E::size : edges.width);
   }
-  int64_t state_size() const { return sums_size() + 3 * edges.heads * E::size; }
+  int64_t state_size() const { return sums_size() + 5 * edges.heads * E::size; }
 
   // Three arrays with a vector for each head.
   struct Lanes {
     Real *raw, *kept, *d_raw;  // scores before their last step; weights after dropout; the gradient of the first
+    Real* spare;               // two more
   };
 
   INLINE auto gradients(const Group& group) const { return E::of_destinations(group, grad, edges.width); }
 
-  INLINE void differentiate_softmax(const Group& group, Lanes lanes) const {
+  template <class FetchThird>
+  INLINE void differentiate_softmax(const Group& group, Lanes lanes, const FetchThird& fetch_third) const {
     const int64_t heads = edges.heads;
+    fetch_third(0);
     edges.raw_scores(group, lanes.raw);
     const auto gradient = gradients(group);
     const auto message = edges.messages(group);
@@ -126,17 +130,19 @@ struct Backward {
       store(lanes.d_raw + head * E::size, edges.dots(head, gradient, message));
     }
 
-    const auto summary = E::of_destinations(group, summaries, 2 * heads);
+    fetch_third(1);
+    const auto summary = E::of_destinations(group, summaries, 2 * heads).across(2 * heads, lanes.spare);
     for (int64_t head = 0; head < heads; ++head) {
       const V raw = load(lanes.raw + head * E::size), d_kept = load(lanes.d_raw + head * E::size);
-      const V weights = group.live ? exp<Real>(edges.completed(raw) - summary.across(2 * head)) : V{};
+      const V weights = group.live ? exp<Real>(edges.completed(raw) - summary(2 * head)) : V{};
       const V kept = edges.dropped(group, head, weights);
-      V d_raw = kept * d_kept - weights * summary.across(2 * head + 1);
+      V d_raw = kept * d_kept - weights * summary(2 * head + 1);
       if constexpr (score == Score::gat) d_raw = raw > 0 ? d_raw : d_raw * edges.factor;
       if constexpr (score == Score::dot) d_raw *= edges.factor;
       store(lanes.kept + head * E::size, kept);
       store(lanes.d_raw + head * E::size, d_raw);
     }
+    fetch_third(2);
   }
 
   INLINE void add_gat(const Group& group, Lanes lanes, Real* d_own) const {
@@ -149,7 +155,29 @@ struct Backward {
     }
   }
 
+  // att's gradient sums slope * (value + destination) over the edges. Each pass has the sum of a row's slopes anyway,
+  // and multiplies it by the row's own term. So an edge takes only a comparison, a mask and an addition.
   INLINE void add_gatv2(const Group& group, Lanes lanes, Real* d_own, Real* d_vector) const {
+    const auto others = E::template rows<false>(by_source ? edges.destination : edges.value, edges.width, group.other);
+    const Stored* const own_row = (by_source ? edges.value : edges.destination) + group.row * edges.width;
+    for (int64_t head = 0; head < edges.heads; ++head) {
+      const Real* d_raw = lanes.d_raw + head * E::size;
+      const Real if_all_negative = sum_of<Real>(load(d_raw)) * edges.factor;
+      V spread[E::size];
+      UNROLL for (int lane = 0; lane < E::size; ++lane) spread[lane] = splat(d_raw[lane]);
+      edges.for_channels(head, [&](int64_t at) {
+        const V own = load(own_row + at);
+        const auto if_positive = [&](int lane) { return (V)((others(lane, at) > -own) & (Flags<Real>)spread[lane]); };
+        V sums[2] = {if_positive(0), if_positive(1)};
+        UNROLL for (int lane = 2; lane < E::size; ++lane) sums[lane % 2] += if_positive(lane);
+        const V slopes = if_all_negative + (1 - edges.factor) * (sums[0] + sums[1]);
+        store(d_own + at, load(d_own + at) + slopes * load(edges.att + at));
+        store(d_vector + at, load(d_vector + at) + slopes * own);
+      });
+    }
+  }
+
+  INLINE void add_gatv2_with_edges(const Group& group, Lanes lanes, Real* d_own, Real* d_vector) const {
     const auto inners = edges.inners(group);
     for (int64_t head = 0; head < edges.heads; ++head) {
       const Real* d_raw = lanes.d_raw + head * E::size;
@@ -161,7 +189,7 @@ struct Backward {
           const V slope = (inner > 0 ? splat(Real(1)) : splat(edges.factor)) * d_raw[lane];
           sums[lane % 2] += slope;
           moments[lane % 2] += slope * inner;
-          if constexpr (has_edge && !by_source) {
+          if constexpr (!by_source) {
             if (lane < group.count) store(d_edge + group.slot[lane] * edges.width + at, slope * att);
           }
         }
@@ -193,10 +221,12 @@ struct Backward {
     }
   }
 
-  INLINE void add_group(const Group& group, int64_t task, Real* state) const {
+  template <class FetchThird>
+  INLINE void add_group(const Group& group, int64_t task, Real* state, const FetchThird& fetch_third) const {
     Real* const room = state + sums_size();
-    const Lanes lanes{room, room + edges.heads * E::size, room + 2 * edges.heads * E::size};
-    differentiate_softmax(group, lanes);
+    const Lanes lanes{room, room + edges.heads * E::size, room + 2 * edges.heads * E::size,
+                      room + 3 * edges.heads * E::size};
+    differentiate_softmax(group, lanes, fetch_third);
     if constexpr (by_source) {
       const auto gradient = gradients(group);
       for (int64_t head = 0; head < edges.heads; ++head) {
@@ -205,8 +235,9 @@ struct Backward {
     }
     Real* const d_own = state + operand_start();
     if constexpr (score == Score::gat) add_gat(group, lanes, d_own);
-    else if constexpr (score == Score::gatv2) add_gatv2(group, lanes, d_own, by_source ? nullptr : (*d_att)[task]);
-    else add_dot(group, lanes, d_own);
+    else if constexpr (score == Score::dot) add_dot(group, lanes, d_own);
+    else if constexpr (has_edge) add_gatv2_with_edges(group, lanes, d_own, (*d_att)[task]);
+    else add_gatv2(group, lanes, d_own, (*d_att)[task]);
   }
 
   INLINE void fetch(int64_t node) const {
@@ -222,7 +253,9 @@ struct Backward {
   __attribute__((flatten)) void piece(int64_t task, int64_t row, int64_t begin, int64_t end, Real* state) const {
     const Backward own = *this;
     E::clear(state, sums_size());
-    const auto visit = [&](const Group& group) { own.add_group(group, task, state); };
+    const auto visit = [&](const Group& group, const auto& fetch_third) __attribute__((always_inline)) {
+      own.add_group(group, task, state, fetch_third);
+    };
     own.edges.walk(row, begin, end, [&](int64_t node) { own.fetch(node); }, visit);
   }
 
@@ -268,41 +301,54 @@ void summarise(int threads, int64_t rows, const Attention& call, const Stored* g
   }
 }
 
-template <class Stored, Score score, bool has_edge>
+template <class Stored, Score score, bool has_edge, int known_channels>
 void backward_as(int threads, const Pattern& pattern, const Pattern& transposed, const Attention& call,
                  const AttentionBackward& d) {
   using Real = RealOf<Stored>;
-  using ByDestination = Backward<Stored, score, has_edge, false>;
-  using BySource = Backward<Stored, score, has_edge, true>;
+  using ByDestination = Backward<Stored, score, has_edge, known_channels, false>;
+  using BySource = Backward<Stored, score, has_edge, known_channels, true>;
   using Operand = typename BySource::Operand;
   const auto* grad = static_cast<const Stored*>(d.grad);
   const Scratch<Real> summaries(1, 2 * pattern.num_rows * call.heads);
   summarise(threads, pattern.num_rows, call, grad, summaries[0]);
 
   const int64_t att_size = score == Score::gatv2 ? call.heads * call.channels : 0;
-  const Scratch<Real> d_att(pattern.num_tasks, att_size);
-  for (int64_t task = 0; task < pattern.num_tasks; ++task) __builtin_memset(d_att[task], 0, att_size * sizeof(Real));
+  const Scratch<Real> d_att(pattern.num_tasks, att_size), more_d_att(transposed.num_tasks, att_size);
+  d_att.clear(), more_d_att.clear();
 
   const ByDestination first{{pattern, nullptr, call},     grad, summaries[0], &d_att, nullptr,
                             static_cast<Operand*>(d.destination), static_cast<Operand*>(d.edge)};
   run_rows<Real>(pattern, threads, first.state_size(), first);
-  const BySource second{{transposed, d.transposed_slots, call}, grad, summaries[0], nullptr,
+  const BySource second{{transposed, d.transposed_slots, call}, grad, summaries[0], &more_d_att,
                         static_cast<Stored*>(d.value), static_cast<Operand*>(d.source), nullptr};
   run_rows<Real>(transposed, threads, second.state_size(), second);
 
   for (int64_t at = 0; at < att_size; ++at) {
     double sum = 0;
     for (int64_t task = 0; task < pattern.num_tasks; ++task) sum += d_att[task][at];
+    for (int64_t task = 0; task < transposed.num_tasks; ++task) sum += more_d_att[task][at];
     static_cast<Real*>(d.att)[at] = sum;
   }
 }
 
-// Calls body(stored, score, has_edge), the last two as compile-time constants.
+template <int value>
+using Constant = std::integral_constant<int, value>;
+
+// Calls body(stored, score, has_edge, known_channels), the last three as compile-time constants.
 template <class Body>
 void specialise(Dtype dtype, const Attention& call, const Body& body) {
   with_dtype(dtype, [&](auto stored) {
     const auto with_score = [&](auto score) {
-      call.edge ? body(stored, score, std::true_type{}) : body(stored, score, std::false_type{});
+      if (call.edge) return body(stored, score, std::true_type{}, Constant<0>{});
+#ifdef AVX2_VECTORS
+      // For heads of one or two vectors, a loop over the channels costs about as much as its body. Each case lengthens
+      // the build, so only the usual dtype has them.
+      if constexpr (std::is_same_v<decltype(stored), float>) {
+        if (call.channels == 8) return body(stored, score, std::false_type{}, Constant<8>{});
+        if (call.channels == 16) return body(stored, score, std::false_type{}, Constant<16>{});
+      }
+#endif
+      body(stored, score, std::false_type{}, Constant<0>{});
     };
     switch (call.score) {
       case Score::gat: return with_score(std::integral_constant<Score, Score::gat>{});
@@ -315,10 +361,10 @@ void specialise(Dtype dtype, const Attention& call, const Body& body) {
 }  // namespace
 
 void attention(Run run, const Pattern& pattern, const Attention& call) {
-  specialise(run.dtype, call, [&](auto stored, auto score, auto has_edge) {
+  specialise(run.dtype, call, [&](auto stored, auto score, auto has_edge, auto channels) {
     using Stored = decltype(stored);
     using Real = RealOf<Stored>;
-    const Forward<Stored, score.value, has_edge.value> kernel{
+    const Forward<Stored, score.value, has_edge.value, channels.value> kernel{
         {pattern, nullptr, call}, static_cast<Stored*>(call.out), static_cast<Real*>(call.log_sum)};
     run_rows<Real>(pattern, run.threads, kernel.state_size(), kernel);
   });
@@ -326,8 +372,9 @@ void attention(Run run, const Pattern& pattern, const Attention& call) {
 
 void attention_backward(Run run, const Pattern& pattern, const Pattern& transposed, const Attention& call,
                         const AttentionBackward& gradients) {
-  specialise(run.dtype, call, [&](auto stored, auto score, auto has_edge) {
-    backward_as<decltype(stored), score.value, has_edge.value>(run.threads, pattern, transposed, call, gradients);
+  specialise(run.dtype, call, [&](auto stored, auto score, auto has_edge, auto channels) {
+    backward_as<decltype(stored), score.value, has_edge.value, channels.value>(run.threads, pattern, transposed, call,
+                                                                               gradients);
   });
 }
 

@@ -8,7 +8,8 @@
 
 namespace halograph::INSTRUCTION_SET {
 
-template <class Stored, Score score, bool has_edge, bool by_source>
+// `known_channels` is the number of channels where it is a constant of the build, and otherwise 0.
+template <class Stored, Score score, bool has_edge, int known_channels, bool by_source>
 struct Edges {
   using Real = RealOf<Stored>;
   using V = Vector<Real>;
@@ -55,8 +56,16 @@ struct Edges {
 
   template <class T>
   static INLINE void prefetch_row(const T* array, int64_t node, int64_t row_width) {
-    // The hardware follows a longer row by itself.
-    prefetch(array + node * row_width, least<int64_t>(row_width * sizeof(T), 1024));
+    const auto* start = reinterpret_cast<const char*>(array + node * row_width);
+    const int64_t bytes = row_width * sizeof(T);
+    // A loop would take several instructions for each line, so the first four are written out.
+    prefetch_line(start);
+    if (bytes <= 64) return;
+    prefetch_line(start + 64);
+    if (bytes <= 128) return;
+    prefetch_line(start + 128);
+    prefetch_line(start + 192);
+    if (bytes > 256) prefetch(start + 256, least<int64_t>(bytes - 256, 768));  // the hardware follows a longer row
   }
 
   INLINE void prefetch_source(int64_t node) const {
@@ -64,7 +73,9 @@ struct Edges {
     if constexpr (score != Score::gatv2) prefetch_row(source, node, operand_width());
   }
 
-  // Calls visit(group) along slots [begin, end), and fetch(node) for each node some way ahead, also in the next rows.
+  // Calls visit(group, fetch_third) along slots [begin, end). Between its steps, `visit` calls fetch_third with 0, 1
+  // and 2, which calls fetch(node) for the nodes some way ahead, also in the next rows. All of a group's requests at
+  // once would be more than the processor can have under way, and it would stall with nothing to compute.
   template <class Fetch, class Visit>
   INLINE void walk(int64_t row, int64_t begin, int64_t end, const Fetch& fetch, const Visit& visit) const {
     Group group;
@@ -78,7 +89,11 @@ struct Edges {
         if constexpr (has_edge) group.slot[lane] = by_source ? slots[slot] : slot;
       }
       const int64_t coming = start + 2 * size, coming_end = least(coming + group.count, pattern.num_edges);
-      for (int64_t slot = coming; slot < coming_end; ++slot) fetch(pattern.columns[slot]);
+      const auto fetch_third = [&](int third) __attribute__((always_inline)) {
+        constexpr int step = (size + 2) / 3;
+        const int64_t first = coming + third * step, last = least(first + step, coming_end);
+        for (int64_t slot = first; slot < last; ++slot) fetch(pattern.columns[slot]);
+      };
       group.first = group.second = Words<Real>{};
       if (mask.first) {
         UNROLL for (int lane = 0; lane < size; ++lane) {
@@ -86,27 +101,26 @@ struct Edges {
           group.second[lane] = mask.second[group.destination(lane)];
         }
       }
-      visit(group);
+      visit(group, fetch_third);
     }
-  }
-
-  template <class Element>
-  static INLINE V gather(const Element& element) {
-    if constexpr (size == 2) return V{element(0), element(1)};
-    else if constexpr (size == 4) return V{element(0), element(1), element(2), element(3)};
-    else return V{element(0), element(1), element(2), element(3), element(4), element(5), element(6), element(7)};
   }
 
   template <class Body>
   INLINE void for_channels(int64_t head, const Body& body) const {
-    int64_t at = head * channels;
-    const int64_t end = at + channels;
-    do {
-      // Hiding the counter keeps one index for all the rows of a group. Otherwise the compiler steps a pointer for
-      // each, which takes more instructions than the arithmetic, and more registers than there are.
-      asm("" : "+r"(at));
-      body(at);
-    } while ((at += size) < end);
+    // Hiding the counter keeps one index for all the rows of a group. Otherwise the compiler steps a pointer for each,
+    // which takes more instructions than the arithmetic, and more registers than there are.
+    if constexpr (known_channels > 0) {
+      int64_t first = head * known_channels;
+      asm("" : "+r"(first));
+      UNROLL for (int step = 0; step < known_channels; step += size) body(first + step);
+    } else {
+      int64_t at = head * channels;
+      const int64_t end = at + channels;
+      do {
+        asm("" : "+r"(at));
+        body(at);
+      } while ((at += size) < end);
+    }
   }
 
   // Lane l is the sum over one head's channels of left(l, at) * right(l, at).
@@ -137,8 +151,15 @@ struct Edges {
   struct Rows {
     const T* start[shared ? 1 : size];
     INLINE auto operator()(int lane, int64_t at) const { return load(start[shared ? 0 : lane] + at); }
-    INLINE V across(int64_t at) const {
-      return gather([&](int lane) { return widen(start[shared ? 0 : lane][at]); });
+
+    // A function of `at` below `count`, whose lane l is that element of row l. `room` holds `count` vectors.
+    INLINE auto across(int64_t count, Real* room) const {
+      if constexpr (shared) {
+        return [row = start[0]](int64_t at) { return splat(row[at]); };
+      } else {
+        transpose_rows<Real>(start, count, room);
+        return [room](int64_t at) { return load(room + at * size); };
+      }
     }
   };
 
@@ -146,8 +167,9 @@ struct Edges {
   static INLINE Rows<T, shared> rows(const T* array, int64_t row_width, const int64_t* nodes) {
     Rows<T, shared> result;
     UNROLL for (int lane = 0; lane < (shared ? 1 : size); ++lane) {
-      result.start[lane] = array + nodes[lane] * row_width;
-      asm("" : "+r"(result.start[lane]));  // or the sum is taken apart again, and done at every load
+      const T* start = array + nodes[lane] * row_width;
+      asm("" : "+r"(start));  // or the sum is taken apart again, and done at every load
+      result.start[lane] = start;
     }
     return result;
   }
@@ -188,18 +210,32 @@ struct Edges {
   // the same bits from the two, or a huge score would differ from the saved log-sum-exp by a lot.
   INLINE void raw_scores(const Group& group, Real* out) const {
     if constexpr (score == Score::gat) {
-      const auto from = of_sources(group, source, heads);
-      const auto to = of_destinations(group, destination, heads);
+      const auto from = of_sources(group, source, heads).across(heads, out);
+      const auto to = of_destinations(group, destination, heads).across(heads, out);  // one of the two needs no room
       for (int64_t head = 0; head < heads; ++head) {
-        V sum = from.across(head);
-        if constexpr (has_edge) sum += rows<false>(edge, heads, group.slot).across(head);
-        store(out + head * size, sum + to.across(head));
+        V sum = from(head);
+        if constexpr (has_edge) {
+          UNROLL for (int lane = 0; lane < size; ++lane) sum[lane] += edge[group.slot[lane] * heads + head];
+        }
+        store(out + head * size, sum + to(head));
       }
     } else if constexpr (score == Score::gatv2) {
+      // leaky(z) is a multiple of z plus a multiple of |z|, which takes half the instructions of choosing a slope.
+      const Real of_value = (1 + factor) / 2, of_magnitude = (1 - factor) / 2;
       const auto inner = inners(group);
-      const auto weight = [&](int, int64_t at) { return load(att + at); };
-      const auto active = [&](int lane, int64_t at) { return leaky(inner(lane, at)); };
-      for (int64_t head = 0; head < heads; ++head) store(out + head * size, dots(head, weight, active));
+      for (int64_t head = 0; head < heads; ++head) {
+        V sums[size];
+        UNROLL for (int lane = 0; lane < size; ++lane) sums[lane] = V{};
+        for_channels(head, [&](int64_t at) {
+          const V linear = load(att + at) * of_value, bent = load(att + at) * of_magnitude;
+          UNROLL for (int lane = 0; lane < size; ++lane) {
+            const V z = inner(lane, at);
+            sums[lane] += linear * z;
+            sums[lane] += bent * magnitude<Real>(z);
+          }
+        });
+        store(out + head * size, sum_each<Real>(sums));
+      }
     } else {
       const auto query = queries(group);
       const auto key = keys(group);

@@ -58,13 +58,27 @@ void multiply_panel(Strided<Real> left, const Real* right, int64_t depth, const 
   }
 }
 
+// Puts addend + bias where a block's sums will grow: whole panels in `out`, and the last, short one in `side`.
+template <class Real>
+void start_from(const Real* addend, const Real* bias, int64_t rows, int64_t width, Real* out, Real* side) {
+  const int64_t whole = width / panel<Real> * panel<Real>;
+  for (int64_t row = 0; row < rows; ++row, addend += width, out += width, side += panel<Real>) {
+    for (int64_t at = 0; at < whole; at += lanes<Real>) {
+      store(out + at, bias ? load(addend + at) + load(bias + at) : load(addend + at));
+    }
+    for (int64_t at = whole; whole < width && at < whole + panel<Real>; ++at) {
+      side[at - whole] = at >= width ? 0 : bias ? addend[at] + bias[at] : addend[at];
+    }
+  }
+}
+
 template <class Real>
 void project_as(int threads, const Project& call) {
   constexpr int64_t wide = panel<Real>, block_rows = 8 * tile_rows;
-  constexpr int64_t block_depth = 256;  // a panel of 16 KB, half of the first-level cache
+  constexpr int64_t block_depth = vector_bytes > 32 ? 128 : 256;  // a panel of at most 16 KB, half of the first cache
   const int64_t depth = call.depth, width = call.width, panels = blocks(width, wide);
   const auto *x = static_cast<const Real*>(call.x), *weight = static_cast<const Real*>(call.weight);
-  const auto* bias = static_cast<const Real*>(call.bias);
+  const auto* bias = static_cast<const Real*>(call.bias), *addend = static_cast<const Real*>(call.addend);
   // A panel's weights by depth, and then its bias. The last panel is padded with zeros, and computed on the side.
   const Scratch<Real> packed(panels, (depth + 1) * wide), sides(threads, block_rows * wide);
   const int64_t whole = width / wide * wide;
@@ -86,13 +100,15 @@ void project_as(int threads, const Project& call) {
     for (int64_t first = 0; first < call.rows; first += block_rows) {
       const int64_t rows = least(block_rows, call.rows - first);
       Real* const out = static_cast<Real*>(call.out) + first * width;
+      if (addend) start_from(addend + first * width, bias, rows, width, out, side);
       for (int64_t at = 0; at < depth; at += block_depth) {
+        const bool begun = at > 0 || addend;
         for (int64_t index = 0; index < panels; ++index) {
           Real* const target = index * wide < whole ? out + index * wide : side;
           const int64_t step = index * wide < whole ? width : wide;
           multiply_panel<Real>({x + first * depth + at, depth, 1}, packed[index] + at * wide,
-                               least(block_depth, depth - at), at ? target : packed[index] + depth * wide,
-                               at ? step : 0, target, step, rows);
+                               least(block_depth, depth - at), begun ? target : packed[index] + depth * wide,
+                               begun ? step : 0, target, step, rows);
         }
       }
       for (int64_t row = 0; row < rows && whole < width; ++row) {
@@ -104,7 +120,8 @@ void project_as(int threads, const Project& call) {
 
 template <class Real>
 void sum_outer_as(int threads, const SumOuter& call) {
-  constexpr int64_t wide = panel<Real>, block_rows = 128, block_panels = 16, block_height = 12 * tile_rows;
+  constexpr int64_t wide = panel<Real>, block_rows = 128, block_height = 12 * tile_rows;
+  constexpr int64_t block_panels = vector_bytes > 32 ? 8 : 16;  // equal strips, so AVX-512 rounds as AVX2 does
   const int64_t height = call.height, width = call.width, panels = blocks(width, wide), padded = panels * wide;
   const auto *left = static_cast<const Real*>(call.left), *right = static_cast<const Real*>(call.right);
   // A task is a strip of columns and a part of the rows. Parts cost memory and a final sum, so there are only as many

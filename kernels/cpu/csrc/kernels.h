@@ -1,4 +1,4 @@
-// What the module asks of each instruction set. Plain data only: an inline function shared between the two builds
+// What the module asks of each instruction set. Plain data only: an inline function shared between two builds
 // could be linked in its AVX2 form and then run on a CPU without AVX2.
 //
 // "Stored" arrays have the call's dtype, and "real" ones the type in which it accumulates. kernels/backend.py has the
@@ -43,6 +43,8 @@ struct Run {
 
 // Widths are at least `vector_width`; where "whole vectors" is said, a multiple of it. The caller pads.
 constexpr int64_t vector_width = 8;
+// The same for the AVX-512 kernels, which are used only where the width allows it.
+constexpr int64_t wide_vector_width = 16;
 
 struct Spmm {
   int64_t width;
@@ -112,6 +114,7 @@ struct Project {
   int64_t rows, depth, width;
   int64_t depth_step, width_step;  // of the weight
   const void *x, *weight, *bias;   // the bias may be null
+  const void* addend;              // null, or [rows, width] to add; it may be `out` itself
   void* out;
 };
 
@@ -139,6 +142,7 @@ struct SumOuter {
 
 HALOGRAPH_DECLARE_KERNELS(portable)
 HALOGRAPH_DECLARE_KERNELS(avx2)
+HALOGRAPH_DECLARE_KERNELS(avx512)  // all but attention, and not for float16
 
 // Uninitialised memory, aligned to a cache line, to be given to free(). Throws std::bad_alloc.
 void* allocate(int64_t bytes);

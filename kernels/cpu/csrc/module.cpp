@@ -23,11 +23,20 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-bool has_avx2() {
-#ifdef HAVE_AVX2
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such CPU has F16C too
+enum class InstructionSet { portable, avx2, avx512 };
+
+InstructionSet widest_instruction_set() {
+#ifdef X86_KERNELS
+  // Every CPU with these two has F16C too.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return InstructionSet::portable;
+#ifdef WIDE_VECTORS_ON_AVX2  // the tests' build: see vector.h
+  return InstructionSet::avx512;
+#endif
+  const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                    __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  return wide ? InstructionSet::avx512 : InstructionSet::avx2;
 #else
-  return false;
+  return InstructionSet::portable;
 #endif
 }
 
@@ -40,7 +49,7 @@ void advise_huge_pages(Address start, int64_t bytes) {
 #endif
 }
 
-using RunArguments = std::tuple<bool, Dtype, int>;  // whether to use AVX2, the dtype, the threads
+using RunArguments = std::tuple<InstructionSet, Dtype, int>;  // the widest set to use, the dtype, the threads
 using MaskArguments = std::tuple<Address, Address, int32_t, double>;
 using RowsArguments = std::tuple<Address, Address, int64_t>;
 using NewRowsArguments = std::tuple<Address, Address, Address>;
@@ -69,12 +78,25 @@ Attention attention_of(const AttentionArguments& arguments) {
           at(edge), at(att), mask_of(mask), at(out), at(log_sum)};
 }
 
-#ifdef HAVE_AVX2
-#define KERNEL(name, run) (std::get<0>(run) && has_avx2() ? avx2::name : portable::name)
+#ifdef X86_KERNELS
+bool allows(const RunArguments& run, InstructionSet set) {
+  return set <= std::get<0>(run) && set <= widest_instruction_set();
+}
+
+bool goes_wide(const RunArguments& run, bool fits) {
+  return fits && allows(run, InstructionSet::avx512) && std::get<1>(run) != Dtype::float16;
+}
+
+#define KERNEL(name, run) (allows(run, InstructionSet::avx2) ? avx2::name : portable::name)
+#define WIDEST_KERNEL(name, run, fits) (goes_wide(run, fits) ? avx512::name : KERNEL(name, run))
 #else
 #define KERNEL(name, run) portable::name
+#define WIDEST_KERNEL(name, run, fits) portable::name
 #endif
-#define LAUNCH(name, run, ...) KERNEL(name, run)(Run{std::get<1>(run), std::get<2>(run)}, __VA_ARGS__)
+#define RUN(run) Run{std::get<1>(run), std::get<2>(run)}
+#define LAUNCH(name, run, ...) KERNEL(name, run)(RUN(run), __VA_ARGS__)
+// `fits` says whether the call's width suits the AVX-512 kernel.
+#define LAUNCH_WIDEST(name, run, fits, ...) WIDEST_KERNEL(name, run, fits)(RUN(run), __VA_ARGS__)
 
 template <class Function>
 void define(nb::module_& module, const char* name, Function function) {
@@ -85,15 +107,17 @@ void define_kernels(nb::module_& m) {
   define(m, "spmm", [](RunArguments run, const Schedule& rows, int64_t width, Address x, Address values,
                        Address row_scale, Address column_scale, Address diagonal, Address bias, Address out) {
     const Spmm call{width, at(x), at(values), at(row_scale), at(column_scale), at(diagonal), at(bias), at(out)};
-    LAUNCH(spmm, run, rows.pattern(), call);
+    LAUNCH_WIDEST(spmm, run, width >= wide_vector_width, rows.pattern(), call);
   });
   define(m, "edge_dot", [](RunArguments run, const Schedule& rows, int64_t width, Address by_row, Address by_column,
                            Address out) {
-    LAUNCH(edge_dot, run, rows.pattern(), EdgeDot{width, at(by_row), at(by_column), at(out)});
+    const EdgeDot call{width, at(by_row), at(by_column), at(out)};
+    LAUNCH_WIDEST(edge_dot, run, width % wide_vector_width == 0, rows.pattern(), call);
   });
   define(m, "extreme", [](RunArguments run, const Schedule& rows, int64_t width, bool largest, Address x, Address out,
                           Address winners) {
-    LAUNCH(extreme, run, rows.pattern(), Extreme{width, largest, at(x), at(out), at<int32_t>(winners)});
+    const Extreme call{width, largest, at(x), at(out), at<int32_t>(winners)};
+    LAUNCH_WIDEST(extreme, run, width >= wide_vector_width, rows.pattern(), call);
   });
   define(m, "extreme_backward", [](RunArguments run, const Schedule& rows, int64_t width, Address grad, Address winners,
                                    Address out) {
@@ -101,18 +125,20 @@ void define_kernels(nb::module_& m) {
   });
   define(m, "sum_matches", [](RunArguments run, const Schedule& rows, int64_t width, Address own, Address other,
                               Address weights, Address out) {
-    LAUNCH(sum_matches, run, rows.pattern(), SumMatches{width, at(own), at(other), at(weights), at(out)});
+    const SumMatches call{width, at(own), at(other), at(weights), at(out)};
+    LAUNCH_WIDEST(sum_matches, run, width >= wide_vector_width, rows.pattern(), call);
   });
   define(m, "project", [](RunArguments run, int64_t rows, int64_t depth, int64_t width, int64_t depth_step,
-                          int64_t width_step, Address x, Address weight, Address bias, Address out) {
-    LAUNCH(project, run, Project{rows, depth, width, depth_step, width_step, at(x), at(weight), at(bias), at(out)});
+                          int64_t width_step, Address x, Address weight, Address bias, Address addend, Address out) {
+    const Project call{rows, depth, width, depth_step, width_step, at(x), at(weight), at(bias), at(addend), at(out)};
+    LAUNCH_WIDEST(project, run, width > wide_vector_width, call);
   });
   define(m, "sum_outer", [](RunArguments run, int64_t rows, int64_t height, int64_t width, Address left, Address right,
                             Address out) {
-    LAUNCH(sum_outer, run, SumOuter{rows, height, width, at(left), at(right), at(out)});
+    LAUNCH_WIDEST(sum_outer, run, width > wide_vector_width, SumOuter{rows, height, width, at(left), at(right), at(out)});
   });
   define(m, "dropout", [](RunArguments run, int64_t rows, int64_t width, Address x, MaskArguments mask, Address out) {
-    LAUNCH(dropout, run, Dropout{rows, width, at(x), mask_of(mask), at(out)});
+    LAUNCH_WIDEST(dropout, run, width >= wide_vector_width, Dropout{rows, width, at(x), mask_of(mask), at(out)});
   });
   define(m, "attention", [](RunArguments run, const Schedule& rows, AttentionArguments call) {
     LAUNCH(attention, run, rows.pattern(), attention_of(call));
@@ -168,13 +194,17 @@ NB_MODULE(_native, m) {
       .value("float64", Dtype::float64)
       .value("bfloat16", Dtype::bfloat16)
       .value("float16", Dtype::float16);
+  nb::enum_<InstructionSet>(m, "InstructionSet")
+      .value("portable", InstructionSet::portable)
+      .value("avx2", InstructionSet::avx2)
+      .value("avx512", InstructionSet::avx512);
   nb::enum_<Score>(m, "Score").value("gat", Score::gat).value("gatv2", Score::gatv2).value("dot", Score::dot);
   nb::class_<Schedule>(m, "Schedule").def("__init__", [](Schedule* self, RowsArguments rows, int64_t num_columns) {
     new (self) Schedule(rows_of(rows), num_columns);
   });
   m.attr("VECTOR_WIDTH") = vector_width;
   m.attr("PIECE_EDGES") = piece_edges;
-  m.def("has_avx2", has_avx2);
+  m.def("widest_instruction_set", widest_instruction_set);
   m.def("advise_huge_pages", advise_huge_pages);
   define_kernels(m);
   define_indexing(m);

@@ -14,15 +14,17 @@ template <class T>
 class Scratch {
  public:
   Scratch(int64_t rows, int64_t size)
-      : stride_((size * sizeof(T) + 63) / 64 * 64 / sizeof(T)),
+      : rows_(rows),
+        stride_((size * sizeof(T) + 63) / 64 * 64 / sizeof(T)),
         data_(static_cast<T*>(allocate(rows * stride_ * sizeof(T)))) {}
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch() { free(data_); }
   T* operator[](int64_t row) const { return data_ + row * stride_; }
+  void clear() const { __builtin_memset(data_, 0, rows_ * stride_ * sizeof(T)); }
 
  private:
-  int64_t stride_;
+  int64_t rows_, stride_;
   T* data_;
 };
 

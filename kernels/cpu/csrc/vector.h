@@ -16,7 +16,12 @@
 
 namespace halograph::INSTRUCTION_SET {
 
-#ifdef __AVX2__
+// The 64-byte build has no intrinsics of its own. So the tests can compile the same source for AVX2, on which the
+// compiler does each operation in parts, and run it on a processor without AVX-512.
+#if defined(WIDE_VECTORS)
+constexpr int vector_bytes = 64;
+#elif defined(__AVX2__)
+#define AVX2_VECTORS
 constexpr int vector_bytes = 32;
 #else
 constexpr int vector_bytes = 16;
@@ -105,7 +110,10 @@ INLINE Vector<RealOf<Stored>> load(const Stored* from) {
   if constexpr (std::is_floating_point_v<Stored>) {
     return read<V>(from);
   } else {
-#ifdef __AVX2__
+#if defined(WIDE_VECTORS)
+    static_assert(std::is_same_v<Stored, Bfloat16>);
+    return (V)(__builtin_convertvector(read<typename Packed<uint16_t, lanes<float>>::type>(from), Words<float>) << 16);
+#elif defined(AVX2_VECTORS)
     const __m128i halves = read<__m128i>(from);
     if constexpr (std::is_same_v<Stored, Float16>) return (V)_mm256_cvtph_ps(halves);
     return (V)_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
@@ -124,7 +132,7 @@ INLINE void store(Stored* to, Vector<RealOf<Stored>> value) {
     const Words<float> rounded = value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : Words<float>{} + 0x7FC0;
     write(to, __builtin_convertvector(rounded, typename Packed<uint16_t, lanes<float>>::type));
   } else {
-#ifdef __AVX2__
+#ifdef AVX2_VECTORS
     write(to, _mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT));
 #else
     for (int lane = 0; lane < lanes<float>; ++lane) to[lane].bits = half_bits(value[lane]);
@@ -134,18 +142,20 @@ INLINE void store(Stored* to, Vector<RealOf<Stored>> value) {
 
 template <class F>
 INLINE bool any(F flags) {
-#ifdef __AVX2__
+#ifdef AVX2_VECTORS
   return _mm256_movemask_epi8((__m256i)flags) != 0;
 #else
-  const auto halves = (Packed<uint64_t, 2>::type)flags;
-  return (halves[0] | halves[1]) != 0;
+  const auto parts = (Packed<uint64_t, vector_bytes / 8>::type)flags;
+  uint64_t all = 0;
+  UNROLL for (int part = 0; part < vector_bytes / 8; ++part) all |= parts[part];
+  return all != 0;
 #endif
 }
 
 // Lane l of the result is the sum of the lanes of parts[l].
 template <class Real>
 INLINE Vector<Real> sum_each(const Vector<Real> (&parts)[lanes<Real>]) {
-#ifdef __AVX2__
+#ifdef AVX2_VECTORS
   if constexpr (std::is_same_v<Real, float>) {
     const auto pairs = [](__m256 a, __m256 b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD); };
     const __m256 low = pairs(pairs(parts[0], parts[1]), pairs(parts[2], parts[3]));
@@ -166,6 +176,13 @@ INLINE Vector<Real> sum_each(const Vector<Real> (&parts)[lanes<Real>]) {
 
 template <class Real>
 INLINE Real sum_of(Vector<Real> x) {
+#ifdef AVX2_VECTORS
+  if constexpr (std::is_same_v<Real, float>) {
+    __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    half += _mm_movehl_ps(half, half);
+    return half[0] + half[1];
+  }
+#endif
   Real parts[lanes<Real>];
   write(parts, x);
   UNROLL for (int half = lanes<Real> / 2; half > 0; half /= 2) {
@@ -176,9 +193,46 @@ INLINE Real sum_of(Vector<Real> x) {
 
 template <class Real>
 INLINE Real largest_of(Vector<Real> x) {
+#ifdef AVX2_VECTORS
+  if constexpr (std::is_same_v<Real, float>) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return _mm_max_ss(half, _mm_movehdup_ps(half))[0];
+  }
+#endif
   Real largest = x[0];
   UNROLL for (int lane = 1; lane < lanes<Real>; ++lane) largest = x[lane] > largest ? x[lane] : largest;
   return largest;
+}
+
+template <class Real>
+INLINE Vector<Real> magnitude(Vector<Real> x) {
+  return (Vector<Real>)((Flags<Real>)x & ~(Flags<Real>)splat(Real(-0.0)));
+}
+
+// Writes `count` vectors. Lane l of vector k is rows[l][k].
+template <class Real>
+INLINE void transpose_rows(const Real* const (&rows)[lanes<Real>], int64_t count, Real* out) {
+  int64_t at = 0;
+#ifdef AVX2_VECTORS
+  if constexpr (std::is_same_v<Real, float>) {
+    for (; at + 4 <= count; at += 4) {
+      const auto pair = [&](int row) { return _mm256_loadu2_m128(rows[row + 4] + at, rows[row] + at); };
+      const __m256 a = pair(0), b = pair(1), c = pair(2), d = pair(3);
+      const __m256 ab_low = _mm256_unpacklo_ps(a, b), ab_high = _mm256_unpackhi_ps(a, b);
+      const __m256 cd_low = _mm256_unpacklo_ps(c, d), cd_high = _mm256_unpackhi_ps(c, d);
+      write(out + 8 * at, _mm256_shuffle_ps(ab_low, cd_low, 0x44));
+      write(out + 8 * at + 8, _mm256_shuffle_ps(ab_low, cd_low, 0xEE));
+      write(out + 8 * at + 16, _mm256_shuffle_ps(ab_high, cd_high, 0x44));
+      write(out + 8 * at + 24, _mm256_shuffle_ps(ab_high, cd_high, 0xEE));
+    }
+  }
+#endif
+  for (; at < count; ++at) {
+    Vector<Real> column{};
+    UNROLL for (int lane = 0; lane < lanes<Real>; ++lane) column[lane] = rows[lane][at];
+    write(out + at * lanes<Real>, column);
+  }
 }
 
 constexpr double inverse_factorial(int n) { return n == 0 ? 1 : inverse_factorial(n - 1) / n; }
@@ -222,12 +276,18 @@ INLINE Flags<Real> kept(Words<Real> first, Words<Real> second, Words<Real> count
 
 template <class Real>
 INLINE Indices<Real> lane_numbers() {
-  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return read<Indices<Real>>(numbers);
 }
 
+// GCC takes a function that only prefetches for one without effect, and drops its calls. The empty statement is one.
+INLINE void prefetch_line(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");
+}
+
 INLINE void prefetch(const void* start, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(start) + at);
+  for (int64_t at = 0; at < bytes; at += 64) prefetch_line(static_cast<const char*>(start) + at);
 }
 
 // Calls body with a value of the C++ type that stores dtype.
@@ -237,7 +297,11 @@ void with_dtype(Dtype dtype, Body body) {
     case Dtype::float32: return body(float{});
     case Dtype::float64: return body(double{});
     case Dtype::bfloat16: return body(Bfloat16{});
+#ifdef WIDE_VECTORS
+    case Dtype::float16: __builtin_trap();  // its conversions need intrinsics, so module.cpp leaves it to AVX2
+#else
     case Dtype::float16: return body(Float16{});
+#endif
   }
 }
 

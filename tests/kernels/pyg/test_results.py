@@ -99,7 +99,9 @@ def test_returned_attention_weights(flag, name):
 def test_relations_without_features():
     edge_index, nodes, _ = graph()
     pair = twins(pyg.RGCNConv(nodes, 4, RELATIONS, num_bases=2))
-    assert_equal_to_pyg(pair, None, edge_index, *per_edge("rgcn", edge_index.shape[1]))
+    ids = torch.arange(nodes, device=DEVICE).flip(0)
+    for x in (None, ids, (None, ids)):
+        assert_equal_to_pyg(pair, x, edge_index, *per_edge("rgcn", edge_index.shape[1]))
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name not in ("light gcn", "gine", "rgcn")])
