@@ -7,12 +7,13 @@ and all libraries of a cell are always measured in the same run.
 import argparse
 import itertools
 import json
+import math
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+import time
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ CELL = ("study", "graph", "layer", "width", "threads", "huge_pages")
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
     add = parser.add_argument
-    add("--graphs", nargs="+", help="names under $HALOGRAPH_DATA/graphs (default: all), or Parquet or CSV edge files")
+    add("--graphs", nargs="+", help="names under $HALOGRAPH_DATA (default: all), or Parquet or CSV edge files")
     add("--studies", nargs="*", choices=STUDIES, default=list(STUDIES), help="name none to only write the report")
     add("--layers", nargs="+", choices=LAYERS, default=LAYERS)
     add("--widths", nargs="+", type=int, default=[64, 256], help="of the `layers` study; the others use 64")
@@ -46,20 +47,34 @@ def parse_arguments():
     add("--memory-gb", type=float, default=12, help="a library that needs more is reported as out of memory")
     add("--compiled", nargs="*", choices=LAYERS[3:], default=["gatv2"], help="also try PyG's under torch.compile")
     add("--huge-pages", action="store_true", help="run every library with torch's THP_MEM_ALLOC_ENABLE=1")
+    add("--compile-only", action="store_true", help="fill torch.compile's cache for a later run; nothing is timed")
+    add("--resume", action="store_true", help="skip the cells that the output folder already has")
+    add("--minutes", type=float, default=math.inf, help="start no cell after this long; go on with --resume")
     add("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     options.graphs = options.graphs or graphs.known_graphs()
     if not options.graphs and options.studies:
         parser.error("set HALOGRAPH_DATA to the folder of real graphs, or name edge files with --graphs")
+    if options.compile_only:
+        options.libraries, options.seconds = ["pyg"], 0
     return options
 
 
 def measure_apart(case, limits):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        try:
-            return pool.submit(measure_here, case, limits).result()
-        except BrokenProcessPool:
-            return {"failure": "crashed"}
+    context = multiprocessing.get_context("forkserver")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=measure_here, args=(case, limits, sender))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        process.join()
+        if process.exitcode > 0:
+            raise SystemExit(f"{case} raised the error above") from None
+        return {"failure": "far behind" if process.exitcode == -signal.SIGALRM else "crashed"}
+    finally:
+        process.join()
 
 
 def verify(case, sample, expected):
@@ -77,8 +92,10 @@ def measure_cell(cases, limits):
         sample = result.pop("sample", None)
         if case.library == "halograph":
             expected = sample
-        elif sample is not None and expected is not None:
-            verify(case, sample, expected)
+        elif sample is not None:
+            limits = limits.behind(result)
+            if expected is not None:
+                verify(case, sample, expected)
         runs.append({"library": case.library, "config": label[1], **result})
     return runs
 
@@ -88,7 +105,9 @@ def cells_of(name, options, scratch):
     edges_file, nodes = graphs.save_edges(name, scratch)
     edges, table_shape = np.load(edges_file, mmap_mode="r").shape[1], graphs.node_table_shape(name)
     for study in options.studies:
-        if (study == "epochs" and table_shape is None) or (study not in ("layers", "epochs") and edges < LARGE_EDGES):
+        if study in ("epochs", "accelerate") and table_shape is None:
+            continue
+        if study not in ("layers", "epochs") and edges < LARGE_EDGES:
             continue
         files = graphs.save_orderings(edges_file, nodes, scratch) if study == "orderings" else {None: edges_file}
         for width, layer in itertools.product(options.widths if study == "layers" else [TARGET_WIDTH], options.layers):
@@ -99,16 +118,27 @@ def cells_of(name, options, scratch):
                 for library, config in contenders_of(study, layer, compiled)
                 for ordering, file in files.items()
                 if options.libraries is None or library in options.libraries
+                if config == "compiled" or not options.compile_only
             }
             if cases:
-                yield {"study": study, "graph": name, "layer": layer, "width": width, "edges": edges}, cases
+                yield (
+                    {"study": study, "graph": name, "layer": layer, "width": width, "nodes": nodes, "edges": edges},
+                    cases,
+                )
+
+
+def all_cells(options):
+    for name in options.graphs if options.studies else ():
+        with tempfile.TemporaryDirectory() as scratch:
+            yield from cells_of(name, options, Path(scratch))
 
 
 def main():
     options = parse_arguments()
+    deadline = time.monotonic() + 60 * options.minutes
     # The measuring processes are forked from one that has imported the libraries but has started no threads.
     os.environ.update(OMP_NUM_THREADS=str(options.threads), THP_MEM_ALLOC_ENABLE=str(int(options.huge_pages)))
-    multiprocessing.set_forkserver_preload(["benchmarks.kernels.measure"])
+    multiprocessing.set_forkserver_preload(["benchmarks.kernels.measure", "torch._dynamo"])
     limits = Limits(options.threads, options.seconds, options.memory_gb)
     shared = {
         "threads": options.threads,
@@ -119,14 +149,19 @@ def main():
     saved = options.out / "kernels.json"
     cells = {tuple(cell[key] for key in CELL): cell for cell in json.loads(saved.read_text())} if saved.exists() else {}
 
-    for name in options.graphs if options.studies else ():
-        with tempfile.TemporaryDirectory() as scratch:
-            for cell, cases in cells_of(name, options, Path(scratch)):
-                cell |= shared | {"runs": measure_cell(cases, limits)}
-                print(report.progress_line(cell), file=sys.stderr, flush=True)
-                if options.libraries is None:
-                    cells[tuple(cell[key] for key in CELL)] = cell
-                    saved.write_text(json.dumps(list(cells.values()), indent=1))
+    for description, cases in all_cells(options):
+        cell = description | shared
+        key = tuple(cell[name] for name in CELL)
+        if options.resume and key in cells:
+            continue
+        if time.monotonic() > deadline:
+            print("Out of time: run again with --resume for the remaining cells.", file=sys.stderr)
+            break
+        cell["runs"] = measure_cell(cases, limits)
+        print(report.progress_line(cell), file=sys.stderr, flush=True)
+        if options.libraries is None:
+            cells[key] = cell
+            saved.write_text(json.dumps(list(cells.values()), indent=1))
     if options.libraries is None:
         print(report.write(list(cells.values()), options.out))
 

@@ -1,7 +1,7 @@
 """Each library's ways of computing a layer. All take their parameters from one seeded PyG layer.
 
 Whatever depends on the graph alone (sorting, formats, self loops, normalisation) is done before timing, for everyone,
-except in the "plain" configurations.
+except in the "plain" and "accelerated" configurations.
 """
 
 import copy
@@ -14,7 +14,7 @@ from torch.nn.functional import leaky_relu
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
-from halograph.kernels import Graph, functional, nn
+from halograph.kernels import Graph, accelerate, functional, nn
 from halograph.kernels.dgl_backend import require_dgl
 
 dgl = require_dgl()
@@ -79,6 +79,9 @@ def _torch_product(edge_index, nodes, values=None):
 
 
 def halograph(config, layer, seeded, edge_index, nodes):
+    if config == "accelerated":
+        conv = accelerate(copy.deepcopy(seeded))
+        return lambda x: conv(x, edge_index), conv
     graph = edge_index if config == "plain" else Graph.from_edge_index(edge_index, nodes)
     if layer == "sum":
         return lambda x: functional.aggregate(graph, x, "sum"), None

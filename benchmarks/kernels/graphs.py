@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.kernels import tables
 from halograph.storage.graph import StoredGraph
 from halograph.storage.settings.data import DataSettings, EdgeSettings
 from halograph.storage.settings.job import ORDERINGS
@@ -16,11 +17,17 @@ from halograph.tasks.ingest import ingest
 from halograph.tasks.reorder import load_order, reorder
 
 
+def _table_folder(name):
+    folder = Path(os.environ.get("HALOGRAPH_DATA", ""), "tables", name)
+    return folder if name in tables.EDGES and folder.is_dir() else None
+
+
 def known_graphs():
-    """The names under $HALOGRAPH_DATA/graphs, smallest first."""
+    """The names under $HALOGRAPH_DATA/graphs, smallest first, and then the large graphs under tables/."""
     folder = os.environ.get("HALOGRAPH_DATA")
     files = Path(folder).glob("graphs/*/edges.parquet") if folder else ()
-    return [file.parent.name for file in sorted(files, key=lambda file: pq.read_metadata(file).num_rows)]
+    names = [file.parent.name for file in sorted(files, key=lambda file: pq.read_metadata(file).num_rows)]
+    return names + [name for name in tables.EDGES if _table_folder(name)]
 
 
 def edge_file(name):
@@ -30,7 +37,7 @@ def edge_file(name):
         else Path(os.environ.get("HALOGRAPH_DATA", ""), "graphs", name, "edges.parquet")
     )
     if not file.is_file():
-        raise SystemExit(f"{name} is neither an edge file nor a graph under $HALOGRAPH_DATA/graphs")
+        raise SystemExit(f"{name} is neither an edge file nor a graph under $HALOGRAPH_DATA")
     return file
 
 
@@ -44,8 +51,9 @@ def _save(src, dst, nodes, file):
 
 def save_edges(name, scratch):
     """Reads Parquet, or CSV with a header: the first two columns are integer sources and destinations."""
-    file = edge_file(name)
-    if file.suffix == ".parquet":
+    if folder := _table_folder(name):
+        src, dst = tables.read(folder)
+    elif (file := edge_file(name)).suffix == ".parquet":
         src, dst = (column.to_numpy() for column in pq.read_table(file).columns[:2])
     else:
         src, dst = np.loadtxt(file, np.int64, delimiter=",", skiprows=1, usecols=(0, 1), ndmin=2).T
@@ -55,6 +63,8 @@ def save_edges(name, scratch):
 
 def node_table_shape(name):
     """(features, classes) of a labelled graph, or None."""
+    if _table_folder(name):
+        return None
     file = edge_file(name).with_name("nodes.parquet")
     if not file.is_file():
         return None

@@ -1,7 +1,9 @@
 """One measurement, made in a process of its own so that its memory is its own and running out harms nothing."""
 
 import ctypes
+import math
 import resource
+import signal
 import statistics
 import time
 from pathlib import Path
@@ -14,6 +16,7 @@ from halograph.kernels import Graph, functional
 from halograph.kernels.backend import Attention
 
 SAMPLED_ROWS = 64
+DRAWN_VALUES = 1 << 24  # larger features repeat their rows, as drawing them would take longer than the epoch
 
 
 def _status(field):
@@ -27,14 +30,28 @@ def _reset_peak():
     return _status("VmRSS")
 
 
-def _median_seconds(step, seconds):
-    """Of as many runs as fill `seconds`, and at least three unless they pass 2 s. The caller has warmed up."""
+def _median_seconds(step, seconds, hopeless=math.inf):
+    """Of as many runs as fill `seconds`, and at least three unless they pass 2 s. The caller has warmed up.
+
+    Two runs are enough if both take longer than `hopeless`.
+    """
     times = []
     while not times or sum(times) < seconds or (len(times) < 3 and sum(times) < 2):
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
+        if len(times) > 1 and min(times) > hopeless:
+            break
     return statistics.median(times)
+
+
+def _first_step(step, limit):
+    """Its result and its seconds. At the limit SIGALRM ends the process, which no long operator can delay."""
+    signal.setitimer(signal.ITIMER_REAL, limit if math.isfinite(limit) else 0)
+    start = time.perf_counter()
+    result = step()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return result, time.perf_counter() - start
 
 
 def _random(*shape, seed):
@@ -61,7 +78,8 @@ def _epoch_step(case, edge_index, nodes):
     contender = (case.library, case.config, case.layer, edge_index, nodes)
     first, first_module = contenders.build(*contender, features, case.width)
     last, last_module = contenders.build(*contender, case.width, classes, heads=1)
-    x, labels = _random(nodes, features, seed=1), torch.arange(nodes) % classes
+    rows = _random(min(nodes, DRAWN_VALUES // features), features, seed=1)
+    x, labels = rows[torch.arange(nodes) % len(rows)], torch.arange(nodes) % classes
     optimizer = torch.optim.Adam([*first_module.parameters(), *last_module.parameters()], lr=0.01)
 
     def step():
@@ -116,7 +134,7 @@ def measure(case, limits):
     torch.set_num_threads(limits.threads)
     cap = _status("VmData") + int(limits.memory_gb * 2**30)
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-    prepare = {"epochs": _epoch_step, "floor": _operator_step}.get(case.study, _layer_step)
+    prepare = {"epochs": _epoch_step, "accelerate": _epoch_step, "floor": _operator_step}.get(case.study, _layer_step)
     edge_index = torch.from_numpy(np.load(case.edges_file))
     try:
         if case.config != "compiled":  # pages in the library's code, which is no part of the layer's memory
@@ -124,10 +142,13 @@ def measure(case, limits):
         step = prepare(case, edge_index, case.nodes)
         if case.config == "compiled":  # nor is the compiler
             step()
+            if limits.seconds == 0:
+                return {"failure": "compiled only"}
         before = _reset_peak()
-        sample = step().numpy()
+        sample, first_seconds = _first_step(step, limits.first_step_seconds)
         peak = _status("VmHWM") - before  # of the first step, which also builds whatever a library caches
-        result = {"seconds": _median_seconds(step, limits.seconds), "peak": peak, "sample": sample}
+        seconds = _median_seconds(step, limits.seconds, limits.step_seconds)
+        result = {"seconds": seconds, "first_seconds": first_seconds, "peak": peak, "sample": sample.numpy()}
     except (MemoryError, RuntimeError, contenders.dgl.DGLError) as error:
         if isinstance(error, MemoryError) or any(words in str(error) for words in ("allocate memory", "bad_alloc")):
             return {"failure": "out of memory"}
