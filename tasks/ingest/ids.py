@@ -19,6 +19,7 @@ from halograph.tasks.ingest.values import Origin, first_where, fits, is_text, to
 TEXT = pa.large_string()
 UNTYPED = "untyped"  # the type of a column in delimited text
 _ROWS_AT_ONCE = 1 << 16
+_MOST_COMPARED = 1 << 20  # comparing spellings takes several copies of the ids
 _INTEGER = r"0|-?[1-9]\d{0,18}"
 # A whole number as pandas (`7.0`), a warehouse (`7.00`), Spark (`1.0E7`), R (`1e+05`) and NumPy print a float.
 # `1.000` may be a thousand, and Excel's `1.23457E+11` has lost digits, so neither is here.
@@ -171,7 +172,17 @@ def odd_ids(ids: pa.Array) -> pa.Array:
         odd = pc.invert(fits(ids, whole))
     else:
         odd = pc.or_(pc.not_equal(pc.utf8_trim_whitespace(ids), ids), fits(ids, _ROUNDED))
+        odd = pc.or_(odd, _spelt_alike(ids))
     return ids.filter(odd)
+
+
+def _spelt_alike(ids: pa.Array) -> NDArray[np.bool_]:
+    """Marks ids that differ only in case, Unicode form or a full stop. If many do, that is how they are made."""
+    if len(ids) > _MOST_COMPARED:
+        return np.zeros(len(ids), bool)
+    plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(ids, "NFKD")), ".").dictionary_encode().indices.to_numpy()
+    alike: NDArray[np.bool_] = np.bincount(plain)[plain] > 1
+    return alike if alike.sum() <= max(len(ids) // 100, 4) else np.zeros(len(ids), bool)
 
 
 def write_arrow(path: Path, table: pa.Table) -> None:

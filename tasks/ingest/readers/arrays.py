@@ -117,7 +117,7 @@ def unpack_matrix_market(file: InputFile, folder: Path, for_nodes: bool) -> None
 
     copy = folder / "copy.mtx"
     with copy.open("wb") as stream:
-        stream.writelines(text_blocks(file, None, "data.edges"))
+        stream.writelines(block.replace("\xa0".encode(), b" ") for block in text_blocks(file, None, "data.edges"))
     with reading(file.name):
         rows, _, entries, *_ = scipy.io.mminfo(copy)
         limits.check_size(file.name, folder, nodes=rows)

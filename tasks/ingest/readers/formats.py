@@ -36,7 +36,7 @@ _UNREAD_BINARY = {
     "compressed with zlib, which Spark and Snowflake call deflate": rb"\x78[\x9c\xda]",
     "a Git LFS pointer, not the data": rb"version https://git-lfs",
 }
-_XML_PROLOGUE = r"(?s:<\?.*?\?>\s*|<!--.*?-->\s*|<!DOCTYPE[^>]*>\s*)*+"
+_XML_PROLOGUE = r"(?s:<\?.*?\?>\s*|<!--.*?-->\s*|<!DOCTYPE[^>\[]*(?:\[.*?\]\s*)?>\s*)*+"
 _TEXT = {
     "mtx": r"(?i)%%matrixmarket",
     "graphml": rf"{_XML_PROLOGUE}<graphml\b",
@@ -51,6 +51,8 @@ _TEXT = {
 _UNREAD_TEXT = {
     "XML or HTML, but neither GraphML nor GEXF": r"(?i)<(\?xml|!doctype|html)",
     "in Graphviz's DOT language": r'(?i)(?://.*\n\s*)*+(strict\s+)?(di)?graph\s*("[^"]*"|\w+)?\s*\{',
+    "text within a Markdown code fence": r"```\w*\n",
+    "JSON with comments": r'(?://.*\n\s*)++(\[\s*)?\{\s*"',
     "a GDF file": r"(?i)nodedef>",
     "a UCINET DL file": r"(?i)dl[\s,]+(n|nr|nm|format)\s*=",
     "a DIMACS graph": r"(?:c(?: .*)?\n)*+p (edge|col|sp|max|min) \d+ \d+",
@@ -69,7 +71,7 @@ def format_of(file: InputFile, encoding: str | None) -> str:
     with open_bytes(file) as (stream, _):
         head = stream.read(_HEAD_BYTES)
     text = head.decode(encoding or detect_encoding(head), errors="ignore").lstrip("\ufeff \t\r\n")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     if kind := next((kind for kind, form in _BINARY.items() if re.match(form, head)), None):
         return kind
     unread = [what for what, form in _UNREAD_BINARY.items() if re.match(form, head)]

@@ -33,9 +33,10 @@ def unpack(file: InputFile, folder: Path, for_nodes: bool) -> None:
             ) from None
     vertices, labels = range(1, network.count + 1), network.labels
     ids = labels if len(set(labels.values())) == network.count else {vertex: str(vertex) for vertex in vertices}
-    nodes = [(ids[vertex], {"name": labels.get(vertex)}) for vertex in vertices]
-    edges = [(ids[src], ids[dst], attributes) for src, dst, attributes in network.graph.edges]
-    GraphDocument([(node, {}) for node, _ in nodes] if ids is labels or not labels else nodes, edges).write(folder)
+    document = GraphDocument(edges=[(ids[src], ids[dst], attributes) for src, dst, attributes in network.graph.edges])
+    for vertex in vertices:
+        document.nodes.append((ids[vertex], {} if ids is labels or not labels else {"name": labels.get(vertex)}))
+    document.write(folder)
 
 
 class _Network:

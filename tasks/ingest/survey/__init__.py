@@ -56,7 +56,7 @@ def _propose(proposal: Proposal, samples: dict[str, Sample], opener: Opener) -> 
     if nodes is None and (choices.id or choices.label):
         raise InputError(f"--id and --label name columns of a node table, and {edges.table.name} holds only edges.")
     link = find_link(edges, nodes, choices.id)
-    if nodes and link.checked and link.kept < 1 and _labels_some_nodes(samples, link):
+    if nodes and link.checked and link.kept < 1 and _labels_some_nodes(samples, link, choices):
         samples = {EDGES: edges, TARGET: opener.open(nodes.path, TARGET)[TARGET]}
         nodes, link = None, find_link(edges, None, None)
     if nodes and link.checked and link.kept < 0.5:
@@ -82,13 +82,13 @@ def _propose(proposal: Proposal, samples: dict[str, Sample], opener: Opener) -> 
     return samples
 
 
-def _labels_some_nodes(samples: dict[str, Sample], link: Link) -> bool:
+def _labels_some_nodes(samples: dict[str, Sample], link: Link, choices: Choices) -> bool:
     """Whether the second table is one of labels. As a node table, it would drop the edges of all other nodes."""
     edges, nodes = samples[EDGES], samples[NODES]
     if TARGET in samples or nodes.path == edges.path or not holds_only_labels(nodes):
         return False
     try:
-        label = propose_label(Proposal(), nodes, str(link.id), Choices())
+        label = propose_label(Proposal(), nodes, str(link.id), choices)
     except InputError:
         return False
     return label is not None

@@ -34,7 +34,7 @@ def find_link(edges: Sample, nodes: Sample | None, chosen_id: str | None) -> Lin
     pair = _ends_by_name(edges)
     candidates = list(pair) if pair else _end_candidates(edges)
     if nodes is None:
-        return Link(candidates[0], _other_end(edges, candidates), None, 1.0, True)
+        return Link(candidates[0], candidates[1] if pair else _other_end(edges, candidates), None, 1.0, True)
     ends = {name: edges.ids(name) for name in candidates}
     links = []
     for name in id_candidates(nodes, chosen_id):
@@ -71,7 +71,8 @@ def best_id(shares: list[tuple[str, float]]) -> int:
 
 
 def mismatch(edges: Sample, nodes: Sample, link: Link) -> InputError:
-    ids, ends = nodes.all_ids(str(link.id))[0], [edges.ids(name) for name in (link.src, link.dst)]
+    ids = nodes.all_ids(str(link.id))[0]
+    ends = [end for name in (link.src, link.dst) if (end := edges.ids(name)) is not None]
     unknown = [value for end in ends for value in end.filter(pc.invert(found_in(end, ids))).unique()[:2].to_pylist()]
     return InputError(
         f"A job for these tables would drop {1 - link.kept:.0%} of the edges, so none was written. The best match is "
@@ -108,7 +109,7 @@ def _end_candidates(edges: Sample) -> list[str]:
 
 def _other_end(edges: Sample, candidates: list[str]) -> str:
     """The second column, unless it is the relation of triples such as `ann likes bo`."""
-    first, *others = (edges.ids(name) for name in candidates[:3])
+    first, *others = (ids for name in candidates[:3] if (ids := edges.ids(name)) is not None)
     if len(others) == 2 and others[0].type == TEXT:
         second, third = (share(found_in(values.unique(), first)) for values in others)
         if second == 0 < third and len(others[0].unique()) < len(others[1].unique()):

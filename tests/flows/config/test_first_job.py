@@ -224,6 +224,11 @@ def test_labels_for_a_few_nodes_cost_no_edge(load):
     assert (job.data.nodes, job.target.label, graph.num_nodes, graph.num_labelled) == (None, "churned", 60, 10)
 
 
+def test_triples_join_their_subjects_and_objects(load):
+    job, graph = init(load, "".join(f"n{at} likes n{at + 1}\n" for at in range(9)))
+    assert (job.data.edges.dst, graph.num_nodes) == (2, 10)
+
+
 def test_a_folder_of_parts_is_one_table_and_all_its_classes_count(load):
     for team in ("red", "blue"):
         load.write(f"nodes/label={team}/part-0.csv", csv(id=IDS[team == "red" :: 2], size=SIZES[:30]))

@@ -149,6 +149,12 @@ def test_skipped_titles_and_spoilt_ids_are_reported(load):
     assert "'Links'" in title and "'1.200', '2.0', 'NaN'" in spoilt
 
 
+@pytest.mark.parametrize("other", ["Jose\u0301", "JOSÉ", "José."])
+def test_ids_that_are_spelt_almost_alike_are_reported(load, other):
+    (warning,) = report_warnings(load(f"src,dst\nJosé,ann\nann,{other}\n"))
+    assert "spoilt on export: 2" in warning
+
+
 @settings(derandomize=True, max_examples=25, deadline=None, suppress_health_check=list(HealthCheck), database=None)
 @given(st.lists(st.text('ab ,;\t"\n#é\\', min_size=1, max_size=9), min_size=1, max_size=8), st.sampled_from(",;\t|"))
 def test_quoted_values_survive_block_boundaries(load, small_chunks, values, separator):

@@ -117,6 +117,8 @@ def test_a_damaged_file_never_gives_a_traceback(load, form):
         ("<?xml version='1.0'?><rows/>", "XML"),
         (zipped("data/data.pkl", "data/version"), "a PyTorch file"),
         (zlib.compress(CSV), "Spark and Snowflake call deflate"),
+        ("```csv\nsrc,dst\n1,2\n```\n", "code fence"),
+        ('// exported today\n{"src": 1, "dst": 2}\n', "JSON with comments"),
         (b"Obj\x01\x04", "an Avro file"),
         (MARKET.replace("4 4 2", "4 4 3"), "cannot be read"),
         (MARKET.replace("symmetric", "general").replace("4 4", "4 5"), "is square"),
@@ -133,7 +135,9 @@ def test_what_cannot_be_read_is_explained(load, content, expected):
 
 
 def test_matrix_market_counts_from_one_and_keeps_isolated_nodes(load):
-    graph = load(gzip.compress(MARKET.replace("\n", "\r\n").encode()), edge={"weight": "weight"})
+    graph = load(
+        gzip.compress(MARKET.replace("\n", "\r\n").replace(" ", "\xa0", 1).encode()), edge={"weight": "weight"}
+    )
     assert edges_of(graph) == {(2, 1): 0.5, (1, 2): 0.5, (3, 3): 2}
     assert graph.ids().to_pylist() == [1, 2, 3, 4]
 

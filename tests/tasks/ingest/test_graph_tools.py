@@ -114,7 +114,7 @@ EDGE = '<edge source="a" target="b"/>'
         (graphml(f"<graph>{NODES}{EDGE}</graph>" * 2), "2 edges, of which only 1 can be read"),
         (graphml(f'<graph><node id="c"><graph>{NODES}{EDGE}</graph></node></graph>'), "nests graphs"),
         (graphml(f"<graph>{NODES}<hyperedge/></graph>"), "hyperedges"),
-        (graphml("", '<?xml version="1.0"?><!DOCTYPE x [<!ENTITY a "b">]>'), "XML"),
+        (graphml("", '<?xml version="1.0"?><!DOCTYPE x [<!ENTITY a "b">]>'), "XML entities"),
         ('{"nodes": [{"id": "a"}, {"id": "b"}], "links": [{"source": 0, "target": 1}]}', "not among the nodes"),
         ('{"nodes": [{"id": 1}], "edges": [{"from": 1, "to": 1}]}', "It lacks 'source'"),
         ("*Vertices 2\n*Arcs\n1 3\n", "line 3"),
