@@ -17,6 +17,7 @@ from halograph.flows.services.prefect_server import START_SECONDS, answers
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import locked, write_json
 from halograph.storage.quoting import for_terminal
+from halograph.storage.secrets import without_secrets
 from halograph.tasks.cluster.processes import end, log_tail, spawn_python
 
 USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
@@ -99,7 +100,7 @@ def _warn(message: str) -> None:
 
 def without_user(url: str) -> str:
     """A server's address, fit to be shown and to have a path put after it."""
-    return re.sub(r"(?<=://)[^/]*@", "", url).rstrip("/")
+    return without_secrets(re.sub(r"(?<=://)[^/]*@", "", url)).rstrip("/")
 
 
 @contextmanager

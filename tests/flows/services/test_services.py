@@ -49,6 +49,7 @@ def test_a_port_that_is_taken_is_named(tmp_path):
 
 def test_an_address_is_shown_without_its_password():
     assert without_user("https://me:p@ss@mlflow.example/a@b/") == "https://mlflow.example/a@b"
+    assert without_user("postgresql://localhost/x?password=s3cret") == "postgresql://localhost/x?password=***"
 
 
 def test_help_imports_no_heavy_library():
