@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 from zoneinfo import ZoneInfo
 
 from coolname.data import config as name_parts
@@ -85,7 +85,8 @@ def _run_name() -> str:
 
 def is_made_up(name: str) -> bool:
     """Whether it is like brave-otter, as Prefect calls a run that was given no name."""
-    words = {word for part in name_parts.values() for word in part.get("words", ())}
+    parts = cast(dict[str, dict[str, Any]], name_parts).values()
+    words = {word for part in parts for word in part.get("words", ())}
     return name.count("-") == 1 and words.issuperset(name.split("-"))
 
 

@@ -89,5 +89,5 @@ def _take(
         offsets = positions[places] - start
         window_starts = np.flatnonzero(np.diff(offsets * rows.strides[0] // WINDOW_BYTES)) + 1
         for wanted, into in zip(np.split(offsets, window_starts), np.split(places, window_starts), strict=True):
-            taken[into] = np.load(rows.filename, mmap_mode="r")[wanted]  # a map of its own, which ends here
+            taken[into] = np.load(str(rows.filename), mmap_mode="r")[wanted]  # a map of its own, which ends here
     return taken

@@ -118,12 +118,19 @@ def _most(job: Job, nodes: int, width: int, cluster: ClusterProfile, rank: int, 
     device, host = cache_capacity(wanted, np.array([room.device, room.host]), row).astype(np.int64).tolist()
     byte_seconds = cluster.byte_seconds[rank]
     rounded = (byte_seconds * job.cache.lossy_rate() > 1) & (row > 2 * width)
-    links = np.where(rounded, 2 * width, row), byte_seconds, cluster.latency[rank], rounded
-    by_owner = [tuple(values.tolist()) for values in links]
+    most = RankCache(
+        rows=min(wanted, device + host),
+        device_rows=device,
+        embedding_rows=0,
+        row_bytes=tuple(np.where(rounded, 2 * width, row).tolist()),
+        byte_seconds=tuple(byte_seconds.tolist()),
+        latency_seconds=tuple(cluster.latency[rank].tolist()),
+        rounded=tuple(rounded.tolist()),
+    )
     if room.spills:  # its own rows compete for the device, so the cache counts on the host alone
         on_device = int(cache_capacity(nodes, np.array(room.device), row))
-        return RankCache(host, min(device, host), 0, *by_owner, hot_rows=on_device)
-    return RankCache(min(wanted, device + host), device, 0, *by_owner)
+        return replace(most, rows=host, device_rows=min(device, host), hot_rows=on_device)
+    return most
 
 
 def _plan_rank(

@@ -82,12 +82,15 @@ def prefect_problem(url: str) -> str | None:
     """Asks through Prefect's own client, so that its settings for TLS, passwords and headers count as in a run."""
     from prefect import get_client, settings
 
-    impatient = {settings.PREFECT_CLIENT_MAX_RETRIES: 0, settings.PREFECT_API_REQUEST_TIMEOUT: ANSWER_SECONDS}
+    impatient = settings.temporary_settings(
+        {
+            settings.PREFECT_API_URL: url,
+            settings.PREFECT_CLIENT_MAX_RETRIES: 0,
+            settings.PREFECT_API_REQUEST_TIMEOUT: ANSWER_SECONDS,
+        }
+    )
     try:
-        with (
-            settings.temporary_settings({settings.PREFECT_API_URL: url, **impatient}),
-            get_client(sync_client=True) as client,
-        ):
+        with impatient, get_client(sync_client=True) as client:
             client.hello().json()  # unlike its health check, this needs the password
     except Exception as error:
         cause = (str(error) or type(error).__name__).partition("\n")[0]

@@ -100,7 +100,7 @@ def _convert_untraced(edges: Edges, num_src: int, num_dst: int) -> Graph:
     return (torch.compiler.disable(convert) if torch.compiler.is_compiling() else convert)(edges, num_src, num_dst)
 
 
-def _node_features(name: str, x: Tensor) -> Tensor:
+def _node_features(name: str, x: Features) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError("x must be a torch tensor, or a pair (x_src, x_dst) of them")
     if not adjacency.is_sparse(x):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Executor, Future, InvalidStateError, wait
 from contextlib import suppress
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import distributed
 
@@ -108,7 +108,7 @@ class Scheduler:
         except RunError:
             question.close()
             raise
-        answer = asyncio.run_coroutine_threadsafe(question, self._client.loop.asyncio_loop)
+        answer = asyncio.run_coroutine_threadsafe(question, cast(Any, self._client.loop).asyncio_loop)
         try:
             while not wait([answer], TICK_SECONDS).done:
                 self.check()

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import distributed
 
@@ -75,7 +75,7 @@ class _Rank:
         while (left := deadline - time.monotonic()) > 0 and self._worker.status == distributed.Status.running:
             with suppress(OSError, RuntimeError, CancelledError):
                 echo = self._worker.scheduler.echo(data="there?")
-                asyncio.run_coroutine_threadsafe(echo, self._worker.loop.asyncio_loop).result(left)
+                asyncio.run_coroutine_threadsafe(echo, cast(Any, self._worker.loop).asyncio_loop).result(left)
                 return True
             time.sleep(1)
         return False

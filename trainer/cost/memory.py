@@ -71,10 +71,10 @@ class MemoryModel:
     def _index_bytes(self, load: Load) -> Counts:
         workload, layer = self._workload, self._workload.layers[0]
         # A 32-bit index in each direction. Weights, added loops, and the order that settles ties each take more.
-        per_edge = 8 + 20 * load.weighted + 16 * (layer.kind in ATTENTION_TYPES or layer.extreme)
+        on_cpu = 8 + 20 * load.weighted + 16 * (layer.kind in ATTENTION_TYPES or layer.extreme)
         on_gpu = kept_bytes(workload.aggregation, 1, load.weighted, lean=load.fetches is not None)
         on_gpu *= 1.5 if workload.element_bytes == 8 else 1  # those figures are for values in float32
-        per_edge = np.where(self._is_gpu, on_gpu, per_edge)
+        per_edge = np.where(self._is_gpu, on_gpu, on_cpu)
         per_row = ROW_INDEX_BYTES + self._is_gpu * 2 * per_edge  # a row's loop and its place in a halo are edges too
         total = np.zeros(len(load.nodes))
         for counts in {id(counts): counts for counts in load.layers}.values():  # like layers share their edges
