@@ -85,7 +85,8 @@ class Scorer:
         from halograph.trainer.events import Events
         from halograph.trainer.work import carry_out
 
-        with StageStore(scratch) as store, ThreadPoolExecutor(2) as pool:
+        # One thread, as in a worker: before Python 3.11.8, two that open .npy files at once can raise SystemError.
+        with StageStore(scratch) as store, ThreadPoolExecutor(1) as pool:
             graph = StoredGraph.open(
                 ingest(without_labels(data, self._card), store, pool, self._card.target.task).folder
             )

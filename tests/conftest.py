@@ -1,5 +1,7 @@
+import ast
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,17 @@ os.environ.update(
 # No test may write to the servers of whoever runs it.
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
     os.environ.pop(name, None)
+
+# Threads stand in for workers in many tests, and NumPy parses each .npy header. Older Pythons cannot parse in two
+# threads at once.
+if sys.version_info < (3, 11, 8):
+    _parse, _parsing = ast.parse, threading.RLock()
+
+    def _parse_in_turn(*arguments, **options):
+        with _parsing:
+            return _parse(*arguments, **options)
+
+    ast.parse = _parse_in_turn
 
 
 @pytest.fixture(scope="session")

@@ -106,7 +106,7 @@ def test_an_unknown_part_is_refused_with_the_choices(script, monkeypatch, capsys
     monkeypatch.setattr(sys, "argv", ["gpu_check", "kernel"])
     with pytest.raises(SystemExit):
         script("gpu_check").main()
-    assert "no part 'kernel': choose from kernels, " in capsys.readouterr().err
+    assert "no part 'kernel': choose from build, kernels, " in capsys.readouterr().err
 
 
 @pytest.mark.slow
