@@ -28,6 +28,7 @@ def validate(
 ) -> None:
     """Ingest the job's data, and print a report on it."""
     from halograph.flows.reports.data_report import report_markdown, report_warnings
+    from halograph.flows.reports.terminal import Lines
     from halograph.flows.run.request import Request
     from halograph.flows.run.result import GraphCounts
     from halograph.flows.run.workspace import Workspace
@@ -41,7 +42,7 @@ def validate(
     request = Request.of(job, overrides, date, workspace, workers, scheduler, site)
     settings, place = request.load_job(), request.load_site()
     home = Workspace.create(place)
-    with open_cluster(place, home.logs) as cluster, StageStore(home.root) as store:
+    with open_cluster(place, home.logs) as cluster, StageStore(home.root, Lines().warn) as store:
         cluster.check()
         start = time.monotonic()
         with redirect_stdout(sys.stderr):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from halograph.storage.checksums import Damaged, read_sealed
 from halograph.storage.errors import InputError
-from halograph.storage.files import locked, read_json
+from halograph.storage.files import locked
 from halograph.storage.quoting import for_file_name
 from halograph.storage.settings.site import Site
 
@@ -85,4 +86,12 @@ class Workspace:
     def running_servers(self) -> dict[str, str]:
         """The `prefect` and `mlflow` addresses, while whoever started those servers holds their lock."""
         with locked(self.lock("servers"), shared=True, wait=False) as nobody_serves:
-            return {} if nobody_serves or not self.servers_file.exists() else dict(read_json(self.servers_file))
+            if nobody_serves:
+                return {}
+            try:
+                return read_sealed(self.servers_file)
+            except Damaged as damage:
+                if isinstance(damage.__cause__, FileNotFoundError):  # they are starting or stopping
+                    return {}
+                remedy = "Restart the `halograph ui` or `halograph schedule` that serves this workspace."
+                raise Damaged(damage.path, f"{damage.fault}. {remedy}") from damage

@@ -14,8 +14,9 @@ from typing import BinaryIO
 
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.services.prefect_server import START_SECONDS, answers
+from halograph.storage.checksums import write_sealed
 from halograph.storage.errors import InputError, RunError
-from halograph.storage.files import locked, write_json
+from halograph.storage.files import locked
 from halograph.storage.quoting import for_terminal
 from halograph.storage.secrets import without_secrets
 from halograph.tasks.cluster.processes import end, log_tail, spawn_python
@@ -138,7 +139,7 @@ def _started(workspace: Workspace, ports: dict[str, int | None]) -> Iterator[Ser
             prefect = start("Prefect", _PREFECT_COMMAND, _prefect_settings(workspace, urls["prefect"]))
             prefect.await_answer(f"{urls['prefect']}/api/health")
         mlflow.await_answer(f"{urls['mlflow']}/health")
-        write_json(workspace.servers_file, urls)
+        write_sealed(workspace.servers_file, urls)
         stack.callback(workspace.servers_file.unlink, missing_ok=True)
         yield Servers(urls, (prefect, mlflow), workspace.servers_file)
 
