@@ -16,6 +16,12 @@ def test_the_reference_describes_the_settings_as_they_are():
     assert script["rewritten"](page) == page, "run `python docs/reference/write_reference.py`"
 
 
+@pytest.mark.parametrize("guide", ["models.md", "ui.md"])
+def test_mlflows_registry_goes_by_the_name_in_its_menu(guide):
+    text = (ROOT / "docs" / "guides" / guide).read_text()
+    assert "Model registry" in text and not re.search(r"\bModels\W+(page|tab)", text)
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
 def test_each_example_is_a_valid_job(path):
     assert load_job(path).data.nodes is not None

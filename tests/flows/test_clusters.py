@@ -43,6 +43,15 @@ def test_a_declared_cluster_is_planned_for_and_a_cap_refuses_the_job(tmp_path, p
     refused = halograph("run", job, "--site", "site.yaml", cwd=tmp_path, status=2)
     assert "The graph does not fit" in refused.stderr and "has 100.0 kB" in refused.stderr
 
+
+@pytest.mark.slow
+def test_a_model_that_cannot_fit_is_refused_before_anything_is_timed(tmp_path, prefect):
+    job = write_job(tmp_path, model={"hidden": 20000, "layers": 3})
+    (tmp_path / "site.yaml").write_text("{memory: 1GB, workers: 1}")
+    stderr = halograph("run", job, "--site", "site.yaml", cwd=tmp_path, status=2).stderr
+    assert "lower model.hidden from 20,000" in stderr and "model.type" not in stderr
+    assert [stage.name for stage in tmp_path.glob(".halograph/stages/*")] == ["ingest"]
+
     (tmp_path / "site.yaml").write_text("{workspace: small, memory: 1GB}")
     huge = "--set", "model.hidden=20000", "--set", "model.layers=3"
     refused = halograph("run", job, "--site", "site.yaml", *huge, cwd=tmp_path, status=2)

@@ -75,6 +75,14 @@ def test_workers_share_the_memory_of_their_host_and_of_their_container(limits, s
     assert hardware.memory_shares(limits) == shares
 
 
+def test_containers_on_one_host_share_its_memory_whatever_they_are_called(tmp_path, monkeypatch):
+    def limits_in(container):
+        monkeypatch.setattr("socket.gethostname", lambda: container)
+        return hardware.memory_limits(tmp_path / "no groups", tmp_path)
+
+    assert hardware.memory_shares([limits_in("a"), limits_in("b")]) == [psutil.virtual_memory().total // 2] * 2
+
+
 def test_a_memory_limit_counts_at_any_depth_and_is_shared_by_the_groups_below_it(tmp_path):
     for name, limit in {"job": "4096", "job/task0": "max", "job/task1": "1024"}.items():
         (tmp_path / name).mkdir()
