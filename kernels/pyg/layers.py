@@ -65,6 +65,9 @@ def _inputs(layer: Any, x: Features, edges: Tensor, per_edge: Tensor | None = No
     if not paired and inputs.graph.num_src != inputs.graph.num_dst:
         raise ValueError("it was given one tensor of features for two sides of different sizes")
     _check_stated_size(edges, inputs.graph.num_src, inputs.graph.num_dst)
+    if inputs.x_dst is None and isinstance(edges, EdgeIndex) and edges.num_cols is None:
+        # PyG then ignores `size`, and its guess depends on the layer and on the order of the edges.
+        raise ValueError("neither its features nor its EdgeIndex give the number of destinations")
     return inputs
 
 
@@ -236,6 +239,8 @@ def _rgcn(layer: Any, x: Any, edge_index: Tensor, edge_type: Tensor | None = Non
     neighbours = Aggregation(relations.to_slots, REDUCTIONS[type(layer.aggr_module)], share_ties=True)
 
     def compute() -> Tensor:
+        # PyG creates this flag in its first call, and cannot be scripted without it. It sets it before each use.
+        vars(layer).setdefault("_use_segment_matmul_heuristic_output", False)
         weight = layer.weight
         if layer.num_bases is not None:
             weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
@@ -296,6 +301,9 @@ def _gat(
     with_weights = _wants_weights(return_attention_weights)
     edge_attr = None if layer.lin_edge is None else edge_attr  # PyG ignores it then
     inputs = _attention_inputs(layer, x, edge_index, edge_attr, with_weights, size)
+    sized_by_edges = inputs.x_dst is None and size is None and isinstance(edge_index, EdgeIndex)
+    if layer.add_self_loops and sized_by_edges and inputs.graph.num_dst < inputs.graph.num_src:
+        raise ValueError("its self loops add destinations to its EdgeIndex")  # PyG gives every source a loop
     edge = _with_loops(layer, edge_attr, inputs, with_weights)
     return lambda: _all_widened(gat.gat(layer, inputs, edge, with_weights), layer.att_src)
 

@@ -4,17 +4,23 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch.nn.utils import prune
+from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
+from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.utils import get_num_hops
 
 from halograph.kernels import accelerate, acceleration_report
+from support.kernel_cases import assert_same
 from support.pyg_cases import (
     DEVICE,
     LAYERS,
+    TOLERANCE,
     WIDTH,
     arguments,
     assert_equal_to_pyg,
     layer_twins,
+    normal,
+    outcome,
     reasons,
     twins,
 )
@@ -34,6 +40,27 @@ def test_an_explainer_finds_the_same_masks_and_then_the_kernels_return():
     torch.testing.assert_close(*masks, rtol=0, atol=1e-3)
     assert masks[0][0].std() > 0 and get_num_hops(pair[0]) == 2
     assert_equal_to_pyg(pair, x, edge_index, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "rgcn"])  # PyG cannot mask RGCNConv's edges
+def test_an_edge_mask_for_as_long_as_it_is_there(name):
+    pair, given = layer_twins(name), arguments(name, "parallel edges")
+    for layer in pair:
+        set_masks(layer, normal(given[1].shape[1]), given[1])
+    assert_equal_to_pyg(pair, *given, reason="an explainer")
+    for layer in pair:
+        clear_masks(layer)
+    assert_equal_to_pyg(pair, *given)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_reversed_flow_for_as_long_as_it_is_set(name):
+    pair = layer_twins(name)
+    assert get_num_hops(pair[0]) == 1
+    for flow, reason in (("target_to_source", "its flow"), ("source_to_target", None)):
+        for layer in pair:
+            layer.flow = flow
+        assert_equal_to_pyg(pair, *arguments(name), reason=reason)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -73,6 +100,22 @@ def test_other_aggregators():
     assert_equal_to_pyg(layer_twins("graph conv max"), *arguments("graph conv"), reason="takes no edge weights")
 
 
+@pytest.mark.parametrize("name", ["sage", "graph conv", "gin", "gine", "gat"])
+def test_an_edge_index_object_that_leaves_the_destinations_to_pygs_guess(name):
+    (x_src, x_dst), edge_index, *more = arguments(name, "block")
+    call, size = ((x_src, None), EdgeIndex(edge_index), *more), (len(x_src), len(x_dst))
+    assert_equal_to_pyg(layer_twins(name), *call, size=size, reason="number of destinations")
+
+
+def test_self_loops_that_enlarge_an_edge_index_object():
+    (x_src, x_dst), edge_index = arguments("gat", "block")
+    pair, size = twins(pyg.GATConv(WIDTH, 4)), (len(x_src), len(x_dst))
+    edges = EdgeIndex(edge_index, sparse_size=size)
+    assert_equal_to_pyg(pair, (x_src, None), edges, reason="add destinations")
+    assert_equal_to_pyg(pair, (x_src, None), edges, size=size)
+    assert_equal_to_pyg(pair, (x_src, x_dst), edges)
+
+
 def test_hooks_on_the_layer_and_its_projections_run_on_the_fast_path():
     pair = layer_twins("sage")
     for layer in pair:
@@ -83,15 +126,25 @@ def test_hooks_on_the_layer_and_its_projections_run_on_the_fast_path():
     assert_equal_to_pyg(pair, *arguments("sage"))
 
 
-@pytest.mark.parametrize("name", ["gcn", "gatv2"])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # from the size checks in PyG
+@pytest.mark.parametrize("name", ["gcn", "sage", "graph conv", "gine", "gatv2", "transformer"])
 def test_tracing_and_export(name):
-    (fast, plain), (x, edge_index) = layer_twins(name), arguments(name)
-    traced = torch.jit.trace(fast, (x, edge_index), check_trace=False)
+    (fast, plain), (x, edge_index, *more) = layer_twins(name), arguments(name)
+    traced = torch.jit.trace(fast, (x, edge_index, *more), check_trace=False)
     assert reasons(fast) == ["it ran under torch.jit.trace"]
-    exported = torch.export.export(fast, (x, edge_index)).module()
+    exported = torch.export.export(fast, (x, edge_index, *more)).module()
+    other = (x, edge_index.flip(0), *more)
     for program in (traced, exported):
-        torch.testing.assert_close(program(x, edge_index.flip(0)), plain(x, edge_index.flip(0)))
-    assert_equal_to_pyg((fast, plain), x, edge_index)
+        assert_same(outcome(program, *other), outcome(plain, *other), TOLERANCE)
+    assert_equal_to_pyg((fast, plain), x, edge_index, *more)
+
+
+@pytest.mark.parametrize("name", ["gcn", "light gcn", "sage", "graph conv", "gine", "rgcn"])
+def test_scripting_a_layer_by_itself(name):
+    (fast, plain), given = layer_twins(name), arguments(name)
+    assert_equal_to_pyg((fast, plain), *given)  # PyG can script an RGCNConv only after a call
+    assert_same(outcome(torch.jit.script(fast), *given), outcome(plain, *given), TOLERANCE)
+    assert_equal_to_pyg((fast, plain), *given)
 
 
 @pytest.mark.parametrize("name", ["sage", "transformer gated"])

@@ -115,6 +115,13 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(duplicate):
     assert_equal_to_pyg((twin, plain), *given)
 
 
+@pytest.mark.parametrize("name", [*LAYERS, "gcn cached"])
+def test_every_layer_pickles_after_a_call(name):
+    (fast, plain), given = layer_twins(name), arguments(name)
+    fast(*given)
+    assert_equal_to_pyg((saved_and_loaded(fast), plain), *given)
+
+
 def test_a_mini_batch_loop_trains_alike_and_keeps_no_batch(converted):
     names = ("empty rows", "self loops", "parallel edges", "no edges", "self loops")
     graphs = [Data(normal(graph(name)[1], WIDTH, seed=seed), graph(name)[0]) for seed, name in enumerate(names)]

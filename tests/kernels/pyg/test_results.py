@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch_geometric import EdgeIndex
-from torch_geometric.utils import to_torch_coo_tensor, to_torch_csr_tensor
+from torch_geometric.utils import to_torch_coo_tensor, to_torch_csc_tensor, to_torch_csr_tensor
 
 from support.kernel_cases import assert_same
 from support.pyg_cases import (
@@ -48,6 +48,14 @@ def test_an_edge_index_object(name):
         assert_equal_to_pyg(layer_twins(name), x, edges, *more)
 
 
+@pytest.mark.parametrize("name", ["sage", "sage max", "graph conv", "graph conv mean", "gin"])
+def test_a_sorted_edge_index_object_which_pyg_multiplies_by(name):
+    (x_src, x_dst), edge_index, *more = arguments(name, "block")
+    edges = EdgeIndex(edge_index, sparse_size=(len(x_src), len(x_dst))).sort_by("col").values
+    for x in ((x_src, x_dst), (x_src, None)):
+        assert_equal_to_pyg(layer_twins(name), x, edges, *more)
+
+
 @pytest.mark.parametrize("name", ["sage", "gin", "graph conv max", "gat ignoring edges"])
 def test_no_destination_features(name):
     edge_index, *size = graph("block")
@@ -70,6 +78,21 @@ def test_a_sparse_matrix_and_its_entries(convert, name):
 def test_attention_on_a_sparse_matrix(name):
     edge_index, nodes, _ = graph()
     assert_equal_to_pyg(layer_twins(name), normal(nodes, WIDTH), to_torch_csr_tensor(edge_index.flip(0), None, nodes))
+
+
+@pytest.mark.parametrize("name", ["sage", "sage max", "graph conv", "gin", "gat", "gatv2", "transformer gated"])
+def test_a_transposed_csc_matrix_between_two_sides(name):
+    (x_src, x_dst), edge_index, *_ = arguments(name, "block")
+    adj_t = to_torch_csc_tensor(edge_index.unique(dim=1), size=(len(x_src), len(x_dst))).to(x_src.dtype).t()
+    for x in (x_dst,) if name in ("gatv2", "transformer gated") else (x_dst, None):
+        assert_equal_to_pyg(layer_twins(name), (x_src, x), adj_t)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_graph_without_nodes(name):
+    x, edge_index, *more = arguments(name, "no edges")
+    fast, plain = layer_twins(name)
+    torch.testing.assert_close(fast(x[:0], edge_index, *more), plain(x[:0], edge_index, *more))
 
 
 @pytest.mark.parametrize("name", ["gcn", "gcn weighted", *ATTENTION])
