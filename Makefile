@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two test files at a time. The tests of one file share servers and runs, so they stay together.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 PACKAGES := flows kernels storage tasks trainer
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/* tasks/csrc/* trainer/csrc/*)
 
@@ -16,10 +18,10 @@ demo: install
 	$(BIN)/halograph demo
 
 test: install
-	$(BIN)/pytest -m 'not slow and not rehearsal'
+	$(PYTEST) -m 'not slow and not rehearsal'
 
 test-slow: install build/cuda-triton/installed
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # The tests compile the GPU kernels with this Triton.
 build/cuda-triton/installed: tests/kernels/gpu/cuda-triton.txt | install
@@ -29,7 +31,7 @@ build/cuda-triton/installed: tests/kernels/gpu/cuda-triton.txt | install
 
 # The trainer's GPU path on a stand-in device, even where there is a GPU. See docs/guides/gpu-training.md.
 gpu-rehearsal: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/rehearsal
+	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/rehearsal
 
 # mypy needs the folders under their installed names, which the link gives them.
 lint: install

@@ -1,5 +1,6 @@
 import ast
 import os
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -16,6 +17,9 @@ os.environ.update(
 # No test may write to the servers of whoever runs it.
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
     os.environ.pop(name, None)
+
+# A shell's background jobs ignore Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Threads stand in for workers in many tests, and NumPy parses each .npy header. Older Pythons cannot parse in two
 # threads at once.
