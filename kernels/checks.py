@@ -122,9 +122,14 @@ def stream(value: int) -> int:
     return value
 
 
+def is_exporting() -> bool:
+    """In torch 2.9, `torch.compiler.is_exporting` is also true under `torch.compile`. The flag behind it is right."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def unsupported_context() -> str | None:
     """What is recording or transforming this call in a way that cannot follow it into the kernels, if anything."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return "torch.export"
     if torch.compiler.is_compiling():
         return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch_geometric
 
+from halograph.kernels.checks import is_exporting
 from halograph.kernels.pyg import obstacles
 from halograph.kernels.pyg.layers import PLANS, PYG_VERSION
 
@@ -34,7 +35,7 @@ class Forward:
                 compute = PLANS[type(layer)](layer, *args, **kwargs)
             except (IndexError, TypeError, ValueError) as error:
                 reason = error.args[0]
-        if not torch.compiler.is_exporting():
+        if not is_exporting():
             self.latest_reason = reason
         return compute() if reason is None else type(layer).forward(layer, *args, **kwargs)
 

@@ -134,13 +134,16 @@ def _lists(lists: pa.Array, origin: Origin, ids: pa.Array) -> tuple[Block, Layou
     return block, Layout("list" if width > 1 else "number", width, origin.file)
 
 
+_SPARK_FIELDS = ("type", "size", "indices", "values")
+
+
 def _is_spark_vector(kind: pa.DataType) -> bool:
-    return pa.types.is_struct(kind) and [field.name for field in kind] == ["type", "size", "indices", "values"]
+    return pa.types.is_struct(kind) and {field.name for field in kind} == set(_SPARK_FIELDS)
 
 
 def _spark_vectors(vectors: pa.Array, origin: Origin) -> pa.Array:
     """Spark ML's vectors as plain lists. Type 0 is sparse and type 1 dense."""
-    kind, size, indices, values = vectors.flatten()
+    kind, size, indices, values = (pc.struct_field(vectors, name) for name in _SPARK_FIELDS)
     sparse = kind.fill_null(1).to_numpy() == 0
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
     offsets = np.concatenate([[0], np.cumsum(np.where(sparse, size.fill_null(0).to_numpy(), counts))])

@@ -98,7 +98,7 @@ def test_running_out_of_memory_falls_back_to_the_untiled_kernel(device, numbers,
     monkeypatch.setattr(reference, primitive, expected := Counted(getattr(reference, primitive)))
     with pytest.warns(KernelFallbackWarning, match="ran out of memory") as caught:
         results = [getattr(backend, primitive)(*arguments) for _ in range(3)]
-    assert len(attempts) == len(caught) == 1
+    assert len(attempts) == sum(warning.category is KernelFallbackWarning for warning in caught) == 1
     assert all(call[0] is not arguments[0] for call in expected.calls)
     assert False not in guard._verdicts.values()  # other graphs keep the faster kernel
     torch.testing.assert_close(results, [expected(*arguments)] * 3)
