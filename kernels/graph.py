@@ -61,7 +61,7 @@ class Graph:
             )
         if num_nodes is None:
             num_nodes = max(0, int(edge_index.max()) + 1) if edge_index.numel() else 0
-        sizes = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
+        sizes = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
         if len(sizes) != 2:
             raise ValueError(f"num_nodes must be a count or (num_src, num_dst), not {num_nodes!r}")
         num_src, num_dst = (checks.node_count("num_nodes", size) for size in sizes)

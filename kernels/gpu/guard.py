@@ -56,7 +56,7 @@ def _variant(value: Any) -> Hashable:
         return value.values is None, value.row_scale is None, value.column_scale is None, value.diagonal is None
     if isinstance(value, Attention):
         return value.score, _variant(value.value), value.edge is None, value.mask is None
-    return None if isinstance(value, Csr | Mask) else value
+    return None if isinstance(value, (Csr, Mask)) else value
 
 
 def _self_check(primitive: str, path: Path, arguments: tuple[Any, ...], features: Tensor) -> None:

@@ -78,7 +78,7 @@ def positive(name: str, value: int) -> int:
 
 
 def both_sides(channels: Channels) -> tuple[int, int]:
-    source, destination = channels if isinstance(channels, tuple | list) else (channels, channels)
+    source, destination = channels if isinstance(channels, (tuple, list)) else (channels, channels)
     return source, destination
 
 
@@ -133,7 +133,7 @@ def resolve(
     """On a block, one tensor serves both sides."""
     if context := checks.unsupported_context():
         raise NotImplementedError(f"Halograph's layers cannot run under {context}. {_USE_PYG}")
-    paired = isinstance(x, tuple | list)
+    paired = isinstance(x, (tuple, list))
     if paired and len(x) != 2:
         raise ValueError(f"x must be a tensor or a pair (x_src, x_dst), not {len(x)} values")
     first, second = (x, None) if isinstance(x, Tensor) or not paired else x

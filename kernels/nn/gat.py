@@ -205,7 +205,7 @@ class GATConv(_GraphAttention):
         super().__init__(*shape, negative_slope, dropout, add_self_loops, edge_dim, fill_value, residual)
         refuse_unsupported(self, kwargs)
         source, destination = both_sides(in_channels)
-        paired = isinstance(in_channels, tuple | list)
+        paired = isinstance(in_channels, (tuple, list))
         self.lin = None if paired else self._projection(source)
         self.lin_src = self._projection(source) if paired else None
         self.lin_dst = self._projection(destination) if paired else None

@@ -1,7 +1,8 @@
 """Layers that combine a node with a plain aggregate of its neighbours."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,13 @@ from halograph.kernels.nn.arguments import (
 from halograph.kernels.nn.linear import check_input, is_bare, linear, project, projects_first
 
 
-class Aggregation(NamedTuple):
+def _dense(x: Tensor) -> Tensor:
+    """Compiled by torch 2.9, `to_dense` on a tensor that is dense already loses the gradient."""
+    return x if x.layout == torch.strided else x.to_dense()
+
+
+@dataclass(frozen=True)
+class Aggregation:
     graph: Graph
     reduce: str
     weights: Tensor | None = None
@@ -42,7 +49,7 @@ class Aggregation(NamedTuple):
 
     def of(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Only a linear aggregation takes a bias."""
-        graph, x = self.graph, x.to_dense()
+        graph, x = self.graph, _dense(x)
         if not self.is_linear:
             return functional.aggregate(graph, x, self.reduce, share_ties=self.share_ties)
         if self.weights is None or self.reduce == "sum":
@@ -76,7 +83,7 @@ def gin(layer: Any, gathered: Tensor, x_dst: Tensor | None) -> Tensor:
         return layer.nn(gathered)
     # With a factor for each channel, torch sums the gradient of eps in the same order on any number of threads.
     factor = (1 + layer.eps).to(gathered.dtype).expand(gathered.shape[-1])
-    return layer.nn(torch.addcmul(gathered, factor, x_dst.to_dense()))
+    return layer.nn(torch.addcmul(gathered, factor, _dense(x_dst)))
 
 
 def check_equal_widths(inputs: Inputs) -> None:

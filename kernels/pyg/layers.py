@@ -54,7 +54,7 @@ def _check_stated_size(edges: Tensor, num_src: int, num_dst: int) -> None:
 
 
 def _inputs(layer: Any, x: Features, edges: Tensor, per_edge: Tensor | None = None, size: Size = None) -> Inputs:
-    paired = isinstance(x, tuple | list)
+    paired = isinstance(x, (tuple, list))
     _check_tensors(layer, edges, *(x if paired else [x]), per_edge)
     if is_sparse(edges):
         if edges.layout != torch.sparse_csr and not (edges.is_sparse and edges.is_coalesced()):

@@ -197,6 +197,9 @@ class EveryLayer(torch.nn.Module):
         return torch.cat([layer(x, edge_index, *own) for layer, own in zip(self.layers, more, strict=True)], dim=1)
 
 
+needs_new_compiler = pytest.mark.skipif(torch.__version__ < (2, 13), reason="torch 2.9 compiles PyG's own forward")
+
+
 def compare_compiled(names, backend):
     torch.compiler.reset()
     pair, counter = twins(EveryLayer(names)), CompileCounterWithBackend(backend)
@@ -209,15 +212,18 @@ def compare_compiled(names, backend):
     assert "halograph.graph_of" in counter.graphs[0].code
 
 
+@needs_new_compiler
 def test_torch_compile_takes_the_kernels_without_a_graph_break():
     compare_compiled(["gcn", "sage max", "gatv2"], "aot_eager")
 
 
 @pytest.mark.slow
+@needs_new_compiler
 def test_inductor():
     compare_compiled([name for name in LAYERS if name != "rgcn"], "inductor")
 
 
+@needs_new_compiler
 def test_torch_compile_follows_a_layer_onto_pygs_path():
     torch.compiler.reset()
     pair, given = layer_twins("gcn"), arguments("gcn weighted")
