@@ -77,26 +77,31 @@ def measure_apart(case, limits):
         process.join()
 
 
-def verify(case, sample, expected):
-    """A time counts only if the library computed what we did. Rounding flips a few maxima and leaky ReLU signs."""
-    error = np.linalg.norm(sample - expected) / np.linalg.norm(expected)
-    if not error < 1e-2:
-        raise SystemExit(f"{case} differs from Halograph's result by {error:.1e}")
+def agrees(sample, expected):
+    """Rounding flips a few maxima and leaky ReLU signs."""
+    return np.linalg.norm(sample - expected) < 1e-2 * np.linalg.norm(expected)
 
 
 def measure_cell(cases, limits):
-    """`cases` maps a label to a case, ours first."""
-    runs, expected = [], None
+    """`cases` maps a label to a case, ours first.
+
+    A peer's time counts only if it computed what we did. If it did not, another peer must show that we are right.
+    """
+    runs, expected, verdicts = [], None, []
     for label, case in cases.items():
         result = measure_apart(case, limits)
         sample = result.pop("sample", None)
         if case.library == "halograph":
             expected = sample
         elif sample is not None:
-            limits = limits.behind(result)
-            if expected is not None:
-                verify(case, sample, expected)
+            verdicts.append(expected is None or agrees(sample, expected))
+            if verdicts[-1]:
+                limits = limits.behind(result)
+            else:
+                result = {"failure": "wrong result"}
         runs.append({"library": case.library, "config": label[1], **result})
+    if verdicts and not any(verdicts):
+        raise SystemExit(f"No peer agrees with Halograph's result in {case}")
     return runs
 
 

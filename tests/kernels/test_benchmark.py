@@ -1,10 +1,14 @@
 """What the kernel benchmark makes of its measurements, and of graphs that come as tables."""
 
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
+from benchmarks.kernels import __main__ as command
 from benchmarks.kernels import report, tables
 from benchmarks.kernels.cases import STUDIES, Limits
 
@@ -41,3 +45,17 @@ def test_equal_ids_of_two_types_are_two_nodes(tmp_path):
     (folder := tmp_path / "gowalla").mkdir()
     pq.write_table(pa.table({"src": [0, 7], "dst": [0, 0]}), folder / "visited.parquet")
     assert sorted(zip(*tables.read(folder), strict=True)) == [(0, 2), (1, 2), (2, 0), (2, 1)]
+
+
+def test_a_wrong_peer_is_not_timed_and_some_peer_must_agree_with_us(monkeypatch):
+    def measured(case, limits):
+        return {"seconds": 1, "first_seconds": 1, "sample": np.full(3, case.answer)}
+
+    def runs(**answers):
+        cases = {(name, "plain"): SimpleNamespace(library=name, answer=answer) for name, answer in answers.items()}
+        return command.measure_cell(cases, Limits(threads=2, seconds=1, memory_gb=1))
+
+    monkeypatch.setattr(command, "measure_apart", measured)
+    assert [run.get("failure") for run in runs(halograph=1, dgl=2, pyg=1)] == [None, "wrong result", None]
+    with pytest.raises(SystemExit, match="No peer agrees"):
+        runs(halograph=1, dgl=2, pyg=2)

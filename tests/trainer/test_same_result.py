@@ -1,5 +1,7 @@
 """Worker count, mapping, ordering, cache and back end change the speed, and never the result."""
 
+import importlib.util
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -77,11 +79,16 @@ def test_dropout_and_the_seed_do_change_the_losses(tmp_path):
     assert len({tuple(np.round(run, 4)) for run in runs}) == 3
 
 
+def skip_without_dgl():
+    if importlib.util.find_spec("dgl") is None:
+        pytest.skip("DGL has no wheel after Python 3.11")
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("backend", "model"), [("reference", "gcn"), ("dgl", "gcn"), ("dgl", "sage")])
 def test_other_back_ends_run_the_same_model(tmp_path, mode, backend, model):
     if backend == "dgl":
-        pytest.importorskip("halograph.kernels.dgl_backend").require_dgl()
+        skip_without_dgl()
     job = job_for(tmp_path, mode, MODELS[model], train={"epochs": 3})
     theirs = account_of(assign(job, 1, {"train.backend": backend}), 1)
     np.testing.assert_allclose(losses(theirs), losses(account_of(assign(job, 1), 1)), rtol=1e-4)
@@ -90,7 +97,7 @@ def test_other_back_ends_run_the_same_model(tmp_path, mode, backend, model):
 @pytest.mark.parametrize("mode", MODES)
 def test_dgl_gives_every_models_gradients_on_several_workers(tmp_path, mode):
     """One worker has no seeds, and so empty blocks. DGL breaks ties in a maximum in its own way."""
-    pytest.importorskip("halograph.kernels.dgl_backend").require_dgl()
+    skip_without_dgl()
     models = {name: model for name, model in MODELS.items() if name != "sage-max"}
     jobs = [job_for(tmp_path / name, mode, model, clustered_seeds=True) for name, model in models.items()]
     pairs = [[assign(job, 3, {"train.backend": backend}) for backend in ("native", "dgl")] for job in jobs]
