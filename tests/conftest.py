@@ -21,6 +21,10 @@ for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
 # A shell's background jobs ignore Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# PyG 2.8.1 cannot make a layer on Python 3.15, and these compare our layers with PyG's.
+if sys.version_info >= (3, 15):
+    collect_ignore = ["kernels/pyg", "kernels/test_inputs.py", "kernels/test_layers.py"]
+
 # Threads stand in for workers in many tests, and NumPy parses each .npy header. Older Pythons cannot parse in two
 # threads at once.
 if sys.version_info < (3, 11, 8):

@@ -1,6 +1,7 @@
 """Worker count, mapping, ordering, cache and back end change the speed, and never the result."""
 
 import importlib.util
+import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -134,6 +135,7 @@ def test_more_workers_than_nodes(tmp_path):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="PyG 2.8.1 cannot make a layer on Python 3.15")
 def test_predictions_are_those_of_pyg_on_the_users_tables(tmp_path, mode):
     """An outside check of the whole chain: ids, edge direction, merged weights, renumbering and inference."""
     from safetensors.torch import load_file
