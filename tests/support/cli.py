@@ -37,6 +37,11 @@ class Command:
             except psutil.NoSuchProcess:
                 continue
         self.process.wait()
+        self._close_pipes()
+
+    def _close_pipes(self):
+        self.process.stdout.close()
+        self.process.stderr.close()
 
     def finish(self, status=0, timeout=300):
         self.stdout, self.stderr = self.process.communicate(timeout=timeout)

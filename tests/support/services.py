@@ -20,8 +20,12 @@ class Service(Command):
             threading.Thread(target=self._read, args=(stream,), daemon=True).start()
 
     def _read(self, stream):
-        for line in stream:
-            self._lines.append(line)
+        with stream:
+            for line in stream:
+                self._lines.append(line)
+
+    def _close_pipes(self):
+        """Each reader closes its own, once it has read the last line."""
 
     @property
     def output(self):
