@@ -43,6 +43,13 @@ def test_a_declared_cluster_is_planned_for_and_a_cap_refuses_the_job(tmp_path, p
     refused = halograph("run", job, "--site", "site.yaml", cwd=tmp_path, status=2)
     assert "The graph does not fit" in refused.stderr and "has 100.0 kB" in refused.stderr
 
+    (tmp_path / "site.yaml").write_text("{workspace: small, memory: 1GB}")
+    huge = "--set", "model.hidden=20000", "--set", "model.layers=3"
+    refused = halograph("run", job, "--site", "site.yaml", *huge, cwd=tmp_path, status=2)
+    assert "The model does not fit" in refused.stderr and "lower model.hidden from 20,000" in refused.stderr
+    [timeline] = tmp_path.glob("small/runs/*/stages.jsonl")
+    assert "ingest" in timeline.read_text() and "profile" not in timeline.read_text()
+
 
 @pytest.mark.slow
 def test_a_model_that_cannot_fit_is_refused_before_anything_is_timed(tmp_path, prefect):
@@ -51,13 +58,6 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_is_timed(tmp_path, p
     stderr = halograph("run", job, "--site", "site.yaml", cwd=tmp_path, status=2).stderr
     assert "lower model.hidden from 20,000" in stderr and "model.type" not in stderr
     assert [stage.name for stage in tmp_path.glob(".halograph/stages/*")] == ["ingest"]
-
-    (tmp_path / "site.yaml").write_text("{workspace: small, memory: 1GB}")
-    huge = "--set", "model.hidden=20000", "--set", "model.layers=3"
-    refused = halograph("run", job, "--site", "site.yaml", *huge, cwd=tmp_path, status=2)
-    assert "The model does not fit" in refused.stderr and "lower model.hidden from 20,000" in refused.stderr
-    [timeline] = tmp_path.glob("small/runs/*/stages.jsonl")
-    assert "ingest" in timeline.read_text() and "profile" not in timeline.read_text()
 
 
 @pytest.mark.slow
