@@ -91,7 +91,7 @@ def _link_traffic(history: History, names: list[str]) -> Figure:
     rows = np.mean([record["row_bytes"] for record in history], axis=0)  # [sender, receiver]
     in_all = np.mean([record["ranks"]["bytes_sent"] for record in history], axis=0)
     sent = np.column_stack([rows, np.maximum(in_all - rows.sum(1), 0)])
-    to_itself = np.eye(len(names), len(names) + 1, dtype=np.bool_)
+    to_itself = np.eye(sent.shape[0], sent.shape[1], dtype=np.bool_)
     side = min(3.4 + 0.4 * len(names), 14)
     figure = Figure((side + 2.5, side), layout="constrained")
     axes = figure.subplots()
