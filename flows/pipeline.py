@@ -6,7 +6,7 @@ from dataclasses import replace
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import GraphCounts, Outcome
 from halograph.flows.steps.ingest import ingest
-from halograph.flows.steps.model import adopt_model, draft_model, ready_to_score
+from halograph.flows.steps.model import adopt_model, draft_model, ready_to_score, settle
 from halograph.flows.steps.plan import fit_to_cluster
 from halograph.flows.steps.predict import check_destination, predict, score_and_predict
 from halograph.flows.steps.register import register
@@ -18,6 +18,7 @@ def retrain(run: Run, *, trial: bool = False) -> Outcome:
     """Train a model on a job's tables, score every node, and register the model."""
     destination = None if trial else run.job.predict.path  # a trial publishes nothing, and challenges no champion
     graph = ingest(run)
+    run, chosen = settle(run, graph)
     draft = draft_model(run, graph, to_train=True)
     check_destination(destination)
     orderings = reorder(run, graph)
@@ -31,18 +32,25 @@ def retrain(run: Run, *, trial: bool = False) -> Outcome:
         predictions = predict(run, trained.assignment, destination)
         verdict = register(run, graph, trained, trial=trial)
     return Outcome(
-        GraphCounts.of(graph), trained.plan, trained.evaluation, trained.summary, predictions, verdict=verdict
+        GraphCounts.of(graph),
+        trained.plan,
+        trained.evaluation,
+        trained.summary,
+        predictions,
+        verdict=verdict,
+        chosen=chosen,
     )
 
 
 def plan(run: Run) -> Outcome:
     """Go through every stage before training."""
     graph = ingest(run)
+    run, chosen = settle(run, graph)
     draft = draft_model(run, graph, to_train=False)
     check_destination(run.job.predict.path)
     orderings = reorder(run, graph)
     fitted = run.with_restarts(lambda: fit_to_cluster(run, graph, draft.card, orderings))
-    return Outcome(GraphCounts.of(graph), fitted.summary)
+    return Outcome(GraphCounts.of(graph), fitted.summary, chosen=chosen)
 
 
 def score(run: Run, *, model: str) -> Outcome:

@@ -7,7 +7,22 @@ import traceback
 
 import typer
 
-from halograph.flows.cli import compare, demo, doctor, gc, init, plan, predict, run, schedule, ui, validate, worker
+from halograph.flows.cli import (
+    compare,
+    demo,
+    doctor,
+    explain,
+    gc,
+    init,
+    plan,
+    predict,
+    run,
+    schedule,
+    tune,
+    ui,
+    validate,
+    worker,
+)
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.quoting import for_terminal
 
@@ -25,7 +40,9 @@ for command in (
     plan.plan,
     run.run,
     compare.compare,
+    tune.tune,
     predict.predict,
+    explain.explain,
     schedule.schedule,
     ui.ui,
     worker.worker,

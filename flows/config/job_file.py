@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from halograph.flows.config.settings_file import build, located, read_mapping, with_overrides
+from halograph.flows.config.settings_file import build, flatten, located, read_mapping, with_overrides
 from halograph.storage.errors import InputError
+from halograph.storage.settings.data import AUTO
 from halograph.storage.settings.fields import require
-from halograph.storage.settings.job import Job
+from halograph.storage.settings.job import AutoJob, Job
 from halograph.storage.settings.site import Site
+from halograph.tasks.train.recipe import before_reading
 from halograph.trainer.objectives import task_names
 
 TRACKING_SCHEMES = r"databricks|(https?|sqlite|postgresql|mysql|mssql)(\+\w+)?://"
@@ -26,10 +28,12 @@ def load_job(path: str | Path, overrides: Mapping[str, Any] | None = None, date:
         tree["name"] = re.sub(r"[^\w -]+", "-", unicodedata.normalize("NFC", path.stem)).strip("- ")[:100] or "job"
     elif isinstance(tree["name"], str):
         tree["name"] = unicodedata.normalize("NFC", tree["name"])  # one model, however its accents were typed
-    day = checked_date(date)
+    day, given = checked_date(date), flatten(tree)
+    if given.get("model.type") == AUTO:
+        tree = with_overrides(tree, before_reading(given))
     job = build(Job, tree, path.name, lambda value: located(path.parent, value.replace("{date}", day)))
     require(job.task in task_names(), f"{path.name}: task", job.task, f"one of {', '.join(task_names())}")
-    return job
+    return AutoJob(**vars(job), given=frozenset(given)) if job.model.type == AUTO else job
 
 
 def checked_date(date: str | None) -> str:

@@ -24,6 +24,7 @@ from halograph.flows.tracking.journal import Tracker
 from halograph.storage.errors import RunError
 from halograph.storage.quoting import for_markdown
 from halograph.storage.secrets import without_secrets
+from halograph.storage.settings.job import AutoJob
 from halograph.storage.stages import StageStore
 from halograph.tasks.cluster.connection import open_cluster
 
@@ -43,7 +44,8 @@ def carry_out(command: str, request: Request, steps: Callable[[Run], Outcome], c
             tags = {"command": command, "prefect.flow_run_id": str(flow_run.id), **caller.tags}
             tracker.start(job.name, flow_run.name or folder.name, tags)
             with _recording_the_end(tracker), watch.interrupting():
-                if command != "predict":  # which first takes its model's settings, and MLflow lets none be changed
+                # MLflow lets no setting be changed, and these two have theirs only once the model is known.
+                if command != "predict" and not isinstance(job, AutoJob):
                     records.log_job(tracker, job, folder)
                 for warning in close_lost_runs(workspace, site.tracking_uri):
                     monitor.warn(warning)

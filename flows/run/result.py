@@ -130,6 +130,7 @@ class Outcome:
     predictions: str | None = None  # a path or URL
     model: ModelOutcome | None = None
     verdict: Verdict | None = None  # on a new model, which is registered once the run has ended well
+    chosen: dict[str, Any] | None = None  # by dotted key, what `model.type: auto` decided
 
     @property
     def metrics(self) -> Metrics:
@@ -161,6 +162,7 @@ class Result(Outcome):
             "loss": self.training and self.training.losses,
             "metrics": self.evaluation and self.metrics,
             "baselines": {name: metrics.flat() for name, metrics in baselines.items()} or None,
+            "chosen": self.chosen or None,
             "predictions": self.predictions,
             "model": self.model and {key: value for key, value in vars(self.model).items() if value is not None},
             "warnings": self.warnings or None,

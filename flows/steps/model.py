@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import ModelOutcome
@@ -11,8 +12,8 @@ from halograph.flows.tracking.store import mlflow_client
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
-from halograph.storage.settings.job import MODEL_TYPES, CacheSettings, Job
-from halograph.tasks.train import adoption, model_card
+from halograph.storage.settings.job import MODEL_TYPES, AutoJob, CacheSettings, Job
+from halograph.tasks.train import adoption, model_card, recipe
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,16 @@ class Adopted:
     job: Job  # the run's job, with the model's task and settings in place of its own
 
 
+def settle(run: Run, graph: StoredGraph) -> tuple[Run, dict[str, Any]]:
+    """The run with all that `model.type: auto` leaves open decided, and those choices by dotted key."""
+    if not isinstance(run.job, AutoJob):
+        return run, {}
+    warm = _warm_start(run)
+    job, chosen = recipe.settled(run.job, graph, ModelCard.open(warm) if warm else None)
+    records.log_job(run.tracker, job, run.folder)
+    return replace(run, job=job), chosen
+
+
 def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
     """Everything that can be refused about the model is refused here, before any rank starts."""
     warm = None
@@ -51,9 +62,10 @@ def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
 def adopt_model(run: Run, reference: str) -> Adopted:
     model = _fetch(run, reference, "model")
     card = ModelCard.open(model.folder)
-    as_trained = adoption.with_settings_of(card, run.job)
+    asked = run.job.plain() if isinstance(run.job, AutoJob) else run.job
+    as_trained = adoption.with_settings_of(card, asked)
     records.log_job(run.tracker, as_trained, run.folder)
-    for warning in adoption.setting_warnings(card, run.job):
+    for warning in adoption.setting_warnings(card, asked) if asked is run.job else ():
         run.monitor.warn(warning)
     # Inference goes chunk by chunk as sampled mode's does, and fetches each row too seldom for a cache to help.
     train = replace(as_trained.train, mode="sampled", fanouts=None)

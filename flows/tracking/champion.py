@@ -6,7 +6,7 @@ from pathlib import Path
 from halograph.storage.assignment import Metrics
 from halograph.storage.checksums import Damaged
 from halograph.storage.model import verify_package
-from halograph.storage.settings.job import RegistrySettings
+from halograph.storage.settings.registry import RegistrySettings
 from halograph.trainer.objectives.base import Score
 
 

@@ -2,11 +2,16 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
+from halograph.storage.settings.baselines import BaselinesSettings
 from halograph.storage.settings.data import AUTO, DataSettings, TargetSettings
+from halograph.storage.settings.drift import DriftSettings
 from halograph.storage.settings.fields import parse_bytes, parse_rate, require, setting
+from halograph.storage.settings.predict import PredictSettings
+from halograph.storage.settings.registry import RegistrySettings
+from halograph.storage.settings.tune import TuneSettings
 
 ATTENTION_TYPES = ("gat", "gatv2", "transformer")
 MODEL_TYPES = ("gcn", "sage", "gin", *ATTENTION_TYPES)
@@ -73,7 +78,9 @@ class CacheSettings:
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     type: str = setting(
-        "gcn", doc="`gcn`, `sage`, `gin`, `gat`, `gatv2`, `transformer`, or your own `package.module:Class`."
+        "gcn",
+        doc="`gcn`, `sage`, `gin`, `gat`, `gatv2`, `transformer`, or your own `package.module:Class`. `auto` "
+        "[chooses](../guides/models.md#auto) the type, the inputs, and the `model` and `train` keys that you leave out.",
     )
     layers: int = setting(2, doc="Number of layers, which is the number of hops.")
     hidden: int = setting(64, doc="Hidden width; per head, for attention.")
@@ -84,19 +91,39 @@ class ModelSettings:
     )
     layer_norm: bool = setting(False, doc="Layer normalisation after each hidden layer.")
     residual: bool = setting(False, doc="Add each hidden layer's input to its output, projected where widths differ.")
+    projection: bool = setting(
+        False, doc="Pass each node's features through a dense layer before the first hop.", added=True
+    )
+    head: bool = setting(
+        False, doc="Keep the last layer as wide as the others, and let a small network give the outputs.", added=True
+    )
+    input_dropout: float | None = setting(None, doc="Dropout on the features. Default: `model.dropout`.", added=True)
+    label_inputs: bool = setting(
+        False,
+        doc="Show the head the training labels one and two hops away. No node sees its own. Needs `model.head`.",
+        added=True,
+    )
 
     def __post_init__(self) -> None:
-        named = self.type in MODEL_TYPES or re.fullmatch(r"\w+(\.\w+)*:\w+", self.type) is not None
-        require(named, "model.type", self.type, f"one of {', '.join(MODEL_TYPES)}, or package.module:Class")
+        named = self.type in (AUTO, *MODEL_TYPES) or re.fullmatch(r"\w+(\.\w+)*:\w+", self.type) is not None
+        require(named, "model.type", self.type, f"one of {', '.join(MODEL_TYPES)}, auto, or package.module:Class")
         for key in ("layers", "hidden", "heads"):
             require(getattr(self, key) >= 1, f"model.{key}", getattr(self, key), "at least 1")
         require(self.layers <= MOST_LAYERS, "model.layers", self.layers, f"at most {MOST_LAYERS:,}")
-        require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
+        for key in ("dropout", "input_dropout"):
+            require(0 <= (getattr(self, key) or 0) < 1, f"model.{key}", getattr(self, key), "at least 0 and below 1")
+        if self.type != AUTO:
+            require(self.head or not self.label_inputs, "model.head", self.head, "true, as model.label_inputs is")
+            built_in = self.type in MODEL_TYPES
+            require(built_in or not self.projection, "model.projection", True, "left out, as your class has the layers")
         if self.type in MODEL_TYPES:
             attends = self.type in ATTENTION_TYPES
             require(attends or self.heads == 1, "model.heads", self.heads, f"1, as {self.type} has no attention")
             aggregates = self.type in ("sage", "gin")
             require(aggregates or self.aggr is None, "model.aggr", self.aggr, "left out, as only sage and gin take it")
+
+    def dropout_before(self, layer: int) -> float:
+        return self.dropout if layer or self.input_dropout is None else self.input_dropout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +132,9 @@ class TrainSettings:
     epochs: int = setting(200, doc="Number of epochs.")
     patience: int | None = setting(None, doc="Stop after this many epochs without a better validation score.")
     lr: float = setting(0.01, doc="Adam's learning rate.")
+    schedule: Literal["constant", "cosine"] = setting(
+        "constant", doc="`cosine` warms the learning rate up, and lowers it towards 0 by the last epoch.", added=True
+    )
     weight_decay: float = setting(5e-4, doc="Adam's L2 penalty.")
     seed: int = setting(0, doc="Decides the initial weights, batches, samples and dropout masks.")
     batch_size: int = setting(1024, doc="Sampled mode: the most seeds in a step, over all workers together.")
@@ -148,33 +178,6 @@ class TrainSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictSettings:
-    embeddings: bool = setting(False, doc="Add an `embedding` column: each node's input to the last layer.")
-    path: str | None = setting(
-        None,
-        doc="Also publish the predictions to this file or URL: Parquet, unless it ends in `.csv`, `.tsv`, `.jsonl` or "
-        "`.feather`.",
-        path=True,
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class RegistrySettings:
-    tolerance: float = setting(
-        0.0, doc="How much worse than the champion's a new model's validation score may be for it to replace it."
-    )
-    unscorable_champion: Literal["keep", "replace"] = setting(
-        "keep",
-        doc="What becomes of a champion that is damaged, or cannot be scored on the run's data. `replace` gives its "
-        "alias to the new model, without a comparison.",
-        added=True,
-    )
-
-    def __post_init__(self) -> None:
-        require(math.isfinite(self.tolerance), "registry.tolerance", self.tolerance, "a finite number")
-
-
-@dataclass(frozen=True, kw_only=True)
 class Job:
     name: str = setting(doc="MLflow experiment and registered model. Default: the job file's name.")
     task: str = setting("node_classification", doc="What is learned: see [Tasks](../guides/tasks.md).")
@@ -189,6 +192,9 @@ class Job:
     train: TrainSettings = setting(TrainSettings(), doc="The optimisation.")
     predict: PredictSettings = setting(PredictSettings(), doc="The output.")
     registry: RegistrySettings = setting(RegistrySettings(), doc="When the `champion` alias moves.")
+    baselines: BaselinesSettings = setting(BaselinesSettings(), doc="What the model is compared with.", added=True)
+    drift: DriftSettings = setting(DriftSettings(), doc="The guard against data that has changed.", added=True)
+    tune: TuneSettings = setting(TuneSettings(), doc="What `halograph tune` searches.", added=True)
 
     def __post_init__(self) -> None:
         plain = re.fullmatch(r"\w[\w -]{0,99}", self.name) is not None
@@ -206,3 +212,13 @@ class Job:
     @property
     def fanouts(self) -> tuple[int, ...]:
         return self.train.fanouts_for(self.model.layers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoJob(Job):
+    """A job with `model.type: auto`, until its data has been read. Only the keys in `given` are the user's."""
+
+    given: frozenset[str] = frozenset()  # dotted
+
+    def plain(self) -> Job:
+        return Job(**{each.name: getattr(self, each.name) for each in fields(Job)})

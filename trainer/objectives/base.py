@@ -93,6 +93,10 @@ class Objective(ABC):
     def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:
         """What the model keeps of the training labels, as JSON values. `warm` is that of a model to start from."""
 
+    @abstractmethod
+    def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
+        """`graph`'s labels as inputs: `width` numbers for each, of about unit size, whose means say something."""
+
     # Head and loss
 
     @property

@@ -52,6 +52,12 @@ class NodeClassification(Objective):
             weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
         return {"class_weights": weights.tolist()}
 
+    def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
+        """One-hot. A class that the model lacks is all zeros."""
+        column, rows = places_among(graph.classes, self.target.classes)[labels], np.zeros((len(labels), self.width))
+        rows[column >= 0, column[column >= 0]] = 1
+        return rows
+
     @property
     def width(self) -> int:
         return max(len(self.target.classes), 2)  # a job without labels can still be planned

@@ -50,6 +50,11 @@ class NodeMultilabel(Objective):
             weights = np.maximum(counted["split_sizes"]["train"] - members, 1) / np.maximum(members, 1)
         return {"class_weights": weights.tolist()}
 
+    def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
+        places, rows = places_among(self.target.classes, graph.classes), np.zeros((len(labels), self.width))
+        rows[:, np.flatnonzero(places >= 0)] = np.unpackbits(labels, axis=1)[:, places[places >= 0]]
+        return rows
+
     @property
     def width(self) -> int:
         return max(len(self.target.classes), 1)

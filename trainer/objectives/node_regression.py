@@ -56,6 +56,9 @@ class NodeRegression(Objective):
         mean, deviation = (training.mean(), training.std()) if len(training) else (0.0, 0.0)
         return {"mean": float(mean), "deviation": float(deviation) or 1.0, "loss": loss}
 
+    def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
+        return self.truth(labels)[:, None]
+
     @property
     def width(self) -> int:
         return 1

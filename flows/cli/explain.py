@@ -1,0 +1,5 @@
+"""`halograph explain`."""
+
+
+def explain() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`halograph tune`."""
+
+
+def tune() -> None:
+    raise NotImplementedError

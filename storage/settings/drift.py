@@ -1,0 +1,8 @@
+"""The `drift` section of a job file."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriftSettings:
+    pass
