@@ -27,6 +27,18 @@ class Topology:
     def in_degrees(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
 
+    def gcn_terms(self, first: int = 0) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Each row's degree as GCN counts it, and its loop's weight. The rows are those of the nodes from `first`."""
+        row = np.repeat(np.arange(self.num_nodes, dtype=np.int32), self.in_degrees())
+        is_loop = self.sources == row + first
+        loops = np.ones(self.num_nodes)
+        if self.weights is None:
+            others = self.in_degrees() - np.bincount(row[is_loop], minlength=self.num_nodes)
+        else:
+            loops[row[is_loop]] = self.weights[is_loop]
+            others = np.bincount(row, np.where(is_loop, 0, self.weights), self.num_nodes)
+        return others + loops, loops
+
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         np.save(folder / "offsets.npy", self.offsets)

@@ -98,7 +98,7 @@ def _write_topology(graph: StoredGraph, bounds: list[int], folder: Path) -> list
                 sources_file.write(chunk.sources.data)
                 if chunk.weights is not None:
                     weights_file.write(chunk.weights.data)
-                degrees[rows], loops[rows] = _gcn_terms(chunk, rows.start)
+                degrees[rows], loops[rows] = chunk.gcn_terms(rows.start)
                 remote = chunk.sources[(chunk.sources < first) | (chunk.sources >= last)]
                 in_halo[remote] = True
                 cut += len(remote)
@@ -120,19 +120,6 @@ def _permuted(
     weights = None if stored.weights is None else np.empty(offsets[-1], np.float32)
     _graph.permute_rows(stored.offsets, stored.sources, stored.weights, rows, positions, keys, sources, weights)
     return Topology(offsets, sources, weights)
-
-
-def _gcn_terms(chunk: Topology, start: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The degrees and loop weights of the rows from position `start`."""
-    row = np.repeat(np.arange(chunk.num_nodes, dtype=np.int32), chunk.in_degrees())
-    is_loop = chunk.sources == row + start
-    loops = np.ones(chunk.num_nodes)
-    if chunk.weights is None:
-        others = chunk.in_degrees() - np.bincount(row[is_loop], minlength=chunk.num_nodes)
-    else:
-        loops[row[is_loop]] = chunk.weights[is_loop]
-        others = np.bincount(row, np.where(is_loop, 0, chunk.weights), chunk.num_nodes)
-    return others + loops, loops
 
 
 def _quality(graph: StoredGraph, parts: list[dict[str, int]], shares: list[float]) -> dict[str, Any]:

@@ -110,20 +110,24 @@ class Part:
         return self.host_graph(block).to(self.device)
 
     def host_graph(self, block: Block) -> Graph:
-        loops = None if self._loop_weights is None else self._loop_weights[block.nodes[: block.num_dst]]
-        graph = Graph.from_csr(
-            torch.from_numpy(block.offsets),
-            torch.from_numpy(block.sources),
-            len(block.nodes),
-            weights=_optional(block.weights),
-            keys=torch.from_numpy(np.asarray(self.keys[block.nodes])),
-            whole=WholeGraph(
-                torch.from_numpy(np.asarray(self.gcn_degrees[block.nodes])),
-                _optional(loops),
-                _optional(block.sampling_scale),
-            ),
-        )
-        return graph.with_backend(self.backend)
+        return graph_of(block, self.keys, self.gcn_degrees, self._loop_weights).with_backend(self.backend)
+
+
+def graph_of(
+    block: Block, keys: NDArray[np.int64], gcn_degrees: NDArray[np.float64], loop_weights: NDArray[np.float64] | None
+) -> Graph:
+    """A block as the layers take it, on the host. The arrays have an entry for each node of the whole graph."""
+    loops = None if loop_weights is None else loop_weights[block.nodes[: block.num_dst]]
+    return Graph.from_csr(
+        torch.from_numpy(block.offsets),
+        torch.from_numpy(block.sources),
+        len(block.nodes),
+        weights=_optional(block.weights),
+        keys=torch.from_numpy(np.asarray(keys[block.nodes])),
+        whole=WholeGraph(
+            torch.from_numpy(np.asarray(gcn_degrees[block.nodes])), _optional(loops), _optional(block.sampling_scale)
+        ),
+    )
 
 
 def _optional(array: NDArray[np.floating] | None) -> Tensor | None:
