@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
+from halograph.storage.graph import TEST, VAL
 from halograph.storage.model import ModelCard
 from halograph.storage.routes import Routes
 from halograph.storage.settings.job import TrainSettings
@@ -45,6 +46,7 @@ class Assignment:
 
 
 Metrics = dict[str, float]
+HELD_OUT = {"val": VAL, "test": TEST}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.storage.assignment import Metrics
-from halograph.storage.graph import TEST, TRAIN, VAL
+from halograph.storage.assignment import HELD_OUT, Metrics
+from halograph.storage.graph import TRAIN
 from halograph.trainer.cost.scoring import TALLY_BYTES
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.objectives.base import Floats, Objective
-
-HELD_OUT = {"val": VAL, "test": TEST}
 
 
 class Tally:
@@ -31,7 +29,7 @@ class Tally:
         step = max(1, part.chunk_bytes // (TALLY_BYTES * outputs.shape[1]))
         for piece in outputs.split(step) if self._scored else ():
             nodes, self._to_come = self._to_come[: len(piece)], self._to_come[len(piece) :]
-            self._rows.append(self._objective.tally(piece.double(), part.labels[nodes], part.stored))
+            self._rows.append(self._objective.tally(piece.double().numpy(), part.labels[nodes], part.stored))
 
     def metrics(self) -> Metrics:
         """Empty if no rank has an example. A collective."""

@@ -10,6 +10,7 @@ from halograph.flows.reports import presentation
 from halograph.flows.run.context import Run
 from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.run.result import Evaluation, TrainingSummary
+from halograph.flows.steps.baselines import baselines
 from halograph.flows.steps.champion import fetch_champion, warn_if_unscored
 from halograph.flows.steps.model import Draft
 from halograph.flows.steps.plan import Plan
@@ -39,6 +40,7 @@ def checkpoints(run: Run, graph: StoredGraph, draft: Draft) -> Iterator[Path]:
 
 def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: Path, *, challenge: bool) -> Trained:
     """With `challenge`, the ranks also score the champion."""
+    trees = baselines(run, graph, draft.card.target)
     stored, champion = fetch_champion(run, graph) if challenge else (None, None)
     assignment = replace(
         plan.assignment(run, graph, run.scratch("model")),
@@ -54,6 +56,7 @@ def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: P
     account = run.monitor.stage("train", lambda: task.train(assignment, launcher, plan.members))
 
     evaluation, summary = Evaluation.of(account, objective), TrainingSummary.of(account)
+    evaluation = replace(evaluation, baselines=evaluation.baselines | trees)
     _record(run, account, evaluation, summary, plan.summary)
     if stored:
         champion = Champion(stored.version, account.champion_val or {}, account.champion_error)

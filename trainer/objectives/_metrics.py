@@ -4,6 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def log_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
 def macro_f1(truth: NDArray[np.int64], predicted: NDArray[np.int64]) -> float:
     """The mean F1 of the classes that are present or predicted. A prediction of -1 is wrong for every class."""
     size = max(truth.max(), predicted.max()) + 1

@@ -21,6 +21,7 @@ from halograph.storage.graph import TRAIN, VAL, StoredGraph
 from halograph.storage.model import Target
 from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job
+from halograph.trainer.boosting import Examples, Predictor
 from halograph.trainer.objectives._classes import places_among
 
 if TYPE_CHECKING:
@@ -125,8 +126,8 @@ class Objective(ABC):
     # Metrics, selection and baselines
 
     @abstractmethod
-    def tally(self, outputs: Tensor, labels: Labels, graph: StoredGraph) -> Floats:
-        """Rows that say how one rank's examples fared, from float64 outputs on the CPU.
+    def tally(self, outputs: Floats, labels: Labels, graph: StoredGraph) -> Floats:
+        """Rows that say how one rank's examples fared. It needs no torch, as the baselines are tallied too.
 
         The labels are `graph`'s, whose classes need not be those that an older model was trained on.
         """
@@ -162,6 +163,14 @@ class Objective(ABC):
     @abstractmethod
     def baselines(self, training_labels: Labels) -> dict[str, Floats]:
         """By name, the output that a simple rule would give every example."""
+
+    @abstractmethod
+    def fit_trees(self, training: Examples, validation: Examples, trees: int) -> Predictor:
+        """From a table's rows to outputs like the model's, by about so many boosted trees at most."""
+
+    def judged_by(self) -> dict[str, Any]:
+        """What the trees and their metrics take from `target.fitted`. They are reused for as long as it stands."""
+        return {}
 
     # Predictions
 

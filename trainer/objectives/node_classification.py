@@ -15,8 +15,9 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.model import Target
 from halograph.storage.predictions import list_column
 from halograph.storage.settings.job import Job
+from halograph.trainer.boosting import Examples, Predictor, fit_classes
 from halograph.trainer.objectives._classes import check_named_weights, named_weights, places_among
-from halograph.trainer.objectives._metrics import average_precision, macro_f1, roc_auc
+from halograph.trainer.objectives._metrics import average_precision, log_softmax, macro_f1, roc_auc
 from halograph.trainer.objectives.base import Floats, Labels, Objective, Score, labels_key
 
 if TYPE_CHECKING:
@@ -74,16 +75,16 @@ class NodeClassification(Objective):
     def weight(self, labels: Labels) -> float:
         return float(np.take(self.target.fitted["class_weights"], labels).sum())
 
-    def tally(self, outputs: Tensor, labels: Labels, graph: StoredGraph) -> Floats:
+    def tally(self, outputs: Floats, labels: Labels, graph: StoredGraph) -> Floats:
         """A row an example: its class, the predicted one, its loss, and the last class's lead over the first."""
         class_of_column = places_among(self.target.classes, graph.classes)
         known = class_of_column >= 0
         # The log-probability of each of the graph's classes: minus infinity where the model lacks it.
         log_p = np.full((len(labels), len(graph.classes)), -np.inf)
-        log_p[:, class_of_column[known]] = outputs.log_softmax(1).numpy()[:, known]
+        log_p[:, class_of_column[known]] = log_softmax(outputs)[:, known]
         with np.errstate(invalid="ignore"):
             margin = np.nan_to_num(log_p[:, -1] - log_p[:, 0])
-        predicted = class_of_column[outputs.argmax(1).numpy()]
+        predicted = class_of_column[outputs.argmax(axis=1)]
         return np.stack([labels, predicted, -log_p[np.arange(len(labels)), labels], margin], axis=1)
 
     def metrics(self, tallies: Floats, graph: StoredGraph) -> Metrics:
@@ -104,6 +105,9 @@ class NodeClassification(Objective):
     def baselines(self, training_labels: Labels) -> dict[str, Floats]:
         """The classes' frequencies. Half a count more keeps the loss finite for a class that no training node has."""
         return {"constant": np.log(np.bincount(training_labels, minlength=self.width) + 0.5)}
+
+    def fit_trees(self, training: Examples, validation: Examples, trees: int) -> Predictor:
+        return fit_classes(training, validation, np.exp(self.baselines(training.labels)["constant"]), trees)
 
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(1)

@@ -15,6 +15,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.model import Target
 from halograph.storage.predictions import list_column
 from halograph.storage.settings.job import Job
+from halograph.trainer.boosting import Examples, Predictor, fit_flags
 from halograph.trainer.objectives._classes import check_named_weights, named_weights, places_among
 from halograph.trainer.objectives.base import Floats, Labels, Objective, Score, labels_key
 
@@ -72,7 +73,7 @@ class NodeMultilabel(Objective):
     def weight(self, labels: Labels) -> float:
         return float(len(labels) * self.width)
 
-    def tally(self, outputs: Tensor, labels: Labels, graph: StoredGraph) -> Floats:
+    def tally(self, outputs: Floats, labels: Labels, graph: StoredGraph) -> Floats:
         """A row for each class of the graph, then for each that only the model has.
 
         It holds how many examples have the class, are given it, and both; their summed loss; and their number.
@@ -83,7 +84,7 @@ class NodeMultilabel(Objective):
         truth = np.unpackbits(labels, axis=1, count=len(graph.classes)).astype(bool)
         truth = np.pad(truth, ((0, 0), (0, gone.sum())))
         logits = np.full(truth.shape, -np.inf)  # the model never predicts a class that it lacks
-        logits[:, rows] = outputs.numpy()
+        logits[:, rows] = outputs
         predicted, losses = logits > 0, np.logaddexp(0, np.where(truth, -logits, logits))
         sums = [each.sum(axis=0) for each in (truth, predicted, truth & predicted, losses)]
         return np.stack([*sums, np.full(truth.shape[1], len(truth))], axis=1)
@@ -106,6 +107,10 @@ class NodeMultilabel(Objective):
         """Each class's frequency. Half a count on either side keeps the logits finite."""
         members = self.truth(training_labels).sum(axis=0)
         return {"constant": np.log((members + 0.5) / (len(training_labels) - members + 0.5))}
+
+    def fit_trees(self, training: Examples, validation: Examples, trees: int) -> Predictor:
+        to_learn, to_stop = (examples.labelled(self.truth(examples.labels)) for examples in (training, validation))
+        return fit_flags(to_learn, to_stop, self.baselines(training.labels)["constant"], trees)
 
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()

@@ -14,6 +14,7 @@ from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.model import Target
 from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job
+from halograph.trainer.boosting import Examples, Predictor, fit_numbers
 from halograph.trainer.objectives.base import Floats, Labels, Objective, Score, labels_key
 
 if TYPE_CHECKING:
@@ -67,12 +68,12 @@ class NodeRegression(Objective):
         return (labels - self.target.fitted["mean"]) / self.target.fitted["deviation"]
 
     def criterion(self, device: torch.device, dtype: torch.dtype) -> Criterion:
-        return lambda outputs, truth: self._losses(outputs[:, 0], truth.to(dtype)).sum()
+        return lambda outputs, truth: self._losses(outputs[:, 0] - truth.to(dtype)).sum()
 
-    def tally(self, outputs: Tensor, labels: Labels, graph: StoredGraph) -> Floats:
+    def tally(self, outputs: Floats, labels: Labels, graph: StoredGraph) -> Floats:
         """A row an example: its label, the prediction, and its loss."""
-        losses = self._losses(outputs[:, 0], outputs.new_tensor(self.truth(labels)))
-        return np.stack([labels, self._in_user_units(outputs.numpy()), losses.numpy()], axis=1)
+        losses = self._losses(outputs[:, 0] - self.truth(labels))
+        return np.stack([labels, self._in_user_units(outputs), losses], axis=1)
 
     def metrics(self, tallies: Floats, graph: StoredGraph) -> Metrics:
         """R² needs labels that differ."""
@@ -91,6 +92,15 @@ class NodeRegression(Objective):
         centre = np.mean if self.target.fitted["loss"] == "mse" else np.median
         return {"constant": self.truth(np.array([centre(training_labels)]))}
 
+    def fit_trees(self, training: Examples, validation: Examples, trees: int) -> Predictor:
+        """They too aim at the metric that selects."""
+        to_learn, to_stop = (examples.labelled(self.truth(examples.labels)) for examples in (training, validation))
+        loss = "squared_error" if self.target.fitted["loss"] == "mse" else "absolute_error"
+        return fit_numbers(to_learn, to_stop, loss, trees)
+
+    def judged_by(self) -> dict[str, Any]:
+        return self.target.fitted
+
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs
 
@@ -101,12 +111,12 @@ class NodeRegression(Objective):
         """In float64, as a large mean would leave float32 too few digits for the spread around it."""
         return outputs[:, 0].astype(np.float64) * self.target.fitted["deviation"] + self.target.fitted["mean"]
 
-    def _losses(self, predicted: Tensor, truth: Tensor) -> Tensor:
-        from torch.nn import functional
-
+    def _losses(self, errors: Any) -> Any:
+        """Of a tensor or an array."""
         match self.target.fitted["loss"]:
             case "l1":
-                return functional.l1_loss(predicted, truth, reduction="none")
+                return abs(errors)
             case "huber":
-                return functional.huber_loss(predicted, truth, reduction="none", delta=HUBER_DELTA)
-        return functional.mse_loss(predicted, truth, reduction="none")
+                near = abs(errors).clip(max=HUBER_DELTA)
+                return near * (abs(errors) - near / 2)
+        return errors * errors

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import numpy as np
 import pyarrow as pa
 import pytest
-import torch
 from sklearn import metrics as sklearn
 
 from halograph.storage.model import Target
@@ -17,7 +16,7 @@ def metrics_of(task, kind, labels, outputs, graph_classes=(), model_classes=(), 
     counts = np.bincount(labels, minlength=2).tolist() if kind == "classes" else []
     graph = SimpleNamespace(classes=tuple(graph_classes), report={"labels": {"counts": counts}})
     by_rank = np.split(np.arange(len(labels)), [0, 2])  # the first rank has no example
-    tallies = [objective.tally(torch.tensor(outputs[rows]), labels[rows], graph) for rows in by_rank]
+    tallies = [objective.tally(outputs[rows], labels[rows], graph) for rows in by_rank]
     return objective.metrics(np.concatenate(tallies), graph)
 
 

@@ -1,0 +1,24 @@
+"""The baselines step."""
+
+from halograph.flows.run.context import Run
+from halograph.flows.run.result import SplitMetrics
+from halograph.storage.graph import StoredGraph
+from halograph.storage.model import Target
+from halograph.tasks.baselines import stage as task
+
+
+def baselines(run: Run, graph: StoredGraph, target: Target) -> dict[str, SplitMetrics]:
+    """The trees' metrics by name, for a model card's `target`. Empty if the job turns them off, or they fail."""
+    if not run.job.baselines.trees:
+        return {}
+    try:
+        stage = run.monitor.stage(
+            "baselines", lambda: task.baselines(graph, target, run.job.baselines, run.store, run.cluster.pool)
+        )
+    except Exception as error:  # a model must not be lost for want of something to compare it with
+        run.monitor.warn(
+            f"The baselines' trees failed, so the model is compared with a constant alone: "
+            f"{str(error) or type(error).__name__}\nSet baselines.trees to false to leave them out."
+        )
+        return {}
+    return {name: SplitMetrics(**by_split) for name, by_split in stage.manifest["metrics"].items()}

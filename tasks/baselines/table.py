@@ -1,0 +1,110 @@
+"""Each node's own inputs for the trees, at a bounded width. They are kept in files, as a graph may exceed memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from halograph.storage.graph import StoredGraph
+from halograph.storage.settings.data import DataSettings, EdgeSettings
+from halograph.storage.transform import FeatureTransform
+from halograph.tasks.baselines.sampling import Keys, Nodes, draw
+from halograph.tasks.baselines.summary import COMPONENTS, FOLDS, SELECTED, Rows, Summary
+from halograph.tasks.map.limits import require_disk
+
+PLAIN_WIDTH = 128  # the trees take this many inputs as they are
+VALUES_AT_ONCE = 1 << 22
+# A summary is fitted on so many values that are not zero, and on fewer where it has many labels to learn.
+SUMMARY_VALUES, SUMMARY_WORK = 1 << 23, 1 << 26
+
+Chunks = Callable[[], Iterator[tuple[int, Rows]]]  # all nodes' inputs, as (first node, rows)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A row for each node."""
+
+    features: Rows
+    scores: Rows  # made with other training nodes' labels, so no neighbour may see them
+
+    def rows(self, nodes: Nodes) -> Rows:
+        return np.hstack([self.features[nodes], self.scores[nodes]])
+
+
+def write_table(graph: StoredGraph, keys: Keys, training: Nodes, labels: sparse.csr_array, folder: Path) -> Table:
+    """`training` is a sample of the training nodes, and `labels` has a row for every node."""
+    if graph.report["features"]["from_degrees"]:  # what stands in for missing features is no part of the table
+        return Table(*np.zeros((2, graph.num_nodes, 0), np.float32))
+    # Trees need no scaling, and can single out the mean that fills a gap. So none of the job's own settings apply.
+    gaps = any(column["gaps"] for column in graph.columns)
+    transform = FeatureTransform.fit(graph, DataSettings(edges=EdgeSettings(path=""), fill="mean" if gaps else "zero"))
+    chunks, plain = _chunks(graph, transform), _plain_inputs(transform)
+    if plain.all():
+        features = _new_matrix(graph, folder / "features.npy", transform.width)
+        for start, rows in chunks():
+            features[start : start + len(rows)] = rows
+        return Table(features, features[:, :0])
+
+    folds = np.full(graph.num_nodes, -1)
+    folds[training] = draw(keys[training]) % FOLDS
+    most_values = min(SUMMARY_VALUES, SUMMARY_WORK // labels.shape[1])
+    nodes, wide = _wide_rows(chunks, ~plain, training, most_values)
+    summary = Summary.fit(wide, labels[nodes].toarray(), folds[nodes])
+    width = plain.sum() + len(summary.selected) + summary.components.shape[1]
+    features = _new_matrix(graph, folder / "features.npy", width)
+    scores = _new_matrix(graph, folder / "scores.npy", labels.shape[1])
+    for start, rows in chunks():
+        span, rest = slice(start, start + len(rows)), rows.compress(~plain, axis=1)
+        features[span] = np.hstack([rows[:, plain], summary.features(rest)])
+        scores[span] = summary.scores(rest, folds[span])
+    return Table(features, scores)
+
+
+def _chunks(graph: StoredGraph, transform: FeatureTransform) -> Chunks:
+    apply, step = transform.bind(graph), max(1, VALUES_AT_ONCE // max(transform.width, 1))
+
+    def chunks() -> Iterator[tuple[int, Rows]]:
+        for piece, (start, _) in enumerate(graph.feature_pieces):
+            raw = graph.read_features(piece)
+            for first in range(0, len(raw), step):
+                yield start + first, apply(raw[first : first + step])
+
+    return chunks
+
+
+def _plain_inputs(transform: FeatureTransform) -> NDArray[np.bool_]:
+    """For each input, whether the trees take it as it is. Where not all fit, the narrowest columns come first."""
+    widths = np.array([column.width for column in transform.columns], np.int64)
+    room = PLAIN_WIDTH if widths.sum() <= PLAIN_WIDTH else PLAIN_WIDTH - SELECTED - COMPONENTS
+    order = np.argsort(widths, kind="stable")
+    fits = np.zeros(len(widths), bool)
+    fits[order] = np.cumsum(widths[order]) <= room
+    return np.repeat(fits, widths)
+
+
+def _wide_rows(
+    chunks: Chunks, inputs: NDArray[np.bool_], sample: Nodes, most_values: int
+) -> tuple[Nodes, sparse.csr_array]:
+    """The first nodes of `sample`, and their `inputs`. The sample is halved until it has at most `most_values`."""
+    size, order = len(sample), np.argsort(sample)
+    rising = sample[order]
+    places: list[NDArray[np.int64]] = []  # in the sample, of the rows of each block
+    blocks: list[sparse.csr_array] = []
+    for start, rows in chunks():
+        wanted = order[slice(*np.searchsorted(rising, [start, start + len(rows)]))]
+        places.append(wanted[wanted < size])
+        blocks.append(sparse.csr_array(rows[sample[places[-1]] - start].compress(inputs, axis=1)))
+        while sum(block.nnz for block in blocks) > most_values:
+            size //= 2
+            blocks = [block[at < size] for block, at in zip(blocks, places, strict=True)]
+            places = [at[at < size] for at in places]
+    return sample[np.concatenate(places)], sparse.vstack(blocks, format="csr")
+
+
+def _new_matrix(graph: StoredGraph, path: Path, width: int) -> Rows:
+    # A mapped file on a full disk would kill the worker rather than raise.
+    require_disk("The trees' table", graph, path.parent, graph.num_nodes * int(width) * 4)
+    return np.lib.format.open_memmap(path, "w+", np.float32, (graph.num_nodes, int(width)))

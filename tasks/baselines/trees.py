@@ -1,0 +1,78 @@
+"""Fits the trees and scores them. It runs on one worker, and loads scikit-learn there."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import sklearn.ensemble  # noqa: F401  # first, as a limit on threads reaches only the libraries that are loaded
+from scipy import sparse
+from threadpoolctl import threadpool_limits
+
+from halograph.storage.assignment import HELD_OUT, Metrics
+from halograph.storage.graph import TRAIN, VAL, StoredGraph
+from halograph.tasks.baselines.neighbours import Neighbourhoods
+from halograph.tasks.baselines.sampling import Nodes, sample
+from halograph.tasks.baselines.summary import Rows
+from halograph.tasks.baselines.table import VALUES_AT_ONCE, write_table
+from halograph.trainer.boosting import Examples, commonest
+from halograph.trainer.objectives.base import Floats, Labels, Objective
+
+ROWS_AT_ONCE = 1 << 15
+MOST_TREES = 2000
+TREE_VISITS = 1 << 30  # trees times held-out rows; each takes some 50 ns
+
+
+def evaluate(graph: StoredGraph, objective: Objective, most_rows: int, folder: Path) -> dict[str, dict[str, Metrics]]:
+    """By baseline and then by split. `folder` takes scratch files."""
+    labels = objective.labels(graph)
+    tallies: dict[str, dict[str, list[Floats]]] = {}
+    # One thread gives the same sums on every worker. Several also slow to a crawl on a machine that is busy.
+    with threadpool_limits(1), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for name, split, nodes, outputs in held_out_outputs(graph, objective, most_rows, Path(scratch)):
+            by_split = tallies.setdefault(name, {title: [] for title in HELD_OUT})
+            by_split[split].append(objective.tally(outputs, labels[nodes], graph))
+    return {
+        name: {split: objective.metrics(np.concatenate(x), graph) if x else {} for split, x in by_split.items()}
+        for name, by_split in tallies.items()
+    }
+
+
+def held_out_outputs(
+    graph: StoredGraph, objective: Objective, most_rows: int, scratch: Path
+) -> Iterator[tuple[str, str, Nodes, Floats]]:
+    """Each baseline's outputs for every validation and test node, as chunks of (baseline, split, nodes, outputs)."""
+    keys, labels = graph.keys(), objective.labels(graph)
+    held_out = {title: np.flatnonzero(objective.seeds(graph, split)) for title, split in HELD_OUT.items()}
+    if not (scored := sum(map(len, held_out.values()))):
+        return
+    known = objective.seeds(graph, TRAIN)
+    training = sample(np.flatnonzero(known), keys, most_rows)
+    validation = sample(np.flatnonzero(objective.seeds(graph, VAL)), keys, most_rows // 2)
+    known_labels = _label_table(graph, objective, labels, np.flatnonzero(known))
+    table = write_table(graph, keys, training, known_labels, scratch)
+    around = Neighbourhoods(graph.topology(), keys, table.features, known_labels, known)
+
+    inputs: dict[str, Callable[[Nodes], Rows]] = {"trees": table.rows} if table.features.shape[1] else {}
+    inputs["trees_with_neighbours"] = lambda nodes: np.hstack([table.rows(nodes), around.rows(nodes)])
+    trees = min(MOST_TREES, TREE_VISITS // scored)
+    step = max(1, min(ROWS_AT_ONCE, VALUES_AT_ONCE // objective.width))
+    for name, rows_of in inputs.items():
+        to_learn, to_stop = (Examples(rows_of(nodes), labels[nodes]) for nodes in (training, validation))
+        predict = objective.fit_trees(to_learn, to_stop, trees)
+        for split, nodes in held_out.items():
+            for chunk in _chunks(nodes, step):
+                yield name, split, chunk, predict(rows_of(chunk))
+
+
+def _label_table(graph: StoredGraph, objective: Objective, labels: Labels, training: Nodes) -> sparse.csr_array:
+    """[all nodes, labels]: the training nodes' labels as numbers, in the columns that most of them have a value in."""
+    chunks = _chunks(training, max(1, VALUES_AT_ONCE // objective.width))
+    blocks = [sparse.coo_array(objective.label_rows(labels[chunk], graph).astype(np.float32)) for chunk in chunks]
+    rows = sparse.vstack(blocks, format="coo")
+    table = sparse.csr_array((rows.data, (training[rows.row], rows.col)), (graph.num_nodes, objective.width))
+    return table[:, commonest(np.bincount(rows.col, minlength=objective.width))]
+
+
+def _chunks(nodes: Nodes, step: int) -> Iterator[Nodes]:
+    return (nodes[start : start + step] for start in range(0, len(nodes), step))
