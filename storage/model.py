@@ -14,6 +14,7 @@ from halograph.storage.transform import FeatureTransform
 
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"
+KNOWN_LABELS = "known_labels.safetensors"  # the training nodes' keys and labels, if the model has label inputs
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,7 @@ def train_epoch(part: Part, mode: Mode, optimiser: Optimiser, epoch: int) -> dic
     losses, reported_at = _Losses(epoch), time.monotonic()
     for done, step in enumerate(mode.steps(epoch), start=1):
         loss, weight = optimiser.backward(step)
+        optimiser.follow_schedule(epoch * mode.steps_per_epoch + done - 1, mode.steps_per_epoch)
         optimiser.update()
         losses.add(loss, weight)
         transport.events.advance()

@@ -1,5 +1,7 @@
 """One optimiser step over all ranks."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -9,12 +11,23 @@ from halograph.trainer.distributed.part import Part
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step
 
+WARM_UP_SHARE = 0.05  # of all steps
+
+
+def learning_rate(train: TrainSettings, step: int, steps_per_epoch: int) -> float:
+    """A function of the step alone, so that a resumed run needs no state for it."""
+    if train.schedule == "constant":
+        return train.lr
+    steps = train.epochs * steps_per_epoch
+    warmth = min(1.0, (step + 1) / (WARM_UP_SHARE * steps))
+    return train.lr * warmth * (1 + math.cos(math.pi * step / steps)) / 2
+
 
 class Optimiser:
     """Adam on the gradient of the whole batch's mean loss, however unequally its seeds are spread over the ranks."""
 
     def __init__(self, model: Model, part: Part, train: TrainSettings) -> None:
-        self._part = part
+        self._part, self._train = part, train
         self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
         self._objective, self._head = model.objective, model.head
         self._criterion = model.objective.criterion(part.device, model.exact_dtype)
@@ -45,6 +58,9 @@ class Optimiser:
         for parameter, total in zip(self._parameters, sums, strict=True):
             parameter.grad = total.view_as(parameter)
         return total_loss, weight
+
+    def follow_schedule(self, step: int, steps_per_epoch: int) -> None:
+        self.adam.param_groups[0]["lr"] = learning_rate(self._train, step, steps_per_epoch)
 
     def update(self) -> None:
         self.scaler.step(self.adam)

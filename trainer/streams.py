@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Purpose = Literal["shuffle", "sample", "dropout", "attention", "head"]
+Purpose = Literal["shuffle", "sample", "dropout", "attention", "head", "projection", "embeddings"]
 
 
 def stream(seed: int, purpose: Purpose, step: int, layer: int = 0) -> int:

@@ -80,7 +80,7 @@ class ModelSettings:
     type: str = setting(
         "gcn",
         doc="`gcn`, `sage`, `gin`, `gat`, `gatv2`, `transformer`, or your own `package.module:Class`. `auto` "
-        "[chooses](../guides/models.md#auto) the type, the inputs, and the `model` and `train` keys that you leave out.",
+        "[chooses](../guides/models.md#auto) the type, and inputs, `model` and `train` keys that you leave out.",
     )
     layers: int = setting(2, doc="Number of layers, which is the number of hops.")
     hidden: int = setting(64, doc="Hidden width; per head, for attention.")
@@ -114,16 +114,20 @@ class ModelSettings:
             require(0 <= (getattr(self, key) or 0) < 1, f"model.{key}", getattr(self, key), "at least 0 and below 1")
         if self.type != AUTO:
             require(self.head or not self.label_inputs, "model.head", self.head, "true, as model.label_inputs is")
-            built_in = self.type in MODEL_TYPES
-            require(built_in or not self.projection, "model.projection", True, "left out, as your class has the layers")
         if self.type in MODEL_TYPES:
             attends = self.type in ATTENTION_TYPES
             require(attends or self.heads == 1, "model.heads", self.heads, f"1, as {self.type} has no attention")
             aggregates = self.type in ("sage", "gin")
             require(aggregates or self.aggr is None, "model.aggr", self.aggr, "left out, as only sage and gin take it")
 
-    def dropout_before(self, layer: int) -> float:
-        return self.dropout if layer or self.input_dropout is None else self.input_dropout
+    @property
+    def width(self) -> int:
+        """Of a hidden layer's output."""
+        return self.hidden * self.heads
+
+    @property
+    def feature_dropout(self) -> float:
+        return self.dropout if self.input_dropout is None else self.input_dropout
 
 
 @dataclass(frozen=True, kw_only=True)

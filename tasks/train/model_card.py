@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
@@ -102,7 +103,8 @@ def model_source(settings: ModelSettings) -> Path | None:
 
 
 def _check_warm_start(job: Job, graph: StoredGraph, warm: ModelCard) -> None:
-    then = {f"model.{key}": v for key, v in asdict(replace(warm.settings, dropout=job.model.dropout)).items()}
+    dropouts: dict[str, Any] = {"dropout": job.model.dropout, "input_dropout": job.model.input_dropout}
+    then = {f"model.{key}": v for key, v in asdict(replace(warm.settings, **dropouts)).items()}
     now = {f"model.{key}": v for key, v in asdict(job.model).items()}
     then |= {"data.normalize": warm.transform.normalize, "edge weights": warm.weighted}
     now |= {"data.normalize": job.data.normalize, "edge weights": graph.weighted}

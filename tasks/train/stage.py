@@ -21,6 +21,7 @@ from halograph.storage.stages import fingerprint, verify_stage
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.cluster.launcher import Launcher
 from halograph.tasks.train.model_card import model_source
+from halograph.trainer.model.label_inputs import store_known_labels
 from halograph.trainer.requests import RunAssignment
 
 # These change how fast a result comes, and not what it is. Nor do the workers, ordering, mapping or exact caching.
@@ -62,6 +63,7 @@ def train(assignment: Assignment, launcher: Launcher, members: Sequence[Member])
     def warn(message: str) -> None:
         launcher.on_event({"kind": "warning", "message": message})
 
+    store_known_labels(assignment.model, StoredGraph.open(assignment.graph))
     resume = assignment.checkpoints and latest_checkpoint(assignment.checkpoints, warn)
     if resume:
         launcher.on_event({"kind": "resume", "checkpoint": str(resume)})

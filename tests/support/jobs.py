@@ -22,6 +22,7 @@ from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
+from halograph.trainer.model.label_inputs import store_known_labels
 from halograph.trainer.work import carry_out
 from support.clusters import declared
 from support.ranks import on_ranks
@@ -100,6 +101,7 @@ def assign(job_file, workers, overrides=None, workspace=None, cluster=None, room
         cache = plan_cache(job, graph, card.transform.width, parts, cluster, rooms, store, pool)
     out = workspace / "out" / uuid.uuid4().hex
     card.save(out / "model")
+    store_known_labels(out / "model", graph)
     assignment = Assignment(
         graph=graph.folder,
         partition=parts.folder,

@@ -27,6 +27,7 @@ MODELS = {
     "gat": {"type": "gat", "heads": 2},
     "gatv2": {"type": "gatv2", "heads": 2},
     "transformer": {"type": "transformer", "heads": 2},
+    "sage-headed": {"type": "sage", "projection": True, "head": True, "label_inputs": True, "input_dropout": 0.1},
 }
 CLUSTERS = [
     (2, {"reorder": "degree", "cache.size": "0%"}),

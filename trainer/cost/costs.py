@@ -64,6 +64,7 @@ class CostModel:
         phases = [self._phases(layer, counts) for layer, counts in zip(self.workload.layers, load.layers, strict=True)]
         for phase in phases:
             phase.run(step, backward=False)
+        step.compute(load.seeds * (6 * self.workload.head_parameters + 3 * PASS * self.workload.head_row) / self.dense)
         for phase in reversed(phases):
             phase.run(step, backward=True)
         row_bytes, row_seconds = step.bytes.copy(), step.wire_seconds

@@ -7,7 +7,7 @@ from halograph.storage.settings.job import ATTENTION_TYPES
 from halograph.trainer.cost.gpu_edges import kept_bytes, passing_bytes
 from halograph.trainer.cost.load import Counts, LayerLoad, Load, Scoring
 from halograph.trainer.cost.scoring import ROW_INDEX_BYTES, chunk_bytes, is_wide, scoring_bytes
-from halograph.trainer.cost.workload import Layer, Workload
+from halograph.trainer.cost.workload import Layer, Workload, label_input_width
 
 SPARE_FOR_CACHE = 0.5  # of the memory that the rest does not need; larger batches and the allocator take the remainder
 FETCH_DEPTH = 2  # steps that are fetched ahead; the second evens out steps of unequal size
@@ -35,6 +35,8 @@ class MemoryModel:
             self._scored = load.scoring, scoring_bytes(workload, load, self._chunk)
         chunk, hidden = self._scored[1]
         indices, step = self._index_bytes(load), self._step_bytes(load)
+        if workload.model.label_inputs:  # they are float32, and stay in host memory
+            fixed = fixed + ~self._is_gpu * load.nodes * 4 * label_input_width(workload.outputs)
         if load.fetches is None:
             # Remote features arrive in one exchange, which for a moment holds them twice, beside those that are sent.
             beside = np.maximum(2 * (first.sources - load.nodes) * row, chunk + hidden)
@@ -59,7 +61,8 @@ class MemoryModel:
             kept, passing = _elements(workload, layer, counts, only)
             held = held + kept * size
             peak = np.maximum(peak, held + passing * size + self._kernel_bytes(load, layer, counts))
-        return np.maximum(peak, held + LOSS_COPIES * load.seeds * workload.outputs * workload.parameter_bytes)
+        per_seed = LOSS_COPIES * workload.outputs + 2 * workload.head_row
+        return np.maximum(peak, held + load.seeds * per_seed * workload.parameter_bytes)
 
     def _kernel_bytes(self, load: Load, layer: Layer, counts: LayerLoad) -> Counts | float:
         """What the GPU kernels take for a moment: hubs' partial sums, and scratch for the arrays that they derive."""
@@ -100,6 +103,8 @@ def _elements(workload: Workload, layer: Layer, counts: LayerLoad, only: Counts 
     model, attends = workload.model, layer.kind in ATTENTION_TYPES
     copied = layer.dropout or (counts.hops is not None and not spread)
     kept = inputs * layer.inputs * copied + targets * layer.outputs * (1 + model.layer_norm)
+    if layer.features:  # their copy after dropout or an exchange, and the projection's result
+        kept = kept + inputs * (layer.features * copied + layer.inputs)
     if only is not None:  # it picks the rows that those targets read, or all their sums and then theirs
         kept = kept + (rows + counts.targets) * layer.inputs
     if attends:

@@ -24,8 +24,9 @@ def chunk_bytes(memory_bytes: Any) -> Any:
 
 def chunk_row_bytes(workload: Workload, layer: Layer) -> tuple[int, int]:
     """What a layer takes for a source and for a target. Attention projects its sources to the outputs' width."""
-    source = max(layer.inputs, layer.outputs * (layer.kind in ATTENTION_TYPES))
-    return source * workload.element_bytes, layer.outputs * workload.parameter_bytes
+    source = max(layer.row_width, layer.inputs, layer.outputs * (layer.kind in ATTENTION_TYPES))
+    target = max(layer.outputs, workload.head_row * (layer is workload.layers[-1]))
+    return source * workload.element_bytes, target * workload.parameter_bytes
 
 
 def is_wide(workload: Workload, nodes: Any, chunk: Any) -> Any:
@@ -43,13 +44,14 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
         sources = np.minimum(scoring.sources, chunk / source_bytes + scoring.longest_row + 1)
         targets = np.minimum(np.minimum(load.nodes, sources), chunk / target_bytes + 1)
         # While rows are gathered: those that arrive and those that are sent, or else those from host memory.
-        moving = np.maximum(sources, 2 * np.minimum(sources, scoring.sources - load.nodes)) * layer.inputs * size
+        moving = np.maximum(sources, 2 * np.minimum(sources, scoring.sources - load.nodes)) * layer.row_width * size
         working = _working_elements(layer, sources, targets, size) * size + OUTPUT_COPIES * targets * target_bytes
+        working = working + bool(layer.features) * 2 * sources * layer.inputs * size
         # The chunk before is still there: a hidden layer's outputs, or the last one's with their scores.
         earlier = (targets < load.nodes) * targets * target_bytes
         if layer is workload.layers[-1]:
-            earlier = 2 * earlier + np.minimum(targets * layer.outputs * TALLY_BYTES, chunk)
-        block = sources * (layer.inputs * size + ROW_INDEX_BYTES) + edges * EDGE_BYTES / 4
+            earlier = 2 * earlier + np.minimum(targets * workload.outputs * TALLY_BYTES, chunk)
+        block = sources * (layer.row_width * size + ROW_INDEX_BYTES) + edges * EDGE_BYTES / 4
         most = np.maximum(most, block + np.maximum(moving, working) + earlier)
     hidden = workload.model.hidden * workload.model.heads * size
     return most, load.nodes * min(2, len(workload.layers) - 1) * hidden

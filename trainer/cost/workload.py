@@ -29,6 +29,15 @@ def is_linear(settings: ModelSettings, backend: str) -> bool:
     return settings.type in ("gcn", "sage", "gin") and aggregation_of(settings) in ("sum", "mean") and backend != "dgl"
 
 
+def label_input_width(outputs: int) -> int:
+    """For each of two hops, a mean label and two codes of a count."""
+    return 2 * (outputs + 2)
+
+
+def head_inputs(settings: ModelSettings, outputs: int) -> int:
+    return settings.width + settings.label_inputs * label_input_width(outputs)
+
+
 @dataclass(frozen=True)
 class Work:
     """One layer, forward and backward."""
@@ -48,6 +57,12 @@ class Layer:
     linear: bool
     extreme: bool  # min or max aggregation
     dropout: bool
+    features: int = 0  # the width of the rows that it first projects to `inputs`, if it does
+
+    @property
+    def row_width(self) -> int:
+        """Of the rows that it is given."""
+        return self.features or self.inputs
 
     @property
     def narrows(self) -> bool:
@@ -56,7 +71,9 @@ class Layer:
 
     @property
     def sent_width(self) -> int:
-        return self.outputs if self.narrows else self.inputs
+        if self.narrows:
+            return self.outputs
+        return self.inputs if self.linear else self.row_width
 
     @property
     def products(self) -> tuple[int, int]:
@@ -95,8 +112,9 @@ class Layer:
         sweeps = np.where(projected, 2, ways) * (2 if self.extreme else 1)
         if self.kind in ATTENTION_TYPES:
             width, sweeps = np.array(outputs), np.array(6)
+        projecting = bool(self.features) * (4 * self.features * inputs + PASS * (4 * self.features + 4 * inputs))
         return Work(
-            (on_source + projected) * product + PASS * (2 * ways * inputs * self.dropout + sweeps * width),
+            projecting + (on_source + projected) * product + PASS * (2 * ways * inputs * self.dropout + sweeps * width),
             (on_target - projected) * product + PASS * (8 * outputs + sweeps * width),
             sweeps * np.maximum(width, LEAST_CHANNELS),
         )
@@ -108,13 +126,14 @@ class Workload:
 
     model: ModelSettings
     features: int
-    outputs: int  # the width of the last layer
+    outputs: int  # of the last layer, or of the head that follows it
     precision: str
     backend: str
 
     @classmethod
     def of(cls, job: Job, features: int, outputs: int) -> Self:
-        model = replace(job.model, dropout=0.5 if job.model.dropout else 0.0)  # every rate but 0 costs the same
+        dropped = job.model.dropout or job.model.input_dropout  # every rate but 0 costs about the same
+        model = replace(job.model, dropout=0.5 if dropped else 0.0, input_dropout=None)
         return cls(model, max(features, 1), outputs, job.train.precision, job.train.backend)
 
     @classmethod
@@ -138,26 +157,42 @@ class Workload:
 
     @property
     def widens(self) -> bool:
-        """Whether the outputs are wider than the last layer's inputs."""
-        return self.outputs > self.layers[-1].inputs
+        """Whether the last layer gives the outputs, and those are wider than its inputs."""
+        return not self.model.head and self.outputs > self.layers[-1].inputs
+
+    @property
+    def head_row(self) -> int:
+        """The elements that `model.head` makes of one node on the way to its outputs."""
+        model = self.model
+        return model.head * (head_inputs(model, self.outputs) + 2 * model.width + 2 * self.outputs)
+
+    @property
+    def head_parameters(self) -> int:
+        model, outputs = self.model, self.outputs
+        return model.head * ((head_inputs(model, outputs) + 1) * (model.width + outputs) + model.width * outputs)
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         model = self.model
-        widths = [self.features, *[model.hidden * model.heads] * (model.layers - 1), self.outputs]
+        first, last = model.width if model.projection else self.features, model.width if model.head else self.outputs
+        widths = [first, *[model.width] * (model.layers - 1), last]
         kind = model.type if model.type in MODEL_TYPES else "sage"  # the stand-in for a user's class
         extreme = model.aggr in ("min", "max")
-        return tuple(
+        layers = [
             Layer(kind, inputs, outputs, model.hidden, index == 0, self.linear, extreme, model.dropout > 0)
             for index, (inputs, outputs) in enumerate(pairwise(widths))
-        )
+        ]
+        if model.projection:
+            layers[0] = replace(layers[0], first=False, features=self.features)
+        return tuple(layers)
 
     @cached_property
     def parameters(self) -> int:
-        model, hidden = self.model, self.layers[:-1]
+        model, hidden = self.model, self.layers if self.model.head else self.layers[:-1]
         norms = sum(2 * layer.outputs for layer in hidden if model.layer_norm)
         skips = sum(x.inputs * x.outputs for x in hidden if model.residual and x.inputs != x.outputs)
-        return sum(layer.parameters for layer in self.layers) + norms + skips
+        projection = model.projection * (self.features + 1) * model.width
+        return projection + sum(layer.parameters for layer in self.layers) + norms + skips + self.head_parameters
 
     @property
     def parameter_bytes(self) -> int:

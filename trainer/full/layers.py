@@ -47,7 +47,7 @@ class _Spread:
     wanted: Tensor | None  # the rows that get an output, unless all do
 
     def __call__(self, model: Model, index: int, x: Tensor, step: int | None) -> Tensor:
-        x = model.dropped(index, x, self.keys, self.aggregation.backend, step)
+        x = model.layer_input(index, x, self.keys, self.aggregation.backend, step)
         return model.apply(index, lambda layer: run_spread(layer, x, self.aggregation, self.wanted), step)
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from halograph.storage.graph import TRAIN
 from halograph.storage.routes import Routes
-from halograph.trainer.cost.scoring import is_wide
+from halograph.trainer.cost.scoring import chunk_row_bytes, is_wide
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.full.layers import route_layers
-from halograph.trainer.model.inference import layer_in_chunks
+from halograph.trainer.model.inference import Embedder, layer_in_chunks
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step, load_features
 
@@ -36,7 +36,8 @@ class FullGraph:
         remote, self._layers = route_layers(model, part, routes, self._seeds if self._wide else None)
         self._x = load_features(model, part, len(remote))
         self.features = RowTable(part, self._x, remote)
-        self._seed_offsets = self._offsets(self._seeds)
+        self._embedder = Embedder(model, part)
+        self._seed_offsets, self._seed_rows = self._offsets(self._seeds), self._embedder.rows(self._seeds)
         self._targets = self._seeds, self._seed_offsets  # those last asked for, as every epoch asks for the same
 
     def steps(self, epoch: int) -> Iterator[Step]:
@@ -55,9 +56,10 @@ class FullGraph:
         return self._embed(self._part.owned, inputs), RowTable(self._part, inputs)
 
     def _embeddings_of_seeds(self, step: int) -> Tensor:
-        embeddings = self._last_layer(self._last_inputs(step), step)
+        last = self._last_layer(self._last_inputs(step), step)
         # Selecting keeps even an empty result tied to the exchanges, so that their backward runs on every rank.
-        return embeddings if self._wide else embeddings.index_select(0, self._seed_offsets)
+        last = last if self._wide else last.index_select(0, self._seed_offsets)
+        return self._model.embeddings(last, self._seed_rows, self._part.backend, step)
 
     def _embed(self, targets: NDArray[np.int32], inputs: Tensor) -> Iterator[Tensor]:
         model, part = self._model, self._part
@@ -67,7 +69,8 @@ class FullGraph:
         if targets is not part.owned:
             self._targets = self._targets if targets is self._targets[0] else (targets, self._offsets(targets))
             embeddings = embeddings.index_select(0, self._targets[1])
-        return (embeddings[rows] for rows in part.chunks(len(targets), embeddings.shape[1] * embeddings.itemsize))
+        _, row_bytes = chunk_row_bytes(model.workload, model.workload.layers[-1])
+        return (self._embedder(embeddings[rows], targets[rows]) for rows in part.chunks(len(targets), row_bytes))
 
     def _offsets(self, nodes: NDArray[np.int32]) -> Tensor:
         return self._part.tensor(nodes.astype(np.int64) - self._part.start)

@@ -23,7 +23,7 @@ from halograph.trainer.cost.probes import SHAPES, timed_nodes
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import CopyStream, now, plannable_memory, staging
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.model.encoders import build_encoder
+from halograph.trainer.model.encoders import PROJECTION, build_encoder
 from halograph.trainer.sampled.sampler import Sampler
 
 TIMED_EDGES = 8 << 20  # the most that an ordering is timed on
@@ -45,18 +45,20 @@ class Timer:
         dtype = getattr(torch, workload.precision)
         exact_dtype = torch.promote_types(dtype, torch.float32)
         if settings.type not in MODEL_TYPES:
-            width = settings.hidden * settings.heads
-            settings = ModelSettings(type="sage", layers=settings.layers, hidden=width, dropout=settings.dropout)
+            around = {"dropout": settings.dropout, "projection": settings.projection, "head": settings.head}
+            settings = ModelSettings(type="sage", layers=settings.layers, hidden=settings.width, **around)  # type: ignore[arg-type]
         model = build_encoder(workload.features, workload.outputs, settings).to(self.device, exact_dtype)
         features = torch.randn(num_src, workload.features, device=self.device, dtype=dtype)
-        features.requires_grad_(settings.layers == 1)
+        features.requires_grad_(settings.layers == 1 and not settings.projection)
 
         def forward_and_backward() -> None:
             x = features
-            for layer in cast(nn.ModuleList, model.layers):
+            projection = [model.get_submodule(PROJECTION)] if settings.projection else []
+            for layer in [*projection, *cast(nn.ModuleList, model.layers)]:
                 x = dropout(x, graph.keys, settings.dropout, 0, backend=graph.backend)
                 with torch.autocast(self.device.type, dtype, enabled=dtype != exact_dtype):
-                    x = layer((x, x[: graph.num_dst]), graph.with_stream(0)).to(dtype)
+                    x = layer(x) if layer in projection else layer((x, x[: graph.num_dst]), graph.with_stream(0))
+                x = x.to(dtype)
             x.backward(torch.ones_like(x))
             model.zero_grad()
             features.grad = None
@@ -107,7 +109,8 @@ def measure_orderings(timer: Timer, graph: Path, orders: dict[str, NDArray[np.in
     """Seconds of a hidden layer on the whole graph under each ordering; on a large graph, scaled up from samples."""
     stored, model = StoredGraph.open(graph), timer.workload.model
     width = model.hidden * model.heads
-    one_layer = replace(timer.workload, model=replace(model, layers=1, dropout=0.0), features=width, outputs=width)
+    bare = replace(model, layers=1, dropout=0.0, projection=False, head=False, label_inputs=False)
+    one_layer = replace(timer.workload, model=bare, features=width, outputs=width)
     sampler = Sampler(stored.topology(), stored.keys())
     sampled_runs = np.arange(stored.num_nodes) // RUN_NODES % (stored.num_edges // TIMED_EDGES + 1) == 0
     seconds = {}

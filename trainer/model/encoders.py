@@ -7,8 +7,13 @@ from torch import Tensor, nn
 
 from halograph.kernels import Graph
 from halograph.kernels import nn as convs
+from halograph.kernels.nn.linear import Linear
 from halograph.storage.errors import InputError
 from halograph.storage.settings.job import ATTENTION_TYPES, MODEL_TYPES, ModelSettings
+from halograph.trainer.cost.workload import head_inputs
+
+# Among the encoder's modules, under names that a user's class is unlikely to have.
+PROJECTION, OUTPUT_NETWORK = "feature_projection", "output_network"
 
 
 def make_conv(settings: ModelSettings, inputs: int, outputs: int, heads: int) -> nn.Module:
@@ -54,26 +59,47 @@ class HiddenLayer(nn.Module):
 
 
 class Stack(nn.Module):
-    """Hidden layers, and a last convolution with one head that gives the embeddings."""
+    """Hidden layers, and a last convolution with one head that gives the embeddings. Before a head, all are hidden."""
 
     def __init__(self, in_features: int, width: int, settings: ModelSettings) -> None:
         super().__init__()
         widths = [in_features] + [settings.hidden * settings.heads] * (settings.layers - 1)
         hidden = [HiddenLayer(inputs, settings) for inputs in widths[:-1]]
-        self.layers = nn.ModuleList([*hidden, make_conv(settings, widths[-1], width, heads=1)])
+        last = HiddenLayer(widths[-1], settings) if settings.head else make_conv(settings, widths[-1], width, heads=1)
+        self.layers = nn.ModuleList([*hidden, last])
+
+
+class OutputNetwork(nn.Module):
+    """The head of `model.head`: a linear map, which learns quickly, beside one hidden layer."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.direct = Linear(inputs, outputs)
+        self.deep = nn.Sequential(Linear(inputs, hidden), nn.ReLU(), Linear(hidden, outputs, bias=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.direct(x) + self.deep(x)
 
 
 def build_encoder(in_features: int, width: int, settings: ModelSettings, seed: int = 0) -> nn.Module:
-    """On the CPU. Its `layers` are each called as `layer((x_src, x_dst), graph)`, and the last is `width` wide."""
+    """On the CPU. Its `layers` are each called as `layer((x_src, x_dst), graph)`, and it gives `width` outputs.
+
+    The modules named `PROJECTION` and `OUTPUT_NETWORK` come before and after the layers, if the settings ask for them.
+    """
     model_class = Stack if settings.type in MODEL_TYPES else _import_class(settings.type)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         try:
-            model = model_class(in_features, width, settings)
+            first = settings.width if settings.projection else in_features
+            model = model_class(first, settings.width if settings.head else width, settings)
         except Exception as error:
             raise InputError(
                 f"model.type: {settings.type}(in_features, classes, settings) raised {type(error).__name__}: {error}"
             ) from error
+        if settings.projection:
+            model.add_module(PROJECTION, nn.Sequential(Linear(in_features, settings.width), nn.ReLU()))
+        if settings.head:
+            model.add_module(OUTPUT_NETWORK, OutputNetwork(head_inputs(settings, width), settings.width, width))
     layers = getattr(model, "layers", None)
     if not isinstance(layers, nn.ModuleList | nn.Sequential):
         raise InputError(f"model.type: {settings.type} needs a `layers` attribute that is a torch.nn.ModuleList.")

@@ -10,12 +10,35 @@ from torch import Tensor
 from halograph.trainer.cost.scoring import EDGE_BYTES, chunk_row_bytes
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
-from halograph.trainer.model.model import Model
+from halograph.trainer.model.model import HeadRows, Model
+
+
+class Embedder:
+    """Turns the last layer's outputs for a rank's nodes into what the head takes."""
+
+    def __init__(self, model: Model, part: Part) -> None:
+        self._model, self._part = model, part
+        self._owned = (
+            model.head_rows(part.stored, part._parts.nodes()[part.start : part.stop])
+            if model.card.settings.head
+            else None
+        )
+
+    def rows(self, nodes: NDArray[np.int32]) -> HeadRows | None:
+        return self._owned and self._owned.take(nodes - self._part.start, self._part.device)
+
+    def __call__(self, last: Tensor, nodes: NDArray[np.int32], step: int | None = None) -> Tensor:
+        return self._model.embeddings(last, self.rows(nodes), self._part.backend, step)
+
+    def in_chunks(self, chunks: Iterator[Tensor], nodes: NDArray[np.int32]) -> Iterator[Tensor]:
+        for last in chunks:
+            yield self(last, nodes[: len(last)])
+            nodes = nodes[len(last) :]
 
 
 @torch.no_grad()
 def infer(
-    model: Model, part: Part, features: RowTable, targets: NDArray[np.int32]
+    model: Model, part: Part, features: RowTable, targets: NDArray[np.int32], embedder: Embedder | None = None
 ) -> tuple[Iterator[Tensor], RowTable]:
     """The embeddings of `targets`, which this rank owns, and every node's input to the last layer. A collective.
 
@@ -24,7 +47,8 @@ def infer(
     inputs, last = features, len(model.layers) - 1
     for index in range(last):
         inputs = RowTable(part, _joined(part, layer_in_chunks(model, index, part, inputs, part.owned)))
-    return layer_in_chunks(model, last, part, inputs, targets), inputs
+    embedder = embedder or Embedder(model, part)
+    return embedder.in_chunks(layer_in_chunks(model, last, part, inputs, targets), targets), inputs
 
 
 @torch.no_grad()

@@ -1,23 +1,41 @@
-"""Runs a model's layers, adding what lies between them: dropout and precision."""
+"""Runs a model's layers, adding what lies around them: dropout, precision, the projection and the head."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, cast
 
+import numpy as np
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from halograph.kernels import Graph
 from halograph.kernels.noise import dropout
+from halograph.storage.graph import StoredGraph
 from halograph.storage.model import WEIGHTS, ModelCard
 from halograph.trainer.cost.workload import Workload
-from halograph.trainer.device import HOST
-from halograph.trainer.model.encoders import build_encoder
+from halograph.trainer.device import HOST, upload
+from halograph.trainer.model.encoders import OUTPUT_NETWORK, PROJECTION, build_encoder
+from halograph.trainer.model.label_inputs import KnownLabels, label_inputs
 from halograph.trainer.objectives import objective_of
-from halograph.trainer.streams import stream
+from halograph.trainer.streams import Purpose, stream
 
 HEAD = "objective_head"  # among the encoder's modules, under a name that a user's class is unlikely to have
+
+
+@dataclass(frozen=True)
+class HeadRows:
+    """What the head needs of some nodes beside their embeddings."""
+
+    keys: Tensor
+    labels: Tensor | None  # their label inputs
+
+    def take(self, places: NDArray[np.integer], device: torch.device) -> "HeadRows":
+        index = torch.from_numpy(places.astype(np.int64))
+        labels = None if self.labels is None else upload(self.labels.index_select(0, index), device)
+        return HeadRows(upload(self.keys.index_select(0, index), device), labels)
 
 
 class Model:
@@ -34,10 +52,13 @@ class Model:
             torch.manual_seed(stream(seed, "head", 0))
             self.head = self.objective.head()
         module.add_module(HEAD, self.head)
+        if card.settings.head:
+            self.head = nn.Sequential(module.get_submodule(OUTPUT_NETWORK), self.head)
         self.module = module.to(device, self.exact_dtype)
         self.layers: list[nn.Module] = list(cast(nn.ModuleList, self.module.layers))
         self._device = device
         self._seed = seed
+        self._folder: Path | None = None  # of a model that has been trained
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
@@ -47,6 +68,7 @@ class Model:
 
     def load_weights(self, folder: Path) -> None:
         self.module.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
+        self._folder = folder
 
     def start_from(self, folder: Path) -> None:
         """Take an earlier model's weights. Inputs that it lacked get weights of zero, so the outputs begin as its own.
@@ -55,7 +77,7 @@ class Model:
         """
         earlier, width = ModelCard.open(folder).transform, self.card.transform.width
         if earlier.width == width:
-            self.load_weights(folder)
+            self.module.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
             return
         places = torch.from_numpy(self.card.transform.places_of(earlier))
         stored, weights = safetensors.torch.load_file(folder / WEIGHTS), self.weights()
@@ -76,30 +98,66 @@ class Model:
 
     def layer(self, index: int, x: Tensor, graph: Graph, step: int | None = None) -> Tensor:
         """One layer on the sources' rows `x`: as in training step `step`, or without dropout if that is None."""
-        x = self.dropped(index, x, graph.keys, graph.backend, step)
+        x = self.layer_input(index, x, graph.keys, graph.backend, step)
         view = graph if step is None else graph.with_stream(stream(self._seed, "attention", step, index))
         out = self.apply(index, lambda layer: layer((x, x[: graph.num_dst]), view), step)
-        if index == len(self.layers) - 1 and out.shape != (graph.num_dst, self.objective.width):
+        width = self.workload.layers[-1].outputs
+        if index == len(self.layers) - 1 and out.shape != (graph.num_dst, width):
             raise ValueError(
                 f"the last layer gave shape {tuple(out.shape)}, not one row for each of {graph.num_dst} "
-                f"destinations and the {self.objective.width} columns that its second argument asked for"
+                f"destinations and the {width} columns that its second argument asked for"
             )
         return out
 
+    def known_labels(self, graph: StoredGraph) -> KnownLabels:
+        return KnownLabels.of(self.objective, graph, self._folder)
+
+    def head_rows(self, graph: StoredGraph, nodes: NDArray[np.integer]) -> HeadRows | None:
+        """For these stored indices, in host memory. None without `model.head`."""
+        if not self.card.settings.head:
+            return None
+        labels = None
+        if self.card.settings.label_inputs:
+            labels = torch.from_numpy(label_inputs(graph.topology(), self.known_labels(graph), nodes))
+        return HeadRows(torch.from_numpy(graph.keys()[nodes]), labels)
+
+    def embeddings(self, last: Tensor, rows: HeadRows | None, backend: str, step: int | None = None) -> Tensor:
+        """What the head takes, from the last layer's outputs and the `head_rows` of the same nodes."""
+        if rows is None:
+            return last
+        last = self._dropped(last, rows.keys, self.card.settings.dropout, backend, "embeddings", step)
+        return last if rows.labels is None else torch.cat([last, rows.labels.to(last.dtype)], dim=1)
+
     @torch.no_grad()
     def outputs(self, embeddings: Tensor) -> Tensor:
-        """What the head makes of embeddings outside training."""
+        """What the head makes of `embeddings` outside training."""
         return self.head.eval()(embeddings)
 
-    def dropped(self, index: int, x: Tensor, keys: Tensor, backend: str, step: int | None) -> Tensor:
-        """A layer's input after dropout."""
-        if step is None or self.card.settings.dropout == 0:
+    def layer_input(self, index: int, x: Tensor, keys: Tensor, backend: str, step: int | None) -> Tensor:
+        """After dropout, and for the first layer after any projection of the features."""
+        settings = self.card.settings
+        x = self._dropped(
+            x, keys, settings.dropout if index else settings.feature_dropout, backend, "dropout", step, index
+        )
+        if index or not settings.projection:
             return x
-        return dropout(x, keys, self.card.settings.dropout, stream(self._seed, "dropout", step, index), backend=backend)
+        with self._in_precision():
+            x = self.module.get_submodule(PROJECTION)(x)
+        return self._dropped(x.to(self.dtype), keys, settings.dropout, backend, "projection", step)
 
     def apply(self, index: int, call: Callable[[nn.Module], Tensor], step: int | None) -> Tensor:
         """`call(layer)` in the model's precision."""
         self.layers[index].train(step is not None)
-        with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != self.exact_dtype):
+        with self._in_precision():
             out = call(self.layers[index])
         return out.to(self.dtype if index < len(self.layers) - 1 else self.exact_dtype)
+
+    def _in_precision(self) -> torch.autocast:
+        return torch.autocast(self._device.type, self.dtype, enabled=self.dtype != self.exact_dtype)
+
+    def _dropped(
+        self, x: Tensor, keys: Tensor, rate: float, backend: str, purpose: Purpose, step: int | None, index: int = 0
+    ) -> Tensor:
+        if step is None or rate == 0:
+            return x
+        return dropout(x, keys, rate, stream(self._seed, purpose, step, index), backend=backend)

@@ -13,7 +13,7 @@ from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
-from halograph.trainer.model.inference import infer
+from halograph.trainer.model.inference import Embedder, infer
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step, load_features
 from halograph.trainer.sampled.batches import Batches
@@ -46,6 +46,7 @@ class Sampled:
         ages = Ages(cache.embedded(rank), nodes, cache.embedding_max_age) if cache and plan.embedding_rows else None
         self._embeddings = EmbeddingStore(part, plan.embedding_rows)
         self._batches = Batches(part, train, len(model.layers), ages)
+        self._embedder = Embedder(model, part)
         self.steps_per_epoch = self._batches.steps_per_epoch
         self._prefetcher: Prefetcher | None = None
 
@@ -63,14 +64,14 @@ class Sampled:
                 x = self._model.layer(index, x, graph, step)
                 if index == 0 and sample.reuse:
                     x = self._embeddings.complete(x, sample.reuse)
-            yield Step(sample.batch, sample.seeds, x, self._reduction)
+            yield Step(sample.batch, sample.seeds, self._embedder(x, sample.seeds, step), self._reduction)
 
     def finish(self) -> None:
         if self._prefetcher:
             self._prefetcher.close()
 
     def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
-        return infer(self._model, self._part, self.features, targets)[0]
+        return infer(self._model, self._part, self.features, targets, self._embedder)[0]
 
     def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
-        return infer(self._model, self._part, self.features, self._part.owned)
+        return infer(self._model, self._part, self.features, self._part.owned, self._embedder)
