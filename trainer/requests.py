@@ -54,6 +54,25 @@ class RunAssignment(RankRequest):
 
 
 @dataclass(frozen=True)
+class TrainTrial(RankRequest):
+    """Train as the assignment says, and answer with validation metrics alone. No weights or scores are written."""
+
+    assignment: Assignment
+
+    def carry_out(self, transport: "Transport") -> Json:
+        from halograph.trainer.trial import train_trial
+
+        return train_trial(self.assignment, transport)
+
+    def to_json(self) -> Json:
+        return self.assignment.to_json()
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        return cls(Assignment.from_json(stored))
+
+
+@dataclass(frozen=True)
 class ProfileCluster(RankRequest):
     """Time the model on each worker, and each link."""
 

@@ -13,7 +13,9 @@ from halograph.storage.settings.fields import require
 
 
 def gc(
-    days: Annotated[float, Option(metavar="N", help="Keep the stages and checkpoints used in the last N days.")] = 7,
+    days: Annotated[
+        float, Option(metavar="N", help="Keep stages, checkpoints and studies used in the last N days.")
+    ] = 7,
     run_days: Annotated[
         float | None,
         Option(metavar="N", help="Also remove runs' folders, with their predictions and logs, after N days."),
@@ -23,7 +25,7 @@ def gc(
     site: SiteFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Free old stages and checkpoints, and what dead runs left. Registered models always stay."""
+    """Free old stages, checkpoints and studies, and what dead runs left. Registered models always stay."""
     from rich.filesize import decimal
 
     from halograph.flows.config.job_file import load_site

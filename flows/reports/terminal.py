@@ -27,6 +27,9 @@ class Display(AbstractContextManager["Display"]):
     def log(self, line: str) -> None:
         """What a live bar shows anyway."""
 
+    def tell(self, line: str) -> None:
+        """What is to stay on the screen."""
+
     def warn(self, message: str) -> None: ...
 
     def __exit__(self, *error: object) -> None: ...
@@ -75,6 +78,9 @@ class Bars(Display):
         if note:
             self._bars.update(self._bar, note=note)
 
+    def tell(self, line: str) -> None:
+        self._console.print(for_terminal(line), soft_wrap=True)
+
     def warn(self, message: str) -> None:
         self._console.print(for_terminal(f"Warning: {message}"), style="yellow", soft_wrap=True)
 
@@ -108,6 +114,9 @@ class Lines(Display):
         with suppress(OSError):  # a reader that has gone must not fail the run
             sys.stderr.write(f"{for_terminal(line)}\n")
             sys.stderr.flush()
+
+    def tell(self, line: str) -> None:
+        self.log(line)
 
     def warn(self, message: str) -> None:
         self.log(f"Warning: {message}")

@@ -60,6 +60,9 @@ def _candidates(
     for folder in sorted(workspace.checkpoints.glob("*/")):
         if _modified(folder) < cutoff:
             yield "checkpoints", folder, folder.with_suffix(".lock")
+    for folder in sorted(workspace.studies.glob("*/")):
+        if _modified(folder) < cutoff:
+            yield "study", folder, workspace.study_lock(folder)
     for folder in sorted(workspace.runs.glob("*/")):
         if folder in old_runs:
             yield "run", folder, workspace.run_lock(folder)

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 # The first epochs and the last each get a line in the logs, and those between one every few seconds.
 FIRST_EPOCHS, LINE_SECONDS = 10, 5.0
+SILENT_SECONDS = 30.0
 
 
 class Monitor:
@@ -70,6 +71,19 @@ class Monitor:
             self._display.warn(message)
             get_run_logger().warning(for_terminal(message))
             records.log_text(self._tracker, "warnings", "\n".join(self.warnings))
+
+    def tell(self, line: str) -> None:
+        """News that is no warning."""
+        self._line_at = time.monotonic()
+        self._display.tell(line)
+        get_run_logger().info(for_terminal(line))
+
+    def progress(self, share: float, note: str) -> None:
+        """Of work that is no stage. The logs get the note after a long silence."""
+        self._watch.check()
+        self._show_progress(share, 1, note)
+        if time.monotonic() - self._line_at >= SILENT_SECONDS:
+            self._log(note)
 
     def on_event(self, event: Event) -> None:
         """What any group of ranks may say."""

@@ -1,5 +1,6 @@
 """Runs one of the pipeline's flows in this process, as a Prefect flow run."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from halograph.flows.run.lifecycle import carry_out
 from halograph.flows.run.prefect_errors import FLOW_PREFIX, reporting_errors
 from halograph.flows.run.prefect_watch import Stopped
 from halograph.flows.run.request import Caller, Request
-from halograph.flows.run.result import Result
+from halograph.flows.run.result import Outcome, Result
 from halograph.storage.errors import RunError
 from halograph.storage.quoting import for_run_name
 from halograph.storage.secrets import without_secrets
@@ -24,13 +25,20 @@ def flow_name(command: str) -> str:
 
 def run_as_flow(command: str, request: Request, caller: Caller, **options: Any) -> Result:
     """`options` go to the command's function in `pipeline`. A Prefect server must be there: see `launch.serving`."""
+    return run_steps_as_flow(command, FLOWS[command], request, caller, **options)
+
+
+def run_steps_as_flow(
+    command: str, function: Callable[..., Outcome], request: Request, caller: Caller, **options: Any
+) -> Result:
+    """`function` takes the `Run` and the `options`, and its docstring describes the flow."""
     results: list[Result] = []  # passed around Prefect, which would otherwise walk and copy it
     errors: list[Exception] = []
-    steps, job_name = partial(FLOWS[command], **options), request.load_job().name
+    steps, job_name = partial(function, **options), request.load_job().name
 
     @flow(
         name=flow_name(command),
-        description=FLOWS[command].__doc__,
+        description=function.__doc__,
         flow_run_name=for_run_name(caller.run_name) if caller.run_name else lambda: _run_name(job_name),
         persist_result=False,
     )

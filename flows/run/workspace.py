@@ -48,6 +48,10 @@ class Workspace:
         return self.root / "checkpoints"
 
     @property
+    def studies(self) -> Path:
+        return self.root / "studies"
+
+    @property
     def prefect_home(self) -> Path:
         return self.root / "prefect"
 
@@ -74,6 +78,10 @@ class Workspace:
     def run_lock(self, folder: Path) -> Path:
         """Held for as long as the run in `folder` lives."""
         return self.lock(f"run-{folder.name}")
+
+    def study_lock(self, folder: Path) -> Path:
+        """Held by the `halograph tune` that is at work on the study in `folder`."""
+        return self.lock(f"study-{folder.name}")
 
     def last_good(self, job_name: str) -> Path:
         """The row counts of the job's last run that finished."""

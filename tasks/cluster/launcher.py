@@ -37,6 +37,7 @@ class Launcher:
     timeout: float  # seconds without progress on any rank
     code_paths: tuple[str, ...] = ()  # where a user's model may be imported from
     on_event: Callable[[Event], None] = lambda event: None
+    check: Callable[[], None] = lambda: None  # called several times a second; it may raise to stop the ranks
 
     def run(self, purpose: str, request: RankRequest, members: Sequence[Member] | None = None) -> list[Any]:
         """Each rank's result. No rank is left when this returns or raises."""
@@ -118,6 +119,7 @@ class _RankGroup:
                         raise self._failure(number, event)
                     case _:
                         self._launcher.on_event(event)
+            self._launcher.check()
             if self._events.empty():
                 self._check_scheduler()
                 if echo and self._scheduler.seconds - echo_at > CAUSE_SECONDS:

@@ -1,0 +1,28 @@
+"""One rank's share of a trial: training, judged on the validation examples. No other node is scored."""
+
+from typing import Any
+
+import torch
+
+from halograph.storage.assignment import Assignment
+from halograph.storage.graph import TRAIN, VAL
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.distributed.transport import Transport
+from halograph.trainer.evaluation import evaluate
+from halograph.trainer.loop import fit
+from halograph.trainer.work import prepare
+
+
+def train_trial(assignment: Assignment, transport: Transport) -> dict[str, Any]:
+    """The epoch that a run would keep, from 1; its validation metrics; and the objective's baselines' by name."""
+    assert assignment.train is not None
+    part = Part(assignment, transport)
+    model, mode = prepare(assignment, assignment.train, part)
+    progress = fit(model, part, mode, assignment.train, assignment.checkpoints, assignment.resume)
+    objective, examples = model.objective, len(part.owned_in(VAL))
+    baselines = {
+        name: evaluate(objective, part, VAL, [torch.from_numpy(row).expand(examples, -1)])
+        for name, row in objective.baselines(part.labels[part.seeds[TRAIN]]).items()
+    }
+    best = progress.history[progress.best_epoch]
+    return {"best_epoch": best["epoch"] + 1, "val": best["val"], "baselines": baselines}
