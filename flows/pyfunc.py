@@ -80,7 +80,8 @@ class Scorer:
         from halograph.tasks.partition import partition
         from halograph.tasks.predict import gather_predictions
         from halograph.tasks.reorder import reorder
-        from halograph.tasks.train.model_card import check_scorable, without_labels
+        from halograph.tasks.train.adoption import without_labels
+        from halograph.tasks.train.model_card import check_scorable
         from halograph.trainer.distributed.transport import Transport
         from halograph.trainer.events import Events
         from halograph.trainer.work import carry_out

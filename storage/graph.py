@@ -32,6 +32,7 @@ SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 NODE_TYPE, EDGE_TYPE = "node", "edge"
 NODES_FILE = "nodes.parquet"
 EXAMPLES_FILE = "examples.parquet"
+DEGREE_COLUMNS = ("(in-degree)", "(out-degree)")  # the features that `data.degrees` adds
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class StoredGraph:
     label_kind: str  # the reader in `tasks/ingest/labels/` that stored the labels
     classes: tuple[Any, ...]  # the user's label values, sorted; none where the labels are numbers
     label_type: pa.DataType
-    # The raw matrix from left to right: name, kind (number, list or category), width, gaps, largest, categories.
+    # The raw matrix from left to right: name, kind, width, gaps, largest, and for a category its categories.
+    # The kinds are number, list, category, hashed category, date, tags, text and embedding: see `storage/inputs/`.
     columns: list[dict[str, Any]] = field(repr=False)
     feature_pieces: tuple[tuple[int, int], ...] = field(repr=False)  # (start, stop) of consecutive node ranges
     edge_pieces: int = field(repr=False)
@@ -117,7 +119,7 @@ class StoredGraph:
         return np.array(self._node_column("split"))
 
     def read_features(self, piece: int) -> NDArray[np.float32]:
-        """Raw values [nodes of the piece, raw_width]: NaN for a gap, and a category as its index."""
+        """Raw values [nodes of the piece, raw_width]: NaN for a gap, a category as its index, terms as hashes."""
         start, stop = self.feature_pieces[piece]
         values = np.empty((stop - start) * self.raw_width, np.float32)
         filled = 0

@@ -27,7 +27,7 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Ingest the job's data, and print a report on it."""
-    from halograph.flows.reports.data_report import report_markdown, report_warnings
+    from halograph.flows.reports.data_report import report_markdown, report_warnings, size_warnings
     from halograph.flows.reports.terminal import Lines
     from halograph.flows.run.request import Request
     from halograph.flows.run.result import GraphCounts
@@ -50,6 +50,8 @@ def validate(
         stages = {"ingest": {"reused": stage.reused, "seconds": round(time.monotonic() - start, 3)}}
         graph = StoredGraph.open(stage.folder)
         result = {"graph": vars(GraphCounts.of(graph)), "stages": stages, "report": graph.report}
-        print(for_json({**result, "warnings": report_warnings(graph)}) if as_json else report_markdown(graph))
+        more = size_warnings(graph, settings.data)
+        warnings = [*report_warnings(graph), *more]
+        print(for_json({**result, "warnings": warnings}) if as_json else report_markdown(graph, more))
         # After the report, which shows what this refuses.
         cluster.pool.submit(FeatureTransform.fit, graph, settings.data).result()

@@ -15,23 +15,11 @@ from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET
 from halograph.tasks.ingest.survey import survey
 from halograph.tasks.ingest.survey.proposal import Choices, NeedsSetting, Proposal
 
-_SAMPLED_FROM_EDGES = 5_000_000
-_KEY_ORDER = ("path", "header", "id", "src", "dst", "features", "categories")  # the rest follow as they were found
-_FULL = """\
+# The other keys follow as they were found.
+_KEY_ORDER = ("path", "header", "id", "src", "dst", "features", "categories", "text", "tags", "dates")
+_MODEL = """\
 model:
-  type: gcn  # or sage, gin, gat, gatv2, transformer
-train:
-  mode: full  # one step an epoch on the whole graph; `sampled` uses mini-batches
-  epochs: 200
-  patience: 50  # stop after this many epochs without a better validation score
-"""
-_SAMPLED = """\
-model:
-  type: sage  # or gcn, gin, gat, gatv2, transformer
-train:
-  mode: sampled  # mini-batches, as the graph is large
-  epochs: 10
-  patience: 3  # stop after this many epochs without a better validation score
+  type: auto  # sized from the data, with its training settings; any `model` or `train` key that you add is kept
 """
 
 
@@ -67,7 +55,7 @@ def _write(proposal: Proposal, destination: Path) -> Path:
     lines += section("data")
     if proposal.section(TARGET):
         lines += ["target:", *section(TARGET)]
-    text = "\n".join(lines) + "\n" + (_SAMPLED if proposal.edge_rows >= _SAMPLED_FROM_EDGES else _FULL)
+    text = "\n".join(lines) + "\n" + _MODEL
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with destination.open("x", encoding="utf-8") as file:

@@ -7,22 +7,33 @@ from typing import Any
 from halograph.flows.reports import markdown
 from halograph.storage.graph import StoredGraph
 from halograph.storage.quoting import for_markdown
+from halograph.storage.settings.data import DataSettings
+from halograph.storage.settings.fields import size_text
 from halograph.tasks.ingest.labels.class_lists import list_separator
 from halograph.tasks.ingest.labels.guess import doubt_about_classes
+from halograph.tasks.ingest.limits import MAX_CATEGORIES, MAX_TERMS
 from halograph.tasks.ingest.names import is_identifier, listing
 from halograph.tasks.ingest.values import MISSING
 
 _TABLE_ROWS = 20
 _RARE_SHARE = 0.1  # of the largest class
+_MUCH_TEXT = 8e9  # bytes of model input
+_HOLDS = {
+    "hashed category": f"one of over {MAX_CATEGORIES:,} categories",
+    "date": "a date",
+    "text": "text, of up to {width:,} terms",
+    "tags": "up to {width:,} tags",
+    "embedding": "text, as {width:,} numbers from {model}",
+}
 _SPLIT_RULES = {"column": "the data's own split", "hash": "a hash of the id", "time": "time"}
 
 
-def report_markdown(graph: StoredGraph) -> str:
+def report_markdown(graph: StoredGraph, more_warnings: Sequence[str] = ()) -> str:
     sections = {
         "Graph": _graph_section(graph),
         "Features": _feature_section(graph),
         "Labels and splits": _label_section(graph),
-        "Warnings": markdown.bullets(report_warnings(graph)) or "None.",
+        "Warnings": markdown.bullets([*report_warnings(graph), *more_warnings]) or "None.",
     }
     return markdown.sections(sections)
 
@@ -30,6 +41,17 @@ def report_markdown(graph: StoredGraph) -> str:
 def report_warnings(graph: StoredGraph) -> list[str]:
     """What is allowed but probably not meant, one plain sentence or two each."""
     return [*_edge_warnings(graph), *_feature_warnings(graph), *_label_warnings(graph)]
+
+
+def size_warnings(graph: StoredGraph, data: DataSettings) -> list[str]:
+    text = [column["name"] for column in graph.columns if column["kind"] == "text"]
+    size = 4 * graph.num_nodes * data.text_width * len(text)
+    if size < _MUCH_TEXT:
+        return []
+    return [
+        f"The text in {listing(text)} becomes up to {data.text_width * len(text):,} inputs a node, which take "
+        f"{size_text(size)} of the workers' memory in float32. If that is too much, lower data.text_width."
+    ]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -75,6 +97,8 @@ def _feature_section(graph: StoredGraph) -> str:
     def describe(column: dict[str, Any]) -> Sequence[Any]:
         if column["kind"] == "category":
             values = f"one of {listing(column['categories'], 3)}"
+        elif column["kind"] in _HOLDS:
+            values = _HOLDS[column["kind"]].format(**column)
         else:
             numbers = f"{column['width']:,} numbers" if column["kind"] == "list" else "a number"
             values = f"{numbers}, up to {column['largest']:g} in size"
@@ -156,6 +180,13 @@ def _feature_warnings(graph: StoredGraph) -> Iterator[str]:
     for column in graph.columns:
         if alike := _spelt_alike(column.get("categories", ())):
             yield f"In {column['name']!r}, {listing(alike)} are spelt almost alike, and count as different categories."
+    if many := [column["name"] for column in graph.columns if column["kind"] == "hashed category"]:
+        yield (
+            f"Over {MAX_CATEGORIES:,} different values, so that the rare ones share their inputs: {listing(many)}. "
+            "If that is free text, list it under data.nodes.text. If it only names the nodes, leave it out."
+        )
+    if cut := [column["name"] for column in graph.columns if column["kind"] == "tags" and column["width"] == MAX_TERMS]:
+        yield f"Some nodes have {MAX_TERMS} tags or more in {listing(cut)}, and keep the first {MAX_TERMS} by name."
     numbers = [column["name"] for column in graph.columns if column["kind"] == "number" and column["largest"] > 1]
     if identifiers := [name for name in numbers if is_identifier(name)]:
         yield (

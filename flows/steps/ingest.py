@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from halograph.flows.reports import presentation
-from halograph.flows.reports.data_report import report_warnings
+from halograph.flows.reports.data_report import report_warnings, size_warnings
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import GraphCounts
 from halograph.flows.tracking import records
@@ -14,7 +14,7 @@ from halograph.storage.model import ModelCard
 from halograph.storage.stages import Stage
 from halograph.tasks.ingest import ingest_job
 from halograph.tasks.ingest.guard import check_shrinkage
-from halograph.tasks.train import model_card
+from halograph.tasks.train import adoption
 
 
 def ingest(run: Run, *, to_score: ModelCard | None = None) -> StoredGraph:
@@ -28,7 +28,7 @@ def ingest(run: Run, *, to_score: ModelCard | None = None) -> StoredGraph:
             if not to_score or not (job.data.nodes or job.target):
                 raise
             target = job.target and replace(job.target, label=None, split=None)
-            bare = replace(job, data=model_card.without_labels(job.data, to_score), target=target)
+            bare = replace(job, data=adoption.without_labels(job.data, to_score), target=target)
             stage = ingest_job(bare, run.store, run.cluster.pool)
             run.monitor.warn(f"Scoring without labels, and so without metrics, because: {error}")
             return stage
@@ -36,7 +36,7 @@ def ingest(run: Run, *, to_score: ModelCard | None = None) -> StoredGraph:
     graph = StoredGraph.open(run.monitor.stage("ingest", work).folder)
     records.log_graph(run.tracker, graph, asdict(GraphCounts.of(graph)), run.folder)
     presentation.show_data(run, graph)
-    for warning in report_warnings(graph):
+    for warning in [*report_warnings(graph), *size_warnings(graph, job.data)]:
         run.monitor.warn(warning)
     if job.data.max_shrink is not None and not to_score:
         check_shrinkage(graph, _last_good_counts(run), job.data)

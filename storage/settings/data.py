@@ -8,6 +8,7 @@ from typing import Literal
 from halograph.storage.settings.fields import require, setting
 
 AUTO = "auto"
+TEXT_WIDTH = 2048
 _LABEL_SEPARATOR = "Read each label as a list of classes, split at this text, as `;` does for `drama;comedy`."
 _STRATIFY = "In a split by hash, move the few nodes that it takes for small classes to reach every split."
 
@@ -64,6 +65,21 @@ class NodeSettings(TableSettings):
     categories: tuple[str | int, ...] = setting(
         (), doc="Feature columns to read as categories even where they look like numbers, such as postcodes."
     )
+    text: tuple[str | int, ...] = setting((), doc="Feature columns of free text, in any script.", added=True)
+    text_model: str | None = setting(
+        None,
+        doc="Embed `text` with this sentence-transformers model instead of counting its terms: a name on the Hugging "
+        "Face Hub, or a folder. Needs `halograph[text]`.",
+        added=True,
+    )
+    dates: tuple[str | int, ...] = setting(
+        (),
+        doc="Feature columns of dates, as text or Unix times. Parquet's dates and timestamps need no mention here.",
+        added=True,
+    )
+    tags: tuple[str | int, ...] = setting(
+        (), doc="Feature columns with any number of values a node: lists, or text such as `red;sale`.", added=True
+    )
     label: str | int | None = setting(
         AUTO,
         doc="Column of labels, or null for none: classes, lists of classes, or numbers to regress. "
@@ -87,6 +103,8 @@ class NodeSettings(TableSettings):
         _check_labels(self, "data.nodes")
         one_rule = self.split_time is None or self.split in (AUTO, None)
         require(one_rule, "data.nodes.split", self.split, "left out, as data.nodes.split_time is set")
+        has_use = self.text_model is None or bool(self.text_model and self.text)
+        require(has_use, "data.nodes.text_model", self.text_model, "a model for the columns in data.nodes.text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,10 +145,17 @@ class DataSettings:
     nodes: NodeSettings | None = setting(
         None, doc="Where the nodes are. Default: those that the edge file holds or names."
     )
-    normalize: Literal["none", "row", "standard"] = setting(
+    normalize: Literal["none", "row", "standard", "quantile", "piecewise"] = setting(
         "none",
         doc="`row` divides each row by the sum of its absolute values. `standard` gives each numeric column mean 0 "
-        "and deviation 1 over the training nodes.",
+        "and deviation 1 over the training nodes. `quantile` replaces each number by the normal score of its rank, "
+        "and `piecewise` adds [codes for up to 8 bins](data.md#scaling).",
+    )
+    degrees: bool = setting(
+        False, doc="Add the logarithms of each node's in-degree and out-degree to its features.", added=True
+    )
+    text_width: int = setting(
+        TEXT_WIDTH, doc="The most inputs for each column of `data.nodes.text`: one for each frequent term.", added=True
     )
     fill: Literal["error", "zero", "mean"] = setting(
         "error", doc="What replaces a missing or infinite feature value. `mean` is taken over the training nodes."
@@ -145,3 +170,8 @@ class DataSettings:
     def __post_init__(self) -> None:
         share = self.max_shrink is None or 0 <= self.max_shrink < 1
         require(share, "data.max_shrink", self.max_shrink, "at least 0 and below 1, such as 0.2")
+        require(self.text_width >= 1, "data.text_width", self.text_width, "at least 1")
+
+    @property
+    def ranks_numbers(self) -> bool:
+        return self.normalize in ("quantile", "piecewise")

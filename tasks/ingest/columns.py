@@ -1,6 +1,7 @@
 """Which column plays which role."""
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from halograph.storage.errors import InputError
 from halograph.storage.settings.data import AUTO, EdgeSettings, NodeSettings, TargetSettings
 from halograph.tasks.ingest import names
+from halograph.tasks.ingest.dates import is_date
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import AMOUNT, NUMBER, NUMBER_LIST, fits, is_list, is_numeric, is_text, without_gaps
 
@@ -39,6 +41,16 @@ class NodeColumns:
     time: str | None
     features: tuple[str, ...]
     categories: frozenset[str]
+    # Each of these is among the features too.
+    text: frozenset[str] = frozenset()
+    tags: frozenset[str] = frozenset()
+    dates: tuple[str, ...] = ()
+    embedded: tuple[str, ...] = ()  # text for a language model
+
+    @property
+    def spilled(self) -> tuple[str, ...]:
+        """The features that are read batch by batch. The others need their whole column."""
+        return tuple(name for name in self.features if name not in self.dates and name not in self.embedded)
 
     @property
     def used(self) -> list[str]:
@@ -54,6 +66,7 @@ def expected_names(settings: EdgeSettings | NodeSettings | TargetSettings) -> fr
         given = [settings.id, settings.label, settings.split, settings.time]
     else:
         given = [settings.id, settings.label, settings.split, settings.split_time, *_listed(settings.features)]
+        given += [*settings.text, *settings.tags, *settings.dates]
     return frozenset(names.plain(name) for name in given if isinstance(name, str) and re.search(r"[^\W\d]", name)) - {
         AUTO
     }
@@ -96,10 +109,13 @@ def is_square(table: Table) -> bool:
     return table.rows >= 5 and len(table.columns) - table.rows in (0, 1)
 
 
-def node_columns(table: Table, settings: NodeSettings) -> NodeColumns:
+def node_columns(table: Table, settings: NodeSettings, *, finds_dates: bool = False) -> NodeColumns:
+    """With `finds_dates`, `features: auto` takes the columns whose type is a date too."""
     node_id = id_column(table) if settings.id == AUTO else one_column(table, settings.id, "id")
     chosen = None if settings.features == AUTO else _many(table, _listed(settings.features), "features")
     outright = [name for name in chosen or () if name in _listed(settings.features)]
+    declared = _declared_kinds(table, settings)
+    outright += [name for key in ("text", "tags", "dates") for name in declared[key] if name in getattr(settings, key)]
     free = [name for name in table.columns if name != node_id and name not in outright]
 
     label = _optional(table, free, settings.label, "label", names.LABELS)
@@ -109,16 +125,53 @@ def node_columns(table: Table, settings: NodeSettings) -> NodeColumns:
     masks = all_masks if settings.split == AUTO and not split and not time and all_masks[0] else ()
     if label == node_id:
         raise InputError(f"data.nodes.id and data.nodes.label are both the column {label!r} of {table.name}.")
-    categories = _many(table, settings.categories, "categories")
     taken = {node_id, label, split, time, *all_masks}
     if chosen is None:
         # A label or split that this job leaves out must not become a feature.
         taken |= {_known(free, names.LABELS), _known(free, names.SPLITS)}
-        features = _numeric_columns(table, [name for name in table.columns if name not in taken])
+        features = _auto_features(table, [name for name in table.columns if name not in taken], finds_dates)
     else:
         features = [name for name in chosen if name not in taken or name in outright]
-    features = list(dict.fromkeys(features + [name for name in categories if name not in taken]))
-    return NodeColumns(node_id, label, split, masks, time, tuple(features), frozenset(categories))
+    features += [name for name in declared["categories"] if name not in taken]
+    for key in ("text", "tags", "dates"):
+        declared[key] = [name for name in declared[key] if name not in taken or name in outright]
+        if label in declared[key]:
+            raise InputError(f"data.nodes.{key} names {label!r}, the label, and scores would be too good. Remove it.")
+        features += declared[key]
+    features = list(dict.fromkeys(features))
+    undeclared = [name for name in features if not any(name in listed for listed in declared.values())]
+    text = declared["text"]
+    return NodeColumns(
+        node_id,
+        label,
+        split,
+        masks,
+        time,
+        tuple(features),
+        frozenset(declared["categories"]),
+        text=frozenset(() if settings.text_model else text),
+        tags=frozenset(declared["tags"]),
+        dates=(*declared["dates"], *_typed_dates(table, undeclared)),
+        embedded=tuple(text if settings.text_model else ()),
+    )
+
+
+def _declared_kinds(table: Table, settings: NodeSettings) -> dict[str, list[str]]:
+    """The columns under each key that says how to read them."""
+    declared = {key: _many(table, getattr(settings, key), key) for key in ("categories", "text", "tags", "dates")}
+    for first, second in itertools.combinations(declared, 2):
+        if both := [name for name in declared[first] if name in declared[second]]:
+            raise InputError(
+                f"The column {both[0]!r} of {table.name} is under both data.nodes.{first} and data.nodes.{second}. "
+                "Keep it under one."
+            )
+    return declared
+
+
+def _typed_dates(table: Table, columns: list[str]) -> list[str]:
+    if not columns or not any(part.typed for part in table.parts):
+        return []
+    return [name for name, values in table.sample(columns, rows=1).items() if is_date(values.type)]
 
 
 def target_columns(table: Table, settings: TargetSettings) -> NodeColumns:
@@ -158,11 +211,11 @@ def is_bookkeeping(table: Table, name: str) -> bool:
     return table.named and _BOOKKEEPING.fullmatch(name) is not None
 
 
-def _numeric_columns(table: Table, free: list[str]) -> list[str]:
+def _auto_features(table: Table, free: list[str], finds_dates: bool) -> list[str]:
     if named := _known(free, names.FEATURES):
         return [named]
     sample = table.sample([name for name in free if not is_bookkeeping(table, name)])
-    return [name for name, values in sample.items() if looks_numeric(values)]
+    return [name for name, values in sample.items() if looks_numeric(values) or (finds_dates and is_date(values.type))]
 
 
 def _listed(given: Sequence[str | int] | str) -> Sequence[str | int]:

@@ -1,4 +1,4 @@
-"""One batch of a feature column as a float32 block: numbers, lists of numbers, or categories."""
+"""One batch of a feature column as a float32 block: numbers, lists of numbers, categories, or terms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
-from halograph.tasks.ingest.limits import MAX_CATEGORIES, check_memory, check_width
+from halograph.storage.inputs.terms import term_hashes
+from halograph.tasks.ingest.limits import MAX_CATEGORIES, MAX_TERMS, check_memory, check_width
 from halograph.tasks.ingest.values import (
     AMOUNT,
     NUMBER,
@@ -28,6 +29,8 @@ from halograph.tasks.ingest.values import (
 )
 
 Block = NDArray[np.float32]
+HASHED = "hashed category"
+TERM_KINDS = ("text", "tags")  # as wide as the node with the most terms
 _SPOILT_LISTS = {
     r"\[[-+\d.e,\s]+\.\.\.[-+\d.e,\s]+\]": "a list of numbers whose middle was left out when it was printed",
     r"\(\d+, ?\[[\d, ]*\], ?\[.*\]\)": "a sparse vector of Spark as text",
@@ -38,12 +41,19 @@ _SPOILT_LISTS = {
 class Layout:
     """What a column held in one batch, or in all of them."""
 
-    kind: str  # number, list, category, or gaps where a batch held nothing that tells
+    kind: str  # one of `storage.inputs.column.HOLDS`, or gaps where a batch held nothing that tells
     width: int
     file: str
     categories: tuple[str, ...] = ()  # the block holds indices into these
+    model: str | None = None  # that made an embedding
+
+    @property
+    def is_categories(self) -> bool:
+        return self.kind in ("category", HASHED)
 
     def __str__(self) -> str:
+        if self.kind == HASHED:
+            return "words"
         if self.kind == "category":
             return f"words such as {self.categories[0]!r}"
         return f"lists of {self.width:,} numbers" if self.kind == "list" else "numbers"
@@ -67,6 +77,17 @@ def read_column(values: pa.Array, origin: Origin, ids: pa.Array, categorical: bo
     if np.isnan(numbers).all():  # `NA` is a gap among numbers but a word among words, which other batches will tell
         return _categories(values if is_text(values.type) else pa.nulls(len(values), pa.string()), origin, "gaps")
     return numbers[:, None], Layout("number", 1, origin.file)
+
+
+def term_block(terms: pa.LargeListArray, kind: str, origin: Origin) -> tuple[Block, Layout]:
+    """The hashes of each node's first terms, and then zeros."""
+    counts = pc.list_value_length(terms).to_numpy()
+    rows = np.repeat(np.arange(len(terms)), counts)
+    places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    kept = places < MAX_TERMS
+    block = np.zeros((len(terms), places[kept].max(initial=0) + 1), np.float32)
+    block[rows[kept], places[kept]] = term_hashes(terms.flatten().filter(kept))
+    return block, Layout(kind, block.shape[1], origin.file)
 
 
 def _not_numbers(text: pa.Array, origin: Origin, ids: pa.Array, error: NotNumbers) -> tuple[Block, Layout]:
@@ -98,19 +119,13 @@ def _without_type_names(text: pa.Array) -> pa.Array:
 
 def _categories(text: pa.Array, origin: Origin, kind: str) -> tuple[Block, Layout]:
     encoded = pc.if_else(pc.equal(text, ""), None, text).dictionary_encode()
-    _check_count(len(encoded.dictionary), origin.file, origin.column)
+    if len(encoded.dictionary) > MAX_CATEGORIES:
+        hashes = np.append(term_hashes(encoded.dictionary), np.float32(np.nan))
+        return hashes[encoded.indices.fill_null(-1).to_numpy(), None], Layout(HASHED, 1, origin.file)
     codes = to_float32(encoded.indices.to_numpy(zero_copy_only=False))
     return codes[:, None], Layout(
         kind if len(encoded.dictionary) else "gaps", 1, origin.file, tuple(encoded.dictionary.to_pylist())
     )
-
-
-def _check_count(count: int, file: str, column: str) -> None:
-    if count > MAX_CATEGORIES:
-        raise InputError(
-            f"{file}, column {column!r}, has at least {count:,} different values, and a category may have "
-            f"{MAX_CATEGORIES:,}. Leave it out of data.nodes.features, or turn it into numbers."
-        )
 
 
 def _lists(lists: pa.Array, origin: Origin, ids: pa.Array) -> tuple[Block, Layout]:
@@ -163,23 +178,31 @@ def agree(name: str, layouts: Sequence[Layout]) -> Layout:
     if not telling:
         return Layout("number", 1, layouts[0].file)
     first = telling[0]
+    if first.kind in TERM_KINDS:
+        return max(telling, key=lambda layout: layout.width)
     for other in telling:
-        if (other.kind, other.width) != (first.kind, first.width):
-            advice = ", or add it to data.nodes.categories" if "category" in (first.kind, other.kind) else ""
+        if (other.kind, other.width) != (first.kind, first.width) and not (first.is_categories and other.is_categories):
+            advice = ", or add it to data.nodes.categories" if first.is_categories or other.is_categories else ""
             raise InputError(
                 f"Column {name!r} holds {first} in {first.file}, but {other} in {other.file}. Correct it{advice}."
             )
-    if first.kind != "category":
+    if not first.is_categories:
         return first
     categories = sorted({value for layout in layouts for value in layout.categories})
-    _check_count(len(categories), first.file, name)
+    if len(categories) > MAX_CATEGORIES or any(layout.kind == HASHED for layout in layouts):
+        return Layout(HASHED, 1, first.file)
     return replace(first, categories=tuple(categories))
 
 
 def conform(block: Block, had: Layout, agreed: Layout) -> NDArray[Any]:
     """A batch's block in the whole column's layout."""
-    if agreed.kind == "category":
-        index = {value: code for code, value in enumerate(agreed.categories)}
-        codes = np.array([index[value] for value in had.categories] + [np.nan], np.float32)
-        return codes[np.nan_to_num(block, nan=-1).astype(np.int64)]
+    if agreed.kind in TERM_KINDS:
+        return np.pad(block, ((0, 0), (0, agreed.width - had.width)))
+    if agreed.is_categories and had.kind != HASHED:
+        if agreed.kind == HASHED:
+            values = term_hashes(pa.array(had.categories, pa.string())).tolist()
+        else:
+            index = {value: code for code, value in enumerate(agreed.categories)}
+            values = [index[value] for value in had.categories]
+        return np.array([*values, np.nan], np.float32)[np.nan_to_num(block, nan=-1).astype(np.int64)]
     return np.full((len(block), agreed.width), np.nan, np.float32) if had.kind == "gaps" else block

@@ -13,19 +13,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.graph import feature_file, write_columns
+from halograph.storage.graph import DEGREE_COLUMNS, feature_file, write_columns
 from halograph.storage.stages import fingerprint
-from halograph.tasks.ingest.feature_columns import Block, Layout, agree, conform
+from halograph.tasks.ingest.feature_columns import HASHED, TERM_KINDS, Block, Layout, agree, conform
 from halograph.tasks.ingest.labels.column import Labels
-from halograph.tasks.ingest.limits import check_width
+from halograph.tasks.ingest.limits import check_size
 from halograph.tasks.ingest.nodes import Chunk, Nodes
 from halograph.tasks.ingest.values import to_float32
+from halograph.tasks.ingest.whole_columns import WholeColumn
 from halograph.tasks.ingest.work import run_all
 
 PIECE_BYTES = 64_000_000
 DEGREE_COLUMN = "(degrees)"
 _DEGREE_BANDS = 14  # in-degrees 0, 1, 2 to 3, 4 to 7, and so on up to 4,096 and more
 _CHUNKS_A_CALL = 8
+_FIRST_KINDS = ("number", "list", "category")  # the first release's fingerprints name no kind
 _LEAK_ROWS = 2000  # labelled rows at a time, in the search for a copy of the label
 
 
@@ -53,29 +55,42 @@ class _Summary:
 def store_features(
     names: tuple[str, ...],
     chunks: list[Chunk],
+    whole: list[WholeColumn],
     order: NDArray[np.int64],
     nodes: Nodes,
     scratch: Path,
     folder: Path,
     pool: Executor,
 ) -> StoredFeatures:
-    layouts = [agree(name, [chunk.layouts[at] for chunk in chunks]) for at, name in enumerate(names)]
-    width = sum(layout.width for layout in layouts)
-    check_width(chunks[0].file, width)
+    """The chunks' columns, which have these `names`, and then the `whole` ones."""
+    spilled = [agree(name, [chunk.layouts[at] for chunk in chunks]) for at, name in enumerate(names)]
+    layouts = spilled + [column.layout for column in whole]
+    width, spilled_width = (sum(layout.width for layout in some) for some in (layouts, spilled))
+    # The first check went by a sample, and a single long text sets the width of its column.
+    has_terms = any(layout.kind in (*TERM_KINDS, "embedding") for layout in layouts)
+    check_size(chunks[0].file, scratch, nodes=len(order) if has_terms else 0, width=width)
+    np.save(scratch / "labels.npy", _comparable(nodes.labels))
+    runs = _sorted_runs(chunks, spilled, order, scratch, pool) if names else []
+
+    pieces = _pieces(len(order), width)
+    calls = [(runs, spilled_width, whole, piece, scratch, feature_file(folder, at)) for at, piece in enumerate(pieces)]
+    all_names = (*names, *(column.name for column in whole))
+    return _describe(all_names, layouts, pieces, run_all(pool, _write_piece, calls), nodes)
+
+
+def _sorted_runs(
+    chunks: list[Chunk], layouts: list[Layout], order: NDArray[np.int64], scratch: Path, pool: Executor
+) -> list[Path]:
     ranks = np.empty(len(order), np.int32)
     ranks[order] = np.arange(len(order), dtype=np.int32)
     np.save(scratch / "ranks.npy", ranks)
-    np.save(scratch / "labels.npy", _comparable(nodes.labels))
     placed = list(zip(chunks, np.cumsum([0] + [chunk.rows for chunk in chunks[:-1]]).tolist(), strict=True))
     groups = [placed[at : at + _CHUNKS_A_CALL] for at in range(0, len(placed), _CHUNKS_A_CALL)]
-    run_all(pool, _sort_chunks, [(group, layouts, scratch / f"sorted-{at}") for at, group in enumerate(groups)])
+    runs = [scratch / f"sorted-{at}" for at in range(len(groups))]
+    run_all(pool, _sort_chunks, [(group, layouts, run) for group, run in zip(groups, runs, strict=True)])
     for chunk in chunks:
         chunk.path.with_suffix(".npy").unlink()
-
-    pieces = _pieces(len(order), width)
-    runs = [scratch / f"sorted-{at}" for at in range(len(groups))]
-    calls = [(runs, piece, width, feature_file(folder, at)) for at, piece in enumerate(pieces)]
-    return _describe(names, layouts, pieces, run_all(pool, _write_piece, calls), nodes)
+    return runs
 
 
 def store_degree_features(
@@ -108,7 +123,7 @@ def _sort_chunks(chunks: list[tuple[Chunk, int]], layouts: list[Layout], run: Pa
     done = 0
     for chunk, _ in chunks:
         block = np.load(chunk.path.with_suffix(".npy"))
-        if any(layout.kind in ("category", "gaps") for layout in chunk.layouts):
+        if any(layout.kind in ("category", "gaps", *TERM_KINDS) for layout in chunk.layouts):
             blocks = np.split(block, np.cumsum([layout.width for layout in chunk.layouts])[:-1], axis=1)
             block = np.hstack([conform(*column) for column in zip(blocks, chunk.layouts, layouts, strict=True)])
         rows[places[done : done + chunk.rows]] = block
@@ -117,7 +132,9 @@ def _sort_chunks(chunks: list[tuple[Chunk, int]], layouts: list[Layout], run: Pa
     ranks[order].tofile(run.with_suffix(".ranks"))
 
 
-def _write_piece(runs: list[Path], piece: tuple[int, int], width: int, target: Path) -> _Summary:
+def _write_piece(
+    runs: list[Path], width: int, whole: list[WholeColumn], piece: tuple[int, int], scratch: Path, target: Path
+) -> _Summary:
     start, stop = piece
     rows = np.empty((stop - start, width), np.float32)
     for run in runs:
@@ -125,7 +142,9 @@ def _write_piece(runs: list[Path], piece: tuple[int, int], width: int, target: P
         first, last = np.searchsorted(ranks, np.array(piece, np.int32)).tolist()
         values = np.fromfile(run, np.float32, (last - first) * width, offset=4 * first * width)
         rows[ranks[first:last] - start] = values.reshape(-1, width)
-    return _store(rows, start, np.load(runs[0].with_name("labels.npy"), mmap_mode="r")[start:stop], target)
+    if whole:
+        rows = np.hstack([rows, *(column.read(start, stop) for column in whole)])
+    return _store(rows, start, np.load(scratch / "labels.npy", mmap_mode="r")[start:stop], target)
 
 
 def _store(rows: Block, start: int, labels: NDArray[Any], target: Path) -> _Summary:
@@ -207,16 +226,22 @@ def _describe(
         span = slice(start, start + layout.width)
         column: dict[str, Any] = {"name": name, "kind": layout.kind, "width": layout.width}
         column |= {"gaps": int(gaps[:, span].sum()), "largest": float(largest[span].max())}
+        if layout.kind in (HASHED, "date", *TERM_KINDS):
+            column["largest"] = 0.0  # these values are no amounts
+        if layout.model:
+            column["model"] = layout.model
         if layout.kind == "category":
             column["categories"] = list(layout.categories)
         if column["gaps"]:
             column["gap_example"] = nodes.ids[first_gaps[:, span][gaps[:, span] > 0].min()].as_py()
-        leaks += [f"{name}[{at - start}]" if layout.width > 1 else name for at in copies if start <= at < span.stop]
-        if (low[span] >= high[span]).all() and name != DEGREE_COLUMN:
-            constant.append(name)
+        if name not in (DEGREE_COLUMN, *DEGREE_COLUMNS):  # the warnings are about columns that a job can leave out
+            copied = [at - start for at in copies if start <= at < span.stop]
+            leaks += [f"{name}[{at}]" for at in copied] if layout.kind == "list" else [name] * bool(copied)
+            constant += [name] if (low[span] >= high[span]).all() else []
         columns.append(column)
         start = span.stop
     described = [[column["name"], column["width"], column.get("categories")] for column in columns]
+    described += [[c["name"], c["kind"], c.get("model")] for c in columns if c["kind"] not in _FIRST_KINDS]
     digest = fingerprint([described, [summary.digest for summary in summaries]])
     report = {"from_degrees": names == (DEGREE_COLUMN,), "constant": constant, "equal_to_label": leaks}
     return StoredFeatures(columns, pieces, digest, report)

@@ -10,7 +10,8 @@ from halograph.storage.transform import MAX_WIDTH
 MAX_NODES = 2**31 - 1  # node indices are 32-bit; edge offsets are 64-bit and set no limit
 MAX_LINE_BYTES = 16 << 20
 MAX_DOCUMENT_BYTES = 256 << 20  # of a file that is parsed in one piece, once unpacked
-MAX_CATEGORIES = 1000
+MAX_CATEGORIES = 1000  # that are listed by name; a column with more is stored as hashes
+MAX_TERMS = 512  # of one text, or one list of tags
 MAX_CLASSES = 10_000
 
 # The flow's process holds ids, keys, labels, degrees and the lookup table, and twice the text of any text ids.

@@ -17,7 +17,7 @@ from halograph.storage.keys import check_distinct, node_keys
 from halograph.storage.settings.data import NodeSettings, TargetSettings
 from halograph.tasks.ingest import splits as splitting
 from halograph.tasks.ingest.columns import NodeColumns
-from halograph.tasks.ingest.feature_columns import Layout, read_column
+from halograph.tasks.ingest.feature_columns import Block, Layout, read_column, term_block
 from halograph.tasks.ingest.ids import (
     clean_ids,
     join_ids,
@@ -29,19 +29,25 @@ from halograph.tasks.ingest.ids import (
 )
 from halograph.tasks.ingest.labels import read_labels
 from halograph.tasks.ingest.labels.column import LabelColumn, Labels, Piece
-from halograph.tasks.ingest.limits import check_size
+from halograph.tasks.ingest.limits import MAX_TERMS, check_size
 from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.tables import Table
+from halograph.tasks.ingest.tags import tags_of
+from halograph.tasks.ingest.text import as_text, terms_of
 from halograph.tasks.ingest.times import read_times
 from halograph.tasks.ingest.values import Origin
 from halograph.tasks.ingest.work import run_all
 
 _REPEAT_ROWS = 20_000
+_TERMS_A_CHUNK = 1 << 22  # at most, as one long text widens every row
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A batch of rows in scratch files: `.arrow` has ids, labels and splits, and `.npy` the features."""
+    """A batch of rows in scratch files.
+
+    `.arrow` has ids, labels and splits, `.npy` the spilled features, and `.whole` the others as they were written.
+    """
 
     path: Path
     file: str
@@ -50,6 +56,7 @@ class Chunk:
     label_source: tuple[Origin, bool] | None  # and whether that column is typed
     time_origin: Origin | None
     layouts: tuple[Layout, ...]
+    date_origins: tuple[Origin, ...]
 
 
 @dataclass(frozen=True)
@@ -85,8 +92,18 @@ def _scan(parts: list[FilePart], columns: NodeColumns, scratch: Path, number: in
     chunks: list[Chunk] = []
     for part in parts:
         for batch in part.batches(columns.used):
-            chunks.append(_spill(batch, part, columns, scratch / f"{part.key}-{number}-{len(chunks)}.chunk"))
+            for rows in _in_chunks(batch, part, columns):
+                chunks.append(_spill(rows, part, columns, scratch / f"{part.key}-{number}-{len(chunks)}.chunk"))
     return chunks
+
+
+def _in_chunks(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns) -> list[dict[str, pa.Array]]:
+    if not columns.text and not columns.tags:
+        return [batch]
+    _refuse_endless_repeats(batch[columns.id], part)  # which a chunk is too short to show
+    step = max(_TERMS_A_CHUNK // (MAX_TERMS * len(columns.text | columns.tags)), 1)
+    starts = range(0, len(batch[columns.id]), step)
+    return [{name: values.slice(start, step) for name, values in batch.items()} for start in starts]
 
 
 def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, path: Path) -> Chunk:
@@ -108,7 +125,12 @@ def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, pat
         small["written_time"] = batch[columns.time]
     write_arrow(path.with_suffix(".arrow"), pa.table(small))
 
-    read = [read_column(batch[name], part.origin(name), ids, name in columns.categories) for name in columns.features]
+    whole = {name: batch[name] for name in columns.dates}
+    whole |= {name: as_text(batch[name], part.origin(name)) for name in columns.embedded}
+    if whole:
+        write_arrow(path.with_suffix(".whole"), pa.table(whole))
+
+    read = [_read_feature(batch[name], part.origin(name), ids, columns) for name in columns.spilled]
     if read:
         np.save(path.with_suffix(".npy"), read[0][0] if len(read) == 1 else np.hstack([block for block, _ in read]))
     # Equal layouts become one object, which keeps the result of a table with thousands of columns small.
@@ -117,7 +139,16 @@ def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, pat
     id_types = type_name(batch[columns.id], part.is_typed(columns.id))
     label_source = (part.origin(columns.label), part.is_typed(columns.label)) if columns.label else None
     time_origin = part.origin(columns.time) if columns.time else None
-    return Chunk(path, part.file.name, len(ids), id_types, label_source, time_origin, layouts)
+    date_origins = tuple(map(part.origin, columns.dates))
+    return Chunk(path, part.file.name, len(ids), id_types, label_source, time_origin, layouts, date_origins)
+
+
+def _read_feature(values: pa.Array, origin: Origin, ids: pa.Array, columns: NodeColumns) -> tuple[Block, Layout]:
+    if origin.column in columns.text:
+        return term_block(terms_of(as_text(values, origin)), "text", origin)
+    if origin.column in columns.tags:
+        return term_block(tags_of(values, origin), "tags", origin)
+    return read_column(values, origin, ids, origin.column in columns.categories)
 
 
 def _refuse_endless_repeats(ids: pa.Array, part: FilePart) -> None:

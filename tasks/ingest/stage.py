@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import EDGE_TYPE, NODE_TYPE, NODES_FILE, SPLITS, StoredGraph, write_columns
-from halograph.storage.settings.data import DataSettings, TargetSettings
+from halograph.storage.settings.data import AUTO, DataSettings, TargetSettings
 from halograph.storage.settings.fields import identifying
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore, fingerprint
@@ -29,6 +29,7 @@ from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.sources import Sources
 from halograph.tasks.ingest.target import TargetRows
 from halograph.tasks.ingest.values import is_list, is_text
+from halograph.tasks.ingest.whole_columns import date_columns, degree_columns
 from halograph.tasks.ingest.work import hiding_secrets, release_memory
 from halograph.trainer.objectives import label_kinds
 
@@ -66,10 +67,17 @@ def ingest(
     # Only where they are not the defaults, so that the stages of the first release keep their names.
     inputs |= {"labels": kinds} if kinds != label_kinds(Job.task) else {}
     inputs |= {"target": identifying(target) | {"path": None}} if target else {}
+    inputs |= {"degrees": True} if data.degrees else {}
+    inputs |= {"finds_dates": True} if _finds_dates(sources) else {}
     stage = store.build("ingest", inputs, write, lambda folder: is_read_right(folder, sources))
     StoredGraph.open(stage.folder).topology()  # once here, rather than by every worker that next needs it
     release_memory()
     return stage
+
+
+def _finds_dates(sources: Sources) -> bool:
+    """`features: auto` has always passed over dates, so it takes them only in a job with one of the newer scalings."""
+    return sources.data.ranks_numbers and sources.node_settings.features == AUTO
 
 
 def _write_graph(sources: Sources, kinds: Sequence[str], folder: Path, pool: Executor) -> dict[str, Any]:
@@ -77,7 +85,7 @@ def _write_graph(sources: Sources, kinds: Sequence[str], folder: Path, pool: Exe
     scratch.mkdir()
     edge_table, node_table = sources.open(scratch, pool)
     ends = edge_columns(edge_table, data.edges)
-    roles = node_columns(node_table, sources.node_settings) if node_table else None
+    roles = node_columns(node_table, sources.node_settings, finds_dates=_finds_dates(sources)) if node_table else None
     _check_size(edge_table, ends, node_table, roles, data, folder)
 
     targets = None
@@ -100,8 +108,10 @@ def _write_graph(sources: Sources, kinds: Sequence[str], folder: Path, pool: Exe
     release_memory()
 
     edges = store_edges(edge_table, ends, data, nodes.ids, scratch, folder, pool)
-    if roles and roles.features:
-        features = store_features(roles.features, chunks, order, nodes, scratch, folder, pool)
+    if node_table and roles and roles.features:
+        whole = date_columns(node_table, roles.dates, chunks, order, scratch)
+        whole += degree_columns(edges, scratch) if data.degrees else []
+        features = store_features(roles.spilled, chunks, whole, order, nodes, scratch, folder, pool)
     else:
         features = store_degree_features(edges.in_degrees, edges.out_degrees, nodes, folder)
     user_ids = in_user_type(nodes.ids, nodes.id_types)

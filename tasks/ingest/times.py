@@ -28,15 +28,21 @@ _ADVICE = "Write dates as 2024-01-31 or 2024-01-31T09:30:00."
 
 def read_times(pieces: Sequence[tuple[pa.Array, Origin]], whole: Origin) -> Times:
     """The pieces of one column, joined. A time without a zone is taken as UTC."""
+    return read_dates_or_numbers(pieces, whole)[0]
+
+
+def read_dates_or_numbers(pieces: Sequence[tuple[pa.Array, Origin]], whole: Origin) -> tuple[Times, bool]:
+    """The same, and whether they are dates."""
     read = [_read_directly(values, origin) for values, origin in pieces]
     # The rest are read together, as a single 31/01 tells the order of day and month for the whole column.
     texts = [values.cast(pa.large_string()) for (values, _), done in zip(pieces, read, strict=True) if done is None]
     parsed = _parse(without_gaps(pa.concat_arrays(texts)), whole) if texts else np.empty(0)
     rest = iter(np.split(parsed, np.cumsum([len(text) for text in texts])))
     joined = [done or (next(rest), True) for done in read]
-    if len({are_dates for times, are_dates in joined if not np.isnan(times).all()}) > 1:
+    kinds = {are_dates for times, are_dates in joined if not np.isnan(times).all()}
+    if len(kinds) > 1:
         raise InputError(f"{whole} holds plain numbers in some places and dates in others. {_ADVICE}")
-    return np.concatenate([times for times, _ in joined])
+    return np.concatenate([times for times, _ in joined]), any(kinds)
 
 
 def _read_directly(values: pa.Array, origin: Origin) -> tuple[Times, bool] | None:

@@ -1,15 +1,18 @@
 """Scoring with a registered model: which of the job's settings give way to the model's, and what to say about that."""
 
+import os
 from dataclasses import asdict, replace
 from typing import Any
 
-from halograph.storage.graph import StoredGraph
+from halograph.storage.graph import DEGREE_COLUMNS, StoredGraph
+from halograph.storage.inputs.column import CATEGORIES, DATES, EMBEDDED, TAGS, TEXT
 from halograph.storage.model import ModelCard
 from halograph.storage.settings.data import DataSettings
 from halograph.storage.settings.job import Job, ModelSettings, TrainSettings
 from halograph.tasks.ingest.features import DEGREE_COLUMN
 
 _NAMED = 5  # columns in a warning
+_FROM_EDGES = (DEGREE_COLUMN, *DEGREE_COLUMNS)
 
 
 def with_settings_of(card: ModelCard, job: Job) -> Job:
@@ -21,10 +24,42 @@ def with_settings_of(card: ModelCard, job: Job) -> Job:
         job,
         task=card.target.task,
         model=card.settings,
-        data=replace(job.data, normalize=transform.normalize, fill=fill),  # type: ignore[arg-type]
+        data=replace(_read_as_in_training(job.data, card), normalize=transform.normalize, fill=fill),  # type: ignore[arg-type]
         train=replace(job.train, precision=card.precision, fanouts=fanouts),  # type: ignore[arg-type]
         cache=replace(job.cache, embedding_max_age=0),  # scoring is exact, and the model may have no hidden layer
     )
+
+
+def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
+    """For scoring, where the tables need not have the label and split columns of training.
+
+    The features are named outright, since a range or a pattern would now take in the label, or reach past the end.
+    """
+    data = _read_as_in_training(data, card)
+    features = tuple(column.name for column in card.transform.columns if column.name not in _FROM_EDGES)
+    nodes = data.nodes and replace(data.nodes, label=None, split=None, split_time=None, features=features)
+    return replace(data, nodes=nodes)
+
+
+def _read_as_in_training(data: DataSettings, card: ModelCard) -> DataSettings:
+    """The model, and not the job, says which columns are text, tags or dates, and whether degrees are features."""
+
+    def holding(*kinds: str) -> tuple[str, ...]:
+        return tuple(column.name for column in card.transform.columns if column.holds in kinds)
+
+    has_degrees = any(column.name in DEGREE_COLUMNS for column in card.transform.columns)
+    if not (nodes := data.nodes):
+        return replace(data, degrees=has_degrees or data.degrees)
+    text, tags, dates = holding(TEXT, EMBEDDED), holding(TAGS), holding(DATES)
+    categories = [name for name in nodes.categories if name not in (*text, *tags, *dates)]
+    categories += [name for name in (*nodes.text, *nodes.tags, *nodes.dates) if name in holding(CATEGORIES)]
+    text_model = card.data["nodes"]["text_model"] if holding(EMBEDDED) else None
+    if text_model and nodes.text_model and os.path.isabs(text_model) and not os.path.isdir(text_model):
+        text_model = nodes.text_model  # the folder has moved; its content is checked against the model's
+    nodes = replace(nodes, text=text, text_model=text_model, tags=tags, dates=dates, categories=tuple(categories))
+    if card.transform.columns[0].name == DEGREE_COLUMN:  # degrees stand in only where there are no other features
+        nodes = replace(nodes, features=(), categories=())
+    return replace(data, nodes=nodes, degrees=has_degrees or data.degrees)
 
 
 def setting_warnings(card: ModelCard, job: Job) -> list[str]:
@@ -45,7 +80,7 @@ def setting_warnings(card: ModelCard, job: Job) -> list[str]:
 
 
 def column_warnings(card: ModelCard, graph: StoredGraph) -> list[str]:
-    unused = [name for name in card.transform.unused_columns(graph) if name != DEGREE_COLUMN]
+    unused = [name for name in card.transform.unused_columns(graph) if name not in _FROM_EDGES]
     if not unused:
         return []
     names = ", ".join(map(repr, unused[:_NAMED])) + (f" and {len(unused) - _NAMED:,} more" if unused[_NAMED:] else "")

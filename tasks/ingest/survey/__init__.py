@@ -18,7 +18,7 @@ from halograph.tasks.ingest.ids import join_ids
 from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET
 from halograph.tasks.ingest.survey.edge_settings import propose_edges
 from halograph.tasks.ingest.survey.links import Link, best_id, find_link, id_candidates, mismatch
-from halograph.tasks.ingest.survey.node_settings import propose_features, propose_label
+from halograph.tasks.ingest.survey.node_settings import may_have_gaps, propose_features, propose_label
 from halograph.tasks.ingest.survey.proposal import GUESS, Choices, NeedsSetting, Proposal
 from halograph.tasks.ingest.survey.roles import Opener, assign_roles, holds_only_labels, tables_in
 from halograph.tasks.ingest.survey.samples import Sample, found_in, share
@@ -40,6 +40,8 @@ def survey(paths: Sequence[str], choices: Choices) -> Proposal:
             samples = _propose(proposal, assign_roles(paths, opener), opener)
             if sum(part.size for sample in samples.values() for part in sample.table.parts) <= _TRIAL_BYTES:
                 _try(proposal, store, pool)
+            elif NODES in samples and may_have_gaps(samples[NODES]):
+                proposal.set("data.fill", "mean", "for any missing feature values")
         except InputError as error:
             message = without_secrets(str(error))
             if not re.search(r"[Ss]et (data|target)\.", message):
@@ -118,7 +120,9 @@ def _target_id(target: Sample, node_ids: pa.Array, checked: bool, choices: Choic
 
 
 def _try(proposal: Proposal, store: StageStore, pool: Executor) -> None:
-    stage = ingest(replace(proposal.data, dangling="drop"), store, pool, proposal.task, proposal.target)
+    data = proposal.data
+    nodes = data.nodes and replace(data.nodes, text=())  # slow to read, and never at fault
+    stage = ingest(replace(data, nodes=nodes, dangling="drop"), store, pool, proposal.task, proposal.target)
     graph = StoredGraph.open(stage.folder)
     edges, target = graph.report["edges"], graph.report["labels"].get("own_table")
     losses = []
@@ -133,9 +137,8 @@ def _try(proposal: Proposal, store: StageStore, pool: Executor) -> None:
         proposal.set("data.dangling", "drop", "; ".join(losses))
     if gaps := sum(column["gaps"] for column in graph.columns):
         proposal.set("data.fill", "mean", f"missing feature values: {gaps:,}")
-    largest = max((column["largest"] for column in graph.columns if column["kind"] != "category"), default=0)
-    if largest > 10:
-        proposal.set("data.normalize", "standard", f"feature values reach {largest:g}")
+    if edges["symmetric"] and not edges["reverses_added"] and GUESS in proposal.remarks[f"{EDGES}.undirected"]:
+        proposal.set(f"{EDGES}.undirected", False, "every edge has its reverse already")
     if more := edges.get("more_ids_in"):
         proposal.remarks[f"{EDGES}.dst"] = (
             f"{more!r} holds ids too: if a row lists several edges, export one edge a row"

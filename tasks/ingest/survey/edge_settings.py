@@ -16,14 +16,12 @@ from halograph.tasks.ingest.survey.samples import Sample
 from halograph.tasks.ingest.values import to_numbers
 
 _ENOUGH_PAIRS = 20  # among fewer, the lack of a reverse says nothing
-_ONE_WAY = re.compile(r"pay|send|receiv|recipient|follow|cit(e|ing)|parent|child|buyer|seller|caller|manager")
 _MUTUAL = re.compile(r"friend|coauthor|neighbou?r|partner")
 
 
 def propose_edges(proposal: Proposal, edges: Sample, link: Link) -> None:
     flow = "messages flow from src to dst"
     known = names.plain(link.src) in names.SOURCES
-    proposal.edge_rows = edges.table.rows
     proposal.set(f"{EDGES}.src", edges.reference(link.src), flow if known else f"{GUESS}; {flow}")
     proposal.set(f"{EDGES}.dst", edges.reference(link.dst))
     proposal.set(f"{EDGES}.undirected", *_undirected(edges, link))
@@ -42,9 +40,8 @@ def _undirected(edges: Sample, link: Link) -> tuple[bool, str]:
     pairs, returned = _count_pairs(edges, link)
     ends = f"{link.src} {link.dst}".casefold()
     mutual = _MUTUAL.search(f"{ends} {edges.table.name.rpartition('/')[2].casefold()}")
-    listed_once = pairs > 0 and not returned and not edges.table.directed
-    if listed_once and (mutual or (pairs >= _ENOUGH_PAIRS and not _ONE_WAY.search(ends))):
-        return True, f"{GUESS}; no pair is listed both ways, as with friendships"
+    if returned < pairs / 2 and not edges.table.directed and (mutual or pairs >= _ENOUGH_PAIRS):
+        return True, f"{GUESS}; most edges lack a reverse, without which only one end learns from the other"
     if returned < pairs and edges.is_whole:
         return False, "some edges have no reverse; true adds them, which often helps accuracy"
     return False, "true adds each missing reverse"

@@ -7,15 +7,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.storage.errors import InputError
-from halograph.storage.settings.data import NodeSettings
+from halograph.storage.settings.data import TEXT_WIDTH, NodeSettings
 from halograph.storage.settings.job import Job
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.columns import looks_numeric, node_columns, one_column
 from halograph.tasks.ingest.labels.guess import LabelGuess, are_too_many, guess_labels
 from halograph.tasks.ingest.readers.tables import NODES, TARGET
+from halograph.tasks.ingest.survey.column_kinds import DATES, TAGS, TEXT, UNCLEAR_DATES, kind_of
 from halograph.tasks.ingest.survey.proposal import GUESS, Choices, Proposal
 from halograph.tasks.ingest.survey.samples import Sample, is_unique, share
-from halograph.tasks.ingest.values import fits, is_text, without_gaps
+from halograph.tasks.ingest.values import NUMBER, fits, is_list, is_text, without_gaps
 from halograph.trainer.objectives import label_kinds, objective_types
 
 _FEW_VALUES = 100
@@ -25,6 +26,13 @@ _SURE_LABEL = re.compile(r"y|.*(labels?|class|classes|target)")
 _LIKELY_LABEL = re.compile(r"categor(y|ies)|subject|topics?|genres?|group|community|outcome|.*(fraud|churn).*")
 _FLAG = re.compile(r"is[\W_A-Z].*")
 _CODE = re.compile(r".*(zip|zipcode|postcode|postalcode|fips|phone|phonenumber)")
+_TEXT_VALUES = 1 << 29  # in the inputs of all nodes together, which is 2 GB
+_LEAST_TEXT_WIDTH = 128
+_KIND_REMARKS = {
+    TEXT: "free text, as counts of its frequent terms",
+    TAGS: "any number of values a node",
+    DATES: "as a trend, and a time of year, week and day",
+}
 _MASKS = tuple(name for known in names.MASKS for name in known)
 
 
@@ -145,23 +153,57 @@ def _find_label(sample: Sample, free: list[str], kinds: tuple[str, ...] | None) 
 def propose_features(proposal: Proposal, sample: Sample, node_id: str, label: str | None) -> None:
     table = sample.table
     roles = node_columns(table, NodeSettings(path=table.name, id=node_id, label=label))
+    taken = (*names.SPLITS, *_MASKS, *names.LABELS)
+    free = [name for name in sample.free if names.plain(name) not in taken and name not in (node_id, label)]
+    free = [name for name in free if not _is_empty(sample, name)]
+    kinds = {name: kind for name in free if not names.is_identifier(name) and (kind := kind_of(sample, name))}
     wanted = set(roles.features)
     if not sample.named(names.FEATURES):
-        taken = (*names.SPLITS, *_MASKS, *names.LABELS)
-        words = [name for name in sample.free if names.plain(name) not in taken and name not in (node_id, label)]
-        wanted |= {name for name in words if name not in wanted and _has_few_values(sample.values[name])}
-    columns = [name for name in sample.values if name in wanted and not _is_empty(sample, name)]
+        wanted |= {name for name in free if name not in wanted and _repeats(sample.values[name])}
+    columns = [name for name in sample.values if name in wanted and name not in kinds and not _is_empty(sample, name)]
     codes = [name for name in columns if _is_code(sample, name)]
-    categories = [name for name in codes if _has_few_values(sample.values[name])]
+    categories = [name for name in codes if _repeats(sample.values[name])]
     identifiers = [
         name for name in columns if name not in categories and (name in codes or _is_identifier(sample, name))
     ]
     features = [name for name in columns if name not in identifiers]
-    remarks = [] if features else ["none were found, so each node's degrees are used"]
+    categories += [name for name in features if name not in (*roles.features, *codes) and _has_numbers(sample, name)]
+    unclear = [name for name, kind in kinds.items() if kind == UNCLEAR_DATES]
+    has_inputs = bool(features) or len(kinds) > len(unclear)
+
+    remarks = [] if has_inputs else ["none were found, so each node's degrees are used"]
     remarks += [f"left out as identifiers: {names.listing(identifiers)}"] if identifiers else []
+    remarks += [f"left out until written like 2024-01-31: {names.listing(unclear)}"] if unclear else []
     proposal.set(f"{NODES}.features", _as_ranges(sample, features), "; ".join(remarks))
     if categories:
         proposal.set(f"{NODES}.categories", [sample.reference(name) for name in categories], "codes, not amounts")
+    for key, remark in _KIND_REMARKS.items():
+        if found := [sample.reference(name) for name, kind in kinds.items() if kind == key]:
+            proposal.set(f"{NODES}.{key}", found, remark)
+    if has_inputs:
+        proposal.set("data.normalize", "piecewise", "numbers go by their rank, so units and long tails do no harm")
+        proposal.set("data.degrees", True, "each node's counts of edges are features too")
+        _propose_text_width(proposal, table.rows * list(kinds.values()).count(TEXT))
+
+
+def may_have_gaps(sample: Sample) -> bool:
+    """For a table too large to ingest on trial."""
+
+    def has_gaps(values: pa.Array) -> bool:
+        values = values.flatten() if is_list(values.type) and not values.null_count else values
+        are_floats = pa.types.is_floating(values.type)
+        return len(_present(values)) < len(values) or (are_floats and not pc.all(pc.is_finite(values)).as_py())
+
+    unlabelled = (name for name in sample.free if names.plain(name) not in (*names.LABELS, *names.SPLITS))
+    return not sample.is_whole or any(has_gaps(sample.values[name]) for name in unlabelled)
+
+
+def _propose_text_width(proposal: Proposal, texts: int) -> None:
+    width = TEXT_WIDTH
+    while width > _LEAST_TEXT_WIDTH and width * texts > _TEXT_VALUES:
+        width //= 2
+    if width < TEXT_WIDTH:
+        proposal.set("data.text_width", width, f"terms a column; {TEXT_WIDTH:,} tell more, if the workers have room")
 
 
 def _present(values: pa.Array) -> pa.Array:
@@ -172,12 +214,23 @@ def _is_empty(sample: Sample, name: str) -> bool:
     return sample.is_whole and not len(_present(sample.values[name]))
 
 
+def _has_numbers(sample: Sample, name: str) -> bool:
+    """Whether some of a column's words may look like numbers, which ingestion refuses unless they are categories."""
+    values = sample.values[name]
+    return is_text(values.type) and bool(not sample.is_whole or pc.any(fits(values, NUMBER)).as_py())
+
+
 def _has_few_values(values: pa.Array) -> bool:
+    return _repeats(values) and len(_present(values).unique()) <= _FEW_VALUES
+
+
+def _repeats(values: pa.Array) -> bool:
+    """Whether the values could be categories."""
     if pa.types.is_nested(values.type) or pa.types.is_null(values.type) or pa.types.is_temporal(values.type):
         return False
     present = _present(values)
     distinct = len(present.unique())
-    return 2 <= distinct <= _FEW_VALUES and not are_too_many(distinct, len(present))
+    return distinct >= 2 and not are_too_many(distinct, len(present))
 
 
 def _is_code(sample: Sample, name: str) -> bool:

@@ -26,7 +26,6 @@ class Proposal:
 
     values: dict[str, Any] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)
-    edge_rows: int = 0
 
     def set(self, key: str, value: Any, remark: str | None = None) -> None:
         self.values[key] = value
