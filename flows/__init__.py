@@ -17,7 +17,7 @@ importlib.import_module("halograph.flows.run")
 
 
 def run(
-    job: str | Path,
+    job: str | Path | Mapping[str, Any],
     *,
     overrides: Mapping[str, Any] | None = None,
     workspace: str | Path | None = None,
@@ -29,12 +29,15 @@ def run(
 ) -> dict[str, Any]:
     """Do what `halograph run` does, and return what it prints with `--json`.
 
-    `overrides` maps dotted job keys to values. `graph`, a DGL graph or PyG `Data`, stands in for the job's tables.
+    `job` is a job file, or a dict of what one would hold, whose paths are relative to the working directory.
+    `overrides` maps dotted job keys to values. In either, a DataFrame or Arrow table may stand for a table's `path`.
+    `graph`, a DGL graph or PyG `Data`, stands in for the job's tables.
     Raises `InputError` for bad data or settings, and `RunError` if the run fails for another reason.
     """
-    from halograph.flows.run.launch import launch, tables_of
+    from halograph.flows.run.in_memory import as_file_and_overrides
+    from halograph.flows.run.launch import launch
     from halograph.flows.run.request import Request, assignments
 
-    with tables_of(graph, site, workspace) as tables:
-        settings = assignments({**tables, **(overrides or {})})
-        return launch("run", Request.of(job, settings, date, workspace, workers, scheduler, site)).to_json()
+    with as_file_and_overrides(job, overrides or {}, graph, site, workspace) as (file, settings):
+        request = Request.of(file, assignments(settings), date, workspace, workers, scheduler, site)
+        return launch("run", request).to_json()

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import GraphCounts, Outcome
+from halograph.flows.steps.drift import guard_scoring, guard_training, store_profile
 from halograph.flows.steps.ingest import ingest
 from halograph.flows.steps.model import adopt_model, draft_model, ready_to_score, settle
 from halograph.flows.steps.plan import fit_to_cluster
-from halograph.flows.steps.predict import check_destination, predict, score_and_predict
+from halograph.flows.steps.predict import as_trial, check_destination, predict, score_and_predict
 from halograph.flows.steps.register import register
 from halograph.flows.steps.reorder import reorder
 from halograph.flows.steps.train import Trained, checkpoints, train
@@ -16,11 +17,12 @@ from halograph.flows.steps.train import Trained, checkpoints, train
 
 def retrain(run: Run, *, trial: bool = False) -> Outcome:
     """Train a model on a job's tables, score every node, and register the model."""
-    destination = None if trial else run.job.predict.path  # a trial publishes nothing, and challenges no champion
     graph = ingest(run)
     run, chosen = settle(run, graph)
+    run = as_trial(run) if trial else run
     draft = draft_model(run, graph, to_train=True)
-    check_destination(destination)
+    check_destination(run, graph, draft.card)
+    guard = guard_training(run, graph)
     orderings = reorder(run, graph)
 
     def plan_and_train() -> Trained:  # done again, on the workers that remain, if a rank is lost
@@ -29,17 +31,11 @@ def retrain(run: Run, *, trial: bool = False) -> Outcome:
 
     with checkpoints(run, graph, draft) as checkpoint_folder:
         trained = run.with_restarts(plan_and_train)
-        predictions = predict(run, trained.assignment, destination)
+        store_profile(run, guard, trained.assignment)
         verdict = register(run, graph, trained, trial=trial)
-    return Outcome(
-        GraphCounts.of(graph),
-        trained.plan,
-        trained.evaluation,
-        trained.summary,
-        predictions,
-        verdict=verdict,
-        chosen=chosen,
-    )
+        predictions, scorer = predict(run, graph, trained, verdict, guard)
+    made = Outcome(GraphCounts.of(graph), trained.plan, trained.evaluation, trained.summary, predictions, scorer)
+    return replace(made, verdict=verdict, chosen=chosen)
 
 
 def plan(run: Run) -> Outcome:
@@ -47,7 +43,7 @@ def plan(run: Run) -> Outcome:
     graph = ingest(run)
     run, chosen = settle(run, graph)
     draft = draft_model(run, graph, to_train=False)
-    check_destination(run.job.predict.path)
+    check_destination(run, graph, draft.card)
     orderings = reorder(run, graph)
     fitted = run.with_restarts(lambda: fit_to_cluster(run, graph, draft.card, orderings))
     return Outcome(GraphCounts.of(graph), fitted.summary, chosen=chosen)
@@ -57,14 +53,15 @@ def score(run: Run, *, model: str) -> Outcome:
     """Score a job's tables with a registered model."""
     adopted = adopt_model(run, model)
     scoring = replace(run, job=adopted.job)
-    check_destination(scoring.job.predict.path)
     graph = ingest(scoring, to_score=adopted.card)
     ready_to_score(scoring, graph, adopted)
+    check_destination(scoring, graph, adopted.card)
+    guard = guard_scoring(scoring, graph, adopted)
     orderings = reorder(scoring, graph)
 
     def plan_and_score() -> Outcome:
         fitted = fit_to_cluster(scoring, graph, adopted.card, orderings)
-        evaluation, predictions = score_and_predict(scoring, graph, fitted, adopted)
+        evaluation, predictions = score_and_predict(scoring, graph, fitted, adopted, guard)
         return Outcome(GraphCounts.of(graph), fitted.summary, evaluation, None, predictions, adopted.version)
 
     return scoring.with_restarts(plan_and_score)

@@ -34,7 +34,7 @@ def exporter_for(name: str) -> Exporter:
         case ending if ending in _NOT_WRITTEN or ending in ("feather", "arrow"):
             raise InputError(
                 f"predict.path ends in {name}, a format that Halograph does not write. "
-                "End it in .parquet, .csv, .csv.gz, .tsv, .jsonl or .feather."
+                "End it in .parquet, .csv, .csv.gz, .tsv, .jsonl or .feather. For SQLite, start it with sqlite:///."
             )
     return shutil.copyfile
 
@@ -47,19 +47,19 @@ def _batches(source: Path) -> Iterator[pa.RecordBatch]:
 def _to_delimited(separator: str, compression: str | None, source: Path, copy: Path) -> None:
     with pa.output_stream(str(copy), compression) as stream:
         for number, batch in enumerate(_batches(source)):
-            flat = pa.record_batch([_as_cell(column) for column in batch.columns], names=batch.schema.names)
+            flat = pa.record_batch([as_cell(column) for column in batch.columns], names=batch.schema.names)
             options = pyarrow.csv.WriteOptions(include_header=number == 0, delimiter=separator)
             pyarrow.csv.write_csv(flat, stream, options)
 
 
-def _as_cell(column: pa.Array) -> pa.Array:
+def as_cell(column: pa.Array) -> pa.Array:
     """A list becomes JSON text, so that the columns are the same in every format."""
     if not pa.types.is_nested(column.type):
         return column
     if pa.types.is_floating(column.type.value_type):  # the bulk of the file, so not through Python
         numbers = pc.binary_join(column.cast(pa.list_(pa.string())), ", ")
         return pc.binary_join_element_wise("[", numbers, "]", "")
-    return pa.array([_json(values) for values in column.to_pylist()])
+    return pa.array([None if values is None else _json(values) for values in column.to_pylist()], pa.string())
 
 
 def _to_json_lines(compression: str | None, source: Path, copy: Path) -> None:

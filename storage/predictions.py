@@ -1,6 +1,6 @@
 """Predictions: each rank's scores, and the one Parquet file under the user's ids that they become."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from halograph.storage.files import replacing
 from halograph.storage.formats import format_version
-from halograph.storage.graph import StoredGraph
+from halograph.storage.graph import EXAMPLES_FILE, NODES_FILE, StoredGraph
 from halograph.storage.partition import PartitionedGraph
 
 ROW_GROUP_BYTES = 64 << 20
@@ -19,6 +19,7 @@ WINDOW_BYTES = 64 << 20  # of a file that are mapped at once, as every page that
 
 
 Rows = NDArray[np.floating]
+Extras = Callable[[NDArray[np.integer], dict[str, pa.Array]], dict[str, pa.Array]]  # from nodes and their columns
 
 
 class Output(Protocol):
@@ -41,9 +42,11 @@ def save_scores(folder: Path, name: str, rank: int, count: int, chunks: Iterable
             handle.write(np.ascontiguousarray(rows).data)
 
 
-def write_predictions(graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, path: Path) -> None:
+def write_predictions(
+    graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, path: Path, extras: Extras | None = None
+) -> None:
     """One row a node in id order, or one for each row of the target table in its order, whatever the partition."""
-    groups = _row_groups(graph, parts, output, scores)
+    groups = _row_groups(graph, parts, output, scores, extras)
     first = next(groups)
     metadata = {**output.metadata(), "format_version": str(format_version("predictions"))}
     with replacing(path) as scratch, pq.ParquetWriter(scratch, first.schema.with_metadata(metadata)) as writer:
@@ -52,19 +55,40 @@ def write_predictions(graph: StoredGraph, parts: PartitionedGraph, output: Outpu
             writer.write_table(group)
 
 
+def key_fields(graph: StoredGraph) -> list[pa.Field]:
+    """The columns that the predictions start with."""
+    fields = [pq.read_schema(graph.folder / NODES_FILE).field("id")]
+    if (graph.folder / EXAMPLES_FILE).exists():
+        fields += [field for field in pq.read_schema(graph.folder / EXAMPLES_FILE) if field.name == "time"]
+    return fields
+
+
+def scores_of(nodes: NDArray[np.int64], parts: PartitionedGraph, scores: Path) -> Rows:
+    """These nodes' rows, of those that the ranks left."""
+    return _take(_by_rank(scores, "scores", parts), parts.bounds, _positions(parts)[nodes])
+
+
 def list_column(rows: NDArray[Any]) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
 
 
-def _row_groups(graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path) -> Iterator[pa.Table]:
+def _by_rank(scores: Path, name: str, parts: PartitionedGraph) -> list[np.memmap[Any, Any]]:
+    return [np.load(scores / f"{name}-{rank}.npy", mmap_mode="r") for rank in range(parts.num_parts)]
+
+
+def _positions(parts: PartitionedGraph) -> NDArray[np.int64]:
+    positions = np.empty(parts.num_nodes, np.int64)
+    positions[parts.nodes()] = np.arange(parts.num_nodes)
+    return positions
+
+
+def _row_groups(
+    graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, extras: Extras | None
+) -> Iterator[pa.Table]:
     left = {
-        name: [np.load(scores / f"{name}-{rank}.npy", mmap_mode="r") for rank in range(parts.num_parts)]
-        for name in ("scores", "embedding")
-        if (scores / f"{name}-0.npy").exists()
+        name: _by_rank(scores, name, parts) for name in ("scores", "embedding") if (scores / f"{name}-0.npy").exists()
     }
-    positions = np.empty(graph.num_nodes, np.int64)
-    positions[parts.nodes()] = np.arange(graph.num_nodes)
-    keys = {"id": graph.ids()}
+    nodes, positions, keys = np.arange(graph.num_nodes), _positions(parts), {"id": graph.ids()}
     if (examples := graph.examples()) is not None:
         nodes = examples["node"].to_numpy()
         positions, keys = positions[nodes], {"id": keys["id"].take(nodes)}
@@ -75,7 +99,8 @@ def _row_groups(graph: StoredGraph, parts: PartitionedGraph, output: Output, sco
         span = slice(start, start + step)
         rows = {name: _take(by_rank, parts.bounds, positions[span]) for name, by_rank in left.items()}
         columns = {name: values[span] for name, values in keys.items()} | output.columns(rows.pop("scores"))
-        yield pa.table(columns | {name: list_column(values) for name, values in rows.items()})
+        columns |= {name: list_column(values) for name, values in rows.items()}
+        yield pa.table(columns | (extras(nodes[span], columns) if extras else {}))
 
 
 def _take(

@@ -9,6 +9,8 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 import fsspec
+import numpy as np
+import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from halograph.storage.assignment import Account, Assignment
@@ -16,11 +18,14 @@ from halograph.storage.errors import InputError, RunError
 from halograph.storage.exports import exporter_for
 from halograph.storage.files import replacing
 from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
 from halograph.storage.partition import PartitionedGraph
-from halograph.storage.predictions import write_predictions
+from halograph.storage.predictions import key_fields, list_column, write_predictions
 from halograph.storage.secrets import without_secrets
+from halograph.storage.settings.predict import DEFAULT_TABLE, PredictSettings, is_database
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.cluster.launcher import Launcher
+from halograph.tasks.predict_columns import ExtraColumns
 from halograph.tasks.train.stage import run_assignment
 from halograph.trainer.objectives import objective_of
 
@@ -31,14 +36,30 @@ def score(assignment: Assignment, launcher: Launcher, members: Sequence[Member])
     return run_assignment("predict", assignment, launcher, members)
 
 
-def gather_predictions(assignment: Assignment, path: Path, pool: Executor) -> None:
-    pool.submit(_write, assignment, path).result()
+def gather_predictions(
+    assignment: Assignment, path: Path, pool: Executor, columns: Sequence[str] = (), version: int | None = None
+) -> None:
+    """`columns` are as in `predict.columns`, and `version` is the model's."""
+    pool.submit(_write, assignment, path, columns, version).result()
     shutil.rmtree(assignment.scores, ignore_errors=True)
 
 
-def check_destination(url: str) -> None:
-    """Refuse now what would otherwise fail after the training."""
+def predictions_schema(graph: StoredGraph, card: ModelCard, settings: PredictSettings) -> pa.Schema:
+    """The columns that the predictions will have, but for the length of an embedding."""
+    objective = objective_of(card.target)
+    nothing = np.zeros((0, objective.width), np.float32)
+    columns = objective.columns(nothing) | ({"embedding": list_column(nothing)} if settings.embeddings else {})
+    columns |= ExtraColumns(settings.columns, graph, card.target, None)(np.zeros(0, np.int64), columns)
+    return pa.schema([*key_fields(graph), *pa.table(columns).schema])
+
+
+def check_destination(url: str, table: str | None = None, schema: pa.Schema | None = None) -> None:
+    """Refuse now what would otherwise fail after the training. A database needs the `schema`."""
     try:
+        if is_database(url):
+            from halograph.storage.sql_table import check_table  # here, as workers have no use for SQLAlchemy
+
+            return check_table(url, table or DEFAULT_TABLE, schema)
         system, path = fsspec.url_to_fs(url)
         if url.endswith("/") or system.isdir(path):
             raise InputError(
@@ -56,23 +77,32 @@ def check_destination(url: str) -> None:
         raise InputError(without_secrets(f"predict.path: cannot write {url}: {error}")) from error
 
 
-def publish(predictions: Path, url: str) -> None:
-    """Copy to `url`, in the format that it names. A reader there sees the earlier file or the new one, never a part."""
+def publish(predictions: Path, url: str, table: str | None = None) -> None:
+    """Copy to the file or database at `url`. A reader there sees the earlier rows or the new ones, never a part."""
+    try:
+        if is_database(url):
+            from halograph.storage.sql_table import replace_rows
+
+            replace_rows(predictions, url, table or DEFAULT_TABLE)
+        else:
+            _replace_file(predictions, url)
+    except Exception as error:
+        message = f"Cannot write {url}: {str(error).rstrip('.')}. The predictions are kept in {predictions}"
+        raise RunError(without_secrets(message)) from error
+
+
+def _replace_file(predictions: Path, url: str) -> None:
     system, path = fsspec.url_to_fs(url)
     export = exporter_for(_file_name(url))
-    try:
-        if isinstance(system, LocalFileSystem):
-            with replacing(Path(path)) as scratch:
-                export(predictions, scratch)
-        else:
-            draft = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
-            with tempfile.TemporaryDirectory(dir=predictions.parent) as folder:
-                export(predictions, Path(folder, "export"))
-                system.put_file(f"{folder}/export", draft)
-            system.mv(draft, path)
-    except Exception as error:
-        message = f"Cannot write {url}: {error}. The predictions are kept in {predictions}"
-        raise RunError(without_secrets(message)) from error
+    if isinstance(system, LocalFileSystem):
+        with replacing(Path(path)) as scratch:
+            export(predictions, scratch)
+    else:
+        draft = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
+        with tempfile.TemporaryDirectory(dir=predictions.parent) as folder:
+            export(predictions, Path(folder, "export"))
+            system.put_file(f"{folder}/export", draft)
+        system.mv(draft, path)
 
 
 def _file_name(url: str) -> str:
@@ -80,6 +110,8 @@ def _file_name(url: str) -> str:
     return PurePosixPath(urlsplit(url.partition("::")[0]).path if "://" in url else url).name
 
 
-def _write(assignment: Assignment, path: Path) -> None:
+def _write(assignment: Assignment, path: Path, columns: Sequence[str], version: int | None) -> None:
     graph, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
-    write_predictions(graph, parts, objective_of(assignment.card().target), assignment.scores, path)
+    target = assignment.card().target
+    extras = ExtraColumns(columns, graph, target, version)
+    write_predictions(graph, parts, objective_of(target), assignment.scores, path, extras)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from halograph.flows.config.settings_file import section_of
+from halograph.storage.settings.fields import key_of
 from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
 
@@ -35,7 +36,7 @@ def _rows(kind: type, prefix: str) -> Iterator[str]:
         text = field.default if isinstance(field.default, str) else json.dumps(field.default, default=str)
         default = "" if field.default in (MISSING, None) else f"`{text}`"
         values = _values(annotations[field.name])
-        yield f"| `{prefix}{field.name}` | {values} | {default} | {field.metadata['description']} |"
+        yield f"| `{prefix}{key_of(field.name)}` | {values} | {default} | {field.metadata['description']} |"
 
 
 def _values(annotation: Any) -> str:
@@ -44,6 +45,8 @@ def _values(annotation: Any) -> str:
         return ", ".join(f"`{choice}`" for choice in get_args(annotation))
     if origin in (Union, types.UnionType):
         return " or ".join(_values(member) for member in get_args(annotation) if member is not types.NoneType)
+    if origin is tuple and get_origin(item := get_args(annotation)[0]) is Literal:
+        return f"list of {_values(item)}"
     return WORDS[origin or annotation]
 
 

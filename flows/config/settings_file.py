@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -14,12 +14,14 @@ import yaml
 from halograph.storage.errors import InputError
 from halograph.storage.quoting import shortened
 from halograph.storage.secrets import without_secrets
+from halograph.storage.settings.fields import key_of
 from halograph.storage.text import decode_text
 
 T = TypeVar("T")
 MOST_BYTES = 500_000  # PyYAML takes seconds for this much
 _LINE_LENGTH = 600  # of a message, which may quote a value of any size
 _MOST_ERRORS = 20
+NO_FILE = "<job>"  # stands for the file of a job that is all overrides, as `<string>` does for Python's code
 
 
 class _Loader(yaml.SafeLoader):
@@ -82,6 +84,8 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
+    if path.name == NO_FILE:
+        return {}
     try:
         with path.open("rb") as file:
             raw = file.read(MOST_BYTES + 1)
@@ -138,6 +142,9 @@ def _brief(message: str) -> str:
 
 def located(folder: Path, path: str) -> str:
     """A path from a file in `folder`, made independent of the working directory."""
+    if sqlite := re.fullmatch(r"(sqlite(?:\+\w+)?:///)(?!:memory:)([^/?].*)", path):
+        base = "" if sqlite[2].startswith("~") else str(folder).replace("%", "%25").replace("?", "%3F")
+        return sqlite[1] + os.path.join(base, os.path.expanduser(sqlite[2]))
     links, chained, last = path.rpartition("::")
     if chained and "://" in links and ("://" not in last or last.startswith("file://")):  # as in zip://a.csv::b.zip
         return f"{links}::file://{located(folder, last.removeprefix('file://'))}"
@@ -151,9 +158,14 @@ def section_of(annotation: Any) -> type | None:
 
 def dotted_keys(kind: type, prefix: str = "") -> Iterator[str]:
     for name, annotation in get_type_hints(kind).items():
-        yield prefix + name
+        yield prefix + key_of(name)
         if section := section_of(annotation):
             yield from dotted_keys(section, f"{prefix}{name}.")
+
+
+def as_written(settings: Any) -> dict[str, Any]:
+    """A settings dataclass under the keys that a file would have."""
+    return asdict(settings, dict_factory=lambda pairs: {key_of(name): value for name, value in pairs})
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -168,12 +180,13 @@ def _prepared(root: type, kind: type, tree: Any, prefix: str, locate: Callable[[
     if not isinstance(tree, Mapping):
         example = fields(kind)[0].name
         raise InputError(f"{prefix[:-1]} is {tree!r}, but must hold keys, as in `{prefix[:-1]}: {{{example}: ...}}`.")
-    known, annotations = {field.name: field for field in fields(kind)}, get_type_hints(kind)
+    known, annotations = {key_of(field.name): field for field in fields(kind)}, get_type_hints(kind)
     prepared = {}
     for key, value in tree.items():
         if key not in known:
             raise InputError(f"Unknown key {prefix}{key}. {_suggestion(root, prefix, str(key), list(known))}")
-        annotation, section = annotations[key], section_of(annotations[key])
+        annotation = annotations[known[key].name]
+        section = section_of(annotation)
         if section and value is None and known[key].default is not MISSING:
             continue  # a heading with nothing under it
         if section:
@@ -185,8 +198,8 @@ def _prepared(root: type, kind: type, tree: Any, prefix: str, locate: Callable[[
         elif isinstance(value, int) and annotation is str:
             value = str(value)
         elif isinstance(value, str) and any(get_origin(a) is tuple for a in (annotation, *get_args(annotation))):
-            value = value if str in get_args(annotation) else [value]
-        prepared[key] = value
+            value = value if get_origin(annotation) is not tuple and str in get_args(annotation) else [value]
+        prepared[known[key].name] = value
     return prepared
 
 
@@ -203,7 +216,8 @@ def _explain(kind: type, error: pydantic.ValidationError) -> list[str]:
     lines: dict[str, str] = {}
     for found in error.errors(include_url=False)[:_MOST_ERRORS]:
         # Beyond the key, a location names list items and the members of a union.
-        prefixes = (".".join(map(str, found["loc"][:length])) for length in range(len(found["loc"]), 0, -1))
+        steps = [key_of(str(step)) for step in found["loc"]]
+        prefixes = (".".join(steps[:length]) for length in range(len(steps), 0, -1))
         key = next((prefix for prefix in prefixes if prefix in keys), "")
         if isinstance(cause := found.get("ctx", {}).get("error"), InputError):
             lines[key] = str(cause)

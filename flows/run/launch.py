@@ -3,17 +3,12 @@
 import importlib
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from halograph.flows.config.job_file import load_site
-from halograph.flows.config.settings_file import flatten
 from halograph.flows.run.request import Caller, Request
-from halograph.flows.run.workspace import Workspace
 from halograph.flows.services.prefect_server import prefect_api
 
 if TYPE_CHECKING:
@@ -50,16 +45,3 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-@contextmanager
-def tables_of(graph: Any, site: str | Path | None, workspace: str | Path | None) -> Iterator[dict[str, Any]]:
-    """The overrides that point a job at a graph in memory, written where the workers can read it."""
-    if graph is None:
-        yield {}
-        return
-    from halograph.tasks.ingest.memory import export_graph
-
-    root = Workspace.create(load_site(site, workspace)).root
-    with tempfile.TemporaryDirectory(dir=root, prefix=".graph-") as folder:
-        yield flatten(export_graph(graph, Path(folder)), "data.")

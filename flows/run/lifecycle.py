@@ -16,6 +16,7 @@ from halograph.flows.run.context import Run
 from halograph.flows.run.lost_runs import close_lost_runs, open_record
 from halograph.flows.run.monitor import Monitor, explaining_dask
 from halograph.flows.run.prefect_watch import Watch, why_stopped
+from halograph.flows.run.published import ModelAndScorer
 from halograph.flows.run.request import Caller, Request
 from halograph.flows.run.result import ModelOutcome, Outcome, Result
 from halograph.flows.run.workspace import Workspace
@@ -24,7 +25,7 @@ from halograph.flows.tracking.journal import Tracker
 from halograph.storage.errors import RunError
 from halograph.storage.quoting import for_markdown
 from halograph.storage.secrets import without_secrets
-from halograph.storage.settings.job import AutoJob
+from halograph.storage.settings.job import AutoJob, Job
 from halograph.storage.stages import StageStore
 from halograph.tasks.cluster.connection import open_cluster
 
@@ -60,7 +61,7 @@ def carry_out(command: str, request: Request, steps: Callable[[Run], Outcome], c
                     outcome = steps(run)
             if outcome.verdict:  # only now, so that a run which is cut short at any point moves no champion
                 tracker.register(job.name, outcome.verdict)
-        result = _result(outcome, tracker, monitor)
+        result = _result(job, outcome, tracker, monitor)
         presentation.show_result(run, result)
     return result
 
@@ -92,7 +93,7 @@ def _scratch(folder: Path) -> Iterator[None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _result(outcome: Outcome, tracker: Tracker, monitor: Monitor) -> Result:
+def _result(job: Job, outcome: Outcome, tracker: Tracker, monitor: Monitor) -> Result:
     """Once the tracker has closed, and so MLflow has had its say."""
     if tracker.refusal:
         predictions = f"The predictions are in {outcome.predictions}. " if outcome.predictions else ""
@@ -107,8 +108,8 @@ def _result(outcome: Outcome, tracker: Tracker, monitor: Monitor) -> Result:
             f"MLflow has not taken all of this run's records ({tracker.problem}). "
             "They are kept in the workspace, and the next run delivers them."
         )
-    if registered := tracker.state.get("model"):
-        outcome = replace(outcome, model=ModelOutcome(**registered))
+    if outcome.verdict:
+        outcome = replace(outcome, model=_new_model(job, outcome, tracker, monitor))
     return Result(
         **vars(outcome),
         stages=monitor.stages,
@@ -116,3 +117,18 @@ def _result(outcome: Outcome, tracker: Tracker, monitor: Monitor) -> Result:
         tracking_uri=without_secrets(tracker.state["uri"]),
         mlflow_run_id=tracker.state["run_id"],
     )
+
+
+def _new_model(job: Job, outcome: Outcome, tracker: Tracker, monitor: Monitor) -> ModelOutcome | None:
+    """As MLflow registered it, if it has. Until now, `outcome.model` is the standing champion, if that scored."""
+    registered, standing = tracker.state.get("model"), outcome.model
+    if not registered:
+        return None
+    if job.predict.from_ == "run" or not outcome.predictions:
+        return ModelOutcome(**registered)
+    if not standing and not registered["champion"]:  # the alias moved in the moments since it was last looked at
+        monitor.warn(
+            f"The predictions are from version {registered['version']}, which then did not become the champion: "
+            f"{registered['reason']}. `halograph predict` can publish the champion's."
+        )
+    return ModelAndScorer(**registered, scored_by=standing.version if standing else registered["version"])

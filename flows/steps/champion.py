@@ -1,6 +1,7 @@
 """Readies the champion to be scored beside a new model, and says so when it cannot be."""
 
 import shutil
+from pathlib import Path
 
 from halograph.flows.run.context import Run
 from halograph.flows.tracking import registry
@@ -12,19 +13,23 @@ from halograph.storage.secrets import without_secrets
 from halograph.tasks.train import model_card
 
 
-def fetch_champion(run: Run, graph: StoredGraph) -> tuple[registry.Registered | None, Champion | None]:
-    """The champion's files, or else a champion that says why it has none. Training goes on either way."""
-    folder = run.scratch("champion")
+def download_champion(run: Run, folder: Path) -> tuple[registry.Registered | None, Champion | None]:
+    """The champion's files, or else a champion that says why it has none. The run goes on either way."""
     shutil.rmtree(folder, ignore_errors=True)  # an earlier attempt's may be of another version
     try:
         client = mlflow_client(run.workspace, run.tracker.state["uri"])
-        stored = registry.fetch_champion(client, run.job.name, folder)
+        return registry.fetch_champion(client, run.job.name, folder), None
     except registry.Unusable as error:
         return None, Champion(error.version, {}, error.reason)
     except Exception as error:
         return None, Champion(None, {}, f"it could not be fetched from MLflow ({without_secrets(str(error))[:200]})")
+
+
+def fetch_champion(run: Run, graph: StoredGraph) -> tuple[registry.Registered | None, Champion | None]:
+    """As `download_champion`, and it must be able to score `graph`."""
+    stored, unusable = download_champion(run, run.scratch("champion"))
     if stored is None:
-        return None, None
+        return None, unusable
     try:
         run.cluster.pool.submit(model_card.ready_to_score, stored.folder, graph, run.job.data.fill).result()
     except (InputError, KeyError, TypeError, ValueError) as error:  # the last three: a card that is not one

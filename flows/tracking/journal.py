@@ -74,7 +74,7 @@ class Tracker:
             )
         records, tracker.damaged = journal_file.read(folder / JOURNAL)
         if not any(record.get("path") == MODEL for record in records):  # a version without files must not be champion
-            records = [record for record in records if record["op"] != "register"]
+            records = [record for record in records if record["op"] not in ("reserve", "register")]
         tracker._records = records
         return tracker
 
@@ -137,8 +137,21 @@ class Tracker:
         """Attach a file or folder that lies in the run's folder."""
         self._add("artifact", path=str(path.relative_to(self._folder)))
 
+    def reserve_version(self, name: str) -> int | None:
+        """Register the `model` artifact ahead of the run's end, for its number. That moves no alias.
+
+        It waits out an outage as long as the end of a run does, and then returns None.
+        """
+        self._add("reserve", name=name)
+        recorded, deadline = self._next_number(), time.monotonic() + PATIENCE_SECONDS
+        while self.state["delivered"] < recorded and not self.refusal:
+            if self.problem and time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+        return self.state.get("version")
+
     def register(self, name: str, verdict: Verdict) -> None:
-        """Register the `model` artifact as a new version. `state["model"]` then says what became of it."""
+        """Register the `model` artifact, unless it is reserved. `state["model"]` then says what became of it."""
         self._add("register", name=name, verdict=vars(verdict))
 
     def end(self, status: str) -> None:
@@ -197,7 +210,7 @@ class Tracker:
         except MlflowException as error:
             if error.error_code != "INVALID_PARAMETER_VALUE" or as_refusal(error, self.state["uri"]):
                 raise
-            if group[0]["op"] in ("start", "register"):  # without these, a run is not recorded at all
+            if group[0]["op"] in ("start", "reserve", "register"):  # without these, a run is not recorded at all
                 raise refusal(self.state["uri"], f"{summary(error)}.") from error
             if len(group) == 1:
                 self.rejected.append(without_secrets(error.message))
@@ -225,6 +238,10 @@ class Tracker:
             case "experiment_tag":
                 with suppress(MlflowException):  # a convenience, which a shared server may reserve to its owners
                     client.set_experiment_tag(self.state["experiment_id"], record["key"], record["value"])
+            case "reserve":
+                verdict = Verdict(False, "its run did not end well, or has not yet", None)
+                reserved = registry.register(self._workspace, client, record["name"], run_id, verdict)
+                self.state["version"] = reserved["version"]
             case "register":
                 verdict = unless_damaged(Verdict(**record["verdict"]), self._folder / "model")
                 self.state["model"] = registry.register(self._workspace, client, record["name"], run_id, verdict)

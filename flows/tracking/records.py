@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from halograph.flows.config.settings_file import flatten
+from halograph.flows.config.settings_file import as_written, flatten
 from halograph.flows.tracking.journal import Tracker
 from halograph.storage.files import write_json
 from halograph.storage.graph import StoredGraph
@@ -26,7 +26,7 @@ SCORES_VIEW = "scores"
 
 
 def log_job(tracker: Tracker, job: Job, folder: Path) -> None:
-    resolved = without_secrets(json.loads(json.dumps(asdict(job))))
+    resolved = without_secrets(json.loads(json.dumps(as_written(job))))
     resolved["train"]["fanouts"] = list(job.fanouts)
     tracker.params(flatten(resolved))
     (folder / "job.yaml").write_text(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True), encoding="utf-8")

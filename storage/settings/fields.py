@@ -19,6 +19,11 @@ def setting(default: Any = MISSING, *, doc: str, path: bool = False, added: bool
     return field(default=default, metadata={"description": doc, "path": path, "added": added})
 
 
+def key_of(name: str) -> str:
+    """What a file calls a field. One that would be a Python keyword ends in an underscore here, as `from_` does."""
+    return name.removesuffix("_")
+
+
 def identifying(settings: Any) -> dict[str, Any]:
     """The fields of a dataclass, for hashing.
 

@@ -1,9 +1,19 @@
 """The `predict` section of a job file."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-from halograph.storage.settings.fields import setting
+from halograph.storage.errors import InputError
+from halograph.storage.settings.fields import require, setting
+
+DEFAULT_TABLE = "predictions"
+_DATABASES = r"(sqlite|postgres(ql)?)(\+\w+)?://"
+_OTHER_DATABASES = r"(mysql|mariadb|mssql|oracle|duckdb|snowflake|bigquery|redshift|clickhouse)(\+\w+)?://"
+
+
+def is_database(path: str) -> bool:
+    return re.match(_DATABASES, path) is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,8 +22,22 @@ class PredictSettings:
     path: str | None = setting(
         None,
         doc="Also publish the predictions to this file or URL: Parquet, unless it ends in `.csv`, `.tsv`, `.jsonl` or "
-        "`.feather`.",
+        "`.feather`. A `postgresql://` or `sqlite:///` URL names a [database](../guides/scores.md#a-sql-table).",
         path=True,
+    )
+    table: str | None = setting(
+        None,
+        doc=f"Where `predict.path` is a database: the table whose rows are replaced, as `NAME` or `SCHEMA.NAME`. "
+        f"Default `{DEFAULT_TABLE}`.",
+        added=True,
+    )
+    columns: tuple[Literal["label", "split", "class_scores", "model_version"], ...] = setting(
+        (), doc="[More columns](../guides/scores.md#more-columns) for the predictions.", added=True
+    )
+    from_: Literal["run", "champion"] = setting(
+        "run",
+        doc="Whose predictions a run publishes: its own model's, or those of whichever model is the champion after it.",
+        added=True,
     )
     threshold: Literal["f1", "balanced_accuracy"] | float | None = setting(
         None,
@@ -21,3 +45,25 @@ class PredictSettings:
         "to choose it. It is stored with the model. Default: the likelier class is predicted.",
         added=True,
     )
+
+    def __post_init__(self) -> None:
+        require(len(set(self.columns)) == len(self.columns), "predict.columns", list(self.columns), "without repeats")
+        if self.table is not None:
+            named = re.fullmatch(r"[^.]+(\.[^.]+)?", self.table) is not None
+            require(named, "predict.table", self.table, "NAME or SCHEMA.NAME")
+        if self.path:
+            _check_path(self.path, self.table)
+
+
+def _check_path(path: str, table: str | None) -> None:
+    if other := re.match(_OTHER_DATABASES, path):
+        raise InputError(f"predict.path is in {other[1]}, but tables are written only to PostgreSQL and SQLite.")
+    fits = table is None or is_database(path)
+    require(fits, "predict.table", table, "left out, as predict.path is no postgresql:// or sqlite:/// URL")
+    # Nothing could tell where such a password ends, and so keep all of it out of messages and records.
+    password = re.match(r"postgres[\w+]*://[^/:]*:(.*)@", path, re.DOTALL)
+    if password and re.search(r'^:|[\s"/@?#]', password[1]):
+        raise InputError(
+            "predict.path has a password with characters that a URL cannot hold. Percent-encode them, as %40 for @, "
+            "or leave the password out and set PGPASSWORD."
+        )

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
+from halograph.storage.graph import NO_SPLIT, StoredGraph
 from halograph.tasks.ingest.labels import classes as single
 from halograph.tasks.ingest.labels.column import LabelColumn, Labels, Piece
 from halograph.tasks.ingest.values import (
@@ -53,6 +54,17 @@ def read(column: LabelColumn) -> Labels:
         return [int(np.count_nonzero(some[:, code // 8] & (128 >> code % 8))) for code in range(len(names))]
 
     return Labels(bits, labelled, 0, names, kind, count)
+
+
+def restore(graph: StoredGraph) -> pa.Array:
+    """The classes in sorted order. Only its split tells a node with an empty list from one without a label."""
+    bits = graph.labels()
+    nodes, places = np.nonzero(bits)  # of the bytes that hold a class, as all bits at once would take 8 times the room
+    entries, within = np.nonzero(np.unpackbits(bits[nodes, places][:, None], axis=1))
+    lengths = np.bincount(nodes[entries], minlength=graph.num_nodes)
+    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    classes = pa.array(graph.classes, graph.label_type).take(8 * places[entries] + within)
+    return pa.ListArray.from_arrays(offsets, classes, mask=pa.array((lengths == 0) & (graph.splits() == NO_SPLIT)))
 
 
 def list_separator(labels: Sequence[Any]) -> str | None:

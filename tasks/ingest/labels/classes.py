@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
+from halograph.storage.graph import StoredGraph
 from halograph.tasks.ingest.ids import UNTYPED, type_name
 from halograph.tasks.ingest.labels.column import LabelColumn, Labels, Piece, longest_list, unwrapped
 from halograph.tasks.ingest.limits import MAX_CLASSES
@@ -44,6 +45,11 @@ def read(column: LabelColumn) -> Labels:
         return np.bincount(some, minlength=size).tolist()
 
     return Labels(codes, codes >= 0, -1, classes.values, classes.type, count)
+
+
+def restore(graph: StoredGraph) -> pa.Array:
+    codes = graph.labels()
+    return pa.array(graph.classes, graph.label_type).take(pa.array(codes, mask=codes < 0))
 
 
 def encode(pieces: Sequence[Piece], column: LabelColumn) -> tuple[Classes, list[NDArray[np.int32]]]:

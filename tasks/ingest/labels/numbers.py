@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
+from halograph.storage.graph import StoredGraph
 from halograph.tasks.ingest.labels.column import LabelColumn, Labels, Piece, unwrapped
 from halograph.tasks.ingest.values import (
     NotNumbers,
@@ -41,6 +42,11 @@ def read(column: LabelColumn) -> Labels:
         least, median, most = np.quantile(given, [0, 0.5, 1]).tolist()
         summary = {"least": least, "median": median, "mean": float(given.mean()), "most": most}
     return Labels(values, labelled, np.nan, (), "double", summary=summary)
+
+
+def restore(graph: StoredGraph) -> pa.Array:
+    values = graph.labels()
+    return pa.array(values, mask=np.isnan(values))
 
 
 def _numbers(piece: Piece, unlabelled: Sequence[str | int]) -> NDArray[np.float64]:

@@ -1,0 +1,137 @@
+"""Profiles of today's features and scores, from a sample of bounded size.
+
+A node's key decides whether it is in the sample. So data that stands still shows no drift at all.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from halograph.storage.assignment import Assignment
+from halograph.storage.data_profile import Categories, Columns, Distribution, Numbers
+from halograph.storage.graph import StoredGraph
+from halograph.storage.keys import mix
+from halograph.storage.partition import PartitionedGraph
+from halograph.storage.predictions import scores_of
+from halograph.tasks.ingest.work import run_all
+from halograph.trainer.objectives import objective_of
+
+MOST_ROWS, LEAST_ROWS = 20_000, 200
+MOST_VALUES = 4_000_000  # in a sample, so that wide rows are fewer
+MOST_PIECES = 32  # of the stored features that are read, evenly spaced; each has up to 64 MB
+QUANTILES = 50  # so a distance between two distributions is right to about 0.02
+MOST_CATEGORIES = 200
+MOST_PLACES = 256  # a longer list is measured as a whole, and not place by place
+SCORE_DECIMALS = 4  # a probability that moves from 1e-9 to 1e-6 changes nothing for anyone
+_SALT = np.uint64(int.from_bytes(b"drift", "little"))
+
+
+def measure_features(graph: StoredGraph, pool: Executor) -> Columns:
+    """Of the raw columns, before any transform."""
+    pieces = np.unique(np.linspace(0, len(graph.feature_pieces) - 1, MOST_PIECES).round().astype(int)).tolist()
+    [nodes] = run_all(pool, _sample_of_pieces, [(graph, pieces)])
+    calls = []
+    for piece in pieces:
+        start, stop = graph.feature_pieces[piece]
+        calls.append((graph, piece, nodes[(start <= nodes) & (nodes < stop)] - start))
+    rows = np.concatenate(run_all(pool, _feature_rows, calls))
+    blocks = np.split(rows, np.cumsum([column["width"] for column in graph.columns])[:-1], axis=1)
+    return {column["name"]: _feature(column, block) for column, block in zip(graph.columns, blocks, strict=True)}
+
+
+def measure_scores(assignment: Assignment, pool: Executor) -> Columns:
+    """Of the scores that the ranks left, as the columns that they become."""
+    return run_all(pool, _measure_scores, [(assignment,)])[0]
+
+
+def numbers(values: NDArray[np.floating]) -> Numbers:
+    """Of all values in [rows, places]."""
+    present = np.isfinite(values)
+    telling = present & (values != 0)
+    rising = np.sort(values[telling])
+    picks = rising[(np.arange(QUANTILES) * 2 + 1) * len(rising) // (2 * QUANTILES)] if len(rising) else rising
+    quantiles, repeats = np.unique(picks, return_counts=True)
+    zeros = 1 - len(rising) / present.sum() if present.any() else 0.0
+    shortest = [float(str(value)) for value in quantiles]  # without the digits that float32 never had
+    gaps, support = _share(1 - present.mean()), int(telling.any(axis=1).sum())
+    return Numbers(len(values), gaps, _share(zeros), support, shortest, repeats.tolist())
+
+
+def categories(values: Iterable[str | int | None]) -> Categories:
+    counts = Counter(values)
+    rows, missing = counts.total(), counts.pop(None, 0)
+    ranked = [(str(value), _share(count / (rows - missing))) for value, count in counts.most_common()]
+    rarer = ranked[MOST_CATEGORIES][1] if len(ranked) > MOST_CATEGORIES else 0.0
+    return Categories(rows, _share(missing / rows), dict(ranked[:MOST_CATEGORIES]), rarer)
+
+
+def _feature(column: dict[str, Any], block: NDArray[np.float32]) -> dict[str, Distribution]:
+    match column["kind"]:
+        case "category":
+            return {"": categories(None if np.isnan(x) else column["categories"][int(x)] for x in block[:, 0])}
+        case "hashed category" | "tags" | "text":
+            return _terms(block)
+        case "date":  # without the time of day, which follows the hour of the export
+            return {"in days since 1970": numbers(block[:, :1])}
+    return _list(block, [f"place {place}" for place in range(block.shape[1])])
+
+
+def _terms(hashes: NDArray[np.float32]) -> dict[str, Distribution]:
+    """Rows of hashes, padded with zeros to a width that is the longest row's, and so says nothing."""
+    present = hashes > 0
+    counts = present.sum(axis=1, keepdims=True).astype(float)
+    parts: dict[str, Distribution] = {"terms to a row": numbers(np.where(counts > 0, counts, np.nan))}
+    if present.any():  # a row's terms are not drawn one by one, so the sample is only as large as its rows
+        found = categories(hashes[present].astype(np.int64).tolist())
+        parts["terms"] = replace(found, rows=int(np.count_nonzero(counts)), hashed=True)
+    return parts
+
+
+def _list(block: NDArray[np.floating], places: list[str]) -> dict[str, Distribution]:
+    parts: dict[str, Distribution] = {"": numbers(block)}
+    if block.shape[1] > MOST_PLACES:  # one place that grows a thousandfold still shows in the norm
+        parts["norm"] = numbers(np.linalg.norm(np.nan_to_num(block, posinf=0, neginf=0).astype(float), axis=1)[:, None])
+    elif block.shape[1] > 1:
+        parts |= {place: numbers(block[:, [at]]) for at, place in enumerate(places)}
+    return parts
+
+
+def _measure_scores(assignment: Assignment) -> Columns:
+    graph, objective = StoredGraph.open(assignment.graph), objective_of(assignment.card().target)
+    nodes = _sample(graph.keys(), objective.width)
+    scores = scores_of(nodes, PartitionedGraph.open(assignment.partition), assignment.scores)
+    classes, measured = objective.target.classes, {}
+    for name, column in objective.columns(scores).items():
+        if pa.types.is_fixed_size_list(column.type):  # a number for each class
+            block = column.flatten().to_numpy().reshape(len(column), -1).astype(float).round(SCORE_DECIMALS)
+            measured[name] = _list(block, [f"class {value!r}" for value in classes])
+        elif classes:
+            measured[name] = {"": categories(map(str, column.to_pylist()))}
+        else:
+            measured[name] = {"": numbers(column.to_numpy()[:, None])}
+    return measured
+
+
+def _sample_of_pieces(graph: StoredGraph, pieces: list[int]) -> NDArray[np.int64]:
+    nodes = np.concatenate([np.arange(*graph.feature_pieces[piece]) for piece in pieces])
+    return nodes[_sample(graph.keys()[nodes], graph.raw_width)]
+
+
+def _sample(keys: NDArray[np.int64], width: int) -> NDArray[np.int64]:
+    """Rising places among `keys`."""
+    size = min(max(MOST_VALUES // width, LEAST_ROWS), MOST_ROWS, len(keys))
+    return np.sort(np.argpartition(mix(keys.view(np.uint64) ^ _SALT), size - 1)[:size])
+
+
+def _feature_rows(graph: StoredGraph, piece: int, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+    return graph.read_features(piece)[rows]
+
+
+def _share(value: Any) -> float:
+    return round(float(value), 6)

@@ -1,0 +1,45 @@
+"""The columns that `predict.columns` adds to the predictions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from halograph.storage.graph import NO_SPLIT, SPLITS, StoredGraph
+from halograph.storage.model import Target
+from halograph.tasks.ingest.labels import user_labels
+
+
+class ExtraColumns:
+    def __init__(self, names: Sequence[str], graph: StoredGraph, target: Target, version: int | None) -> None:
+        """`target` and `version` are the model's. The labels and splits are today's."""
+        self._names, self._classes, self._version = names, target.classes, version
+        self._labels = user_labels(graph) if "label" in names and graph.num_labelled else None
+        self._splits = graph.splits() if "split" in names else np.zeros(0, np.int8)
+
+    def __call__(self, nodes: NDArray[np.integer], predicted: dict[str, pa.Array]) -> dict[str, pa.Array]:
+        """For the rows of these nodes, which the objective gave the columns `predicted`."""
+        columns = {}
+        for name in self._names:
+            match name:
+                case "label" if self._labels is None:  # of the type that they would have
+                    columns[name] = pa.nulls(len(nodes), predicted["prediction"].type)
+                case "label" if self._labels is not None:
+                    columns[name] = self._labels.take(nodes)
+                case "split":
+                    words = {NO_SPLIT: None} | {split: word for word, split in SPLITS.items()}
+                    columns[name] = pa.array([words[split] for split in sorted(words)]).take(self._splits[nodes])
+                case "class_scores":
+                    for place, value in enumerate(self._classes):
+                        columns[f"score_{_as_text(value)}"] = pc.list_element(predicted["probabilities"], place)
+                case "model_version":
+                    columns[name] = pa.repeat(pa.scalar(self._version, pa.int64()), len(nodes))
+        return columns
+
+
+def _as_text(value: Any) -> str:
+    """Classes that are floats are whole numbers, which became floats in a column with gaps."""
+    return str(value).lower() if isinstance(value, bool) else str(int(value) if isinstance(value, float) else value)
