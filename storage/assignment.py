@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from halograph.storage.graph import TEST, VAL
 from halograph.storage.model import ModelCard
@@ -47,6 +47,26 @@ class Assignment:
 
 Metrics = dict[str, float]
 HELD_OUT = {"val": VAL, "test": TEST}
+CONSTANT, TREES, TREES_WITH_NEIGHBOURS = "constant", "trees", "trees_with_neighbours"  # the baselines
+
+
+class Curves(TypedDict):
+    """How a model with two classes fares on the validation examples. All is about the first of `classes`."""
+
+    classes: list[str]
+    recall: list[float]  # rising
+    precision: list[float]
+    predicted_share: list[float]  # the mean probability, by bin of probabilities
+    actual_share: list[float]
+    confusion: list[list[int]]  # [label][prediction]
+
+
+class Sameness(TypedDict):
+    """That a model predicts nearly one value for all validation examples."""
+
+    finding: str  # a clause, as in "it predicts 'ok' for 100% of ..."
+    advice: str
+    still_ranks: bool  # whether its probabilities tell the examples apart all the same
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,5 +78,7 @@ class Account:
     baselines: dict[str, dict[str, Metrics]] = field(default_factory=dict)  # by name, and then by split
     history: list[dict[str, Any]] = field(default_factory=list)  # a record for each epoch, as `history.json` has it
     best_epoch: int = 0  # counted from 0
+    curves: Curves | None = None  # of a model that was just trained, as is `sameness`
+    sameness: Sameness | None = None
     champion_val: Metrics | None = None  # the champion on the same validation examples
     champion_error: str | None = None  # or why it could not be scored

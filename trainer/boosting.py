@@ -112,7 +112,8 @@ def _boost(kind: Any, training: Examples, validation: Examples, rounds: int, **o
         **options,
     )
     held_out = {"X_val": validation.inputs, "y_val": validation.labels} if stops_early else {}
-    model.fit(training.inputs, training.labels, **held_out)
+    empty = np.isnan(training.inputs).all(axis=0)  # scikit-learn cannot put such an input into bins
+    model.fit(np.where(empty, 0, training.inputs), training.labels, **held_out)
     best = int(np.argmax(model.validation_score_[1:])) if stops_early else rounds - 1  # the first score has no tree
     by_round = getattr(model, "staged_decision_function", model.staged_predict)
     return lambda inputs: next(itertools.islice(by_round(inputs), best, None)).reshape(len(inputs), -1)

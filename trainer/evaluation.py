@@ -31,12 +31,15 @@ class Tally:
             nodes, self._to_come = self._to_come[: len(piece)], self._to_come[len(piece) :]
             self._rows.append(self._objective.tally(piece.double().numpy(), part.labels[nodes], part.stored))
 
-    def metrics(self) -> Metrics:
-        """Empty if no rank has an example. A collective."""
+    def gathered(self) -> Floats:
+        """All ranks' rows. A collective."""
         if not self._scored:
-            return {}
-        everyones = self._part.transport.gather(torch.from_numpy(np.concatenate(self._rows)))
-        return self._objective.metrics(everyones.numpy(), self._part.stored)
+            return np.zeros((0, 0))
+        return self._part.transport.gather(torch.from_numpy(np.concatenate(self._rows))).numpy()
+
+
+def metrics_of(objective: Objective, tallies: Floats, part: Part) -> Metrics:
+    return objective.metrics(tallies, part.stored) if len(tallies) else {}
 
 
 def evaluate(objective: Objective, part: Part, split: int, outputs: Iterable[Tensor]) -> Metrics:
@@ -44,7 +47,7 @@ def evaluate(objective: Objective, part: Part, split: int, outputs: Iterable[Ten
     tally = Tally(objective, part, split)
     for chunk in outputs:
         tally.add(chunk)
-    return tally.metrics()
+    return metrics_of(objective, tally.gathered(), part)
 
 
 def evaluate_baselines(objective: Objective, part: Part) -> dict[str, dict[str, Metrics]]:

@@ -1,6 +1,7 @@
 """Scores every node that a rank owns, a chunk at a time: into its file, and into the held-out metrics."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from halograph.storage.graph import TEST, VAL
 from halograph.storage.predictions import save_scores
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
-from halograph.trainer.evaluation import Tally
+from halograph.trainer.evaluation import Tally, metrics_of
 from halograph.trainer.model.model import Model
+from halograph.trainer.objectives import objective_of
+from halograph.trainer.objectives.base import Floats, Objective
 
 
 def score(
@@ -41,4 +44,18 @@ def score(
         chunks = part.chunks(count, last_inputs.width * torch.float64.itemsize)
         rows = (last_inputs.owned[chunk].cpu().to(model.exact_dtype).numpy() for chunk in chunks)
         save_scores(assignment.scores, "embedding", rank, count, rows)
-    return Account(val=tallies[VAL].metrics(), test=tallies[TEST].metrics())
+    val, test = tallies[VAL].gathered(), tallies[TEST].gathered()
+    objective = _finished(assignment, part, val) if assignment.train else model.objective
+    account = Account(val=metrics_of(objective, val, part), test=metrics_of(objective, test, part))
+    if assignment.train is None or objective.why_validation_cannot_tell(part.stored):
+        return account
+    return replace(account, curves=objective.curves(val, part.stored), sameness=objective.sameness(val, part.stored))
+
+
+def _finished(assignment: Assignment, part: Part, validation: Floats) -> Objective:
+    """A new model's objective once it has taken what it needs from validation. Rank 0 stores that in the card."""
+    card = assignment.card()
+    target = replace(card.target, fitted=objective_of(card.target).fit_on_validation(validation, part.stored))
+    if part.transport.rank == 0 and target != card.target:
+        replace(card, target=target).save(assignment.model)
+    return objective_of(target)

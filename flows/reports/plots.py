@@ -28,7 +28,7 @@ def figures_of(
     count = len(history[-1]["row_bytes"])
     recent = list(itertools.takewhile(lambda record: len(record["row_bytes"]) == count, reversed(history)))[::-1]
     steady = recent[1:] or recent  # the first epoch warms up
-    names = _labels(workers, count)
+    names = drawable(workers, [f"rank {rank}" for rank in range(count)])
     figures = {"learning-curves": _learning_curves(history, scores), "time-by-worker": _time_by_worker(steady, names)}
     if count > 1:
         figures["link-traffic"] = _link_traffic(steady, names)
@@ -43,11 +43,11 @@ def save_figures(figures: Mapping[str, Figure], folder: Path) -> None:
         figure.savefig(folder / f"{name}.png", dpi=100)
 
 
-def _labels(workers: Sequence[str], count: int) -> list[str]:
-    """Their names, if there is one for each rank and the font can tell them apart."""
-    labels = [for_plot(name) for name in workers]
-    drawable = set(map(ord, "".join(labels))) <= set(get_font(findfont(FontProperties())).get_charmap())
-    return labels if drawable and len(set(labels)) == count else [f"rank {rank}" for rank in range(count)]
+def drawable(names: Sequence[str], stand_ins: list[str]) -> list[str]:
+    """The names, if there is one for each stand-in and the font can tell them apart. Otherwise the stand-ins."""
+    labels = [for_plot(name) for name in names]
+    in_font = set(map(ord, "".join(labels))) <= set(get_font(findfont(FontProperties())).get_charmap())
+    return labels if in_font and len(set(labels)) == len(stand_ins) else stand_ins
 
 
 def _learning_curves(history: History, shown: Sequence[Score]) -> Figure:

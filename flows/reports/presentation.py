@@ -1,8 +1,6 @@
 """What a run adds to the two UIs as it goes, beyond its metrics."""
 
 import base64
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 from prefect.logging import get_run_logger
 
@@ -14,6 +12,7 @@ from halograph.flows.run.context import Run
 from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.run.result import Evaluation, GraphCounts, Result, TrainingSummary
 from halograph.flows.tracking import records
+from halograph.storage.assignment import Account
 from halograph.storage.graph import StoredGraph
 from halograph.storage.quoting import for_terminal
 
@@ -39,18 +38,23 @@ def show_plan(run: Run, graph: GraphCounts, plan: PlanSummary) -> None:
 
 
 def show_training(
-    run: Run, history: Sequence[Mapping[str, Any]], evaluation: Evaluation, summary: TrainingSummary, plan: PlanSummary
+    run: Run, account: Account, evaluation: Evaluation, summary: TrainingSummary, plan: PlanSummary
 ) -> None:
-    """Called with each epoch's record once training has ended."""
+    """Called once training has ended."""
     from halograph.flows.reports.plots import figures_of, save_figures
+    from halograph.flows.reports.two_class_plots import two_class_figures
 
+    history, threshold = account.history, evaluation.threshold
     show_scores(run, evaluation)
     run.artifacts.markdown("plan-outcome", outcome_markdown(plan, summary), "Predicted and measured")
     if len(history) < run.job.train.epochs:
         run.artifacts.progress(1, f"stopped early, after {len(history)} epochs")
     names = [worker.name for worker in plan.workers]
     try:
-        save_figures(figures_of(history, evaluation.shown, names, plan.predicted_hit_rate), run.folder / "plots")
+        figures = figures_of(history, evaluation.shown, names, plan.predicted_hit_rate)
+        if account.curves:
+            figures |= two_class_figures(account.curves, threshold.probability if threshold else None)
+        save_figures(figures, run.folder / "plots")
     except Exception as error:  # hours of training must not be lost for a picture
         run.monitor.warn(f"The plots could not be drawn: {error}")
     else:
@@ -58,6 +62,12 @@ def show_training(
 
 
 def show_scores(run: Run, evaluation: Evaluation) -> None:
+    asked, stored = run.job.predict.threshold, evaluation.threshold
+    if stored:
+        run.tracker.metrics({"threshold": stored.probability})
+    if asked is not None and asked != (stored and stored.rule):
+        had = repr(stored.rule) if stored else "none"
+        run.monitor.warn(f"predict.threshold is {asked!r}, but the model was trained with {had}, and keeps to that.")
     if text := score_list(evaluation):
         found = evaluation.model.flat()
         names = [f"{split}_{score.name}" for score in evaluation.shown for split in ("val", "test")]

@@ -1,5 +1,6 @@
 """A run's result for people: on a terminal, and as Markdown for Prefect."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,15 +13,18 @@ from halograph.trainer.objectives.base import Score
 
 
 def print_summary(result: Result, workspace: Path, servers: Mapping[str, str]) -> None:
-    lines = {"Graph": str(result.graph), "Workers": _workers(result), "Training": str(result.training or "")}
+    lines = {"Graph": str(result.graph), "Workers": _workers(result), "Chosen": _chosen(result)}
+    lines["Training"] = str(result.training or "")
     if evaluation := result.evaluation:
         lines |= {
             "Validation": _scores(evaluation, evaluation.model.val),
             "Test": _scores(evaluation, evaluation.model.test),
+            "Threshold": _threshold(evaluation),
         }
         if score := evaluation.headline:
             rivals = (f"{name} {score.text(found.val[score.name])}" for name, found in evaluation.baselines.items())
             lines["Baselines"] = ", ".join(rivals) + f" (validation {score.name})" if evaluation.baselines else ""
+        lines["Finding"] = _about_graph(evaluation)
     lines |= {"Model": str(result.model or ""), "Predictions": result.predictions or ""}
     option = "" if workspace == Path.cwd() / ".halograph" else f" --workspace {shlex.quote(str(workspace))}"
     where = f"Prefect {servers.get('prefect')}, MLflow {servers.get('mlflow')}"
@@ -34,6 +38,9 @@ def print_summary(result: Result, workspace: Path, servers: Mapping[str, str]) -
 def result_markdown(result: Result) -> str:
     facts = {
         "Model": str(result.model or ""),
+        "Finding": _about_graph(result.evaluation) if result.evaluation else "",
+        "Threshold": _threshold(result.evaluation) if result.evaluation else "",
+        "Chosen": _chosen(result),
         "Training": str(result.training or ""),
         "Workers": _workers(result),
         "Predictions": result.predictions or "",
@@ -59,7 +66,34 @@ def score_list(evaluation: Evaluation) -> str:
         rivals = (f" ({name} baseline: {by_split(score, found)})" for name, found in evaluation.baselines.items())
         return by_split(score, evaluation.model) + "".join(rivals)
 
-    return markdown.facts({_capitalised(score.title): beside_baselines(score) for score in evaluation.shown})
+    scores = {_capitalised(score.title): beside_baselines(score) for score in evaluation.shown}
+    return markdown.facts({"Finding": _about_graph(evaluation), **scores, "Threshold": _threshold(evaluation)})
+
+
+def _about_graph(evaluation: Evaluation) -> str:
+    return evaluation.comparison.about_graph if evaluation.comparison else ""
+
+
+def _threshold(evaluation: Evaluation) -> str:
+    if not (threshold := evaluation.threshold):
+        return ""
+    chosen = f", for the best validation {threshold.rule}" if isinstance(threshold.rule, str) else ""
+    splits = {"validation": evaluation.model.val, "test": evaluation.model.test}
+    return f"{threshold.label!r} from a probability of {threshold.probability:.4g}{chosen}" + "".join(
+        f"; {split} precision {found['precision']:.4f}, recall {found['recall']:.4f}"
+        for split, found in splits.items()
+        if "precision" in found
+    )
+
+
+def _chosen(result: Result) -> str:
+    """The keys by their last part, as the whole would fill several lines. The JSON result has them in full."""
+
+    def item(key: str, value: object) -> str:
+        name = key.rpartition(".")[2]
+        return name if value is True else f"{name} {value if isinstance(value, str) else json.dumps(value)}"
+
+    return ", ".join(item(key, value) for key, value in (result.chosen or {}).items() if value is not False)
 
 
 def _capitalised(title: str) -> str:
@@ -75,11 +109,12 @@ def _scores(evaluation: Evaluation, metrics: Metrics) -> str:
 
 
 def _score_table(evaluation: Evaluation) -> str:
-    columns = {"Validation": evaluation.model.val, "Test": evaluation.model.test}
-    for name, baseline in evaluation.baselines.items():
-        columns |= {f"Validation, {name} baseline": baseline.val, f"Test, {name} baseline": baseline.test}
+    columns = {"Model": evaluation.model, **{f"Baseline {name}": x for name, x in evaluation.baselines.items()}}
+    by_split = {"validation": [x.val for x in columns.values()], "test": [x.test for x in columns.values()]}
     rows = [
-        [_capitalised(x.title), *(x.text(m[x.name]) if x.name in m else "" for m in columns.values())]
+        [f"{_capitalised(x.title)}, {split}", *(x.text(m[x.name]) if x.name in m else "" for m in found)]
         for x in evaluation.shown
+        for split, found in by_split.items()
+        if x.name in found[0]
     ]
     return markdown.table(["Score", *columns], rows) if rows else ""

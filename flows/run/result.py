@@ -1,16 +1,19 @@
 """What a run found and made. Reports read these types; the JSON is rendered from them last, and never read back."""
 
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from halograph.flows.reports.epochs import epoch_metrics
+from halograph.flows.run.comparison import Comparison
 from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.tracking.champion import Verdict
-from halograph.storage.assignment import Account, Metrics
-from halograph.storage.graph import StoredGraph
+from halograph.storage.assignment import Account, Metrics, Sameness
+from halograph.storage.graph import VAL, StoredGraph
 from halograph.storage.quoting import finite
-from halograph.trainer.objectives.base import Objective, Score
+from halograph.trainer.objectives.base import Objective, Score, Threshold
+
+_TO_IMPROVE = "More feature columns, `model.type: auto` or `halograph tune` may give a better one."
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Evaluation:
     baselines: dict[str, SplitMetrics]
     shown: tuple[Score, ...]  # the scores that people are shown, of those that either split has
     headline: Score | None  # the one that selects; None without validation examples
+    threshold: Threshold | None = None
+    sameness: Sameness | None = None
+    comparison: Comparison | None = None  # of a new model, if validation can tell a better model from a worse
 
     @classmethod
     def of(cls, account: Account, objective: Objective) -> Self:
@@ -53,7 +59,32 @@ class Evaluation:
             {name: SplitMetrics(**by_split) for name, by_split in account.baselines.items()},
             tuple(score for score in objective.shown if score.name in account.val | account.test),
             objective.selects_by(account.val) if account.val else None,
+            objective.threshold,
+            account.sameness,
         )
+
+    def compared(self, trees: dict[str, SplitMetrics], objective: Objective, graph: StoredGraph) -> Self:
+        """With the trees among its baselines, and how the model stands against them all."""
+        baselines, comparison = self.baselines | trees, None
+        if self.headline and objective.why_validation_cannot_tell(graph) is None:
+            rivals, examples = {name: x.val for name, x in baselines.items()}, int(objective.seeds(graph, VAL).sum())
+            comparison = Comparison.of(self.headline, self.model.val, rivals, examples)
+        return replace(self, baselines=baselines, comparison=comparison)
+
+    @property
+    def weakness(self) -> str | None:
+        """Why `registry.weak_model` applies to this model, if it does."""
+        if self.comparison and self.comparison.loses:
+            return self.comparison.loses
+        return self.sameness["finding"] if self.sameness and not self.sameness["still_ranks"] else None
+
+    def warnings(self) -> list[str]:
+        found = []
+        if self.comparison and self.comparison.loses:
+            found.append(f"The model does not beat the best baseline: {self.comparison.loses}. {_TO_IMPROVE}")
+        if same := self.sameness:
+            found.append(f"The model predicts nearly one value: {same['finding']}. {same['advice'] or _TO_IMPROVE}")
+        return found
 
 
 @dataclass(frozen=True)
@@ -158,11 +189,15 @@ class Result(Outcome):
             "mlflow": {"tracking_uri": self.tracking_uri, "run_id": self.mlflow_run_id},
         }
         baselines = self.evaluation.baselines if self.evaluation else {}
+        comparison = self.evaluation and self.evaluation.comparison
+        threshold = self.evaluation and self.evaluation.threshold
         where_present = {
             "loss": self.training and self.training.losses,
             "metrics": self.evaluation and self.metrics,
             "baselines": {name: metrics.flat() for name, metrics in baselines.items()} or None,
             "chosen": self.chosen or None,
+            "graph_helped": comparison and comparison.graph_helped,
+            "threshold": threshold and asdict(threshold),
             "predictions": self.predictions,
             "model": self.model and {key: value for key, value in vars(self.model).items() if value is not None},
             "warnings": self.warnings or None,

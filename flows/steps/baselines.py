@@ -5,6 +5,7 @@ from halograph.flows.run.result import SplitMetrics
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import Target
 from halograph.tasks.baselines import stage as task
+from halograph.tasks.cluster.scheduler import RanksLost
 
 
 def baselines(run: Run, graph: StoredGraph, target: Target) -> dict[str, SplitMetrics]:
@@ -13,8 +14,10 @@ def baselines(run: Run, graph: StoredGraph, target: Target) -> dict[str, SplitMe
         return {}
     try:
         stage = run.monitor.stage(
-            "baselines", lambda: task.baselines(graph, target, run.job.baselines, run.store, run.cluster.pool)
+            "baselines", lambda: task.baselines(run.job, graph, target, run.store, run.cluster.pool)
         )
+    except RanksLost:  # the cluster's fault, which a restart may mend
+        raise
     except Exception as error:  # a model must not be lost for want of something to compare it with
         run.monitor.warn(
             f"The baselines' trees failed, so the model is compared with a constant alone: "

@@ -21,4 +21,4 @@ def register(run: Run, graph: StoredGraph, trained: Trained, *, trial: bool) -> 
     write_sealed(run.workspace.last_good(run.job.name), row_counts(graph))
     objective, val = objective_of(trained.assignment.card().target), trained.evaluation.model.val
     score = objective.why_validation_cannot_tell(graph) or objective.selects_by(val)
-    return decide(val, score, trained.champion, run.job.registry)
+    return decide(val, score, trained.champion, run.job.registry, trained.evaluation.weakness)

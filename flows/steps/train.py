@@ -55,8 +55,11 @@ def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: P
     launcher = run.launcher(code_paths, partial(run.monitor.on_training_event, run.job.train.epochs, objective))
     account = run.monitor.stage("train", lambda: task.train(assignment, launcher, plan.members))
 
-    evaluation, summary = Evaluation.of(account, objective), TrainingSummary.of(account)
-    evaluation = replace(evaluation, baselines=evaluation.baselines | trees)
+    objective = objective_of(assignment.card().target)  # the ranks may have added a threshold
+    evaluation = Evaluation.of(account, objective).compared(trees, objective, graph)
+    summary = TrainingSummary.of(account)
+    for warning in evaluation.warnings():
+        run.monitor.warn(warning)
     _record(run, account, evaluation, summary, plan.summary)
     if stored:
         champion = Champion(stored.version, account.champion_val or {}, account.champion_error)
@@ -68,8 +71,10 @@ def _record(run: Run, account: Account, evaluation: Evaluation, summary: Trainin
     run.tracker.metrics(evaluation.model.flat() | summary.metrics())
     for name, metrics in evaluation.baselines.items():
         run.tracker.metrics({f"baseline/{name}/{key}": value for key, value in metrics.flat().items()})
+    if evaluation.comparison and evaluation.comparison.graph_helped is not None:
+        run.tracker.metrics({"graph_helped": evaluation.comparison.graph_helped})
     run.tracker.metrics({f"plan/{name}": error for name, error in summary.errors_of(plan).items()})
     records.log_json(run.tracker, run.folder / "history.json", account.history)
     if run.monitor.decisions.exists():
         run.tracker.artifact(run.monitor.decisions)
-    presentation.show_training(run, account.history, evaluation, summary, plan)
+    presentation.show_training(run, account, evaluation, summary, plan)

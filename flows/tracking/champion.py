@@ -26,8 +26,14 @@ class Verdict:
     against: str | None  # the champion's version when the verdict was reached
 
 
-def decide(new: Metrics, score: Score | str, champion: Champion | None, settings: RegistrySettings) -> Verdict:
+def decide(
+    new: Metrics, score: Score | str, champion: Champion | None, settings: RegistrySettings, weakness: str | None = None
+) -> Verdict:
     """Compare a new model's validation metrics with the champion's. `score` is what to go by, or why none can tell."""
+    if weakness and settings.weak_model == "withhold":
+        return Verdict(
+            False, f"{weakness}, and registry.weak_model is withhold", champion.version if champion else None
+        )
     if champion is None:
         return Verdict(True, "there was no champion", None)
     against, tolerance = champion.version, settings.tolerance

@@ -18,6 +18,12 @@ class RegistrySettings:
         "alias to the new model, without a comparison.",
         added=True,
     )
+    weak_model: Literal["promote", "withhold"] = setting(
+        "promote",
+        doc="`withhold` keeps the alias from a model that [loses to a baseline or predicts nearly one value]"
+        "(../guides/baselines.md#weak-models), even if there is no champion yet.",
+        added=True,
+    )
 
     def __post_init__(self) -> None:
         require(math.isfinite(self.tolerance), "registry.tolerance", self.tolerance, "a finite number")

@@ -21,12 +21,13 @@ class Neighbourhoods:
         self._topology, self._keys, self._features = topology, keys, features
         self._labels, self._known = labels, known
         self._in_degrees = topology.in_degrees()
+        self._log_degrees = np.log1p(self._in_degrees, dtype=np.float32)
         self._out_degrees = np.zeros(topology.num_nodes, np.int64)
         for start in range(0, topology.num_edges, step := max(EDGES_AT_ONCE, topology.num_nodes)):
             self._out_degrees += np.bincount(topology.sources[start : start + step], minlength=topology.num_nodes)
 
     def rows(self, nodes: Nodes) -> Rows:
-        """In- and out-degree, the count and mean of known labels, and the mean features. A mean of nothing is NaN."""
+        """In- and out-degree, known labels' count and mean, and the mean degree and features. A mean of none is NaN."""
         cuts = np.flatnonzero(np.diff(np.cumsum(self._in_degrees[nodes]) // EDGES_AT_ONCE)) + 1
         return np.concatenate([self._rows(chunk) for chunk in np.split(nodes, cuts)])
 
@@ -46,7 +47,8 @@ class Neighbourhoods:
 
         drawn = edge_draws(self._keys[sources], self._keys[nodes][row]) * degrees[row] <= SAMPLED_NEIGHBOURS
         labelled, sampled = averaging(others & self._known[sources]), averaging(others & drawn)
-        labels, features = (labelled @ self._labels).toarray(), sampled @ self._features
+        labels = (labelled @ self._labels).toarray()
+        features = np.column_stack([sampled @ self._log_degrees, sampled @ self._features])
         counts = np.diff(labelled.indptr)
         labels[counts == 0] = np.nan
         features[np.diff(sampled.indptr) == 0] = np.nan

@@ -1,5 +1,7 @@
 """Draws that depend on nodes' keys alone, and so on no seed, file order or cluster."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +9,14 @@ from halograph.storage.keys import GOLDEN, mix
 
 Nodes = NDArray[np.int64]  # indices
 Keys = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much of the data the trees learn from: all that they take from a job."""
+
+    rows: int  # training nodes
+    text_width: int  # terms of each text column, as for the model
 
 
 def draw(keys: Keys) -> NDArray[np.uint64]:

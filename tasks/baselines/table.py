@@ -1,24 +1,26 @@
 """Each node's own inputs for the trees, at a bounded width. They are kept in files, as a graph may exceed memory."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from halograph.storage.graph import StoredGraph
+from halograph.storage.graph import DEGREE_COLUMNS, StoredGraph
 from halograph.storage.settings.data import DataSettings, EdgeSettings
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.baselines.sampling import Keys, Nodes, draw
 from halograph.tasks.baselines.summary import COMPONENTS, FOLDS, SELECTED, Rows, Summary
+from halograph.tasks.ingest.features import DEGREE_COLUMN
 from halograph.tasks.map.limits import require_disk
 
 PLAIN_WIDTH = 128  # the trees take this many inputs as they are
 VALUES_AT_ONCE = 1 << 22
 # A summary is fitted on so many values that are not zero, and on fewer where it has many labels to learn.
 SUMMARY_VALUES, SUMMARY_WORK = 1 << 23, 1 << 26
+_FROM_EDGES = (DEGREE_COLUMN, *DEGREE_COLUMNS)  # features to the model, but no part of the table
 
 Chunks = Callable[[], Iterator[tuple[int, Rows]]]  # all nodes' inputs, as (first node, rows)
 
@@ -34,13 +36,13 @@ class Table:
         return np.hstack([self.features[nodes], self.scores[nodes]])
 
 
-def write_table(graph: StoredGraph, keys: Keys, training: Nodes, labels: sparse.csr_array, folder: Path) -> Table:
+def write_table(
+    graph: StoredGraph, keys: Keys, training: Nodes, labels: sparse.csr_array, text_width: int, folder: Path
+) -> Table:
     """`training` is a sample of the training nodes, and `labels` has a row for every node."""
-    if graph.report["features"]["from_degrees"]:  # what stands in for missing features is no part of the table
+    transform = _transform(graph, text_width)
+    if not transform.width:
         return Table(*np.zeros((2, graph.num_nodes, 0), np.float32))
-    # Trees need no scaling, and can single out the mean that fills a gap. So none of the job's own settings apply.
-    gaps = any(column["gaps"] for column in graph.columns)
-    transform = FeatureTransform.fit(graph, DataSettings(edges=EdgeSettings(path=""), fill="mean" if gaps else "zero"))
     chunks, plain = _chunks(graph, transform), _plain_inputs(transform)
     if plain.all():
         features = _new_matrix(graph, folder / "features.npy", transform.width)
@@ -61,6 +63,14 @@ def write_table(graph: StoredGraph, keys: Keys, training: Nodes, labels: sparse.
         features[span] = np.hstack([rows[:, plain], summary.features(rest)])
         scores[span] = summary.scores(rest, folds[span])
     return Table(features, scores)
+
+
+def _transform(graph: StoredGraph, text_width: int) -> FeatureTransform:
+    """Trees need no scaling, and can single out the mean that fills a gap. So the job's rules do not apply."""
+    fitted = FeatureTransform.fit(graph, DataSettings(edges=EdgeSettings(path=""), fill="zero", text_width=text_width))
+    own = tuple(column for column in fitted.columns if column.name not in _FROM_EDGES)
+    has_gaps = any(column["gaps"] for column in graph.columns)
+    return replace(fitted, columns=own).filling(graph, "mean" if has_gaps else "zero")
 
 
 def _chunks(graph: StoredGraph, transform: FeatureTransform) -> Chunks:

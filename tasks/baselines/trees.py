@@ -9,10 +9,10 @@ import sklearn.ensemble  # noqa: F401  # first, as a limit on threads reaches on
 from scipy import sparse
 from threadpoolctl import threadpool_limits
 
-from halograph.storage.assignment import HELD_OUT, Metrics
+from halograph.storage.assignment import HELD_OUT, TREES, TREES_WITH_NEIGHBOURS, Metrics
 from halograph.storage.graph import TRAIN, VAL, StoredGraph
 from halograph.tasks.baselines.neighbours import Neighbourhoods
-from halograph.tasks.baselines.sampling import Nodes, sample
+from halograph.tasks.baselines.sampling import Limits, Nodes, sample
 from halograph.tasks.baselines.summary import Rows
 from halograph.tasks.baselines.table import VALUES_AT_ONCE, write_table
 from halograph.trainer.boosting import Examples, commonest
@@ -23,13 +23,13 @@ MOST_TREES = 2000
 TREE_VISITS = 1 << 30  # trees times held-out rows; each takes some 50 ns
 
 
-def evaluate(graph: StoredGraph, objective: Objective, most_rows: int, folder: Path) -> dict[str, dict[str, Metrics]]:
+def evaluate(graph: StoredGraph, objective: Objective, limits: Limits, folder: Path) -> dict[str, dict[str, Metrics]]:
     """By baseline and then by split. `folder` takes scratch files."""
     labels = objective.labels(graph)
     tallies: dict[str, dict[str, list[Floats]]] = {}
     # One thread gives the same sums on every worker. Several also slow to a crawl on a machine that is busy.
     with threadpool_limits(1), tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for name, split, nodes, outputs in held_out_outputs(graph, objective, most_rows, Path(scratch)):
+        for name, split, nodes, outputs in held_out_outputs(graph, objective, limits, Path(scratch)):
             by_split = tallies.setdefault(name, {title: [] for title in HELD_OUT})
             by_split[split].append(objective.tally(outputs, labels[nodes], graph))
     return {
@@ -39,7 +39,7 @@ def evaluate(graph: StoredGraph, objective: Objective, most_rows: int, folder: P
 
 
 def held_out_outputs(
-    graph: StoredGraph, objective: Objective, most_rows: int, scratch: Path
+    graph: StoredGraph, objective: Objective, limits: Limits, scratch: Path
 ) -> Iterator[tuple[str, str, Nodes, Floats]]:
     """Each baseline's outputs for every validation and test node, as chunks of (baseline, split, nodes, outputs)."""
     keys, labels = graph.keys(), objective.labels(graph)
@@ -47,14 +47,14 @@ def held_out_outputs(
     if not (scored := sum(map(len, held_out.values()))):
         return
     known = objective.seeds(graph, TRAIN)
-    training = sample(np.flatnonzero(known), keys, most_rows)
-    validation = sample(np.flatnonzero(objective.seeds(graph, VAL)), keys, most_rows // 2)
+    training = sample(np.flatnonzero(known), keys, limits.rows)
+    validation = sample(np.flatnonzero(objective.seeds(graph, VAL)), keys, limits.rows // 2)
     known_labels = _label_table(graph, objective, labels, np.flatnonzero(known))
-    table = write_table(graph, keys, training, known_labels, scratch)
+    table = write_table(graph, keys, training, known_labels, limits.text_width, scratch)
     around = Neighbourhoods(graph.topology(), keys, table.features, known_labels, known)
 
-    inputs: dict[str, Callable[[Nodes], Rows]] = {"trees": table.rows} if table.features.shape[1] else {}
-    inputs["trees_with_neighbours"] = lambda nodes: np.hstack([table.rows(nodes), around.rows(nodes)])
+    inputs: dict[str, Callable[[Nodes], Rows]] = {TREES: table.rows} if table.features.shape[1] else {}
+    inputs[TREES_WITH_NEIGHBOURS] = lambda nodes: np.hstack([table.rows(nodes), around.rows(nodes)])
     trees = min(MOST_TREES, TREE_VISITS // scored)
     step = max(1, min(ROWS_AT_ONCE, VALUES_AT_ONCE // objective.width))
     for name, rows_of in inputs.items():

@@ -18,16 +18,16 @@ def macro_f1(truth: NDArray[np.int64], predicted: NDArray[np.int64]) -> float:
 
 
 def roc_auc(positive: NDArray[np.bool_], scores: NDArray[np.float64]) -> float:
-    true, false = _counts_by_threshold(positive, scores)
+    true, false = counts_by_threshold(positive, scores)
     return float(np.trapezoid(np.append(0, true), np.append(0, false)) / true[-1] / false[-1])
 
 
 def average_precision(positive: NDArray[np.bool_], scores: NDArray[np.float64]) -> float:
-    true, false = _counts_by_threshold(positive, scores)
+    true, false = counts_by_threshold(positive, scores)
     return float(np.sum(np.diff(true, prepend=0) * true / (true + false)) / true[-1])
 
 
-def _counts_by_threshold(
+def counts_by_threshold(
     positive: NDArray[np.bool_], scores: NDArray[np.float64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """True and false positives at each distinct score, from the highest down."""

@@ -6,6 +6,7 @@ the methods that a rank calls.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.assignment import Metrics
+from halograph.storage.assignment import Curves, Metrics, Sameness
 from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, VAL, StoredGraph
 from halograph.storage.model import Target
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
 Labels = NDArray[Any]  # a value or a row for each example, as the task's reader stored them
 Floats = NDArray[np.float64]
 
+# Predictions are nearly one value where they vary by less than this share of what the labels do.
+NEARLY_CONSTANT = 0.05
+
 
 @dataclass(frozen=True)
 class Score:
@@ -49,6 +53,21 @@ class Score:
     def merit(self, metrics: Metrics) -> float:
         """Its value among `metrics`, signed so that more is better."""
         return metrics[self.name] if self.higher_is_better else -metrics[self.name]
+
+    def standard_error(self, value: float, examples: int) -> float:
+        """Roughly: a score is taken for a share of the examples, and an error for the deviation of normal ones."""
+        if self.higher_is_better:
+            return math.sqrt(max(value * (1 - value), 0) / examples)
+        return value / math.sqrt(2 * examples)
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A model with two classes predicts `label` where its probability is `probability` or more."""
+
+    label: Any
+    probability: float
+    rule: str | float  # as `predict.threshold` gave it
 
 
 class Objective(ABC):
@@ -88,6 +107,14 @@ class Objective(ABC):
             raise InputError(f"No labelled node is in the split `train`. Check {key}.split.")
         choices = f"one of {', '.join(cls.losses)}" if cls.losses else f"left out, as {cls.task} has only one"
         require(job.train.loss in (None, *cls.losses), "train.loss", job.train.loss, choices)
+        if job.predict.threshold is not None:
+            cls.check_threshold(job, graph)
+
+    @classmethod
+    def check_threshold(cls, job: Job, graph: StoredGraph) -> None:
+        """Refuse a `predict.threshold` that cannot be applied."""
+        expected = "left out, as it is only for jobs in which each node has one of two classes"
+        require(False, "predict.threshold", job.predict.threshold, expected)
 
     @classmethod
     @abstractmethod
@@ -97,6 +124,10 @@ class Objective(ABC):
     @abstractmethod
     def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
         """`graph`'s labels as inputs: `width` numbers for each, of about unit size, whose means say something."""
+
+    def fit_on_validation(self, tallies: Floats, graph: StoredGraph) -> dict[str, Any]:
+        """`target.fitted` again, with what the trained model takes from its validation tallies. There may be none."""
+        return self.target.fitted
 
     # Head and loss
 
@@ -151,6 +182,14 @@ class Objective(ABC):
             return "there are no validation nodes to compare on"
         return "every validation node has the same label" if (labels == labels[0]).all() else None
 
+    @abstractmethod
+    def sameness(self, tallies: Floats, graph: StoredGraph) -> Sameness | None:
+        """Whether the predictions are nearly one value, from the tallies of examples whose labels differ."""
+
+    def curves(self, tallies: Floats, graph: StoredGraph) -> Curves | None:
+        """For the plots, from the tallies of examples whose labels differ."""
+        return None
+
     def unlike(self, other: Objective) -> str | None:
         """Why this model's scores on `other`'s labels would say nothing about it, if so."""
         ours, theirs = self.target, other.target
@@ -173,6 +212,11 @@ class Objective(ABC):
         return {}
 
     # Predictions
+
+    @property
+    def threshold(self) -> Threshold | None:
+        """Where a trained model has one, its metrics include `precision` and `recall`."""
+        return None
 
     @abstractmethod
     def scores(self, outputs: Tensor) -> Tensor:

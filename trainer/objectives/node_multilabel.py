@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.assignment import Metrics
+from halograph.storage.assignment import CONSTANT, Metrics, Sameness
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import Target
@@ -17,7 +17,7 @@ from halograph.storage.predictions import list_column
 from halograph.storage.settings.job import Job
 from halograph.trainer.boosting import Examples, Predictor, fit_flags
 from halograph.trainer.objectives._classes import check_named_weights, named_weights, places_among
-from halograph.trainer.objectives.base import Floats, Labels, Objective, Score, labels_key
+from halograph.trainer.objectives.base import NEARLY_CONSTANT, Floats, Labels, Objective, Score, labels_key
 
 if TYPE_CHECKING:
     import torch
@@ -90,8 +90,7 @@ class NodeMultilabel(Objective):
         return np.stack([*sums, np.full(truth.shape[1], len(truth))], axis=1)
 
     def metrics(self, tallies: Floats, graph: StoredGraph) -> Metrics:
-        classes = len({*graph.classes, *self.target.classes})
-        true, predicted, right, losses, examples = tallies.reshape(-1, classes, 5).sum(axis=0).T
+        true, predicted, right, losses, examples = self._totals(tallies, graph)
         mentions = true + predicted
         seen = mentions > 0
         return {
@@ -103,14 +102,23 @@ class NodeMultilabel(Objective):
     def selects_by(self, metrics: Metrics) -> Score:
         return MICRO_F1
 
+    def sameness(self, tallies: Floats, graph: StoredGraph) -> Sameness | None:
+        true, predicted, _, _, examples = self._totals(tallies, graph)
+        # How many pairs of a node and a class differ from what most nodes have for that class.
+        in_labels, in_predictions = (np.minimum(members, examples - members).sum() for members in (true, predicted))
+        if in_predictions >= NEARLY_CONSTANT * in_labels:
+            return None
+        finding = "it predicts the same list of classes for nearly every validation node"
+        return {"finding": finding, "advice": "", "still_ranks": False}
+
     def baselines(self, training_labels: Labels) -> dict[str, Floats]:
         """Each class's frequency. Half a count on either side keeps the logits finite."""
         members = self.truth(training_labels).sum(axis=0)
-        return {"constant": np.log((members + 0.5) / (len(training_labels) - members + 0.5))}
+        return {CONSTANT: np.log((members + 0.5) / (len(training_labels) - members + 0.5))}
 
     def fit_trees(self, training: Examples, validation: Examples, trees: int) -> Predictor:
         to_learn, to_stop = (examples.labelled(self.truth(examples.labels)) for examples in (training, validation))
-        return fit_flags(to_learn, to_stop, self.baselines(training.labels)["constant"], trees)
+        return fit_flags(to_learn, to_stop, self.baselines(training.labels)[CONSTANT], trees)
 
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
@@ -123,3 +131,7 @@ class NodeMultilabel(Objective):
 
     def metadata(self) -> dict[str, str]:
         return {"classes": json.dumps(list(self.target.classes))}
+
+    def _totals(self, tallies: Floats, graph: StoredGraph) -> Floats:
+        """[5, classes]: the sums of all ranks' tallies."""
+        return tallies.reshape(-1, len({*graph.classes, *self.target.classes}), 5).sum(axis=0).T

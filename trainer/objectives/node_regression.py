@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.assignment import Metrics
+from halograph.storage.assignment import CONSTANT, Metrics, Sameness
 from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.model import Target
 from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job
 from halograph.trainer.boosting import Examples, Predictor, fit_numbers
-from halograph.trainer.objectives.base import Floats, Labels, Objective, Score, labels_key
+from halograph.trainer.objectives.base import NEARLY_CONSTANT, Floats, Labels, Objective, Score, labels_key
 
 if TYPE_CHECKING:
     import torch
@@ -87,10 +87,21 @@ class NodeRegression(Objective):
     def selects_by(self, metrics: Metrics) -> Score:
         return RMSE if self.target.fitted["loss"] == "mse" else MAE
 
+    def sameness(self, tallies: Floats, graph: StoredGraph) -> Sameness | None:
+        """By the mean distance from the median, as a long tail would inflate the labels' deviation."""
+        truth, predicted = (np.mean(np.abs(values - np.median(values))) for values in tallies.T[:2])
+        if predicted >= NEARLY_CONSTANT * truth:
+            return None
+        finding = (
+            f"it predicts about {np.median(tallies[:, 1]):.6g} for every validation node, give or take "
+            f"{predicted:.2g}, where the labels vary by {truth:.2g}"
+        )
+        return {"finding": finding, "advice": "", "still_ranks": False}
+
     def baselines(self, training_labels: Labels) -> dict[str, Floats]:
         """The constant with the least error on the training nodes, by the metric that selects."""
         centre = np.mean if self.target.fitted["loss"] == "mse" else np.median
-        return {"constant": self.truth(np.array([centre(training_labels)]))}
+        return {CONSTANT: self.truth(np.array([centre(training_labels)]))}
 
     def fit_trees(self, training: Examples, validation: Examples, trees: int) -> Predictor:
         """They too aim at the metric that selects."""
