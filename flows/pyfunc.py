@@ -18,7 +18,9 @@ def package_model(model: Path, destination: Path, source: Path | None, job_folde
 
     beside_job = source is not None and source.is_relative_to(job_folder)
     top = job_folder / source.relative_to(job_folder).parts[0] if source and beside_job else None
-    module = ModelCard.open(model).settings.type.partition(":")[0].partition(".")[0]
+    card = ModelCard.open(model)
+    embeds_text = any(column.text_model for column in card.transform.columns)
+    module = card.settings.type.partition(":")[0].partition(".")[0]
     shutil.rmtree(destination, ignore_errors=True)
     mlflow.pyfunc.save_model(
         str(destination),
@@ -27,7 +29,7 @@ def package_model(model: Path, destination: Path, source: Path | None, job_folde
         # Not a package that merely lies below the job, as one in a virtual environment there does.
         code_paths=[str(top)] if top and top.stem == module else None,
         # Halograph is not on PyPI, where its name could bring someone else's code. It has to be installed already.
-        pip_requirements=["mlflow", "torch"],
+        pip_requirements=["mlflow", "torch", *(["sentence-transformers"] if embeds_text else [])],
     )
     seal_package(destination)
 

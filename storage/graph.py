@@ -32,6 +32,7 @@ SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 NODE_TYPE, EDGE_TYPE = "node", "edge"
 NODES_FILE = "nodes.parquet"
 EXAMPLES_FILE = "examples.parquet"
+DEGREE_COLUMN = "(degrees)"  # the features of a graph that has no others
 DEGREE_COLUMNS = ("(in-degree)", "(out-degree)")  # the features that `data.degrees` adds
 
 

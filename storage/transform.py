@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
 from halograph.storage.formats import check_format, format_version
-from halograph.storage.graph import DEGREE_COLUMNS, StoredGraph
+from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, StoredGraph
 from halograph.storage.inputs.column import CATEGORIES, EMBEDDED, HOLDS, NUMBERS, InputColumn
 from halograph.storage.inputs.dates import DATE_WIDTH, DateCode
 from halograph.storage.inputs.fitting import fit_columns, with_new_values
@@ -26,7 +26,7 @@ _PLAIN_RULES = ("none", "row", "standard")  # those of version 1
 
 @dataclass(frozen=True)
 class FeatureTransform:
-    """Categories become one-hot and columns with a code are coded. Then the rest have gaps filled, and are scaled."""
+    """Columns with a code are coded. In the others, categories become one-hot, gaps are filled and values scaled."""
 
     columns: tuple[InputColumn, ...]
     normalize: str
@@ -45,7 +45,7 @@ class FeatureTransform:
         return cls(fit_columns(graph, data), data.normalize, data.fill)._with_moments(graph)
 
     def extended(self, graph: StoredGraph, data: DataSettings) -> Self:
-        """For a warm start: with the columns, categories and terms that are new in `graph`, and the job's rule for gaps.
+        """For a warm start: with the columns and values that are new in `graph`, and the job's rule for gaps.
 
         The inputs that were there keep their order and scale, as the weights expect.
         """
@@ -192,6 +192,8 @@ class FeatureTransform:
             match = found.get(wanted.name) or found.get(wanted.name.casefold())
             if match is None and wanted.name in DEGREE_COLUMNS:
                 raise InputError("The model was trained with degrees beside its features. Set data.degrees to true.")
+            if match is None and wanted.name == DEGREE_COLUMN:
+                raise InputError("The model was trained on degrees alone, and this job has feature columns instead.")
             if match is None:
                 raise InputError(
                     f"The model was trained on the feature column {wanted.name!r}, which this data lacks. "
@@ -202,7 +204,7 @@ class FeatureTransform:
         return matches
 
     def _arranger(self, graph: StoredGraph) -> Callable[[Rows], Rows]:
-        """Put raw columns in the model's order, and expand categories and codes. Gaps stay, unless a code fills them."""
+        """Put raw columns in the model's order, and expand categories and codes. Gaps stay, except in a code."""
         raw_places: list[int] = []
         places: list[int] = []
         expanded = []

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.graph import DEGREE_COLUMNS, feature_file, write_columns
+from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, feature_file, write_columns
 from halograph.storage.stages import fingerprint
 from halograph.tasks.ingest.feature_columns import HASHED, TERM_KINDS, Block, Layout, agree, conform
 from halograph.tasks.ingest.labels.column import Labels
@@ -24,7 +24,6 @@ from halograph.tasks.ingest.whole_columns import WholeColumn
 from halograph.tasks.ingest.work import run_all
 
 PIECE_BYTES = 64_000_000
-DEGREE_COLUMN = "(degrees)"
 _DEGREE_BANDS = 14  # in-degrees 0, 1, 2 to 3, 4 to 7, and so on up to 4,096 and more
 _CHUNKS_A_CALL = 8
 _FIRST_KINDS = ("number", "list", "category")  # the first release's fingerprints name no kind

@@ -4,7 +4,7 @@ import hashlib
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from halograph.tasks.ingest import limits
 from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns
 from halograph.tasks.ingest.edge_hints import edge_hints
 from halograph.tasks.ingest.edges import StoredEdges, named_ids, store_edges
+from halograph.tasks.ingest.embedding import embedded_column, model_identity
 from halograph.tasks.ingest.features import StoredFeatures, store_degree_features, store_features
 from halograph.tasks.ingest.ids import IdIndex, in_user_type, odd_ids, sort_order
 from halograph.tasks.ingest.nodes import Nodes, gather_nodes, scan_nodes
@@ -50,18 +51,21 @@ def ingest(
 
     def write(folder: Path) -> dict[str, Any]:
         try:
-            entries = _write_graph(sources, kinds, folder, pool)
+            entries = _write_graph(sources, kinds, folder, store, pool)
         except InputError:
             sources.check_unchanged(states, store, pool)  # a file that is still being written explains most faults
             raise
         sources.check_unchanged(states, store, pool)
         return entries | {"readers_version": READERS_VERSION}
 
+    nodes = sources.node_settings
+    if nodes.text_model:
+        nodes = replace(nodes, text_model=model_identity(nodes.text_model))
     inputs = {
         "version": ALGORITHM_VERSION,
         "content": sources.content(states),
         "edges": identifying(data.edges) | {"path": None},
-        "nodes": identifying(sources.node_settings) | {"path": None},
+        "nodes": identifying(nodes) | {"path": None},
         "dangling": data.dangling,
     }
     # Only where they are not the defaults, so that the stages of the first release keep their names.
@@ -80,7 +84,9 @@ def _finds_dates(sources: Sources) -> bool:
     return sources.data.ranks_numbers and sources.node_settings.features == AUTO
 
 
-def _write_graph(sources: Sources, kinds: Sequence[str], folder: Path, pool: Executor) -> dict[str, Any]:
+def _write_graph(
+    sources: Sources, kinds: Sequence[str], folder: Path, store: StageStore, pool: Executor
+) -> dict[str, Any]:
     data, scratch = sources.data, folder / "scratch"
     scratch.mkdir()
     edge_table, node_table = sources.open(scratch, pool)
@@ -110,6 +116,8 @@ def _write_graph(sources: Sources, kinds: Sequence[str], folder: Path, pool: Exe
     edges = store_edges(edge_table, ends, data, nodes.ids, scratch, folder, pool)
     if node_table and roles and roles.features:
         whole = date_columns(node_table, roles.dates, chunks, order, scratch)
+        if model := sources.node_settings.text_model:
+            whole += [embedded_column(name, model, chunks, order, store, pool) for name in roles.embedded]
         whole += degree_columns(edges, scratch) if data.degrees else []
         features = store_features(roles.spilled, chunks, whole, order, nodes, scratch, folder, pool)
     else:

@@ -4,12 +4,11 @@ import os
 from dataclasses import asdict, replace
 from typing import Any
 
-from halograph.storage.graph import DEGREE_COLUMNS, StoredGraph
+from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, StoredGraph
 from halograph.storage.inputs.column import CATEGORIES, DATES, EMBEDDED, TAGS, TEXT
 from halograph.storage.model import ModelCard
 from halograph.storage.settings.data import DataSettings
 from halograph.storage.settings.job import Job, ModelSettings, TrainSettings
-from halograph.tasks.ingest.features import DEGREE_COLUMN
 
 _NAMED = 5  # columns in a warning
 _FROM_EDGES = (DEGREE_COLUMN, *DEGREE_COLUMNS)

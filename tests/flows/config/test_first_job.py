@@ -6,10 +6,11 @@ import pytest
 from halograph.flows.config.first_job import write_job
 from halograph.flows.config.job_file import load_job
 from halograph.storage.errors import InputError
-from halograph.storage.graph import StoredGraph
+from halograph.storage.graph import DEGREE_COLUMNS, StoredGraph
 from halograph.storage.stages import StageStore
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.ingest import ingest_job, survey
+from halograph.tasks.ingest.survey import node_settings
 from halograph.tasks.ingest.survey.proposal import Choices
 from support.cli import halograph
 from support.ingesting import Ingester, edges_of
@@ -19,6 +20,7 @@ IDS = np.arange(60)
 RING = {"src": IDS, "dst": (IDS + 1) % 60}
 TEAMS = ["red", "blue"] * 30
 SIZES = IDS % 7 + 0.5
+BIOS = [f"I am number {at} and like {'abcdefg'[at % 7]}" for at in IDS]
 VIEWS = IDS**2 // 9 * 13
 
 
@@ -52,7 +54,8 @@ def csv(header=True, **columns):
 
 
 def feature_names(graph):
-    return [] if graph.report["features"]["from_degrees"] else [column["name"] for column in graph.columns]
+    names = [column["name"] for column in graph.columns]
+    return [] if graph.report["features"]["from_degrees"] else [name for name in names if name not in DEGREE_COLUMNS]
 
 
 def test_an_untidy_export_gets_a_job_that_ingests(load):
@@ -60,17 +63,18 @@ def test_an_untidy_export_gets_a_job_that_ingests(load):
     edges = "payer;payee;weight\n1;2;0,5\n2;99;2\n"
     job, graph = init(load, edges, "account;name;income;no;is_fraud;a: b\n" + "".join(rows))
     assert edges_of(graph) == {(1, 2): 0.5}
-    assert [column["name"] for column in graph.columns] == ["income", "no", "a: b"]
+    assert feature_names(graph) == ["income", "no", "a: b"]
     assert (job.data.nodes.id, job.data.nodes.label, graph.classes) == ("account", "is_fraud", (0, 1))
-    assert (job.data.dangling, job.data.fill, job.data.normalize) == ("drop", "mean", "standard")
+    assert (job.data.dangling, job.data.fill, job.data.normalize) == ("drop", "mean", "piecewise")
     text = (load.folder / "job.yaml").read_text()
     assert "1 of 2 edges name an unknown node" in text and str(load.folder) not in text
 
 
 def test_clean_data_gets_no_policy_and_no_invented_label(load):
     job, graph = init(load, EDGES, "id,a,b\n1,0.5,0.1\n2,0.5,0.2\n3,1.5,0.1\n")
-    assert (job.data.dangling, job.data.fill, job.data.normalize) == ("error", "error", "none")
-    assert (graph.classes, graph.raw_width) == ((), 2)
+    assert (job.data.dangling, job.data.fill, job.data.degrees, job.model.type) == ("error", "error", True, "auto")
+    assert (graph.classes, feature_names(graph)) == ((), ["a", "b"])
+    assert "train:" not in (load.folder / "job.yaml").read_text()
 
 
 def test_without_a_header_columns_go_by_position(load):
@@ -85,11 +89,46 @@ def test_an_unclear_header_is_a_written_guess(load):
     assert "header: true  # a guess" in (load.folder / "job.yaml").read_text()
 
 
-def test_large_input_is_only_sampled_and_trains_in_batches(load, monkeypatch):
+def test_large_input_is_only_sampled_and_gets_narrower_text(load, monkeypatch):
     monkeypatch.setattr(survey, "ingest", None)
-    monkeypatch.setattr(survey, "_TRIAL_BYTES", 1_000_000)
-    edges = load.write("edges", dict.fromkeys(("src", "dst"), np.zeros(5_000_000, np.int8)))
-    assert load_job(write_job([str(edges)], load.folder / "job.yaml")).train.mode == "sampled"
+    monkeypatch.setattr(survey, "_TRIAL_BYTES", 0)
+    monkeypatch.setattr(node_settings, "_TEXT_VALUES", 60 * 600)
+    job, _ = init(load, RING, {"id": IDS, "bio": BIOS, "size": [None, *SIZES[1:]], "label": TEAMS})
+    assert (job.data.fill, job.data.text_width) == ("mean", 512)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "key"),
+    [
+        ("bio", BIOS, "text"),
+        ("title", [chr(0x4E00 + at % 7) + chr(0x4E10 + at % 11) + "好" for at in IDS], "text"),
+        ("place", [f"Town{at} County, S{at % 9}" for at in IDS], "text"),
+        ("skills", [["a"], ["a", "b"], []] * 20, "tags"),
+        ("items", [[1], [5, 2], [7, 1, 3]] * 20, "tags"),
+        ("skills", ["a;b", "b", "c;a"] * 20, "tags"),
+        ("skills", ["a, b", "b", "c, a, b"] * 20, "tags"),
+        ("items", ["[1]", "[5, 2]", "[]"] * 20, "tags"),
+        ("joined", np.datetime64("2024-01-01") + IDS, "dates"),
+        ("joined", [f"{at % 28 + 1}/03/2024" for at in IDS], "dates"),
+        ("created_at", 1_700_000_000 + IDS**3, "dates"),
+        ("response_time", SIZES, "features"),
+        ("pair", ["1;2", "3;4", "5;6"] * 20, "features"),
+        ("city", ["Paris, France", "Lyon, France", "Rome, Italy"] * 20, "features"),
+        ("room", ["A1", "B2", "12"] * 20, "categories"),
+        ("joined", [f"{at % 9 + 1}/03/2024" for at in IDS], None),
+        ("email", [f"user{at}@example.org" for at in IDS], None),
+    ],
+)
+def test_the_values_decide_how_a_column_is_read(load, name, values, key):
+    job, graph = init(load, RING, {"id": IDS, name: values, "label": TEAMS})
+    assert feature_names(graph) == [name] * bool(key)
+    assert key is None or getattr(job.data.nodes, key) == (name,)
+
+
+def test_words_with_many_values_are_categories(load):
+    ids = np.arange(3300)
+    _, graph = init(load, RING, {"id": ids, "shop": [f"shop {at % 1100}" for at in ids], "label": ids % 2})
+    assert graph.columns[0]["kind"] == "hashed category"
 
 
 def test_nothing_is_overwritten(load):
@@ -159,11 +198,11 @@ def test_no_job_is_written_that_drops_most_edges(load):
     assert "would drop 100%" in refusal(load, RING, csv(id=IDS, size=SIZES, other=IDS + 99), id="other")
 
 
-def test_pairs_that_are_listed_once_become_undirected(load):
+def test_edges_that_mostly_lack_a_reverse_become_undirected(load):
     assert init(load, RING)[1].num_edges == 120
     assert init(load, "user,friend\n1,2\n2,3\n")[1].num_edges == 4
-    assert init(load, csv(payer=IDS, payee=RING["dst"]))[1].num_edges == 60
-    assert init(load, csv(**RING) + "1,0\n")[1].num_edges == 61
+    assert init(load, csv(**RING) + "1,0\n")[1].num_edges == 120
+    assert init(load, csv(**RING) + csv(False, src=RING["dst"][:40], dst=IDS[:40]))[1].num_edges == 100
 
 
 @pytest.mark.parametrize(
@@ -215,7 +254,7 @@ def test_labels_in_a_table_of_their_own_in_any_order_or_as_a_folder(load):
         [load.folder / "shop"],
     ):
         job, graph = init(load, *tables)
-        assert (job.target.label, graph.classes, graph.num_labelled, graph.raw_width) == ("class", (1, 2), 40, 2)
+        assert (job.target.label, graph.classes, graph.num_labelled, graph.raw_width) == ("class", (1, 2), 40, 4)
     assert "name no node of the graph" in refusal(load, edges, features, csv(id=IDS, label=TEAMS))
 
 
@@ -247,12 +286,18 @@ def test_the_command_takes_the_options_and_shows_its_guesses(load):
 
 @pytest.mark.parametrize(
     ("folder", "expected"),
-    [("facebook-pages", ("id", "page_type", ())), ("twitch-de", ("new_id", None, ("days..partner",)))],
+    [
+        ("facebook-pages", ("id", "page_type", (), ("page_name",))),
+        ("twitch-de", ("new_id", None, ("days..partner",), ())),
+    ],
 )
 def test_published_friendships(tmp_path, real_data, monkeypatch, folder, expected):
     monkeypatch.setattr(survey, "_TRIAL_BYTES", 0)
     data = load_job(write_job([str(real_data / "tables" / folder)], tmp_path / "job.yaml")).data
-    assert ((data.nodes.id, data.nodes.label, data.nodes.features), data.edges.undirected) == (expected, True)
+    assert ((data.nodes.id, data.nodes.label, data.nodes.features, data.nodes.text), data.edges.undirected) == (
+        expected,
+        True,
+    )
 
 
 @pytest.mark.parametrize("table", ["results", "pit_stops", "qualifying"])
@@ -273,6 +318,6 @@ def test_a_published_table_that_is_no_edge_table_is_refused(load, real_data, tab
 )
 def test_init_then_run_trains_on_published_files(tmp_path, real_data, prefect, files):
     halograph("init", *(real_data / "as-published" / name for name in files), cwd=tmp_path)
-    result = halograph("run", "job.yaml", "--json", cwd=tmp_path).json()
-    assert result["graph"] == {"nodes": 2708, "edges": 5429, "features": 1433, "classes": 7}
+    result = halograph("run", "job.yaml", "--set", "train.epochs=40", "--json", cwd=tmp_path).json()
+    assert result["graph"] == {"nodes": 2708, "edges": 10556, "features": 1435, "classes": 7}
     assert result["metrics"]["test_accuracy"] > 0.65  # the largest class alone gives 0.30

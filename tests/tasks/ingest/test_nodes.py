@@ -80,8 +80,7 @@ def test_files_must_agree_on_a_column(load, first, second, expected):
     [
         ([[1], [1, 2]], "1 at node 1 and 2 at node 2"),
         (["$5.00", "$6.10"], "'$5.00', which is not a number"),
-        ([datetime.date(2024, 1, 1)] * 2, "date32"),
-        ([f"name {chr(0x4E00 + at)}" for at in range(1001)], "1,001 different values"),
+        ([datetime.time(9, 30)] * 2, "time64"),
     ],
 )
 def test_what_cannot_be_a_feature_is_refused(load, values, expected):
