@@ -59,13 +59,15 @@ class Budget:
         if self.minutes is None:
             yield
             return
+        if (seconds := self.seconds_left()) <= 0:
+            raise OutOfTime
 
         def interrupt(*_: object) -> None:
             raise OutOfTime
 
         before = signal.signal(signal.SIGALRM, interrupt)
         try:
-            signal.setitimer(signal.ITIMER_REAL, max(self.seconds_left(), 0.001))
+            signal.setitimer(signal.ITIMER_REAL, seconds)
             yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)

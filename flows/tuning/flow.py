@@ -101,9 +101,9 @@ class _Search:
         self._tuned.write(settings, f"From `halograph tune`: trial {best.number}, {findings.text(best.val)}.")
 
     def _why_nothing(self) -> RunError:
-        trials = self.findings.study.trials if self._outcome else []
-        if trials and all(trial.state == "failed" for trial in trials):
-            return RunError(f"Every trial failed. The first, with the job's own settings: {trials[0].error}")
+        if self._budget.seconds_left() > 0:
+            first = self.findings.study.trials[0]
+            return RunError(f"Every trial failed. The first, with the job's own settings: {first.error}")
         return RunError(
             f"No trial finished within {replace(self._budget, trials=None)}, so there are no settings to write. Give "
             "more --minutes. The stages that were made, and the trials' checkpoints, are kept."

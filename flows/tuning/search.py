@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import optuna
+from optuna.exceptions import ExperimentalWarning
 from optuna.pruners import MedianPruner, PatientPruner
 from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
@@ -26,7 +27,6 @@ WARM_UP, PATIENCE = 0.2, 0.05
 LEAST_PATIENCE = 3
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
-warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
 
 
 def next_settings(space: Space, trials: Sequence[Trial], accepts: Callable[[Settings], bool]) -> Settings | None:
@@ -34,7 +34,8 @@ def next_settings(space: Space, trials: Sequence[Trial], accepts: Callable[[Sett
     if not trials:
         return space.own_settings()
     seed = int(fingerprint([space.job.train.seed, len(trials)])[:8], 16)
-    sampler = TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=True)
+    with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+        sampler = TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=True)
     study = optuna.create_study(direction="maximize", sampler=sampler)
     study.add_trials(_as_evidence(space, trial) for trial in trials if trial.state != "unfinished")
     distributions = {key: dimension.distribution() for key, dimension in space.dimensions.items()}
@@ -71,7 +72,8 @@ class Pruning:
         curves = [trial.curve for trial in earlier if trial.state == "finished"]
         usual = statistics.median(map(len, curves)) if curves else epochs
         median = MedianPruner(n_startup_trials=LEAST_FINISHED, n_warmup_steps=int(WARM_UP * usual))
-        pruner = PatientPruner(median, patience=max(int(PATIENCE * usual), LEAST_PATIENCE))
+        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+            pruner = PatientPruner(median, patience=max(int(PATIENCE * usual), LEAST_PATIENCE))
         study = optuna.create_study(direction="maximize", sampler=RandomSampler(0), pruner=pruner)
         for curve in curves:
             best_so_far = list(accumulate(curve, max))
