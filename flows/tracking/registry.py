@@ -1,7 +1,5 @@
 """Registered models: fetching one, and adding a version."""
 
-import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +10,12 @@ from mlflow.exceptions import MlflowException
 
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.tracking.champion import Verdict
-from halograph.storage.checksums import Damaged
+from halograph.flows.tracking.packages import CHAMPION, Registered, Unusable, open_package, split_reference
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import locked
-from halograph.storage.model import CARD, verify_package
-from halograph.storage.secrets import without_secrets
 
-CHAMPION = "champion"
-PLAIN_MODEL = "data/model"  # within the MLflow model: the card and weights, which load without running any code
+__all__ = ["CHAMPION", "NotRegistered", "Registered", "Unusable", "fetch", "fetch_champion", "register"]
+
 ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")  # the second is how a missing alias is reported
 
 
@@ -27,34 +23,11 @@ class NotRegistered(InputError):
     """MLflow answered, and knows no such model."""
 
 
-class Unusable(InputError):
-    """MLflow has the version, but its files are not those of a sound model."""
-
-    def __init__(self, name: str, version: str, reason: str) -> None:
-        super().__init__(name, version, reason)
-        self.name, self.version, self.reason = name, version, reason
-
-    def __str__(self) -> str:
-        return f"Version {self.version} of the model {self.name} cannot be used: {self.reason}. Use another version."
-
-
-@dataclass(frozen=True)
-class Registered:
-    """A version of a registered model, downloaded."""
-
-    name: str
-    version: str
-    folder: Path  # the card and weights
-    code: Path  # the user's module, if it was stored with the model
-
-
 def fetch(client: MlflowClient, reference: str, folder: Path) -> Registered:
     """Download `NAME@ALIAS` or `NAME/VERSION`."""
-    match = re.fullmatch(r"([^@/]+)(?:@([\w-]+)|/(\d+))", reference)
-    if match is None:
-        raise InputError(f"The model is {reference!r}, but must be NAME@ALIAS or NAME/VERSION, as in cora@{CHAMPION}.")
+    name, alias, number = split_reference(reference)
     try:
-        version = _find(client, *match.groups())
+        version = _find(client, name, alias, number)
         if version is None:
             raise NotRegistered(f"No model {reference} is registered in MLflow. Train it first.")
         return _download(client, version, folder)
@@ -108,11 +81,4 @@ def _find(client: MlflowClient, name: str, alias: str | None, version: str | Non
 def _download(client: MlflowClient, version: ModelVersion, folder: Path) -> Registered:
     folder.mkdir(parents=True, exist_ok=True)
     root = Path(download_artifacts(version.source, dst_path=str(folder), tracking_uri=client.tracking_uri))
-    try:
-        verify_package(root)
-    except Damaged as damage:
-        file = without_secrets(f"{version.source}/{damage.path.relative_to(root)}")
-        raise Unusable(version.name, str(version.version), f"{file} {damage.fault}") from damage
-    if not (root / PLAIN_MODEL / CARD).exists():
-        raise Unusable(version.name, str(version.version), "it was not made by Halograph")
-    return Registered(version.name, str(version.version), root / PLAIN_MODEL, root / "code")
+    return open_package(root, version.name, str(version.version), version.source)

@@ -1,0 +1,67 @@
+"""Reads the surroundings of some nodes from a stored graph, with no partition. Nodes go by their stored index."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.kernels import Graph
+from halograph.storage.graph import StoredGraph
+from halograph.storage.topology import Topology
+from halograph.trainer.cost.scoring import CHUNK_BYTES, EDGE_BYTES
+from halograph.trainer.distributed.part import graph_of
+from halograph.trainer.sampled.sampler import Block, Sampler
+
+Nodes = NDArray[np.int32]
+READERS = 2  # pieces of features that are decoded, and so held, at once
+
+
+class Neighbourhoods:
+    def __init__(self, stored: StoredGraph, backend: str = "native", chunk_bytes: int = CHUNK_BYTES) -> None:
+        self.stored = stored
+        self.backend = backend
+        self.topology = stored.topology()
+        self.keys = stored.keys()
+        self.sampler = Sampler(self.topology, self.keys)
+        self._chunk_bytes = chunk_bytes
+        # Filled in for the nodes that a block names.
+        self._gcn_degrees, self._loop_weights = np.full((2, stored.num_nodes), np.nan)
+
+    def in_degrees(self, nodes: Nodes) -> NDArray[np.int64]:
+        return np.asarray(self.topology.offsets[nodes + 1] - self.topology.offsets[nodes])
+
+    def chunks(self, nodes: Nodes, row_bytes: int = 0) -> list[Nodes]:
+        """Runs of `nodes` whose in-edges, and a row for each, take at most a chunk's bytes, give or take one node's."""
+        taken = np.cumsum(self.in_degrees(nodes) + 1) * max(EDGE_BYTES, row_bytes)
+        return np.split(nodes, np.flatnonzero(np.diff(taken // self._chunk_bytes)) + 1)
+
+    def with_sources(self, nodes: Nodes) -> Nodes:
+        """`nodes` and all that they hear from, ascending."""
+        reached = np.zeros(self.stored.num_nodes, bool)
+        for chunk in self.chunks(nodes):
+            reached[self.sampler.block(chunk).nodes] = True
+        return np.flatnonzero(reached).astype(np.int32)
+
+    def graph(self, block: Block) -> Graph:
+        """The block as the layers take it. GCN's degrees are those of the whole graph, even at the block's rim."""
+        missing = block.nodes[np.isnan(self._gcn_degrees[block.nodes])]
+        for chunk in self.chunks(missing):
+            rows = self.sampler.block(chunk)
+            terms = Topology(rows.offsets, rows.sources, rows.weights).gcn_terms()
+            self._gcn_degrees[chunk], self._loop_weights[chunk] = terms
+        loops = self._loop_weights if self.stored.weighted else None
+        return graph_of(block, self.keys, self._gcn_degrees, loops).with_backend(self.backend)
+
+    def raw_features(self, nodes: Nodes) -> NDArray[np.float32]:
+        """[nodes, raw_width], from only the pieces that hold them."""
+        rows = np.empty((len(nodes), self.stored.raw_width), np.float32)
+        starts = np.array([start for start, _ in self.stored.feature_pieces])
+        piece_of = np.searchsorted(starts, nodes, side="right") - 1
+
+        def read(piece: int) -> None:
+            here = piece_of == piece
+            rows[here] = self.stored.read_features(piece)[nodes[here] - starts[piece]]
+
+        with ThreadPoolExecutor(READERS) as threads:
+            list(threads.map(read, np.unique(piece_of).tolist()))
+        return rows
