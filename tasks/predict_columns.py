@@ -22,7 +22,7 @@ class ExtraColumns:
 
     def __call__(self, nodes: NDArray[np.integer], predicted: dict[str, pa.Array]) -> dict[str, pa.Array]:
         """For the rows of these nodes, which the objective gave the columns `predicted`."""
-        columns = {}
+        columns: dict[str, pa.Array] = {}
         for name in self._names:
             match name:
                 case "label" if self._labels is None:  # of the type that they would have

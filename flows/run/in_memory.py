@@ -20,7 +20,7 @@ TABLES = ("data.edges", "data.nodes", "target")
 @contextmanager
 def as_file_and_overrides(
     job: Any, overrides: Mapping[str, Any], graph: Any, site: str | Path | None, workspace: str | Path | None
-) -> Iterator[tuple[str | Path, dict[str, Any]]]:
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """While the block lasts, the tables lie in the workspace, where the workers can read them.
 
     A dict becomes overrides and never a file, as it may hold passwords.
@@ -36,11 +36,14 @@ def as_file_and_overrides(
 
         settings = {} if graph is None else flatten(export_graph(graph, folder()), "data.")
         # The dict's tables first, so that an override of the same table takes the place of its file.
-        tree = _with_paths(job, "", folder) if isinstance(job, Mapping) else None
+        tree = _with_paths(job, "", folder) if isinstance(job, Mapping) else {}
         for key, value in overrides.items():
             whole = f"{key}.path" if key in TABLES and is_table(value) else key  # the table's other keys stay
             settings |= _with_paths({whole: value}, "", folder)
-        yield (job, settings) if tree is None else (NO_FILE, with_overrides(with_overrides({}, tree), settings))
+        if isinstance(job, Mapping):
+            yield NO_FILE, with_overrides(with_overrides({}, tree), settings)
+        else:
+            yield os.fspath(job), settings
 
 
 def _with_paths(tree: Mapping[Any, Any], prefix: str, folder: Callable[[], Path]) -> dict[Any, Any]:
