@@ -192,7 +192,9 @@ def _prepared(root: type, kind: type, tree: Any, prefix: str, locate: Callable[[
         if section:
             value = _prepared(root, section, value, f"{prefix}{key}.", locate)
         elif known[key].metadata["path"] and isinstance(value, str | os.PathLike):
-            value = locate(os.fspath(value))
+            value = os.fspath(value)
+            is_name = known[key].metadata["or_name"] and value[:1] not in (".", "~")
+            value = value if is_name and not (value and os.path.isdir(locate(value))) else locate(value)
         elif isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise InputError(f"{prefix}{key} is {str(value).lower()}, but is not a switch.")  # it would pass as 0 or 1
         elif isinstance(value, int) and annotation is str:

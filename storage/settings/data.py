@@ -70,6 +70,8 @@ class NodeSettings(TableSettings):
         None,
         doc="Embed `text` with this sentence-transformers model instead of counting its terms: a name on the Hugging "
         "Face Hub, or a folder. Needs `halograph[text]`.",
+        path=True,
+        or_name=True,
         added=True,
     )
     dates: tuple[str | int, ...] = setting(

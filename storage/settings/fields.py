@@ -11,12 +11,13 @@ from halograph.storage.errors import InputError
 _BYTES = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b", re.IGNORECASE)
 
 
-def setting(default: Any = MISSING, *, doc: str, path: bool = False, added: bool = False) -> Any:
+def setting(default: Any = MISSING, *, doc: str, path: bool = False, or_name: bool = False, added: bool = False) -> Any:
     """A dataclass field. One marked `path` is read relative to the file that sets it, and may hold `{date}`.
 
+    With `or_name`, it is a path only if it starts with `.` or `~` or is a folder, and otherwise stays as written.
     Mark `added` each key that the first release lacked: see `identifying`.
     """
-    return field(default=default, metadata={"description": doc, "path": path, "added": added})
+    return field(default=default, metadata={"description": doc, "path": path, "or_name": or_name, "added": added})
 
 
 def key_of(name: str) -> str:

@@ -30,7 +30,7 @@ class WholeColumn:
 
 
 def degree_columns(edges: StoredEdges, scratch: Path) -> list[WholeColumn]:
-    columns = []
+    columns: list[WholeColumn] = []
     for name, degrees in zip(DEGREE_COLUMNS, (edges.in_degrees, edges.out_degrees), strict=True):
         columns.append(WholeColumn(name, Layout("number", 1, ""), scratch / f"degrees-{len(columns)}.npy"))
         np.save(columns[-1].values, np.log1p(degrees).astype(np.float32)[:, None])

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from halograph.flows.config.job_file import load_job
 from halograph.flows.reports.data_report import report_markdown, size_warnings
 from halograph.storage.inputs.terms import term_hashes
 from halograph.tasks.ingest import embedding, nodes
@@ -146,6 +147,13 @@ def test_a_model_in_a_folder_goes_by_its_content(load):
     assert embedding.model_identity(str(first)) == embedding.model_identity(str(second))
     load.write("b/weights", "changed")
     assert embedding.model_identity(str(first)) != embedding.model_identity(str(second))
+
+
+@pytest.mark.parametrize(("written", "is_folder"), [("org/model", False), ("models/mine", True), ("./absent", True)])
+def test_a_text_model_is_a_name_or_a_folder_beside_the_job(load, written, is_folder):
+    load.write("models/mine/weights", "some")
+    job = load.write("job.yaml", f"data: {{edges: {{path: e}}, nodes: {{path: n, text: bio, text_model: {written}}}}}")
+    assert load_job(job).data.nodes.text_model == (f"{load.folder}/{written}" if is_folder else written)
 
 
 def test_a_text_model_needs_the_extra(load, monkeypatch):
