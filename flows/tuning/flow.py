@@ -24,6 +24,7 @@ from halograph.flows.tuning.tuned_file import TunedFile
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.quoting import for_markdown
+from halograph.storage.settings.job import Job
 from halograph.storage.stages import fingerprint
 from halograph.tasks.train import model_card
 from halograph.tasks.train.stage import training_identity
@@ -66,7 +67,7 @@ class _Search:
     def _search(self, run: Run) -> None:
         graph = ingest(run)
         run, chosen = settle(run, graph)
-        _check_validation(run, graph)
+        check_validation(run.job, graph)
         draft = draft_model(run, graph, to_train=True)
         space = Space.of(run.job, weighted=graph.weighted, held=_held(self._tuned.given, chosen))
         name = fingerprint([VERSION, training_identity(run.job, graph, draft.card, draft.warm_start), space.dimensions])
@@ -110,10 +111,10 @@ class _Search:
         )
 
 
-def _check_validation(run: Run, graph: StoredGraph) -> None:
-    model_card.check_trainable(run.job, graph)
-    if reason := objective_type(run.job.task, graph.label_kind).why_validation_cannot_tell(graph):
-        key = labels_key(run.job)
+def check_validation(job: Job, graph: StoredGraph) -> None:
+    model_card.check_trainable(job, graph)
+    if reason := objective_type(job.task, graph.label_kind).why_validation_cannot_tell(graph):
+        key = labels_key(job)
         raise InputError(
             f"Settings are chosen by their validation scores, but {reason}. Check {key}.split and {key}.split_shares. "
             f"If a hash draws the split, {key}.stratify: true brings small classes into it."

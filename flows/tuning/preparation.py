@@ -35,7 +35,7 @@ class Preparation:
         self._leases.close()
 
     def able_alone(self, job: Job) -> list[Member]:
-        """None, for a trial that needs the whole cluster."""
+        """Empty for a trial that needs the whole cluster."""
         return self.workers.able_alone(job) if self.side_by_side else []
 
     def code_paths(self, job: Job) -> tuple[str, ...]:
@@ -46,6 +46,7 @@ class Preparation:
         run, graph, warm = replace(self._run, job=job), self._graph, self._draft.warm_start
         model_card.check_trainable(job, graph)
         card = model_card.draft_card(job, graph, run.cluster.pool, ModelCard.open(warm) if warm else None)
+        members: tuple[Member, ...]
         if alone_on:
             plan, members = self.own_plan, (alone_on,)
             memory = (self.workers.memory_of(alone_on),)

@@ -23,7 +23,7 @@ RANDOM_TRIALS = 8  # before TPE has enough to go by
 GUIDED_DRAWS, DRAWS = 10, 200  # for one trial: TPE may keep asking for what was tried already, or costs too much
 LEAST_FINISHED = 3  # trials, for a median to mean something
 # As shares of a usual trial's epochs: how long no trial is pruned, and how long one may go without improving.
-WARM_UP, PATIENCE = 0.2, 0.05
+WARM_UP, PATIENCE = 0.2, 0.1
 LEAST_PATIENCE = 3
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -9,6 +9,7 @@ from halograph.storage.settings.declared import DeclaredProfile
 from halograph.storage.settings.job import Job
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.feasibility import device_memory
+from halograph.tasks.map.alone import estimate_alone
 from halograph.tasks.map.stage import Problem
 from halograph.trainer.cost.costs import Estimate
 from halograph.trainer.cost.workload import Workload
@@ -51,12 +52,8 @@ class Workers:
         workload = Workload.of(job, self.card.transform.width, objective.width)
         batches = (job.fanouts, job.train.batch_size, 0) if job.train.mode == "sampled" else None
         problem = Problem(self.graph, type(objective), workload, worker.cluster(), batches, ())
-        return self.run.cluster.pool.submit(_alone, problem).result()
+        return self.run.cluster.pool.submit(estimate_alone, problem).result()
 
 
 def _declared(name: str, memory_bytes: int, is_gpu: bool) -> DeclaredProfile:
     return DeclaredProfile(workers={name: {"memory": f"{memory_bytes}B", "gpu": is_gpu}})
-
-
-def _alone(problem: Problem) -> Estimate:
-    return problem.estimator().alone().estimate

@@ -26,7 +26,7 @@ class TuneSettings:
 
     def values_by_key(self) -> dict[str, Any]:
         """By dotted key. `space` may also nest its keys, as `--set tune.space.train.lr=...` does."""
-        found = {}
+        found: dict[str, Any] = {}
         for key, values in (self.space or {}).items():
             is_section = "." not in key and isinstance(values, dict)
             found |= {f"{key}.{name}": inner for name, inner in values.items()} if is_section else {key: values}

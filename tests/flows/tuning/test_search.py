@@ -64,7 +64,7 @@ def pruned_at(curve, finished=3, length=100, sign=1):
 @pytest.mark.parametrize("sign", [1, -1], ids=["scores", "errors"])
 def test_a_trial_that_is_behind_and_stuck_is_pruned_after_the_warm_up(sign):
     assert pruned_at([0.5] * 100, sign=sign) == 20
-    assert 50 < pruned_at(rising(0.6, 50) + [0.55] * 50, sign=sign) < 60
+    assert pruned_at(rising(0.6, 50) + [0.55] * 50, sign=sign) == 60
 
 
 def test_a_slow_learner_and_a_leader_are_kept():

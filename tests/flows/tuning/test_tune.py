@@ -10,6 +10,9 @@ import pytest
 from mlflow import MlflowClient
 
 from halograph.flows.config.job_file import load_job
+from halograph.flows.tuning.flow import check_validation
+from halograph.storage.errors import InputError
+from halograph.storage.graph import StoredGraph
 from support.cli import Command, halograph, wait_until
 from support.jobs import account_here, assign, change_nodes, write_job
 
@@ -105,3 +108,10 @@ def test_a_job_too_large_for_one_worker_takes_the_cluster_and_bad_trials_fail_al
 def test_minutes_that_are_too_few_for_any_trial_write_nothing(tmp_path, prefect):
     command = halograph("tune", write_job(tmp_path, train={"epochs": 10**7}), "--minutes", 0.01, cwd=tmp_path, status=1)
     assert "No trial finished within 0.01 minutes" in command.stderr and not (tmp_path / "job.tuned.yaml").exists()
+
+
+def test_a_job_without_validation_examples_is_refused(tmp_path):
+    job = write_job(tmp_path)
+    change_nodes(job, split=pa.array(["train", "test"] * 120))
+    with pytest.raises(InputError, match="there are no validation nodes"):
+        check_validation(load_job(job), StoredGraph.open(assign(job, 1).graph))
