@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 Inputs = NDArray[np.float32]  # [examples, width]
-Predictor = Callable[[Inputs], NDArray[np.float64]]  # to [examples, outputs]
+Outputs = NDArray[np.float64]  # [examples, outputs]
+# From inputs, and a guess at each class's probability for each example, which serves the classes that have no trees.
+Predictor = Callable[[Inputs, Outputs], Outputs]
 
-MOST_CLASSES = 50  # each takes a tree in every round; rarer ones are predicted by their frequency alone
+MOST_CLASSES = 50  # each takes a tree in every round, so rarer ones get none
 FEWEST_ROUNDS, MOST_ROUNDS = 20, 500
 ROUNDS_WITHOUT_VALIDATION = 100
 PATIENCE = 15
+LEAST_GUESS = 1e-6  # keeps every loss finite
 
 
 @dataclass(frozen=True)
@@ -31,20 +34,19 @@ def commonest(counts: NDArray[Any]) -> NDArray[np.int64]:
     return np.sort(np.argsort(-counts, kind="stable")[: min(MOST_CLASSES, np.count_nonzero(counts))])
 
 
-def fit_classes(training: Examples, validation: Examples, frequencies: NDArray[np.float64], trees: int) -> Predictor:
-    """To the log-probability of each class. The labels are places in `frequencies`, which is above 0 throughout."""
+def fit_classes(training: Examples, validation: Examples, classes: int, trees: int) -> Predictor:
+    """To the log-probability of each class. The labels count from 0."""
     from scipy.special import log_softmax
     from sklearn.ensemble import HistGradientBoostingClassifier
 
-    counts = np.bincount(training.labels, minlength=len(frequencies))
+    counts = np.bincount(training.labels, minlength=classes)
     own = commonest(counts)
-    # The other classes that occur form one last group, and share its probability by their frequencies.
+    # The other classes that occur form one last group, and share its probability as the guesses do.
     group = np.where(counts > 0, len(own), -1)
     group[own] = np.arange(len(own))
     groups, seen = group.max() + 1, group >= 0
-    prior = np.log(frequencies / frequencies.sum())
     if groups < 2:
-        return lambda inputs: np.tile(prior, (len(inputs), 1))
+        return lambda inputs, guesses: np.log(guesses.clip(LEAST_GUESS))
     known = seen[validation.labels]
     predict = _boost(
         HistGradientBoostingClassifier,
@@ -52,19 +54,21 @@ def fit_classes(training: Examples, validation: Examples, frequencies: NDArray[n
         Examples(validation.inputs[known], group[validation.labels[known]]),
         trees // (groups if groups > 2 else 1),
     )
-    within_group = np.log(frequencies[seen] / np.bincount(group[seen], frequencies[seen])[group[seen]])
 
-    def log_probabilities(inputs: Inputs) -> NDArray[np.float64]:
+    def log_probabilities(inputs: Inputs, guesses: Outputs) -> Outputs:
         logits = predict(inputs) if groups > 2 else np.pad(predict(inputs), ((0, 0), (1, 0)))
-        rows = np.tile(prior, (len(inputs), 1))
-        rows[:, seen] = log_softmax(logits, axis=1)[:, group[seen]] + within_group
+        by_group, rows = log_softmax(logits, axis=1), np.log(guesses.clip(LEAST_GUESS))
+        rows[:, own] = by_group[:, : len(own)]
+        if (others := group == len(own)).any():
+            rows[:, others] = by_group[:, -1:] + log_softmax(rows[:, others], axis=1)
         return rows
 
     return log_probabilities
 
 
-def fit_flags(training: Examples, validation: Examples, priors: NDArray[np.float64], trees: int) -> Predictor:
-    """To a logit for each column of the labels, which are 0 or 1. A column that gets no trees keeps its prior."""
+def fit_flags(training: Examples, validation: Examples, trees: int) -> Predictor:
+    """To a logit for each column of the labels, which are 0 or 1."""
+    from scipy.special import logit
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     members = training.labels.sum(axis=0, dtype=np.int64)
@@ -79,8 +83,8 @@ def fit_flags(training: Examples, validation: Examples, priors: NDArray[np.float
         for column in own
     }
 
-    def logits(inputs: Inputs) -> NDArray[np.float64]:
-        rows = np.tile(priors, (len(inputs), 1))
+    def logits(inputs: Inputs, guesses: Outputs) -> Outputs:
+        rows: Outputs = logit(guesses.clip(LEAST_GUESS, 1 - LEAST_GUESS))
         for column, predict in predictors.items():
             rows[:, column] = predict(inputs)[:, 0]
         return rows
@@ -92,10 +96,13 @@ def fit_numbers(training: Examples, validation: Examples, loss: str, trees: int)
     """`loss` is as scikit-learn names it."""
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    return _boost(HistGradientBoostingRegressor, training, validation, trees, loss=loss)
+    predict = _boost(HistGradientBoostingRegressor, training, validation, trees, loss=loss)
+    return lambda inputs, guesses: predict(inputs)
 
 
-def _boost(kind: Any, training: Examples, validation: Examples, rounds: int, **options: Any) -> Predictor:
+def _boost(
+    kind: Any, training: Examples, validation: Examples, rounds: int, **options: Any
+) -> Callable[[Inputs], Outputs]:
     """To the raw scores after the round with the least validation loss."""
     stops_early = len(validation.labels) > 0
     rounds = int(np.clip(rounds, FEWEST_ROUNDS, MOST_ROUNDS if stops_early else ROUNDS_WITHOUT_VALIDATION))

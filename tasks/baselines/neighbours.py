@@ -1,5 +1,7 @@
 """What a node's neighbours add to its row. Its neighbours are the nodes that it hears from, never itself."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
@@ -10,6 +12,22 @@ from halograph.tasks.baselines.summary import Rows
 
 SAMPLED_NEIGHBOURS = 256  # on average, for the feature means of a node with more; known labels may be few, so all count
 EDGES_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Edges:
+    """Those to some nodes, without self loops."""
+
+    row: NDArray[np.int64]  # the target's place among those nodes
+    sources: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    shape: tuple[int, int]  # those nodes, and all nodes
+
+    def averaging(self, chosen: NDArray[np.bool_]) -> sparse.csr_array:
+        """The matrix whose product with a table is the table's mean over the `chosen` edges."""
+        row, weights = self.row[chosen], self.weights[chosen]
+        shares = weights / np.bincount(row, weights)[row]
+        return sparse.csr_array((shares.astype(np.float32), (row, self.sources[chosen])), self.shape)
 
 
 class Neighbourhoods:
@@ -28,25 +46,36 @@ class Neighbourhoods:
 
     def rows(self, nodes: Nodes) -> Rows:
         """In- and out-degree, known labels' count and mean, and the mean degree and features. A mean of none is NaN."""
-        cuts = np.flatnonzero(np.diff(np.cumsum(self._in_degrees[nodes]) // EDGES_AT_ONCE)) + 1
-        return np.concatenate([self._rows(chunk) for chunk in np.split(nodes, cuts)])
+        return np.concatenate([self._rows(chunk) for chunk in self._chunks(nodes)])
 
-    def _rows(self, nodes: Nodes) -> Rows:
+    def label_means(self, nodes: Nodes, labels: sparse.csr_array, overall: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Of another table of the known labels. Their `overall` mean counts as one more neighbour."""
+
+        def means(chunk: Nodes) -> NDArray[np.float64]:
+            edges = self._edges_to(chunk)
+            labelled = edges.averaging(self._known[edges.sources])
+            counts = np.diff(labelled.indptr)[:, None]
+            return ((labelled @ labels).toarray() * counts + overall) / (counts + 1)
+
+        return np.concatenate([means(chunk) for chunk in self._chunks(nodes)])
+
+    def _chunks(self, nodes: Nodes) -> list[Nodes]:
+        return np.split(nodes, np.flatnonzero(np.diff(np.cumsum(self._in_degrees[nodes]) // EDGES_AT_ONCE)) + 1)
+
+    def _edges_to(self, nodes: Nodes) -> _Edges:
         topology, degrees = self._topology, self._in_degrees[nodes]
         row = np.repeat(np.arange(len(nodes)), degrees)
-        edges = np.arange(len(row)) + (topology.offsets[nodes] - (np.cumsum(degrees) - degrees))[row]
-        sources = topology.sources[edges]
-        weights = np.ones(len(edges), np.float32) if topology.weights is None else topology.weights[edges]
+        places = np.arange(len(row)) + (topology.offsets[nodes] - (np.cumsum(degrees) - degrees))[row]
+        sources = topology.sources[places]
+        weights = np.ones(len(places), np.float32) if topology.weights is None else topology.weights[places]
         others = (sources != nodes[row]) & (weights > 0)
+        return _Edges(row[others], sources[others], weights[others], (len(nodes), topology.num_nodes))
 
-        def averaging(chosen: NDArray[np.bool_]) -> sparse.csr_array:
-            """[nodes, all nodes]: its product with a table is the table's mean over the `chosen` edges."""
-            shares = weights[chosen] / np.bincount(row[chosen], weights[chosen])[row[chosen]]
-            shape = len(nodes), topology.num_nodes
-            return sparse.csr_array((shares.astype(np.float32), (row[chosen], sources[chosen])), shape)
-
-        drawn = edge_draws(self._keys[sources], self._keys[nodes][row]) * degrees[row] <= SAMPLED_NEIGHBOURS
-        labelled, sampled = averaging(others & self._known[sources]), averaging(others & drawn)
+    def _rows(self, nodes: Nodes) -> Rows:
+        edges, degrees = self._edges_to(nodes), self._in_degrees[nodes]
+        draws = edge_draws(self._keys[edges.sources], self._keys[nodes][edges.row])
+        sampled = edges.averaging(draws * degrees[edges.row] <= SAMPLED_NEIGHBOURS)
+        labelled = edges.averaging(self._known[edges.sources])
         labels = (labelled @ self._labels).toarray()
         features = np.column_stack([sampled @ self._log_degrees, sampled @ self._features])
         counts = np.diff(labelled.indptr)

@@ -15,12 +15,13 @@ from halograph.tasks.baselines.neighbours import Neighbourhoods
 from halograph.tasks.baselines.sampling import Limits, Nodes, sample
 from halograph.tasks.baselines.summary import Rows
 from halograph.tasks.baselines.table import VALUES_AT_ONCE, write_table
-from halograph.trainer.boosting import Examples, commonest
+from halograph.trainer.boosting import MOST_CLASSES, Examples, commonest
 from halograph.trainer.objectives.base import Floats, Labels, Objective
 
 ROWS_AT_ONCE = 1 << 15
 MOST_TREES = 2000
-TREE_VISITS = 1 << 30  # trees times held-out rows; each takes some 50 ns
+FITTING_WORK = 1 << 32  # trees times the training rows' values
+SCORING_WORK = 1 << 28  # trees times held-out rows
 
 
 def evaluate(graph: StoredGraph, objective: Objective, limits: Limits, folder: Path) -> dict[str, dict[str, Metrics]]:
@@ -49,29 +50,42 @@ def held_out_outputs(
     known = objective.seeds(graph, TRAIN)
     training = sample(np.flatnonzero(known), keys, limits.rows)
     validation = sample(np.flatnonzero(objective.seeds(graph, VAL)), keys, limits.rows // 2)
-    known_labels = _label_table(graph, objective, labels, np.flatnonzero(known))
+    all_labels = _label_table(graph, objective, labels, np.flatnonzero(known))
+    overall = all_labels.sum(axis=0, dtype=np.float64) / known.sum()
+    known_labels = _narrowed(all_labels)
     table = write_table(graph, keys, training, known_labels, limits.text_width, scratch)
     around = Neighbourhoods(graph.topology(), keys, table.features, known_labels, known)
 
     inputs: dict[str, Callable[[Nodes], Rows]] = {TREES: table.rows} if table.features.shape[1] else {}
     inputs[TREES_WITH_NEIGHBOURS] = lambda nodes: np.hstack([table.rows(nodes), around.rows(nodes)])
-    trees = min(MOST_TREES, TREE_VISITS // scored)
     step = max(1, min(ROWS_AT_ONCE, VALUES_AT_ONCE // objective.width))
     for name, rows_of in inputs.items():
         to_learn, to_stop = (Examples(rows_of(nodes), labels[nodes]) for nodes in (training, validation))
+        trees = min(MOST_TREES, FITTING_WORK // to_learn.inputs.size, SCORING_WORK // scored)
         predict = objective.fit_trees(to_learn, to_stop, trees)
         for split, nodes in held_out.items():
             for chunk in _chunks(nodes, step):
-                yield name, split, chunk, predict(rows_of(chunk))
+                guesses = np.tile(overall, (len(chunk), 1))
+                if name == TREES_WITH_NEIGHBOURS and objective.width > MOST_CLASSES:
+                    guesses = around.label_means(chunk, all_labels, overall)
+                yield name, split, chunk, predict(rows_of(chunk), guesses)
 
 
 def _label_table(graph: StoredGraph, objective: Objective, labels: Labels, training: Nodes) -> sparse.csr_array:
-    """[all nodes, labels]: the training nodes' labels as numbers, in the columns that most of them have a value in."""
+    """[all nodes, labels]: the training nodes' labels as numbers."""
     chunks = _chunks(training, max(1, VALUES_AT_ONCE // objective.width))
     blocks = [sparse.coo_array(objective.label_rows(labels[chunk], graph).astype(np.float32)) for chunk in chunks]
     rows = sparse.vstack(blocks, format="coo")
-    table = sparse.csr_array((rows.data, (training[rows.row], rows.col)), (graph.num_nodes, objective.width))
-    return table[:, commonest(np.bincount(rows.col, minlength=objective.width))]
+    return sparse.csr_array((rows.data, (training[rows.row], rows.col)), (graph.num_nodes, objective.width))
+
+
+def _narrowed(labels: sparse.csr_array) -> sparse.csr_array:
+    """Beyond the limit on classes: the commonest ones' columns, and the sum of the others."""
+    if labels.shape[1] <= MOST_CLASSES:
+        return labels
+    own = commonest(np.bincount(labels.indices, minlength=labels.shape[1]))
+    others = labels.sum(axis=1) - labels[:, own].sum(axis=1)
+    return sparse.hstack([labels[:, own], sparse.csr_array(others[:, None])], format="csr")
 
 
 def _chunks(nodes: Nodes, step: int) -> Iterator[Nodes]:

@@ -16,7 +16,7 @@ from support.cli import Command, halograph, wait_until
 from support.jobs import CLASSES, account_of, assign, losses, write_job
 from support.servers import free_port
 
-STAGES = ["ingest", "reorder", "profile", "map", "partition", "cache", "train", "predict"]
+STAGES = ["ingest", "reorder", "profile", "map", "partition", "cache", "baselines", "train", "predict"]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_the_result_is_that_of_one_worker_and_the_terminal_is_quiet(first):
         line for line in first.ran.stderr.splitlines() if not line.startswith("Warning: ") and "so far" not in line
     ]
     epochs, stages = [["epoch", f"{number}/10,"] for number in range(1, 11)], [[name, "done"] for name in STAGES]
-    assert [line.split()[:2] for line in lines] == [["Starting..."], *stages[:6], *epochs, *stages[6:]]
+    assert [line.split()[:2] for line in lines] == [["Starting..."], *stages[:7], *epochs, *stages[7:]]
 
 
 def test_predictions_are_under_the_users_ids_and_classes(first):
@@ -102,12 +102,12 @@ def test_it_is_one_mlflow_run_and_one_flow_run_with_a_task_a_stage(first, prefec
 
 def test_a_new_learning_rate_reuses_every_earlier_stage_and_a_worse_model_is_not_promoted(first, prefect_server):
     second = first.command("run", "--workers", 3, "--set", "train.lr=1e-6")
-    assert [line.split()[0] for line in second.stderr.splitlines() if " reused " in line] == STAGES[:6]
+    assert [line.split()[0] for line in second.stderr.splitlines() if " reused " in line] == STAGES[:7]
     assert "version 2, not the champion: val_accuracy" in second.stdout
     assert f"against {first.result['metrics']['val_accuracy']:.4f} for version 1" in second.stdout
     assert "predictions.parquet" in second.stdout and "halograph ui" in second.stdout
     run = first.mlflow.get_run(first.mlflow.get_model_version("tiny", "2").run_id)
-    expected = ["Reused"] * 6 + ["Completed"] * 2
+    expected = ["Reused"] * 7 + ["Completed"] * 2
     wait_until(
         lambda: [state for _, state in prefect_server.tasks(run.data.tags["prefect.flow_run_id"])] == expected, 30
     )

@@ -161,7 +161,7 @@ class NodeClassification(Objective):
         return {CONSTANT: np.log(np.bincount(training_labels, minlength=self.width) + 0.5)}
 
     def fit_trees(self, training: Examples, validation: Examples, trees: int) -> Predictor:
-        return fit_classes(training, validation, np.exp(self.baselines(training.labels)[CONSTANT]), trees)
+        return fit_classes(training, validation, self.width, trees)
 
     @property
     def threshold(self) -> Threshold | None:

@@ -118,7 +118,7 @@ class NodeMultilabel(Objective):
 
     def fit_trees(self, training: Examples, validation: Examples, trees: int) -> Predictor:
         to_learn, to_stop = (examples.labelled(self.truth(examples.labels)) for examples in (training, validation))
-        return fit_flags(to_learn, to_stop, self.baselines(training.labels)[CONSTANT], trees)
+        return fit_flags(to_learn, to_stop, trees)
 
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()

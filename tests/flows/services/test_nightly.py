@@ -25,7 +25,7 @@ from support.written import files_holding
 
 pytestmark = pytest.mark.slow
 
-STAGES = ["ingest", "reorder", "profile", "map", "partition", "cache", "train", "predict"]
+STAGES = ["ingest", "reorder", "profile", "map", "partition", "cache", "baselines", "train", "predict"]
 ANY_PORTS = ("--prefect-port", 0, "--mlflow-port", 0)
 ZONE = "Pacific/Kiritimati"  # 14 hours ahead of UTC
 ENDLESS = {"epochs": "1000000"}

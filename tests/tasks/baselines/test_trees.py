@@ -133,7 +133,7 @@ def test_a_training_label_reaches_no_input_of_its_own_node_through_the_linear_mo
 
     def fit_trees(training, validation, trees):
         seen.append(training)
-        return lambda inputs: inputs
+        return lambda inputs, guesses: guesses
 
     objective.fit_trees, labels = fit_trees, graph.labels()
     topology = graph.topology()
@@ -184,14 +184,16 @@ def test_wide_sparse_inputs_are_learned(tmp_path, monkeypatch, most_values):
 
 
 @pytest.mark.parametrize("labels", ["class", "list"])
-def test_classes_beyond_the_limit_or_unseen_in_training_keep_a_probability(tmp_path, monkeypatch, labels):
-    monkeypatch.setattr(boosting, "MOST_CLASSES", 1)
-    job = write_job(tmp_path, labels=labels)
-    new = "eel" if labels == "class" else ["eel"]
+def test_classes_beyond_the_limit_go_by_neighbours_and_unseen_ones_stay_possible(tmp_path, monkeypatch, labels):
+    for module in (boosting, trees):
+        monkeypatch.setattr(module, "MOST_CLASSES", 1)
+    job = write_job(tmp_path, nodes=600, labels=labels)
     nodes = nodes_of(job)
-    change_nodes(job, label=[new if x["split"] != "train" and n % 9 == 0 else x["label"] for n, x in enumerate(nodes)])
-    rows = outputs(job)["trees_with_neighbours", "val"]
-    assert np.isfinite(rows).all() and (np.ptp(rows, axis=0) > 0).sum() == (3 if labels == "class" else 1)
+    # Each of the three communities is a class, and a few held-out nodes have a fourth.
+    names = ["new" if x["split"] != "train" and n % 40 == 0 else f"c{n // 200}" for n, x in enumerate(nodes)]
+    change_nodes(job, label=names if labels == "class" else [[name, "all"] for name in names])
+    without, with_neighbours = (found.test for found in step(job).found.values())
+    assert with_neighbours["macro_f1"] > 0.62 and with_neighbours["loss"] < without["loss"] < np.inf
 
 
 def test_without_features_there_are_only_trees_with_neighbours(tmp_path):
