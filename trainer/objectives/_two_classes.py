@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from halograph.storage.assignment import Curves, Metrics
 from halograph.trainer.objectives._metrics import counts_by_threshold
 
-Flags, Probabilities = NDArray[np.bool_], NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Probabilities = NDArray[np.float64]
 
 # Probabilities closer than this share may change places on another cluster, so no threshold is put between them.
 LEAST_GAP = 1e-5
