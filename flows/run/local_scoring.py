@@ -16,6 +16,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from halograph.flows.reports.terminal import Lines
 from halograph.flows.run.request import Request
 from halograph.flows.run.result import GraphCounts, ModelOutcome, StageOutcome
@@ -77,7 +79,7 @@ def open_scoring(request: Request, reference: str) -> Iterator[Scoring]:
                 model = fetch_by_client(workspace, uri, reference, scratch / "fetched")
             card = ModelCard.open(model.folder)
             job, start = _as_trained(asked, card, warn), time.monotonic()
-            if job.data.nodes and job.data.nodes.text_model:
+            if _needs_more_libraries(job):
                 wait_for_torch()
             try:
                 stage = ingest_job(job, stack.enter_context(_FinishedStages(workspace.root, warn)), pool)
@@ -109,19 +111,30 @@ def _as_trained(job: Job, card: ModelCard, warn: Warn) -> Job:
     return adoption.with_settings_of(card, job)
 
 
+def _needs_more_libraries(job: Job) -> bool:
+    """Even to find its stage: for a remote file system, or for a text model."""
+    tables = filter(None, (job.data.edges, job.data.nodes, job.target))
+    return any("://" in table.path for table in tables) or bool(job.data.nodes and job.data.nodes.text_model)
+
+
 @contextmanager
 def _importing_torch() -> Iterator[Callable[[], object]]:
     """In a thread, which the end of the block waits for. So does the yielded function.
 
-    Meanwhile, load no library that looks for torch among the imported modules, as it would find half of it.
+    Wait before importing another library: two threads that import one package at once may each find half of it.
     """
-    gc.disable()  # an import leaves next to no garbage, and searching for it takes a fifth of the time
-    try:
-        with ThreadPoolExecutor(1) as thread:
-            yield thread.submit(importlib.import_module, "torch").result
-    finally:
-        gc.freeze()
-        gc.enable()
+
+    def load() -> None:
+        try:
+            importlib.import_module("torch")
+        finally:
+            gc.freeze()
+            gc.enable()
+
+    gc.disable()  # an import leaves next to no garbage, but searching for it takes time, then and at exit
+    pa.array([])  # Arrow imports pandas for its first array
+    with ThreadPoolExecutor(1) as thread:
+        yield thread.submit(load).result
 
 
 class _NotStored(Exception):

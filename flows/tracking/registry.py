@@ -81,4 +81,4 @@ def _find(client: MlflowClient, name: str, alias: str | None, version: str | Non
 def _download(client: MlflowClient, version: ModelVersion, folder: Path) -> Registered:
     folder.mkdir(parents=True, exist_ok=True)
     root = Path(download_artifacts(version.source, dst_path=str(folder), tracking_uri=client.tracking_uri))
-    return open_package(root, version.name, str(version.version), version.source)
+    return open_package(root, version.name, str(version.version), str(version.source))

@@ -4,6 +4,7 @@ Every input moves in a straight line from that of an average node to its own val
 effect is the integral of its gradient along the way, and the effects add up to the whole change in the score.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.storage.errors import RunError
 from halograph.trainer.cost.scoring import EDGE_BYTES
 from halograph.trainer.local.neighbourhoods import Neighbourhoods, Nodes
 from halograph.trainer.model.model import Model
@@ -94,6 +96,8 @@ def integrated_gradients(
             for effect, gradient, move in zip(effects, gradients, moves, strict=True):
                 effect.addcmul_(gradient, move, value=float(weight) / 2)
         missing = last - first - sum(float(effect.sum()) for effect in effects)
+        if not math.isfinite(missing):
+            raise RunError("This score cannot be explained: the model's gradients are not finite on the way to it.")
         if abs(missing) <= TOLERANCE * max(abs(last - first), LEAST_CHANGE):
             break
     return first, effects

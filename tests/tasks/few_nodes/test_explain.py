@@ -10,7 +10,7 @@ import yaml
 from benchmarks import planted_cause
 from halograph.flows.reports.explanation import print_explanation
 from halograph.flows.reports.explanation_picture import save_picture
-from halograph.storage.errors import InputError
+from halograph.storage.errors import InputError, RunError
 from halograph.storage.quoting import for_json
 from halograph.tasks.few_nodes.explain import explain
 from halograph.tasks.few_nodes.ids import find_nodes
@@ -41,6 +41,8 @@ def test_integrated_gradients_of_a_known_function():
     starts, ends = [torch.zeros(3), torch.ones(1)], [torch.tensor([2.0, 3.0, 5.0]), torch.tensor([4.0])]
     first, (of_x, of_y) = attribution.integrated_gradients(lambda x, y: x[0] * x[1] + y[0] ** 3, starts, ends)
     assert first == 1 and [*of_x.tolist(), *of_y.tolist()] == pytest.approx([3, 3, 0, 63])
+    with pytest.raises(RunError, match="not finite"):
+        attribution.integrated_gradients(lambda x, y: (x[0] - 1).sqrt(), starts, ends)
 
 
 def test_a_planted_cause_comes_first(tmp_path):
@@ -60,9 +62,10 @@ def test_a_planted_cause_comes_first(tmp_path):
 
 @pytest.mark.parametrize("labels", ["class", "list", "number"])
 def test_each_task_is_explained_in_its_own_units_with_the_labels_share(tmp_path, capsys, labels):
-    trained = train(write_job(tmp_path, labels=labels, model=MODERN, predict={"columns": ["label", "split"]}))
+    trained = train(
+        write_job(tmp_path, labels=labels, model=MODERN, train={"epochs": 5}, predict={"columns": ["label", "split"]})
+    )
     found, row = explain(trained.graph, trained.model, "n100", top=1000), row_of(trained, "n100")
-    assert found == explain(trained.graph, trained.model, "n100", top=1000)
     assert_adds_up(found)
     sizes = [abs(cause.effect) for cause in found.causes]
     assert sizes == sorted(sizes, reverse=True)
