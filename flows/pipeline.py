@@ -1,4 +1,4 @@
-"""The flows: ingest -> reorder -> profile -> map -> partition -> cache -> train -> predict."""
+"""The flows: ingest -> reorder -> profile -> map -> partition -> cache -> baselines -> train -> predict."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from halograph.flows.steps.ingest import ingest
 from halograph.flows.steps.model import adopt_model, draft_model, ready_to_score, settle
 from halograph.flows.steps.plan import fit_to_cluster
 from halograph.flows.steps.predict import as_trial, check_destination, predict, score_and_predict
-from halograph.flows.steps.register import register
+from halograph.flows.steps.register import register, remember_counts
 from halograph.flows.steps.reorder import reorder
 from halograph.flows.steps.train import Trained, checkpoints, train
 
@@ -34,6 +34,8 @@ def retrain(run: Run, *, trial: bool = False) -> Outcome:
         store_profile(run, guard, trained.assignment)
         verdict = register(run, graph, trained, trial=trial)
         predictions, scorer = predict(run, graph, trained, verdict, guard)
+    if not trial:
+        remember_counts(run, graph)
     made = Outcome(GraphCounts.of(graph), trained.plan, trained.evaluation, trained.summary, predictions, scorer)
     return replace(made, verdict=verdict, chosen=chosen)
 

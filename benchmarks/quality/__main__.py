@@ -1,60 +1,58 @@
-"""Test scores of the example jobs on public graphs, through `halograph run` on two workers.
+"""Test scores on public graphs, through the `halograph` command.
 
-python -m benchmarks.quality [CASE...]
+python -m benchmarks.quality [CASE...] [--studies STUDY...] [--tune-minutes M]
 
-The graphs are read from $HALOGRAPH_DATA. The exit status is 1 if a case misses its target.
+The graphs are read from $HALOGRAPH_DATA. The exit status is 1 if a target is missed.
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
-from statistics import mean
 
-from benchmarks.commands import halograph, servers_up
 from benchmarks.machine import summary
-from benchmarks.quality.cases import CASES, Case
+from benchmarks.quality.cases import CASES
+from benchmarks.quality.examples import examples
+from benchmarks.quality.first_model import TUNED, first_model, tuned
+from benchmarks.quality.honesty import LEAKY, explanations, leaks
+from benchmarks.quality.newcomer import TABLES
 from halograph.flows.reports.markdown import table
 
-HEADINGS = ("case", "metric", "seeds", "mean", "lowest", "highest", "constant baseline", "target")
-
-
-def measure(name: str, case: Case, data: Path, folder: Path) -> tuple[list[float], float]:
-    """The test score of each seed, and that of the constant baseline, which no seed changes."""
-    tables = [f"--set={key}={path}" for key, path in case.overrides(data, folder).items()]
-    key, scores = f"test_{case.metric}", []
-    for seed in range(case.seeds):
-        arguments = ["run", str(case.job), "--workers=2", "--json", *tables, f"--set=train.seed={seed}"]
-        result = json.loads(halograph(*arguments, folder=folder))
-        scores.append(result["metrics"][key])
-        print(f"{name}, seed {seed}: {key} {scores[-1]:.4f}", file=sys.stderr)
-    return scores, result["baselines"]["constant"][key]
+CASES_BY_STUDY = {"first": TABLES, "leaks": LEAKY, "explain": ("planted",), "tune": TUNED, "examples": CASES}
 
 
 def main() -> None:
+    known = list(dict.fromkeys(name for names in CASES_BY_STUDY.values() for name in names))
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default all")
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := [name for name in names if name not in CASES]:
-        parser.error(f"There is no case {unknown[0]}. Choose from {', '.join(CASES)}.")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(known)}; default all")
+    parser.add_argument("--studies", nargs="+", choices=CASES_BY_STUDY, default=list(CASES_BY_STUDY))
+    parser.add_argument("--tune-minutes", type=float, default=30, metavar="M", help="for each search; default 30")
+    options = parser.parse_args()
+    if unknown := [name for name in options.cases if name not in known]:
+        parser.error(f"There is no case {unknown[0]}. Choose from {', '.join(known)}.")
+    chosen = {study: [x for x in CASES_BY_STUDY[study] if x in (options.cases or known)] for study in options.studies}
+    if not any(chosen.values()):
+        parser.error("None of those studies has any of those cases.")
     if not os.environ.get("HALOGRAPH_DATA"):
         parser.error("Set HALOGRAPH_DATA to the folder of real graphs.")
     data = Path(os.environ["HALOGRAPH_DATA"]).resolve()
+    for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):  # so that no run reports to a site's servers
+        os.environ.pop(name, None)
 
-    rows, missed = [], []
-    with tempfile.TemporaryDirectory() as folder, servers_up(folder):
-        for name in names:
-            case = CASES[name]
-            scores, constant = measure(name, case, data, Path(folder))
-            figures = [f"{value:.3f}" for value in (mean(scores), min(scores), max(scores), constant)]
-            rows.append([name, case.metric, case.seeds, *figures, f"{case.target:.3f}" if case.target else ""])
-            if case.target and mean(scores) < case.target:
-                missed.append(name)
-    print(summary("torch"), table(HEADINGS, rows), sep="\n\n")
+    search = partial(tuned, minutes=options.tune_minutes)
+    studies = {"first": first_model, "leaks": leaks, "explain": explanations, "tune": search, "examples": examples}
+    print(summary("torch", "scikit-learn"))
+    missed = []
+    for study, names in chosen.items():
+        if names:
+            with tempfile.TemporaryDirectory() as folder:
+                report = studies[study](names, data, Path(folder))
+            print(f"\n{study}\n\n{table(report.headings, report.rows)}", flush=True)
+            missed += report.missed
     if missed:
-        sys.exit(f"Below the target: {', '.join(missed)}")
+        sys.exit(f"Missed: {'; '.join(missed)}.")
 
 
 if __name__ == "__main__":

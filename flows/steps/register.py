@@ -18,7 +18,11 @@ def register(run: Run, graph: StoredGraph, trained: Trained, *, trial: bool) -> 
     run.tracker.artifact(run.folder / "model")
     if trial:
         return Verdict(False, "it was trained for a comparison", None)
-    write_sealed(run.workspace.last_good(run.job.name), row_counts(graph))
     objective, val = objective_of(trained.assignment.card().target), trained.evaluation.model.val
     score = objective.why_validation_cannot_tell(graph) or objective.selects_by(val)
     return decide(val, score, trained.champion, run.job.registry, trained.evaluation.weakness)
+
+
+def remember_counts(run: Run, graph: StoredGraph) -> None:
+    """For `data.max_shrink`, once the data has passed every guard."""
+    write_sealed(run.workspace.last_good(run.job.name), row_counts(graph))

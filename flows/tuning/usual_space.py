@@ -13,8 +13,8 @@ def usual_space(job: Job, *, weighted: bool) -> dict[str, Dimension]:
     space: dict[str, Dimension] = {
         "train.lr": Range(rate / 5, rate * 5, log=True),
         "train.weight_decay": Range(1e-6, 3e-3, log=True),
-        "model.dropout": Range(0.0, 0.7),
-        "model.input_dropout": Range(0.0, 0.6),
+        "model.dropout": Range(0.0, 0.5),
+        "model.input_dropout": Range(0.0, 0.9),
     }
     if job.train.warm_start:  # its weights fix the shape
         return space

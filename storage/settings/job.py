@@ -97,7 +97,9 @@ class ModelSettings:
     head: bool = setting(
         False, doc="Keep the last layer as wide as the others, and let a small network give the outputs.", added=True
     )
-    input_dropout: float | None = setting(None, doc="Dropout on the features. Default: `model.dropout`.", added=True)
+    input_dropout: float | None = setting(
+        None, doc="Dropout on wide features, such as text, in place of `model.dropout` on all features.", added=True
+    )
     label_inputs: bool = setting(
         False,
         doc="Show the head the training labels one and two hops away. No node sees its own. Needs `model.head`.",

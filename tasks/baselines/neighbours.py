@@ -12,6 +12,8 @@ from halograph.tasks.baselines.summary import Rows
 
 SAMPLED_NEIGHBOURS = 256  # on average, for the feature means of a node with more; known labels may be few, so all count
 EDGES_AT_ONCE = 1 << 20
+# The second hop takes a pass over all edges and a table for all nodes. These bound them, times the features' width.
+SECOND_HOP_WORK, SECOND_HOP_VALUES = 1 << 30, 1 << 25
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,17 @@ class Neighbourhoods:
         self._out_degrees = np.zeros(topology.num_nodes, np.int64)
         for start in range(0, topology.num_edges, step := max(EDGES_AT_ONCE, topology.num_nodes)):
             self._out_degrees += np.bincount(topology.sources[start : start + step], minlength=topology.num_nodes)
+        width = features.shape[1] + 1
+        self._near: Rows | None = None  # every node's means, which its neighbours average again
+        if topology.num_edges * width <= SECOND_HOP_WORK and topology.num_nodes * width <= SECOND_HOP_VALUES:
+            chunks = self._chunks(np.arange(topology.num_nodes))
+            self._near = np.concatenate([self._means(self._sampled(self._edges_to(x), x)) for x in chunks])
 
     def rows(self, nodes: Nodes) -> Rows:
-        """In- and out-degree, known labels' count and mean, and the mean degree and features. A mean of none is NaN."""
+        """In- and out-degree, known labels' count and mean, and the mean degree and features. A mean of none is NaN.
+
+        Where the graph is small enough, the neighbours' own mean degree and features follow, averaged again.
+        """
         return np.concatenate([self._rows(chunk) for chunk in self._chunks(nodes)])
 
     def label_means(self, nodes: Nodes, labels: sparse.csr_array, overall: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -71,13 +81,20 @@ class Neighbourhoods:
         others = (sources != nodes[row]) & (weights > 0)
         return _Edges(row[others], sources[others], weights[others], (len(nodes), topology.num_nodes))
 
+    def _sampled(self, edges: _Edges, nodes: Nodes) -> sparse.csr_array:
+        draws = edge_draws(self._keys[edges.sources], self._keys[nodes][edges.row])
+        return edges.averaging(draws * self._in_degrees[nodes][edges.row] <= SAMPLED_NEIGHBOURS)
+
+    def _means(self, averaging: sparse.csr_array) -> Rows:
+        return np.column_stack([averaging @ self._log_degrees, averaging @ self._features])
+
     def _rows(self, nodes: Nodes) -> Rows:
         edges, degrees = self._edges_to(nodes), self._in_degrees[nodes]
-        draws = edge_draws(self._keys[edges.sources], self._keys[nodes][edges.row])
-        sampled = edges.averaging(draws * degrees[edges.row] <= SAMPLED_NEIGHBOURS)
+        sampled = self._sampled(edges, nodes)
         labelled = edges.averaging(self._known[edges.sources])
         labels = (labelled @ self._labels).toarray()
-        features = np.column_stack([sampled @ self._log_degrees, sampled @ self._features])
+        features = self._means(sampled)
+        features = features if self._near is None else np.hstack([features, sampled @ self._near])
         counts = np.diff(labelled.indptr)
         labels[counts == 0] = np.nan
         features[np.diff(sampled.indptr) == 0] = np.nan

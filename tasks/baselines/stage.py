@@ -15,7 +15,7 @@ from halograph.trainer.objectives import objective_of
 
 VERSION = 1
 BYTES_PER_NODE = 128  # keys, labels, degrees, folds and the held-out rows' tallies
-BYTES_PER_ROW = 8192  # of the sample: scikit-learn copies up to 360 inputs as float64, with half as many to validate
+BYTES_PER_ROW = 11_000  # of the sample: scikit-learn copies up to 490 inputs as float64, with half as many to validate
 
 
 def baselines(job: Job, graph: StoredGraph, target: Target, store: StageStore, pool: Executor) -> Stage:

@@ -11,10 +11,8 @@ from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard, Target
 from halograph.storage.secrets import without_secrets
-from halograph.storage.settings.data import DataSettings
 from halograph.storage.settings.job import MODEL_TYPES, Job, ModelSettings
 from halograph.storage.transform import FeatureTransform
-from halograph.tasks.ingest.features import DEGREE_COLUMN
 from halograph.trainer.objectives import objective_of, objective_type
 from halograph.trainer.objectives.base import labels_key
 
@@ -51,16 +49,6 @@ def ready_to_score(model: Path, graph: StoredGraph, fill: str) -> None:
         card = replace(card, transform=card.transform.filling(graph, fill))
         card.save(model)
     check_scorable(card, graph)
-
-
-def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
-    """For scoring, where the tables need not have the label and split columns of training.
-
-    The features are named outright, since a range or a pattern would now take in the label, or reach past the end.
-    """
-    features = tuple(column.name for column in card.transform.columns if column.name != DEGREE_COLUMN)
-    nodes = data.nodes and replace(data.nodes, label=None, split=None, split_time=None, features=features)
-    return replace(data, nodes=nodes)
 
 
 def check_trainable(job: Job, graph: StoredGraph) -> None:

@@ -1,23 +1,137 @@
-"""What `model.type: auto` chooses. It goes by the data's size and the training labels, and by nothing held out."""
+"""What `model.type: auto` chooses.
 
+It goes by the size of the graph, the kinds of its columns and the number of training examples. It never goes by the
+workers, so that a job gives the same model on any cluster. All mappings here go by dotted key.
+"""
+
+import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
-from halograph.storage.graph import StoredGraph
+from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.inputs.terms import OWN_PLACES
 from halograph.storage.model import ModelCard
-from halograph.storage.settings.job import AutoJob, Job
+from halograph.storage.settings.job import AutoJob, Job, ModelSettings
+from halograph.trainer.model.narrow_inputs import MOST_NARROW, WIDEST_NARROW
+from halograph.trainer.objectives import objective_type
+
+Choices = dict[str, Any]
+
+INPUTS: Choices = {"data.normalize": "piecewise", "data.degrees": True}
+# Beyond either, mini-batches learn sooner than steps on the whole graph, and take less memory.
+MOST_FULL_EDGES, MOST_FULL_VALUES = 5_000_000, 150_000_000
+ROWS_KEPT = 10  # hidden rows that a step on the whole graph holds for each node
+MOST_LABEL_VALUES = 100_000_000  # nodes x outputs, which each worker holds while it works out the label inputs
+FULL_EPOCHS = 200
+SAMPLED_STEPS = 1000  # aimed at, within these numbers of epochs:
+LEAST_EPOCHS, MOST_EPOCHS = 5, 30
+FANOUTS = (15, 10, 5)  # from the seeds outwards; further hops take the last
 
 
-def before_reading(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The choices that cannot wait for the data. Both mappings go by dotted key."""
+@dataclass(frozen=True)
+class Sizes:
+    nodes: int
+    edges: int
+    weighted: bool
+    examples: int  # for training
+    classes: int  # none where the labels are numbers
+    inputs: int  # roughly, as the transform has yet to be fitted
+    is_wide: bool  # whether it has inputs that `model.input_dropout` would drop
+
+    @classmethod
+    def of(cls, job: Job, graph: StoredGraph) -> Self:
+        most_terms = {"text": job.data.text_width, "tags": OWN_PLACES, "hashed category": OWN_PLACES}
+        widths = [most_terms.get(c["kind"]) or len(c.get("categories", ())) or c["width"] for c in graph.columns]
+        examples = int(objective_type(job.task, graph.label_kind).seeds(graph, TRAIN).sum())
+        is_wide = max(widths) > WIDEST_NARROW or len(widths) > MOST_NARROW
+        return cls(graph.num_nodes, graph.num_edges, graph.weighted, examples, len(graph.classes), sum(widths), is_wide)
+
+    @property
+    def width(self) -> int:
+        """Of the hidden layers. More examples can fit more weights, and many classes need the room."""
+        if self.examples > 500_000 or self.classes > 64:
+            return 256
+        return 128 if self.examples > 50_000 or self.classes > 32 else 64
+
+    @property
+    def can_memorise(self) -> bool:
+        """Whether even a linear model could fit every training label."""
+        return self.examples < self.inputs
+
+
+def before_reading(given: Mapping[str, Any]) -> Choices:
+    """The choices that cannot wait for the data: how it is read, and what the job must agree with to be valid."""
     fanouts = given.get("train.fanouts")
-    chosen = {"model.layers": len(fanouts)} if isinstance(fanouts, list) and fanouts else {}
+    chosen = INPUTS | ({"model.layers": len(fanouts)} if isinstance(fanouts, list | tuple) and fanouts else {})
     return {key: value for key, value in chosen.items() if key not in given}
 
 
-def settled(job: Job, graph: StoredGraph, warm: ModelCard | None = None) -> tuple[Job, dict[str, Any]]:
-    """The job with nothing left open, and what was chosen for it by dotted key."""
+def settled(job: Job, graph: StoredGraph, warm: ModelCard | None = None) -> tuple[Job, Choices]:
+    """The job with nothing left open, and what was chosen for it. A model to start from keeps its shape."""
     if not isinstance(job, AutoJob):
         return job, {}
-    return replace(job.plain(), model=replace(job.model, type="sage")), {"model.type": "sage"}
+    sizes, given = Sizes.of(job, graph), job.given - {"model.type"}
+
+    def left_open(section: str, wanted: Choices) -> Choices:
+        return {key: value for key, value in wanted.items() if f"{section}.{key}" not in given}
+
+    mode = job.train.mode if "train.mode" in given else _mode(sizes)
+    model = left_open("model", asdict(warm.settings) if warm else _model(job, sizes, mode))
+    settings = replace(job.model, **model)
+    train = left_open("train", _full(job, sizes) if mode == "full" else _sampled(job, sizes, settings.layers))
+    chosen = {key: value for key, value in INPUTS.items() if key not in given}
+    chosen |= {f"model.{key}": value for key, value in model.items()}
+    chosen |= {f"train.{key}": list(value) if isinstance(value, tuple) else value for key, value in train.items()}
+    return replace(job.plain(), model=settings, train=replace(job.train, **train)), chosen
+
+
+def _mode(sizes: Sizes) -> str:
+    values = sizes.nodes * (sizes.inputs + ROWS_KEPT * sizes.width)
+    return "full" if sizes.edges <= MOST_FULL_EDGES and values <= MOST_FULL_VALUES else "sampled"
+
+
+def _model(job: AutoJob, sizes: Sizes, mode: str) -> Choices:
+    asked = job.model
+    has_head = asked.head or "model.head" not in job.given
+    return {
+        "type": _layer_type(asked, sizes, mode),
+        "layers": asked.layers,
+        "hidden": max(sizes.width // asked.heads, 8),
+        "projection": True,
+        "residual": True,
+        "layer_norm": True,
+        "head": True,
+        "label_inputs": has_head and sizes.nodes * max(sizes.classes, 1) <= MOST_LABEL_VALUES,
+        # Dropout shifts the scale of what a layer normalises, which a predicted number feels and a class does not.
+        "dropout": 0.3 if sizes.can_memorise and sizes.classes else 0.1,
+        "input_dropout": 0.6 if sizes.is_wide else 0.0,
+    }
+
+
+def _layer_type(asked: ModelSettings, sizes: Sizes, mode: str) -> str:
+    """Attention scores best, and costs up to twice as much, which a large graph would feel."""
+    if sizes.weighted:
+        return "gcn"  # no other heeds weights
+    if asked.aggr:
+        return "sage"
+    return "gat" if mode == "full" or asked.heads > 1 else "sage"
+
+
+def _full(job: AutoJob, sizes: Sizes) -> Choices:
+    epochs = job.train.epochs if "train.epochs" in job.given else FULL_EPOCHS
+    rate = 0.02 if not sizes.is_wide else 0.005 if sizes.can_memorise and sizes.classes else 0.01
+    return {"mode": "full", "lr": rate, **_schedule(epochs)}
+
+
+def _sampled(job: AutoJob, sizes: Sizes, layers: int) -> Choices:
+    batch_size = job.train.batch_size if "train.batch_size" in job.given else 1024 if sizes.examples > 20_000 else 256
+    epochs = round(SAMPLED_STEPS / max(math.ceil(sizes.examples / batch_size), 1))
+    epochs = job.train.epochs if "train.epochs" in job.given else min(max(epochs, LEAST_EPOCHS), MOST_EPOCHS)
+    fanouts = tuple(FANOUTS[min(hop, len(FANOUTS) - 1)] for hop in range(layers))
+    return {"mode": "sampled", "lr": 0.005, "batch_size": batch_size, "fanouts": fanouts, **_schedule(epochs)}
+
+
+def _schedule(epochs: int) -> Choices:
+    """Patience is long, as the best epochs come once the rate has fallen."""
+    return {"schedule": "cosine", "weight_decay": 0.0, "epochs": epochs, "patience": max(epochs * 2 // 5, 3)}

@@ -30,13 +30,14 @@ class MemoryModel:
     def peak_bytes(self, load: Load) -> tuple[Counts, Counts]:
         """What each rank needs on its device, and what a GPU must leave in host memory to need no more than that."""
         workload, first = self._workload, load.layers[0]
-        row, fixed = workload.features * workload.element_bytes, fixed_bytes(workload)
+        row = workload.features * workload.element_bytes
+        # Label inputs are float32, and stay in host memory.
+        label_row = workload.model.label_inputs * 4 * label_input_width(workload.outputs)
+        fixed = fixed_bytes(workload) + ~self._is_gpu * load.nodes * label_row
         if self._scored is None or self._scored[0] is not load.scoring:
             self._scored = load.scoring, scoring_bytes(workload, load, self._chunk)
         chunk, hidden = self._scored[1]
         indices, step = self._index_bytes(load), self._step_bytes(load)
-        if workload.model.label_inputs:  # they are float32, and stay in host memory
-            fixed = fixed + ~self._is_gpu * load.nodes * 4 * label_input_width(workload.outputs)
         if load.fetches is None:
             # Remote features arrive in one exchange, which for a moment holds them twice, beside those that are sent.
             beside = np.maximum(2 * (first.sources - load.nodes) * row, chunk + hidden)

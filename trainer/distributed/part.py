@@ -66,6 +66,10 @@ class Part:
         first, last = np.searchsorted(self.seeds[split], [self.start, self.stop])
         return self.seeds[split][first:last]
 
+    def stored_indices(self) -> NDArray[np.int32]:
+        """Of the owned nodes."""
+        return np.asarray(self._parts.nodes()[self.start : self.stop])
+
     def owns(self, nodes: NDArray[np.int32]) -> NDArray[np.bool_]:
         return (self.start <= nodes) & (nodes < self.stop)
 

@@ -18,11 +18,7 @@ class Embedder:
 
     def __init__(self, model: Model, part: Part) -> None:
         self._model, self._part = model, part
-        self._owned = (
-            model.head_rows(part.stored, part._parts.nodes()[part.start : part.stop])
-            if model.card.settings.head
-            else None
-        )
+        self._owned = model.head_rows(part.stored, part.stored_indices()) if model.card.settings.head else None
 
     def rows(self, nodes: NDArray[np.int32]) -> HeadRows | None:
         return self._owned and self._owned.take(nodes - self._part.start, self._part.device)

@@ -19,6 +19,7 @@ from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import HOST, upload
 from halograph.trainer.model.encoders import OUTPUT_NETWORK, PROJECTION, build_encoder
 from halograph.trainer.model.label_inputs import KnownLabels, label_inputs
+from halograph.trainer.model.narrow_inputs import narrow_inputs
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.streams import Purpose, stream
 
@@ -58,6 +59,8 @@ class Model:
         self.layers: list[nn.Module] = list(cast(nn.ModuleList, self.module.layers))
         self._device = device
         self._seed = seed
+        spared = card.settings.input_dropout is not None and narrow_inputs(card.transform)
+        self._spared = torch.tensor(spared, device=HOST).to(device) if spared else None  # by `model.input_dropout`
         self._folder: Path | None = None  # of a model that has been trained
 
     @classmethod
@@ -136,10 +139,12 @@ class Model:
     def layer_input(self, index: int, x: Tensor, keys: Tensor, backend: str, step: int | None) -> Tensor:
         """After dropout, and for the first layer after any projection of the features."""
         settings = self.card.settings
-        x = self._dropped(
-            x, keys, settings.dropout if index else settings.feature_dropout, backend, "dropout", step, index
-        )
-        if index or not settings.projection:
+        if index:
+            return self._dropped(x, keys, settings.dropout, backend, "dropout", step, index)
+        features, x = x, self._dropped(x, keys, settings.feature_dropout, backend, "dropout", step)
+        if self._spared is not None and x is not features:
+            x.index_copy_(1, self._spared, features.index_select(1, self._spared))
+        if not settings.projection:
             return x
         with self._in_precision():
             x = self.module.get_submodule(PROJECTION)(x)

@@ -14,7 +14,7 @@ from halograph.flows.run.workspace import Workspace
 from halograph.flows.steps.champion import fetch_champion, warn_if_unscored
 from halograph.flows.steps.ingest import _last_good_counts
 from halograph.flows.steps.model import draft_model
-from halograph.flows.steps.register import register
+from halograph.flows.steps.register import register, remember_counts
 from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Champion, Verdict
 from halograph.flows.tracking.journal import Tracker
@@ -81,6 +81,7 @@ class Nightly:
         warn_if_unscored(run, champion)
         evaluation = Evaluation.of(account, objective_of(assignment.card().target))
         trained = SimpleNamespace(assignment=assignment, evaluation=evaluation, champion=champion)
+        remember_counts(run, graph)
         return register(run, graph, trained, trial=False)
 
 

@@ -116,12 +116,25 @@ def test_a_row_has_the_training_labels_of_its_neighbours_and_never_its_own():
     )
 
 
+def test_a_second_hop_follows_unless_the_graph_is_too_large(monkeypatch):
+    chain = Topology(np.array([0, 0, 1, 2]), np.array([0, 1], np.int32))  # 0 -> 1 -> 2
+    values, nobody = np.float32([[7], [8], [9]]), np.zeros(3, bool)
+
+    def last_row():
+        around = neighbours.Neighbourhoods(chain, np.arange(3), values, sparse.csr_array((3, 1)), nobody)
+        return around.rows(np.array([2]))[0, 4:].tolist()
+
+    assert last_row() == pytest.approx([np.log(2), 8, 0, 7])
+    monkeypatch.setattr(neighbours, "SECOND_HOP_WORK", 3)
+    assert last_row() == pytest.approx([np.log(2), 8])
+
+
 def test_a_hub_has_a_sample_of_its_neighbours_features_and_all_their_labels():
     count = 20 * neighbours.SAMPLED_NEIGHBOURS
     topology = Topology(np.append(0, np.full(count, count)), np.arange(count, dtype=np.int32))
     values = np.linspace(0, 1, count, dtype=np.float32)[:, None]
     around = neighbours.Neighbourhoods(topology, np.arange(count), values, sparse.csr_array(values), values[:, 0] >= 0)
-    [(known, label, _, feature)] = around.rows(np.array([0]))[:, 2:]
+    [(known, label, _, feature)] = around.rows(np.array([0]))[:, 2:6]
     assert (known, label) == (count - 1, pytest.approx(values[1:].mean()))
     assert 1e-4 < abs(feature - label) < 0.06
 
