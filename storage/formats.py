@@ -9,7 +9,7 @@ from halograph.storage.errors import InputError
 # A stage's format goes by the stage's name. Those not listed are still at version 1.
 VERSIONS = {
     "ingest": 3,  # 2: labels may be numbers or lists, or have their own table; 3: text, tags, dates, hashed categories
-    "model": 2,  # the card says what kind of label the model learned, and what was fitted to the labels
+    "model": 3,  # 2: the kind of label, and what was fitted to the labels; 3: a projection, a head, known labels
     "transform": 2,  # columns may have codes; one that needs none of that is still written as version 1
     "checkpoint": 1,
     "predictions": 1,

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from halograph.flows.tracking.quick_fetch import fetch_by_client, quick_fetch
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
-from halograph.storage.settings.job import AutoJob, Job
+from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
 from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.few_nodes.drift import drifted_features
@@ -78,7 +78,9 @@ def open_scoring(request: Request, reference: str) -> Iterator[Scoring]:
                 wait_for_torch()
                 model = fetch_by_client(workspace, uri, reference, scratch / "fetched")
             card = ModelCard.open(model.folder)
-            job, start = _as_trained(asked, card, warn), time.monotonic()
+            job, start = adoption.with_settings_of(card, asked), time.monotonic()
+            for message in adoption.setting_warnings(card, asked):
+                warn(message)
             if _needs_more_libraries(job):
                 wait_for_torch()
             try:
@@ -88,7 +90,8 @@ def open_scoring(request: Request, reference: str) -> Iterator[Scoring]:
             if stage is None:
                 wait_for_torch()
                 with _ingesting_pool(site, workspace, pool) as workers:
-                    stage = _ingest(job, card, stack.enter_context(StageStore(workspace.root, warn)), workers, warn)
+                    store = stack.enter_context(StageStore(workspace.root, warn))
+                    stage = adoption.ingest_to_score(job, card, store, workers, warn)
             graph, seconds = StoredGraph.open(stage.folder), round(time.monotonic() - start, 3)
             model_card.ready_to_score(model.folder, graph, job.data.fill)
             drift = drifted_features(job.drift, graph, model.folder, pool)
@@ -101,14 +104,6 @@ def open_scoring(request: Request, reference: str) -> Iterator[Scoring]:
             warn(warning)
         version, ingest = ModelOutcome(model.name, int(model.version)), StageOutcome(stage.reused, seconds)
         yield Scoring(job, workspace, graph, card, model.folder, version, ingest, warnings)
-
-
-def _as_trained(job: Job, card: ModelCard, warn: Warn) -> Job:
-    if isinstance(job, AutoJob):
-        return adoption.with_settings_of(card, job.plain())
-    for warning in adoption.setting_warnings(card, job):
-        warn(warning)
-    return adoption.with_settings_of(card, job)
 
 
 def _needs_more_libraries(job: Job) -> bool:
@@ -162,16 +157,3 @@ def _ingesting_pool(site: Site, workspace: Workspace, here: Executor) -> Iterato
     with open_cluster(site, workspace.logs) as cluster:
         cluster.check()
         yield cluster.pool
-
-
-def _ingest(job: Job, card: ModelCard, store: StageStore, pool: Executor, warn: Warn) -> Stage:
-    """Tables to score may lack labels, or have unusable ones."""
-    try:
-        return ingest_job(job, store, pool)
-    except InputError as error:
-        if not (job.data.nodes or job.target):
-            raise
-        target = job.target and replace(job.target, label=None, split=None)
-        stage = ingest_job(replace(job, data=adoption.without_labels(job.data, card), target=target), store, pool)
-        warn(f"Scoring without labels, because: {error}")
-        return stage

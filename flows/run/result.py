@@ -13,7 +13,7 @@ from halograph.storage.graph import VAL, StoredGraph
 from halograph.storage.quoting import finite
 from halograph.trainer.objectives.base import Objective, Score, Threshold
 
-_TO_IMPROVE = "More feature columns, `model.type: auto` or `halograph tune` may give a better one."
+_TO_IMPROVE = "More feature columns or `halograph tune` may give a better one."
 
 
 @dataclass(frozen=True)

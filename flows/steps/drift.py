@@ -1,7 +1,6 @@
 """The guard against drift: today's features before any rank starts, and today's scores before they are published."""
 
 from dataclasses import asdict, dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from halograph.flows.run.context import Run
@@ -59,7 +58,7 @@ def store_profile(run: Run, guard: DriftGuard, trained: Assignment) -> None:
 
 def check_scores(run: Run, guard: DriftGuard, scored: Assignment, version: int | None) -> None:
     """`version` is of the model that scored, or None for a new one."""
-    if guard.reference is None or _is_ignored(run, SCORES):
+    if guard.reference is None or run.job.drift.ignores(SCORES):
         return
     then = guard.reference.profile.scores
     if version != guard.reference.model.version:  # two good models may agree on the answers, and not on how sure
@@ -83,14 +82,10 @@ def _unguarded(run: Run, reason: str) -> None:
 def _checked(run: Run, guard: DriftGuard) -> DriftGuard:
     if guard.reference:
         watched = {
-            name: parts for name, parts in guard.reference.profile.features.items() if not _is_ignored(run, name)
+            name: parts for name, parts in guard.reference.profile.features.items() if not run.job.drift.ignores(name)
         }
         _act(run, guard.reference, "features", changes(watched, guard.features))
     return guard
-
-
-def _is_ignored(run: Run, column: str) -> bool:
-    return any(column == pattern or fnmatchcase(column, pattern) for pattern in run.job.drift.ignore)
 
 
 def _act(run: Run, reference: Reference, what: str, found: dict[str, Change]) -> None:

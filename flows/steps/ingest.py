@@ -1,6 +1,6 @@
 """The ingest step."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from halograph.flows.reports import presentation
 from halograph.flows.reports.data_report import report_warnings, size_warnings
@@ -8,7 +8,6 @@ from halograph.flows.run.context import Run
 from halograph.flows.run.result import GraphCounts
 from halograph.flows.tracking import records
 from halograph.storage.checksums import Damaged, read_sealed
-from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.stages import Stage
@@ -22,16 +21,9 @@ def ingest(run: Run, *, to_score: ModelCard | None = None) -> StoredGraph:
     job = run.job
 
     def work() -> Stage:
-        try:
-            return ingest_job(job, run.store, run.cluster.pool)
-        except InputError as error:
-            if not to_score or not (job.data.nodes or job.target):
-                raise
-            target = job.target and replace(job.target, label=None, split=None)
-            bare = replace(job, data=adoption.without_labels(job.data, to_score), target=target)
-            stage = ingest_job(bare, run.store, run.cluster.pool)
-            run.monitor.warn(f"Scoring without labels, and so without metrics, because: {error}")
-            return stage
+        if to_score:
+            return adoption.ingest_to_score(job, to_score, run.store, run.cluster.pool, run.monitor.warn)
+        return ingest_job(job, run.store, run.cluster.pool)
 
     graph = StoredGraph.open(run.monitor.stage("ingest", work).folder)
     records.log_graph(run.tracker, graph, asdict(GraphCounts.of(graph)), run.folder)

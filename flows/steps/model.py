@@ -62,10 +62,9 @@ def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
 def adopt_model(run: Run, reference: str) -> Adopted:
     model = _fetch(run, reference, "model")
     card = ModelCard.open(model.folder)
-    asked = run.job.plain() if isinstance(run.job, AutoJob) else run.job
-    as_trained = adoption.with_settings_of(card, asked)
+    as_trained = adoption.with_settings_of(card, run.job)
     records.log_job(run.tracker, as_trained, run.folder)
-    for warning in adoption.setting_warnings(card, asked) if asked is run.job else ():
+    for warning in adoption.setting_warnings(card, run.job):
         run.monitor.warn(warning)
     # Inference goes chunk by chunk as sampled mode's does, and fetches each row too seldom for a cache to help.
     train = replace(as_trained.train, mode="sampled", fanouts=None)

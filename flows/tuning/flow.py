@@ -28,6 +28,7 @@ from halograph.storage.settings.job import Job
 from halograph.storage.stages import fingerprint
 from halograph.tasks.train import model_card
 from halograph.tasks.train.stage import training_identity
+from halograph.trainer.model.narrow_inputs import narrow_inputs
 from halograph.trainer.objectives import objective_of, objective_type
 from halograph.trainer.objectives.base import labels_key
 
@@ -69,7 +70,8 @@ class _Search:
         run, chosen = settle(run, graph)
         check_validation(run.job, graph)
         draft = draft_model(run, graph, to_train=True)
-        space = Space.of(run.job, weighted=graph.weighted, held=_held(self._tuned.given, chosen))
+        is_wide = len(narrow_inputs(draft.card.transform)) < draft.card.transform.width
+        space = Space.of(run.job, weighted=graph.weighted, is_wide=is_wide, held=_held(self._tuned.given, chosen))
         name = fingerprint([VERSION, training_identity(run.job, graph, draft.card, draft.warm_start), space.dimensions])
         run.tracker.tags({"study": name})
         if warning := self._tuned.warning():

@@ -32,7 +32,7 @@ class Space:
     dimensions: dict[str, Dimension]
 
     @classmethod
-    def of(cls, job: Job, *, weighted: bool, held: Collection[str] = ()) -> Self:
+    def of(cls, job: Job, *, weighted: bool, is_wide: bool = True, held: Collection[str] = ()) -> Self:
         """The keys that are `held` keep the job's values, as those of `tune.fixed` do, unless `tune.space` has them."""
         check_keys(job)
         own = {key: _own_dimension(job, key, values) for key, values in job.tune.values_by_key().items()}
@@ -43,7 +43,7 @@ class Space:
             return not held & set(settings) and _fault(job, settings) is None
 
         usual = {}
-        for key, dimension in usual_space(job, weighted=weighted).items():
+        for key, dimension in usual_space(job, weighted=weighted, is_wide=is_wide).items():
             if isinstance(dimension, Choice):
                 dimension = Choice([value for value in dimension.values if allowed(key, value)])
                 if len(dimension.values) < 2:
@@ -55,7 +55,6 @@ class Space:
     def own_settings(self) -> Settings:
         """The job's own value of each key that is searched."""
         sections = json.loads(json.dumps(asdict(_Sections(self.job.model, self.job.train))))
-        sections["model"]["input_dropout"] = self.job.model.feature_dropout
         return {key: sections[key.partition(".")[0]][key.partition(".")[2]] for key in self.dimensions}
 
     def completed(self, values: Mapping[str, Any]) -> Settings:

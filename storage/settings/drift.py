@@ -1,6 +1,7 @@
 """The `drift` section of a job file."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from halograph.storage.settings.fields import require, setting
@@ -23,3 +24,6 @@ class DriftSettings:
 
     def __post_init__(self) -> None:
         require(0 < self.limit < 1, "drift.limit", self.limit, "above 0 and below 1, such as 0.3")
+
+    def ignores(self, column: str) -> bool:
+        return any(column == pattern or fnmatchcase(column, pattern) for pattern in self.ignore)

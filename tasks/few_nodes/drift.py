@@ -1,13 +1,12 @@
 """The guard against drift, for a few nodes: all nodes' features can be checked, but not their scores."""
 
 from concurrent.futures import Executor
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from halograph.storage.data_profile import DataProfile
 from halograph.storage.graph import StoredGraph
 from halograph.storage.settings.drift import DriftSettings
-from halograph.tasks.drift.compare import Change, changes
+from halograph.tasks.drift.compare import changes
 from halograph.tasks.drift.measure import measure_features
 from halograph.tasks.ingest.names import listing
 
@@ -18,12 +17,9 @@ def drifted_features(settings: DriftSettings, graph: StoredGraph, model: Path, p
     if profile is None:
         return None
 
-    def counts(name: str, change: Change) -> bool:
-        ignored = any(name == pattern or fnmatchcase(name, pattern) for pattern in settings.ignore)
-        return change.drift > settings.limit and not ignored
-
     found = changes(profile.features, measure_features(graph, pool))
-    names = sorted((name for name in found if counts(name, found[name])), key=lambda name: -found[name].drift)
+    names = [name for name, change in found.items() if change.drift > settings.limit and not settings.ignores(name)]
+    names.sort(key=lambda name: -found[name].drift)
     if not names:
         return None
     return (

@@ -1,14 +1,19 @@
 """Scoring with a registered model: which of the job's settings give way to the model's, and what to say about that."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import asdict, replace
 from typing import Any
 
+from halograph.storage.errors import InputError
 from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, StoredGraph
 from halograph.storage.inputs.column import CATEGORIES, DATES, EMBEDDED, TAGS, TEXT
 from halograph.storage.model import ModelCard
 from halograph.storage.settings.data import DataSettings
-from halograph.storage.settings.job import Job, ModelSettings, TrainSettings
+from halograph.storage.settings.job import AutoJob, Job, ModelSettings, TrainSettings
+from halograph.storage.stages import Stage, StageStore
+from halograph.tasks.ingest import ingest_job
 
 _NAMED = 5  # columns in a warning
 _FROM_EDGES = (DEGREE_COLUMN, *DEGREE_COLUMNS)
@@ -20,13 +25,26 @@ def with_settings_of(card: ModelCard, job: Job) -> Job:
     fill = job.data.fill if transform.fill == "error" else transform.fill
     fanouts = job.train.fanouts if job.model.layers == card.settings.layers else None
     return replace(
-        job,
+        job.plain() if isinstance(job, AutoJob) else job,
         task=card.target.task,
         model=card.settings,
         data=replace(_read_as_in_training(job.data, card), normalize=transform.normalize, fill=fill),  # type: ignore[arg-type]
         train=replace(job.train, precision=card.precision, fanouts=fanouts),  # type: ignore[arg-type]
         cache=replace(job.cache, embedding_max_age=0),  # scoring is exact, and the model may have no hidden layer
     )
+
+
+def ingest_to_score(job: Job, card: ModelCard, store: StageStore, pool: Executor, warn: Callable[[str], None]) -> Stage:
+    """Tables to score may lack labels, or have unusable ones."""
+    try:
+        return ingest_job(job, store, pool)
+    except InputError as error:
+        if not (job.data.nodes or job.target):
+            raise
+        target = job.target and replace(job.target, label=None, split=None)
+        stage = ingest_job(replace(job, data=without_labels(job.data, card), target=target), store, pool)
+        warn(f"Scoring without labels, and so without metrics, because: {error}")
+        return stage
 
 
 def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
@@ -64,6 +82,8 @@ def _read_as_in_training(data: DataSettings, card: ModelCard) -> DataSettings:
 def setting_warnings(card: ModelCard, job: Job) -> list[str]:
     """A key at its default is passed over, as a job that only scores has no reason to set it."""
     given, used = _settings(job), _settings(with_settings_of(card, job))
+    if isinstance(job, AutoJob):  # what it leaves open is the model's to decide
+        given = {key: value for key, value in given.items() if key in job.given - {"model.type"}}
     defaults = {"task": Job.task, "train.precision": TrainSettings.precision, **_model_settings(ModelSettings())}
     defaults |= {"data.normalize": DataSettings.normalize, "data.fill": DataSettings.fill}
     overruled = [f"{key} {used[key]!r} (not {v!r})" for key, v in given.items() if v not in (used[key], defaults[key])]

@@ -28,6 +28,8 @@ from support.clusters import declared
 from support.ranks import on_ranks
 
 CLASSES = ("ant", "bee", "cat")
+# What `model.type: auto` puts around the layers.
+AS_AUTO = dict.fromkeys(("projection", "residual", "layer_norm", "head", "label_inputs"), True) | {"input_dropout": 0.2}
 
 
 def write_job(

@@ -22,6 +22,7 @@ from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
 from halograph.trainer.cost.workload import Workload
+from halograph.trainer.model.label_inputs import store_known_labels
 from halograph.trainer.objectives import objective_of
 
 HOST_BYTES = 16 << 30
@@ -85,6 +86,7 @@ def plan(job, workspace, workers, memory="16GB", gpu=True):
         cache = plan_cache(job, graph, width, parts, cluster, rooms, store, pool)
     out = workspace / "out" / uuid.uuid4().hex
     card.save(out / "model")
+    store_known_labels(out / "model", graph)
     assignment = Assignment(
         graph=graph.folder,
         partition=parts.folder,

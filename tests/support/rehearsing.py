@@ -15,6 +15,7 @@ from halograph.trainer import loop
 from halograph.trainer.device import runtime
 from halograph.trainer.work import carry_out
 from support.gpus import CARDS, counting
+from support.jobs import AS_AUTO
 
 MODES = ("full", "sampled")
 MODELS = {
@@ -23,6 +24,7 @@ MODELS = {
     "sage-max": {"type": "sage", "aggr": "max", "layer_norm": True, "residual": True},
     "gin": {"type": "gin", "aggr": "mean"},
     "gat": {"type": "gat", "heads": 2},
+    "as-auto": {"type": "gat", **AS_AUTO},
     "gatv2": {"type": "gatv2", "heads": 2},
     "transformer": {"type": "transformer", "heads": 2},
 }

@@ -87,3 +87,13 @@ def test_the_users_space_replaces_adds_and_wins_over_set(space_of):
 def test_a_mistake_in_the_tune_section_is_named(space_of, tune, message):
     with pytest.raises(InputError, match=message):
         space_of(tune=tune)
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("model", [{}, {"input_dropout": 0.3}])
+def test_the_first_trial_is_the_job_itself_and_input_dropout_is_searched_where_it_matters(space_of, model, is_wide):
+    job = space_of(model=model).job
+    space = Space.of(job, weighted=False, is_wide=is_wide)
+    assert space.job_with(next_settings(space, [], lambda settings: True)) == job
+    expected = Range(0.0, 0.9) if is_wide else None if model else Choice([None, 0.0])
+    assert space.dimensions.get("model.input_dropout") == expected

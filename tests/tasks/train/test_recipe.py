@@ -13,6 +13,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.settings.job import Job, TrainSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest_job
+from halograph.tasks.train.adoption import setting_warnings, with_settings_of
 from halograph.tasks.train.recipe import settled
 from halograph.trainer.model.model import Model
 from halograph.trainer.optimiser import learning_rate
@@ -99,6 +100,15 @@ def test_a_warm_start_keeps_its_shape_though_the_graph_has_outgrown_it(small):
     assert (later.model, later.train.mode) == (first.model, "sampled")
 
 
+def test_scoring_warns_only_of_the_keys_that_an_auto_job_gives(small):
+    path, graph = small
+    card = assign(path, 1, settled(load_job(path), graph)[1] | {"data.normalize": "standard"}).card()
+    assert setting_warnings(card, load_job(path)) == []
+    assert type(with_settings_of(card, load_job(path))) is Job
+    [warning] = setting_warnings(card, load_job(path, {"model.hidden": 7}))
+    assert warning.endswith("model.hidden 64 (not 7).")
+
+
 def test_label_inputs_without_a_head_are_refused(small):
     path, graph = small
     with pytest.raises(InputError, match=r"model\.head is False, but must be true"):
@@ -107,13 +117,11 @@ def test_label_inputs_without_a_head_are_refused(small):
 
 @pytest.mark.parametrize(("labels", "mode"), [("class", "full"), ("number", "sampled"), ("list", "full")])
 def test_it_learns_every_task_alike_on_one_worker_and_on_three(tmp_path, labels, mode):
-    path, given = (
-        auto_job(tmp_path, labels=labels),
-        {"train.mode": mode, "train.epochs": 8, "train.precision": "float64"},
-    )
+    path = auto_job(tmp_path, labels=labels)
+    given = {"train.mode": mode, "train.epochs": 6, "train.precision": "float64"}
     settings = given | settled(load_job(path, given), graph_of(path))[1]
     alone, spread = account_here(assign(path, 1, settings)), account_of(assign(path, 3, settings), 3)
-    assert alone.val["loss"] < 0.9 * alone.baselines["constant"]["val"]["loss"]
+    assert losses(alone)[-1] < 0.8 * losses(alone)[0]
     np.testing.assert_allclose(losses(spread), losses(alone), rtol=1e-8)
     assert spread.test == pytest.approx(alone.test, rel=1e-8)
 

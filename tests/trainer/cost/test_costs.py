@@ -17,7 +17,7 @@ from halograph.trainer.cost.workload import Workload
 from halograph.trainer.measure.compute_probe import fit_costs
 from halograph.trainer.measure.link_probe import _rounds
 from support.clusters import declared, two_sites
-from support.jobs import assign, write_job
+from support.jobs import AS_AUTO, assign, write_job
 from support.ranks import on_ranks
 
 
@@ -89,12 +89,12 @@ def test_a_subset_keeps_its_links():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["full", "sampled"])
-@pytest.mark.parametrize("model", ["gcn", "sage", "sage-max", "gin", "gat", "transformer"])
+@pytest.mark.parametrize("model", ["gcn", "sage", "sage-max", "gin", "gat", "transformer", "sage+", "gat+"])
 def test_predicted_memory_covers_the_measured_peak(tmp_path, store_and_pool, mode, model):
     from benchmarks.clusters.ranks import peak_tensor_bytes
 
-    kind, _, aggr = model.partition("-")
-    settings = {"type": kind, "aggr": aggr or None, "layers": 3, "hidden": 64}
+    kind, _, aggr = model.rstrip("+").partition("-")
+    settings = {"type": kind, "aggr": aggr or None, "layers": 3, "hidden": 64} | (AS_AUTO if "+" in model else {})
     train, more = {"mode": mode, "batch_size": 512}, {"mapping": {"strategy": "equal"}, "cache": {"size": "0%"}}
     file = write_job(tmp_path, nodes=3000, model=settings, train=train, **more)
     job, assignment = load_job(file), assign(file, 2)

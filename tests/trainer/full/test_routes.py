@@ -27,6 +27,8 @@ MODELS = {
     "sage": {"type": "sage", "layer_norm": True},
     "sage-sum": {"type": "sage", "aggr": "sum", "hidden": 16, "dropout": 0},
     "sage-max": {"type": "sage", "aggr": "max"},
+    "sage-headed": {"type": "sage", "projection": True, "head": True, "label_inputs": True},
+    "gat-headed": {"type": "gat", "projection": True, "head": True, "residual": True},
     "gin": {"type": "gin"},
     "gat": {"type": "gat", "heads": 2},
     "gatv2": {"type": "gatv2"},
