@@ -23,6 +23,7 @@ data:
   nodes: {path: nodes, id: id, features: [features], label: label, split: split}
 model: {type: sage, layers: 2, hidden: 64}
 train: {mode: sampled, epochs: 1, batch_size: 1024, fanouts: [10, 10]}
+baselines: {trees: false}
 """
 
 

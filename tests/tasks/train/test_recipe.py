@@ -116,14 +116,21 @@ def test_label_inputs_without_a_head_are_refused(small):
 
 
 @pytest.mark.parametrize(("labels", "mode"), [("class", "full"), ("number", "sampled"), ("list", "full")])
-def test_it_learns_every_task_alike_on_one_worker_and_on_three(tmp_path, labels, mode):
+def test_every_task_trains_alike_on_one_worker_and_on_three(tmp_path, labels, mode):
     path = auto_job(tmp_path, labels=labels)
     given = {"train.mode": mode, "train.epochs": 6, "train.precision": "float64"}
     settings = given | settled(load_job(path, given), graph_of(path))[1]
     alone, spread = account_here(assign(path, 1, settings)), account_of(assign(path, 3, settings), 3)
-    assert losses(alone)[-1] < 0.8 * losses(alone)[0]
     np.testing.assert_allclose(losses(spread), losses(alone), rtol=1e-8)
     assert spread.test == pytest.approx(alone.test, rel=1e-8)
+
+
+@pytest.mark.parametrize("labels", ["class", "number", "list"])
+def test_the_recipe_as_it_is_beats_a_constant(tmp_path, labels):
+    path = auto_job(tmp_path, labels=labels)
+    account = account_here(assign(path, 1, settled(load_job(path), graph_of(path))[1]))
+    metric = {"class": "accuracy", "number": "r2", "list": "micro_f1"}[labels]
+    assert account.test[metric] > account.baselines["constant"]["test"][metric] + 0.15
 
 
 def test_input_dropout_drops_wide_columns_and_spares_narrow_ones(tmp_path):
