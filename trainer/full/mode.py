@@ -38,7 +38,8 @@ class FullGraph:
         self.features = RowTable(part, self._x, remote)
         self._embedder = Embedder(model, part)
         self._seed_offsets, self._seed_rows = self._offsets(self._seeds), self._embedder.rows(self._seeds)
-        self._targets = self._seeds, self._seed_offsets  # those last asked for, as every epoch asks for the same
+        # Those last asked for stay on the device, as every epoch asks for the same.
+        self._targets = self._seeds, self._seed_offsets, self._seed_rows
 
     def steps(self, epoch: int) -> Iterator[Step]:
         yield Step(self._batch, self._seeds, self._embeddings_of_seeds(epoch), self._reduction)
@@ -65,12 +66,16 @@ class FullGraph:
         model, part = self._model, self._part
         if self._wide:
             return layer_in_chunks(model, len(self._layers) - 1, part, RowTable(part, inputs), targets)
-        embeddings = self._last_layer(inputs, None)
-        if targets is not part.owned:
-            self._targets = self._targets if targets is self._targets[0] else (targets, self._offsets(targets))
-            embeddings = embeddings.index_select(0, self._targets[1])
+        last = self._last_layer(inputs, None)
         _, row_bytes = chunk_row_bytes(model.workload, model.workload.layers[-1])
-        return (self._embedder(embeddings[rows], targets[rows]) for rows in part.chunks(len(targets), row_bytes))
+        chunks = part.chunks(len(targets), row_bytes)
+        if targets is part.owned:
+            return (self._embedder(last[rows], targets[rows]) for rows in chunks)
+        if targets is not self._targets[0]:
+            self._targets = targets, self._offsets(targets), self._embedder.rows(targets)
+        _, offsets, head_rows = self._targets
+        last = last.index_select(0, offsets)
+        return (model.embeddings(last[rows], head_rows and head_rows[rows], part.backend) for rows in chunks)
 
     def _offsets(self, nodes: NDArray[np.int32]) -> Tensor:
         return self._part.tensor(nodes.astype(np.int64) - self._part.start)

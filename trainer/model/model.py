@@ -38,6 +38,9 @@ class HeadRows:
         labels = None if self.labels is None else upload(self.labels.index_select(0, index), device)
         return HeadRows(upload(self.keys.index_select(0, index), device), labels)
 
+    def __getitem__(self, rows: slice) -> "HeadRows":
+        return HeadRows(self.keys[rows], None if self.labels is None else self.labels[rows])
+
 
 class Model:
     """An encoder, which gives embeddings, and its objective's head."""
