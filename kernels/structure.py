@@ -110,7 +110,7 @@ class GraphStructure:
         """The constant matrix of an aggregation.
 
         "sum" and "mean" ignore the graph's weights. "weighted" is the sum with them, and "gcn" and "gcn_improved"
-        normalise that by the degrees at both ends.
+        normalise that by the degrees at both ends. "gcn_light" does so too, and counts no added loop in a degree.
         """
 
         def build() -> Matrix:
@@ -137,7 +137,7 @@ class GraphStructure:
         csr, values = self.pattern(others), self._slot_weights(others)
         own: Tensor | float = 1.0 if loops == "one" else 0.0
         if self.whole is not None:
-            degrees = self.whole.degrees
+            degrees = (self.whole.degrees - 1).clamp(min=0) if kind == "gcn_light" else self.whole.degrees
             own = own if self.whole.loop_weights is None else self.whole.loop_weights
         else:
             degrees = self.keys.new_zeros(csr.num_columns, dtype=torch.float64)

@@ -8,6 +8,7 @@ from halograph.storage.graph import TEST, VAL
 from halograph.storage.model import ModelCard
 from halograph.storage.routes import Routes
 from halograph.storage.settings.job import TrainSettings
+from halograph.storage.settings.predict import PredictSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,8 @@ class Assignment:
     scores: Path  # where each rank leaves its nodes' scores
     backend: str = "native"
     embeddings: bool = False
+    top_k: int = PredictSettings.top_k
+    search: str = PredictSettings.search
     train: TrainSettings | None = None
     cache: Path | None = None  # the cache stage
     routes: Routes | None = None  # None sends every row directly
@@ -80,5 +83,7 @@ class Account:
     best_epoch: int = 0  # counted from 0
     curves: Curves | None = None  # of a model that was just trained, as is `sameness`
     sameness: Sameness | None = None
+    ranking: dict[str, Any] | None = None  # links: what the held-out ones were ranked against
+    search: dict[str, Any] | None = None  # links: how the best new ones were found, and an index's measured recall
     champion_val: Metrics | None = None  # the champion on the same validation examples
     champion_error: str | None = None  # or why it could not be scored

@@ -29,6 +29,15 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """What a model takes beside its nodes' features, or in their place."""
+
+    vector_width: int = 0  # of the vector that it learns for each node
+    features: bool = True  # false where the nodes have none, and the vectors stand alone
+    edge_width: int = 0  # of what each message carries of its edge; 0 where the layers cannot use that
+
+
+@dataclass(frozen=True)
 class ModelCard:
     settings: ModelSettings
     precision: str
@@ -36,6 +45,8 @@ class ModelCard:
     target: Target
     weighted: bool  # whether it was trained with edge weights
     data: dict[str, Any]  # the job's `data` section, by which new tables are read the same way
+    inputs: Inputs = Inputs()
+    edge_transform: FeatureTransform | None = None  # fitted on the training edges, if edges have features or relations
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -50,6 +61,8 @@ class ModelCard:
             "fitted": self.target.fitted,
             "weighted": self.weighted,
             "data": self.data,
+            "inputs": asdict(self.inputs),
+            "edge_transform": self.edge_transform and self.edge_transform.to_json(),
         }
 
     @classmethod
@@ -64,6 +77,8 @@ class ModelCard:
             Target(stored["task"], stored["label_kind"], tuple(stored["classes"]), label_type, stored["fitted"]),
             stored["weighted"],
             stored["data"],
+            Inputs(**stored.get("inputs", {})),
+            FeatureTransform.from_json(stored["edge_transform"]) if stored.get("edge_transform") else None,
         )
 
     def save(self, folder: Path) -> None:

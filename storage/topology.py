@@ -10,11 +10,17 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Topology:
-    """In-edges in CSR form: node v hears from `sources[offsets[v]:offsets[v + 1]]`, each source once."""
+    """In-edges in CSR form: node v hears from `sources[offsets[v]:offsets[v + 1]]`.
+
+    A source comes once, unless the edges have an identity: then parallel edges stand side by side.
+    """
 
     offsets: NDArray[np.int64]  # [nodes + 1]; 64 bits, as edges may pass 2^31 where nodes do not
     sources: NDArray[np.int32]  # [edges]
     weights: NDArray[np.float32] | None = None  # [edges]
+    # [edges] each edge's identity: twice its row of the edge table, plus 1 if it runs against the row's direction.
+    # None where the rows have nothing of their own to pass on, so that repeats have merged.
+    ids: NDArray[np.int64] | None = None
 
     @property
     def num_nodes(self) -> int:
@@ -45,13 +51,16 @@ class Topology:
         np.save(folder / "sources.npy", self.sources)
         if self.weights is not None:
             np.save(folder / "weights.npy", self.weights)
+        if self.ids is not None:
+            np.save(folder / "ids.npy", self.ids)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Map the arrays read-only, so that all processes on a machine share one copy."""
-        weights = folder / "weights.npy"
+        weights, ids = folder / "weights.npy", folder / "ids.npy"
         return cls(
             np.load(folder / "offsets.npy", mmap_mode="r"),
             np.load(folder / "sources.npy", mmap_mode="r"),
             np.load(weights, mmap_mode="r") if weights.exists() else None,
+            np.load(ids, mmap_mode="r") if ids.exists() else None,
         )

@@ -52,7 +52,7 @@ def rooms_left(
     for rank, worker in enumerate(cluster.workers):
         spilled, host = forecast.spilled_bytes[rank], host_bytes[rank]
         # Even a GPU that has all its rows serves other ranks from a copy on the host.
-        on_host = spilled or int(feature_bytes[rank]) * (job.train.mode == "sampled" and len(cluster.workers) > 1)
+        on_host = spilled or int(feature_bytes[rank]) * (job.mode == "sampled" and len(cluster.workers) > 1)
         if host is not None and on_host > host:
             raise InputError(
                 f"The graph does not fit. Worker {worker.name} would keep {size_text(on_host)} of rows in host memory, "
@@ -86,7 +86,7 @@ def plan_cache(
     pool: Executor,
 ) -> Stage:
     """`cluster` has the ranks that take part. In full mode the routes have settled which rows each holds."""
-    if job.train.mode == "full":
+    if job.mode == "full":
         nothing = {"policy": "halo", "embedding_max_age": 0, "ranks": [], "expected": [], "by_size": []}
         return store.build("cache", {"version": VERSION, "mode": "full"}, lambda _: nothing)
     hidden = job.model.hidden * job.model.heads

@@ -31,7 +31,7 @@ def check_memory(job: Job, workload: Workload, nodes: int, site: Site, members: 
             f"with their gradients and optimiser state, and the largest worker, {largest}, has "
             f"{size_text(memory[largest])}. {_advice_on_weights(workload)}, or give the workers more memory."
         )
-    full = job.train.mode == "full"
+    full = job.mode == "full"
     if not full and (site.profile or any(member.gpu_bytes for member in members)):
         return  # a GPU may leave its features in host memory
     width = workload.features + full * sum(layer.outputs for layer in workload.layers[:-1])

@@ -10,5 +10,5 @@ def reorder(run: Run, graph: StoredGraph) -> Stage:
     methods: tuple[str, ...] = (run.job.reorder,)
     if run.job.reorder == "auto":
         # The sampler numbers each mini-batch's nodes afresh, so its layers never feel the stored order.
-        methods = task.candidates(graph) if run.job.train.mode == "full" else ("none",)
+        methods = task.candidates(graph) if run.job.mode == "full" else ("none",)
     return run.monitor.stage("reorder", lambda: task.reorder(graph, methods, run.store, run.cluster.pool))

@@ -49,6 +49,12 @@ class EdgeSettings(TableSettings):
     dst: str | int = setting(AUTO, doc="Column of destination ids. `auto` knows the common names.")
     weight: str | int | None = setting(None, doc="Column of edge weights. Repeated edges merge, and their weights add.")
     undirected: bool = setting(False, doc="Add each edge's reverse where it is missing.")
+    label: str | int | None = setting(AUTO, doc="Column of labels, for the tasks on edges.", added=True)
+    split: str | int | None = setting(AUTO, doc="Column of `train`, `val`, `test` or null.", added=True)
+    split_shares: tuple[float, float, float] = setting((0.8, 0.1, 0.1), doc="Shares of the pairs.", added=True)
+    time: str | int | None = setting(None, doc="Column of dates or numbers.", added=True)
+    features: tuple[str | int, ...] = setting((), doc="Feature columns.", added=True)
+    relation: str | int | None = setting(None, doc="Column that names each edge's type.", added=True)
 
     def __post_init__(self) -> None:
         self.check_text_settings("data.edges")
@@ -81,6 +87,12 @@ class NodeSettings(TableSettings):
     )
     tags: tuple[str | int, ...] = setting(
         (), doc="Feature columns with any number of values a node: lists, or text such as `red;sale`.", added=True
+    )
+    embedding: int | None = setting(
+        None,
+        doc="Learn a vector of this width for each node, beside its features; 0 for none. Default: as wide as the "
+        "model, where links are predicted between nodes without features.",
+        added=True,
     )
     label: str | int | None = setting(
         AUTO,

@@ -14,7 +14,7 @@ from halograph.storage.settings.registry import RegistrySettings
 from halograph.storage.settings.tune import TuneSettings
 
 ATTENTION_TYPES = ("gat", "gatv2", "transformer")
-MODEL_TYPES = ("gcn", "sage", "gin", *ATTENTION_TYPES)
+MODEL_TYPES = ("gcn", "sage", "gin", *ATTENTION_TYPES, "lightgcn")
 ORDERINGS = ("none", "degree", "rcm", "community")
 MOST_LAYERS = 10_000  # far beyond any use; lists of this length are made before the plan can refuse a model
 
@@ -79,10 +79,11 @@ class CacheSettings:
 class ModelSettings:
     type: str = setting(
         "gcn",
-        doc="`gcn`, `sage`, `gin`, `gat`, `gatv2`, `transformer`, or your own `package.module:Class`. `auto` "
+        doc="`gcn`, `sage`, `gin`, `gat`, `gatv2`, `transformer`, `lightgcn` for links, or your own "
+        "`package.module:Class`. `auto` "
         "[chooses](../guides/models.md#auto) the type, and inputs, `model` and `train` keys that you leave out.",
     )
-    layers: int = setting(2, doc="Number of layers, which is the number of hops.")
+    layers: int = setting(2, doc="Number of layers, which is the number of hops. With 0, no node sees another.")
     hidden: int = setting(64, doc="Hidden width; per head, for attention.")
     heads: int = setting(1, doc="Attention heads. The last layer has one.")
     dropout: float = setting(0.5, doc="Dropout on each layer's input, and on attention weights.")
@@ -105,11 +106,18 @@ class ModelSettings:
         doc="Show the head the training labels one and two hops away. No node sees its own. Needs `model.head`.",
         added=True,
     )
+    link_head: Literal["dot", "cosine", "mlp", "distmult", "complex"] | None = setting(
+        None,
+        doc="Links: [how two embeddings make a score](../guides/links.md#heads). Default `dot`, or `complex` where "
+        "the edges have relations.",
+        added=True,
+    )
 
     def __post_init__(self) -> None:
         named = self.type in (AUTO, *MODEL_TYPES) or re.fullmatch(r"\w+(\.\w+)*:\w+", self.type) is not None
         require(named, "model.type", self.type, f"one of {', '.join(MODEL_TYPES)}, auto, or package.module:Class")
-        for key in ("layers", "hidden", "heads"):
+        require(self.layers >= 0, "model.layers", self.layers, "at least 0")
+        for key in ("hidden", "heads"):
             require(getattr(self, key) >= 1, f"model.{key}", getattr(self, key), "at least 1")
         require(self.layers <= MOST_LAYERS, "model.layers", self.layers, f"at most {MOST_LAYERS:,}")
         for key in ("dropout", "input_dropout"):
@@ -121,11 +129,25 @@ class ModelSettings:
             require(attends or self.heads == 1, "model.heads", self.heads, f"1, as {self.type} has no attention")
             aggregates = self.type in ("sage", "gin")
             require(aggregates or self.aggr is None, "model.aggr", self.aggr, "left out, as only sage and gin take it")
+        elif self.type != AUTO:
+            require(self.layers >= 1, "model.layers", self.layers, "at least 1 in a class of your own")
+        for key in ("residual", "layer_norm", "projection") if self.type == "lightgcn" else ():
+            require(not getattr(self, key), f"model.{key}", True, "left out, as lightgcn's layers have no weights")
 
     @property
     def width(self) -> int:
         """Of a hidden layer's output."""
         return self.hidden * self.heads
+
+    @property
+    def depth(self) -> int:
+        """How many layers run. `layers: 0` has one, which takes each node's own row and none of its neighbours'."""
+        return max(self.layers, 1)
+
+    @property
+    def attends(self) -> bool:
+        """Whether it has attention layers, which are the built-in ones that can use edges' features."""
+        return self.type in ATTENTION_TYPES and self.layers > 0
 
     @property
     def feature_dropout(self) -> float:
@@ -134,7 +156,7 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    mode: Literal["full", "sampled"] = setting("full", doc="One step an epoch on the whole graph, or mini-batches.")
+    mode: Literal["full", "sampled"] = setting("full", doc="Each step on the whole graph, or on sampled mini-batches.")
     epochs: int = setting(200, doc="Number of epochs.")
     patience: int | None = setting(None, doc="Stop after this many epochs without a better validation score.")
     lr: float = setting(0.01, doc="Adam's learning rate.")
@@ -143,7 +165,7 @@ class TrainSettings:
     )
     weight_decay: float = setting(5e-4, doc="Adam's L2 penalty.")
     seed: int = setting(0, doc="Decides the initial weights, batches, samples and dropout masks.")
-    batch_size: int = setting(1024, doc="Sampled mode: the most seeds in a step, over all workers together.")
+    batch_size: int = setting(1024, doc="Sampled mode: the most examples in a step, over all workers together.")
     fanouts: tuple[int, ...] | None = setting(
         None, doc="Sampled mode: neighbours per node at each hop, from the seeds outwards; -1 for all. Default 10 each."
     )
@@ -151,7 +173,31 @@ class TrainSettings:
         "none", doc="Weights in the loss: `balanced` by inverse frequency, or a map such as `{fraud: 10}`."
     )
     loss: str | None = setting(
-        None, doc="For regression: `mse` (the default), `l1` or `huber`. The last two heed outliers less.", added=True
+        None,
+        doc="For regression: `mse` (the default), or `l1` or `huber`, which heed outliers less. For links: `softmax` "
+        "(the default), `bpr` or `binary`.",
+        added=True,
+    )
+    steps_per_epoch: int = setting(
+        8, doc="Full mode, for links and edges: the steps among which an epoch's examples are shared.", added=True
+    )
+    edge_share: float = setting(
+        1.0, doc="Links and edges: the share of the training examples that each epoch draws afresh.", added=True
+    )
+    negatives: int | None = setting(
+        None,
+        doc="Links: the wrong destinations that each link is held against. Default 256, or 8 with the `mlp` head.",
+        added=True,
+    )
+    negatives_by: Literal["uniform", "popularity"] = setting(
+        "uniform", doc="Links: whether all nodes are drawn alike, or those with many links more often.", added=True
+    )
+    mask_batch: bool = setting(
+        True, doc="Links: take the links that a step learns from out of the graph for that step.", added=True
+    )
+    temperature: float = setting(0.1, doc="Links: what the `cosine` head's scores are divided by.", added=True)
+    embedding_penalty: float = setting(
+        0.0, doc="Links: the weight in the loss of the cubed entries of a link's embeddings and relation.", added=True
     )
     warm_start: str | None = setting(None, doc="Start from a registered model: `NAME@ALIAS` or `NAME/VERSION`.")
     backend: Literal["native", "reference", "dgl"] = setting(
@@ -165,12 +211,13 @@ class TrainSettings:
     checkpoint_seconds: float = setting(60.0, doc="Least time between checkpoints, which fall at the end of an epoch.")
 
     def __post_init__(self) -> None:
-        for key in ("epochs", "patience", "batch_size"):
+        for key in ("epochs", "patience", "batch_size", "steps_per_epoch", "negatives"):
             value = getattr(self, key)
             require(value is None or value >= 1, f"train.{key}", value, "at least 1")
-        for key in ("lr", "timeout"):
+        require(0 < self.edge_share <= 1, "train.edge_share", self.edge_share, "above 0 and at most 1")
+        for key in ("lr", "timeout", "temperature"):
             require(0 < getattr(self, key) < math.inf, f"train.{key}", getattr(self, key), "above 0")
-        for key in ("weight_decay", "restarts", "checkpoint_seconds"):
+        for key in ("weight_decay", "restarts", "checkpoint_seconds", "embedding_penalty"):
             require(0 <= getattr(self, key) < math.inf, f"train.{key}", getattr(self, key), "at least 0")
         require(0 <= self.seed < 2**63, "train.seed", self.seed, "between 0 and 2^63")
         fanouts = self.fanouts or ()
@@ -180,7 +227,12 @@ class TrainSettings:
             require(positive, "train.class_weights", self.class_weights, "above 0")
 
     def fanouts_for(self, layers: int) -> tuple[int, ...]:
-        return (10,) * layers if self.fanouts is None else tuple(self.fanouts)
+        """One for each layer that runs."""
+        return (0,) if layers == 0 else (10,) * layers if self.fanouts is None else tuple(self.fanouts)
+
+    def mode_for(self, layers: int) -> str:
+        """Without layers there is no graph to take whole."""
+        return self.mode if layers else "sampled"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,8 +260,11 @@ class Job:
         if self.target and self.data.nodes:
             label = self.data.nodes.label
             require(label in (AUTO, None), "data.nodes.label", label, "left out, as the labels come from target.path")
-        matches = len(self.fanouts) == self.model.layers
-        require(matches, "train.fanouts", list(self.fanouts), f"{self.model.layers} long, one for each of model.layers")
+        fanouts = self.train.fanouts
+        matches = fanouts is None or len(fanouts) == self.model.layers
+        require(
+            matches, "train.fanouts", list(fanouts or ()), f"{self.model.layers} long, one for each of model.layers"
+        )
         age = self.cache.embedding_max_age
         require(
             age == 0 or self.model.layers > 1, "cache.embedding_max_age", age, "0, as the model has no hidden layer"
@@ -218,6 +273,10 @@ class Job:
     @property
     def fanouts(self) -> tuple[int, ...]:
         return self.train.fanouts_for(self.model.layers)
+
+    @property
+    def mode(self) -> str:
+        return self.train.mode_for(self.model.layers)
 
 
 @dataclass(frozen=True, kw_only=True)

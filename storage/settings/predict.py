@@ -8,6 +8,7 @@ from halograph.storage.errors import InputError
 from halograph.storage.settings.fields import require, setting
 
 DEFAULT_TABLE = "predictions"
+MOST_TOP_K = 10_000
 _DATABASES = r"(sqlite|postgres(ql)?)(\+\w+)?://"
 _OTHER_DATABASES = r"(mysql|mariadb|mssql|oracle|duckdb|snowflake|bigquery|redshift|clickhouse)(\+\w+)?://"
 
@@ -45,8 +46,16 @@ class PredictSettings:
         "to choose it. It is stored with the model. Default: the likelier class is predicted.",
         added=True,
     )
+    top_k: int = setting(10, doc="Links: how many new ones each source gets, and the K of the metrics.", added=True)
+    search: Literal["auto", "exact", "approximate"] = setting(
+        "auto",
+        doc="Links: how the best are found. `auto` is exact up to [a size](../guides/links.md#large-graphs), and "
+        "beyond it uses an approximate index and reports its recall.",
+        added=True,
+    )
 
     def __post_init__(self) -> None:
+        require(1 <= self.top_k <= MOST_TOP_K, "predict.top_k", self.top_k, f"between 1 and {MOST_TOP_K:,}")
         require(len(set(self.columns)) == len(self.columns), "predict.columns", list(self.columns), "without repeats")
         if self.table is not None:
             named = re.fullmatch(r"[^.]+(\.[^.]+)?", self.table) is not None

@@ -95,7 +95,7 @@ def place(
 
     With `keep_all`, no worker is left out. A profile that is not `measured` has no noise, and is followed exactly.
     """
-    sampled, strategy = job.train.mode == "sampled", job.mapping.strategy
+    sampled, strategy = job.mode == "sampled", job.mapping.strategy
     cached = job.cache.rows(graph.num_nodes, workload.features * workload.element_bytes) * (job.cache.policy != "none")
     batches = (job.fanouts, job.train.batch_size, cached) if sampled else None
     objective = objective_type(job.task, graph.label_kind)
@@ -144,7 +144,7 @@ def check_fit(job: Job, placement: Placement, cluster: ClusterProfile) -> None:
     needs = placement.forecast.memory_bytes
     need, worst = max(zip(needs, workers, strict=True), key=lambda pair: pair[0] / pair[1].memory_bytes)
     advice = ["add workers or memory", *(["set mapping.strategy to auto"] * (job.mapping.strategy != "auto"))]
-    advice += ["set train.mode to sampled" if job.train.mode == "full" else "lower train.batch_size"]
+    advice += ["set train.mode to sampled" if job.mode == "full" else "lower train.batch_size"]
     raise InputError(
         f"The graph does not fit. The {'best' if job.mapping.strategy == 'auto' else placement.strategy} mapping "
         f"needs {size_text(sum(needs))} in all, and the workers have "

@@ -33,7 +33,7 @@ def training_identity(job: Job, graph: StoredGraph, card: ModelCard, warm_start:
     settings = {key: value for key, value in identifying(job.train).items() if key not in SPEED_ONLY}
     if isinstance(job.train.class_weights, dict):
         settings["class_weights"] = {str(name): weight for name, weight in job.train.class_weights.items()}
-    if job.train.mode == "sampled" and (job.cache.embedding_max_age or job.cache.lossy_below):
+    if job.mode == "sampled" and (job.cache.embedding_max_age or job.cache.lossy_below):
         settings["approximate"] = job.cache.embedding_max_age, job.cache.lossy_below
     start = warm_start and hashlib.sha256((warm_start / WEIGHTS).read_bytes()).hexdigest()
     source = model_source(job.model)

@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 
 from halograph.storage.model import Target
+from halograph.storage.pairs import Unit
 from halograph.storage.settings.fields import require
 from halograph.trainer.objectives.base import Objective
 
@@ -24,6 +25,11 @@ def label_kinds(task: str) -> tuple[str, ...]:
     """The readers of labels that can serve a task."""
     require(task in task_names(), "task", task, f"one of {', '.join(task_names())}")
     return tuple(sorted(kind.label_kind for kind in objective_types() if kind.task == task))
+
+
+def example_unit(task: str) -> Unit:
+    """What one example of a task is, which ingestion must know before it has read a label."""
+    return objective_type(task, label_kinds(task)[0]).unit
 
 
 def objective_type(task: str, label_kind: str) -> type[Objective]:

@@ -20,8 +20,9 @@ from halograph.storage.assignment import Curves, Metrics, Sameness
 from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, VAL, StoredGraph
 from halograph.storage.model import Target
+from halograph.storage.pairs import NODES, Unit
 from halograph.storage.settings.fields import require
-from halograph.storage.settings.job import Job
+from halograph.storage.settings.job import Job, ModelSettings
 from halograph.trainer.boosting import Examples, Predictor
 from halograph.trainer.objectives._classes import places_among
 
@@ -77,6 +78,7 @@ class Objective(ABC):
 
     task: ClassVar[str]  # as a job names it
     label_kind: ClassVar[str]  # its reader, a module of `tasks/ingest/labels/`
+    unit: ClassVar[Unit] = NODES  # what one example is
     shown: ClassVar[tuple[Score, ...]]  # in the order of reports
     losses: ClassVar[tuple[str, ...]] = ()  # what `train.loss` may choose from
 
@@ -89,9 +91,18 @@ class Objective(ABC):
     # Examples
 
     @classmethod
+    def members(cls, graph: StoredGraph, split: int) -> NDArray[np.bool_]:
+        """For each example, whether it is in this split."""
+        return graph.splits() == split
+
+    @classmethod
     def seeds(cls, graph: StoredGraph, split: int) -> NDArray[np.bool_]:
         """For each node, whether an example of this split needs its embedding."""
-        return graph.splits() == split
+        if cls.unit == NODES:
+            return cls.members(graph, split)
+        pairs, needed = graph.pairs()[cls.members(graph, split)], np.zeros(graph.num_nodes, bool)
+        needed[pairs.src] = needed[pairs.dst] = True
+        return needed
 
     @classmethod
     def labels(cls, graph: StoredGraph) -> Labels:
@@ -103,7 +114,7 @@ class Objective(ABC):
         key = labels_key(job)
         if not graph.num_labelled:
             raise InputError(f"No node has a label. Set {key}.path and {key}.label.")
-        if not cls.seeds(graph, TRAIN).any():
+        if not cls.members(graph, TRAIN).any():
             raise InputError(f"No labelled node is in the split `train`. Check {key}.split.")
         choices = f"one of {', '.join(cls.losses)}" if cls.losses else f"left out, as {cls.task} has only one"
         require(job.train.loss in (None, *cls.losses), "train.loss", job.train.loss, choices)
@@ -134,10 +145,22 @@ class Objective(ABC):
     @property
     @abstractmethod
     def width(self) -> int:
-        """Of the embeddings that the encoder's last layer gives."""
+        """Of one example's outputs."""
+
+    @property
+    def embedding_width(self) -> int:
+        """Of the row that the encoder gives for each node."""
+        return self.width
+
+    def encoder(self, settings: ModelSettings) -> ModelSettings:
+        """The settings that the encoder is built by: the model's, less what the objective sees to itself."""
+        return settings
 
     def head(self) -> nn.Module:
-        """From embeddings to outputs. Its parameters are trained and stored with the encoder's."""
+        """From embeddings to outputs. Its parameters are trained and stored with the encoder's.
+
+        Where examples are pairs, calling it finishes each node's embedding, and its other methods join two of them.
+        """
         from torch import nn
 
         return nn.Identity()
@@ -177,7 +200,7 @@ class Objective(ABC):
 
         Where all examples have one label, a model that always gives that answer scores best.
         """
-        labels = cls.labels(graph)[cls.seeds(graph, VAL)]
+        labels = cls.labels(graph)[cls.members(graph, VAL)]
         if not len(labels):
             return "there are no validation nodes to compare on"
         return "every validation node has the same label" if (labels == labels[0]).all() else None

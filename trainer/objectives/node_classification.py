@@ -56,7 +56,7 @@ class NodeClassification(Objective):
         )
         if isinstance(rule, int | float):
             require(0 < rule < 1, "predict.threshold", rule, "above 0 and below 1, or f1 or balanced_accuracy")
-        elif len(np.unique(cls.labels(graph)[cls.seeds(graph, VAL)])) < 2:
+        elif len(np.unique(cls.labels(graph)[cls.members(graph, VAL)])) < 2:
             raise InputError(
                 f"predict.threshold: {rule} needs validation nodes of both classes. Give a number instead, or check "
                 f"{labels_key(job)}.split."

@@ -40,7 +40,7 @@ class NodeRegression(Objective):
     @classmethod
     def check_trainable(cls, job: Job, graph: StoredGraph) -> None:
         super().check_trainable(job, graph)
-        training = cls.labels(graph)[cls.seeds(graph, TRAIN)]
+        training = cls.labels(graph)[cls.members(graph, TRAIN)]
         if training.min() == training.max():
             raise InputError(
                 f"Every training label is {training[0]:g}, so there is nothing to learn. Check {labels_key(job)}.label."
@@ -53,7 +53,7 @@ class NodeRegression(Objective):
         loss = job.train.loss or cls.losses[0]
         if warm:  # its weights give numbers on its own scale
             return {**warm.fitted, "loss": loss}
-        training = cls.labels(graph)[cls.seeds(graph, TRAIN)]
+        training = cls.labels(graph)[cls.members(graph, TRAIN)]
         mean, deviation = (training.mean(), training.std()) if len(training) else (0.0, 0.0)
         return {"mean": float(mean), "deviation": float(deviation) or 1.0, "loss": loss}
 
