@@ -93,12 +93,12 @@ def features(name: str, value: Tensor, rows: int, each: str, device: torch.devic
     return value
 
 
-def keys(value: Tensor, size: int, each: str, device: torch.device) -> Tensor:
-    value = plain("keys", value)
+def keys(value: Tensor, size: int, each: str, device: torch.device, name: str = "keys") -> Tensor:
+    value = plain(name, value)
     if value.dtype != torch.int64:
-        raise TypeError(f"keys must be int64, not {value.dtype}; for unsigned keys pass keys.view(torch.int64)")
-    on_device("keys", value, device)
-    _one_for_each("keys", value, size, each)
+        raise TypeError(f"{name} must be int64, not {value.dtype}; for unsigned keys pass {name}.view(torch.int64)")
+    on_device(name, value, device)
+    _one_for_each(name, value, size, each)
     return value
 
 

@@ -42,6 +42,8 @@ class Graph:
         *,
         weights: Tensor | None = None,
         keys: Tensor | None = None,
+        edge_features: Tensor | None = None,
+        edge_keys: Tensor | None = None,
     ) -> Graph:
         """From PyG's [2, num_edges] tensor of sources and destinations.
 
@@ -49,6 +51,8 @@ class Graph:
         else the largest index plus one.
         `weights` [num_edges] is what GCNConv uses when it is given no `edge_weight`. `keys` int64[num_src] names the
         nodes, for dropout masks and ties that do not depend on the numbering; by default a node's key is its index.
+        `edge_keys` int64[num_edges] names the edges, so that parallel edges get dropout masks of their own.
+        `edge_features` [num_edges, width] travel with the graph. A layer sees them only if given them as `edge_attr`.
         """
         if num_nodes is None and is_pyg_index(edge_index) and edge_index.dim() == 2:
             stated = edge_index.sparse_size()  # type: ignore[attr-defined]
@@ -70,7 +74,7 @@ class Graph:
         checks.in_range("edge_index[1]", destinations, num_dst, "destination")
         with torch.inference_mode(False):
             offsets, columns, order = indexing.compress(destinations, sources, num_dst)
-            return cls._assemble(Csr(offsets, columns, num_src), order, weights, keys, None)
+            return cls._assemble(Csr(offsets, columns, num_src), order, weights, keys, None, edge_features, edge_keys)
 
     @classmethod
     def from_csr(
@@ -82,6 +86,8 @@ class Graph:
         weights: Tensor | None = None,
         keys: Tensor | None = None,
         whole: WholeGraph | None = None,
+        edge_features: Tensor | None = None,
+        edge_keys: Tensor | None = None,
     ) -> Graph:
         """From edges grouped by destination: those into i come from `sources[offsets[i]:offsets[i + 1]]`."""
         num_src = checks.node_count("num_src", num_src)
@@ -91,10 +97,18 @@ class Graph:
             layout = torch.contiguous_format
             offsets = offsets.to(torch.int64, copy=True, memory_format=layout)
             sources = sources.to(torch.int32, copy=True, memory_format=layout)
-            return cls._assemble(Csr(offsets, sources, num_src), None, weights, keys, whole)
+            return cls._assemble(Csr(offsets, sources, num_src), None, weights, keys, whole, edge_features, edge_keys)
 
     @classmethod
-    def from_dgl(cls, graph: Any, *, weights: Tensor | None = None, keys: Tensor | None = None) -> Graph:
+    def from_dgl(
+        cls,
+        graph: Any,
+        *,
+        weights: Tensor | None = None,
+        keys: Tensor | None = None,
+        edge_features: Tensor | None = None,
+        edge_keys: Tensor | None = None,
+    ) -> Graph:
         """From a DGL graph or block with one edge type. Per-edge tensors follow DGL's edge ids."""
         if not is_dgl_graph(graph):
             raise TypeError(f"from_dgl needs a DGL graph or block, not {type(graph).__name__}")
@@ -105,11 +119,21 @@ class Graph:
             )
         source_type, _, destination_type = graph.canonical_etypes[0]
         sizes = (graph.num_src_nodes(source_type), graph.num_dst_nodes(destination_type))
-        return cls.from_edge_index(torch.stack(graph.edges(order="eid")), sizes, weights=weights, keys=keys)
+        edge_index = torch.stack(graph.edges(order="eid"))
+        return cls.from_edge_index(
+            edge_index, sizes, weights=weights, keys=keys, edge_features=edge_features, edge_keys=edge_keys
+        )
 
     @classmethod
     def _assemble(
-        cls, csr: Csr, order: Tensor | None, weights: Tensor | None, keys: Tensor | None, whole: WholeGraph | None
+        cls,
+        csr: Csr,
+        order: Tensor | None,
+        weights: Tensor | None,
+        keys: Tensor | None,
+        whole: WholeGraph | None,
+        edge_features: Tensor | None,
+        edge_keys: Tensor | None,
     ) -> Graph:
         device, num_src, num_dst = csr.offsets.device, csr.num_columns, csr.num_rows
         if num_dst > num_src and (keys is not None or whole is not None):
@@ -132,7 +156,15 @@ class Graph:
             for name, part in parts.items():
                 if part is not None:
                     checks.vector(name, part, num_dst, "destination", device)
-        return cls(GraphStructure(csr, order, indexing.count_loops(csr.offsets, csr.columns), keys, weights, whole))
+        if edge_features is not None:
+            edge_features = checks.features("edge_features", edge_features, csr.num_edges, "edge", device)
+            if not edge_features.requires_grad:
+                edge_features = edge_features.clone(memory_format=torch.contiguous_format)
+        if edge_keys is not None:
+            edge_keys = checks.keys(edge_keys, csr.num_edges, "edge", device, "edge_keys")
+            edge_keys = edge_keys.clone(memory_format=torch.contiguous_format)
+        num_loops = indexing.count_loops(csr.offsets, csr.columns)
+        return cls(GraphStructure(csr, order, num_loops, keys, weights, whole, edge_features, edge_keys))
 
     @property
     def num_src(self) -> int:
@@ -163,6 +195,14 @@ class Graph:
         return self._structure.keys[: self.num_src]
 
     @property
+    def edge_features(self) -> Tensor | None:
+        return self._structure.edge_features
+
+    @property
+    def edge_keys(self) -> Tensor | None:
+        return self._structure.edge_keys
+
+    @property
     def whole(self) -> WholeGraph | None:
         return self._structure.whole
 
@@ -179,9 +219,11 @@ class Graph:
                 return self
             target = keys.device
             csr = Csr(old.csr.offsets.to(target), old.csr.columns.to(target), self.num_src)
-            order, weights = (None if part is None else part.to(target) for part in (old.order, old.weights))
+            per_edge = (old.order, old.weights, old.edge_features, old.edge_keys)
+            order, weights, edge_features, edge_keys = (None if part is None else part.to(target) for part in per_edge)
             whole = None if old.whole is None else old.whole.to(target)
-        return Graph(GraphStructure(csr, order, old.num_loops, keys, weights, whole), self._backend, self._stream)
+        moved = GraphStructure(csr, order, old.num_loops, keys, weights, whole, edge_features, edge_keys)
+        return Graph(moved, self._backend, self._stream)
 
     def with_stream(self, stream: int) -> Graph:
         """A view on which attention dropout is a hash of `stream`, both endpoints' keys and the head."""
@@ -198,7 +240,7 @@ class Graph:
         arrays = (old.csr.offsets, old.csr.columns, self.num_src)
         return _restore, (
             arrays,
-            (old.order, old.num_loops, old.keys, old.weights, old.whole),
+            (old.order, old.num_loops, old.keys, old.weights, old.whole, old.edge_features, old.edge_keys),
             self._backend,
             self._stream,
         )

@@ -43,6 +43,8 @@ class GraphStructure:
     keys: Tensor  # int64[max(num_src, num_dst)]
     weights: Tensor | None  # [num_edges], by edge id
     whole: WholeGraph | None
+    edge_features: Tensor | None = None  # [num_edges, width], by edge id
+    edge_keys: Tensor | None = None  # int64[num_edges], by edge id
     cache: Cache = field(default_factory=Cache, repr=False)
 
     def _replace_loops(self, loops: str, with_slots: bool) -> tuple[Csr, Tensor]:
