@@ -52,6 +52,8 @@ class Attention:
     | dot   | destination[i] . (source[j] + edge[e]) / sqrt(C) | value[j] + edge[e] | [*, H, C], storage            |
 
     out[i] sums the messages, each times the softmax of the scores over row i and then times its dropout factor.
+    The edge is kept if draw(mask.first[j] ^ mask.edge_words[e], mask.second[i], head) >= mask.threshold. Without
+    `edge_words`, each counts as 0.
     """
 
     score: Score
@@ -61,7 +63,16 @@ class Attention:
     edge: Tensor | None = None
     att: Tensor | None = None  # [H, C], accumulation dtype; gatv2 only
     negative_slope: float = 0.2  # leaky(z) is z where z > 0, else z times this
-    mask: Mask | None = None  # an edge is kept if draw(mask.first[j], mask.second[i], head) >= mask.threshold
+    mask: Mask | None = None
+
+    @property
+    def edge_words(self) -> Tensor | None:
+        return None if self.mask is None else self.mask.edge_words
+
+    @property
+    def reads_slots(self) -> bool:
+        """Whether any input is per edge, so that a pass by source needs `Csr.transposed_slots`."""
+        return self.edge is not None or self.edge_words is not None
 
 
 class AttentionGradients(NamedTuple):

@@ -131,7 +131,7 @@ def attention(
     problem = _with_kernel_dtypes(problem)
     edge = None if problem.edge is None else _in_slot_order(graph, problem.edge, loops)
     if graph.backend == "dgl":
-        mask = None if stream is None else ops.edge_mask(graph._handle, stream, p)
+        mask = None if stream is None else ops.edge_mask(graph._handle, stream, p, loops)
         return dgl_backend.attention(graph._structure.pattern(loops), replace(problem, edge=edge, mask=mask))
     tensors = (problem.value, problem.source, problem.destination, edge, problem.att)
     settings = (problem.score, loops, problem.negative_slope, p, graph.backend)
@@ -150,5 +150,6 @@ def attention_weights(
         problem = replace(problem, edge=problem.edge.index_select(0, ids))
     weights, _ = reference.softmax_weights(problem, edge_index[0], edge_index[1])
     if stream is not None:
-        weights = weights * _ops.edge_factors(edge_index, graph._handle, stream, p, weights.shape[1], weights.dtype)
+        factors = _ops.edge_factors(edge_index, ids, graph._handle, stream, p, weights.shape[1], weights.dtype)
+        weights = weights * factors
     return edge_index.clone(), weights.to(problem.value.dtype)

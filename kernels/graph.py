@@ -226,7 +226,7 @@ class Graph:
         return Graph(moved, self._backend, self._stream)
 
     def with_stream(self, stream: int) -> Graph:
-        """A view on which attention dropout is a hash of `stream`, both endpoints' keys and the head."""
+        """A view on which attention dropout is a hash of `stream`, both ends' keys, any edge's key and the head."""
         value = torch.tensor(checks.stream(stream), dtype=torch.int64, device="cpu")
         return Graph(self._structure, self._backend, value, self._handle)
 

@@ -3,9 +3,12 @@
 A node's key and the stream are mixed once, in 64 bits, into two 32-bit words. A draw then needs only 32-bit
 arithmetic, which vectorises on a CPU and is cheap on a GPU. It takes both words of one node for a feature, or the
 source's first and the destination's second for an edge, and a counter: the channel or head.
+
+An edge with a key has a word of its own, which is xored into its source's, so that parallel edges draw apart. That word
+does not depend on the stream, so a graph derives it once.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -25,6 +28,7 @@ class Mask:
     sizes: tuple[int, int]  # of `first` and `second`
     threshold: int  # in [0, 2^24]; a draw below it is dropped
     scale: float  # 1 / (1 - p), the factor on what is kept
+    edge_words: Tensor | None = None  # int32: one for each edge that the mask is used on, where edges have keys
 
     @cached_property
     def _words(self) -> tuple[Tensor, Tensor]:
@@ -86,13 +90,20 @@ def feature_mask(keys: Tensor, p: float, stream: int) -> Mask:
     return _mask(keys, (keys.shape[0], keys.shape[0]), p, stream)
 
 
-def edge_mask(keys: Tensor, num_src: int, num_dst: int, p: float, stream: int) -> Mask:
+def words_of_edges(edge_keys: Tensor) -> Tensor:
+    return _mix64(edge_keys).int()
+
+
+def edge_mask(
+    keys: Tensor, num_src: int, num_dst: int, p: float, stream: int, edge_words: Tensor | None = None
+) -> Mask:
     """`keys` covers the larger side of the graph."""
-    return _mask(keys, (num_src, num_dst), p, stream ^ _EDGE_SALT)
+    return replace(_mask(keys, (num_src, num_dst), p, stream ^ _EDGE_SALT), edge_words=edge_words)
 
 
 def edge_factors(mask: Mask, sources: Tensor, destinations: Tensor, heads: int, dtype: torch.dtype) -> Tensor:
     """[edges, heads]: 0 for a dropped weight, and the scale for a kept one."""
     counter = torch.arange(heads, dtype=torch.int32, device=sources.device)
-    draws = draw(mask.first[sources, None], mask.second[destinations, None], counter)
+    first = mask.first[sources] if mask.edge_words is None else mask.first[sources] ^ mask.edge_words
+    draws = draw(first[:, None], mask.second[destinations, None], counter)
     return (draws >= mask.threshold).to(dtype) * mask.scale

@@ -13,7 +13,7 @@ from torch import Tensor
 from halograph.kernels import dense, hashing, reference
 from halograph.kernels.backend import Attention, Score, accumulation_dtype, is_gpu, select
 from halograph.kernels.csr import Csr, Matrix
-from halograph.kernels.structure import structure_of
+from halograph.kernels.structure import GraphStructure, structure_of
 from halograph.kernels.tensors import packed
 
 # torch.library.custom_op would do, but its first call imports the compiler, which delays every process by seconds.
@@ -223,14 +223,20 @@ _ATTENTION = (
 )
 
 
-def edge_mask(handle: Tensor, stream: Tensor, p: float) -> hashing.Mask:
+def _mask_on(structure: GraphStructure, stream: Tensor, p: float, edge_words: Tensor | None) -> hashing.Mask:
+    csr = structure.csr
+    return hashing.edge_mask(structure.keys, csr.num_columns, csr.num_rows, p, int(stream), edge_words)
+
+
+def edge_mask(handle: Tensor, stream: Tensor, p: float, loops: str) -> hashing.Mask:
+    """For the slots of the pattern with these `loops`."""
     structure = structure_of(handle)
-    return hashing.edge_mask(structure.keys, structure.csr.num_columns, structure.csr.num_rows, p, int(stream))
+    return _mask_on(structure, stream, p, structure.slot_words(loops))
 
 
 def _problem(arguments: tuple[Any, ...]) -> tuple[Csr, Attention]:
     value, source, destination, edge, att, handle, stream, score, loops, negative_slope, p, _ = arguments
-    mask = None if stream is None else edge_mask(handle, stream, p)
+    mask = None if stream is None else edge_mask(handle, stream, p, loops)
     tensors = (packed(value), _packed(source), packed(destination), _packed(edge), _packed(att))
     return structure_of(handle).pattern(loops), Attention(cast(Score, score), *tensors, negative_slope, mask)
 
@@ -304,15 +310,18 @@ class EagerAttention(torch.autograd.Function):
 
 
 def _edge_factors(
-    edge_index: Tensor, handle: Tensor, stream: Tensor, p: float, heads: int, dtype: torch.dtype
+    edge_index: Tensor, ids: Tensor, handle: Tensor, stream: Tensor, p: float, heads: int, dtype: torch.dtype
 ) -> Tensor:
-    return hashing.edge_factors(edge_mask(handle, stream, p), edge_index[0], edge_index[1], heads, dtype)
+    structure = structure_of(handle)
+    mask = _mask_on(structure, stream, p, structure.edge_words(ids))
+    return hashing.edge_factors(mask, edge_index[0], edge_index[1], heads, dtype)
 
 
 register(
-    "edge_factors(Tensor edge_index, Tensor handle, Tensor stream, float p, SymInt heads, ScalarType dtype) -> Tensor",
+    "edge_factors(Tensor edge_index, Tensor ids, Tensor handle, Tensor stream, float p, SymInt heads, "
+    "ScalarType dtype) -> Tensor",
     _edge_factors,
-    lambda edge_index, handle, stream, p, heads, dtype: edge_index.new_empty(edge_index.shape[1], heads, dtype=dtype),
+    lambda edge_index, ids, handle, stream, p, heads, dtype: ids.new_empty(ids.shape[0], heads, dtype=dtype),
 )
 
 

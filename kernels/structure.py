@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from halograph.kernels import indexing
+from halograph.kernels import hashing, indexing
 from halograph.kernels.csr import Cache, Csr, Matrix
 
 
@@ -108,11 +108,24 @@ class GraphStructure:
         ids = self.index("slot_edges", loops)[slots]
         return last.scatter_reduce(0, csr.columns[slots].long(), ids, "amax", include_self=False)
 
+    def edge_words(self, ids: Tensor) -> Tensor | None:
+        """What these edges' keys add to a dropout mask. An added loop has no key, and adds 0."""
+        if self.edge_keys is None:
+            return None
+        return torch.nn.functional.pad(hashing.words_of_edges(self.edge_keys), (0, self.csr.num_rows))[ids]
+
+    def slot_words(self, loops: str) -> Tensor | None:
+        """The `edge_words` of each slot of `pattern(loops)`."""
+        if self.edge_keys is None:
+            return None
+        return self.cache.get(("slot_words", loops), lambda: self.edge_words(self._slot_edges(loops)))
+
     def matrix(self, kind: str, loops: str, dtype: torch.dtype) -> Matrix:
         """The constant matrix of an aggregation.
 
         "sum" and "mean" ignore the graph's weights. "weighted" is the sum with them, and "gcn" and "gcn_improved"
         normalise that by the degrees at both ends. "gcn_light" does so too, and counts no added loop in a degree.
+        On a block with `whole`, it needs a whole graph without self loops.
         """
 
         def build() -> Matrix:

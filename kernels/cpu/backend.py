@@ -149,6 +149,7 @@ class _PaddedAttention:
             1 / math.sqrt(max(1, problem.value.shape[2])) if problem.score == "dot" else problem.negative_slope,
             self.addresses(self.tensors),
             _mask(problem.mask, csr.num_columns, csr.num_rows),
+            address(problem.edge_words, torch.int32, csr.num_edges),
             self.result_address(out),
             address(log_sum, self.real, csr.num_rows, self.heads),
         )
@@ -165,7 +166,7 @@ def attention(csr: Csr, problem: Attention) -> tuple[Tensor, Tensor]:
 def attention_backward(csr: Csr, problem: Attention, out: Tensor, log_sum: Tensor, grad: Tensor) -> AttentionGradients:
     padded = _PaddedAttention(csr, problem)
     out, grad = _resized(out, padded.channels), _resized(grad, padded.channels)
-    slots = None if problem.edge is None else csr.transposed_slots
+    slots = csr.transposed_slots if problem.reads_slots else None
     grads = [None if x is None else empty(x.dtype, *x.shape) for x in padded.tensors]
     module.attention_backward(
         native.run(out.dtype),

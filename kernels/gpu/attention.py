@@ -6,7 +6,7 @@ from torch import Tensor
 
 from halograph.kernels.backend import Attention, AttentionGradients, accumulation_dtype
 from halograph.kernels.csr import Csr
-from halograph.kernels.gpu.dropout import edge_factors
+from halograph.kernels.gpu.dropout import edge_factors, read_words
 from halograph.kernels.gpu.hubs import hubs_of
 from halograph.kernels.gpu.launch import Layout, head_shape, kernel, over_segments
 from halograph.kernels.gpu.scores import (
@@ -26,7 +26,7 @@ from halograph.kernels.gpu.walk import add_pieces, axes, partials_for, read, seg
 @kernel
 def _attend(
     offsets, piece_rows, piece_starts, num_rows, num_pieces, piece_length, columns,
-    value, source, destination, edge, att, slope: tl.float64, first, second, threshold, scale: tl.float64,
+    value, source, destination, edge, att, slope: tl.float64, first, second, threshold, scale: tl.float64, edge_words,
     out, log_sum, peaks, totals, partials,
     PARTS: tl.constexpr, ITEMS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
     SCORE: tl.constexpr, CHANNELS: tl.constexpr, TERMS: tl.constexpr, WIDE: tl.constexpr,
@@ -52,7 +52,8 @@ def _attend(
         score = tl.where(live, score_of(key, query, vector, slope, SCORE, CHANNELS), float("-inf"))
         top = tl.maximum(peak, score)
         old, weight = below(peak, top), below(score, top)
-        factors = edge_factors(first, second, threshold, scale, j, live, i, length > 0, head, WIDE)
+        word = read_words(edge_words, slot, live)
+        factors = edge_factors(first, second, threshold, scale, j, live, i, length > 0, head, WIDE, word)
         total = total * old + weight
         sums = sums * old + weight * factors * message
         peak = top
@@ -80,7 +81,7 @@ def attention(csr: Csr, problem: Attention, layout: Layout) -> tuple[Tensor, Ten
 @kernel
 def _by_destination(
     offsets, piece_rows, piece_starts, num_rows, num_pieces, piece_length, columns,
-    value, source, destination, edge, att, slope: tl.float64, first, second, threshold, scale: tl.float64,
+    value, source, destination, edge, att, slope: tl.float64, first, second, threshold, scale: tl.float64, edge_words,
     out, log_sum, grad, corrections, d_destination, partials, d_edge, att_shares,
     PARTS: tl.constexpr, ITEMS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
     SCORE: tl.constexpr, CHANNELS: tl.constexpr, TERMS: tl.constexpr, WIDE: tl.constexpr,
@@ -105,7 +106,8 @@ def _by_destination(
         message, key = read_source(value, source, j, head, channel, term, live, PARTS, CHANNELS, TERMS, WIDE)
         if edge is not None:
             message, key = add_edge(message, key, edge, slot, head, term, live, SCORE, PARTS, TERMS)
-        factors = edge_factors(first, second, threshold, scale, j, live, i, length > 0, head, WIDE)
+        word = read_words(edge_words, slot, live)
+        factors = edge_factors(first, second, threshold, scale, j, live, i, length > 0, head, WIDE, word)
         d_message, d_key, d_query, d_att = edge_gradients(
             message, key, query, vector, slope, factors, row_grad, row_log_sum, correction, live, SCORE, CHANNELS
         )
@@ -128,7 +130,7 @@ def _by_destination(
 @kernel
 def _by_source(
     offsets, piece_rows, piece_starts, num_rows, num_pieces, piece_length, columns,
-    value, source, destination, edge, att, slope: tl.float64, first, second, threshold, scale: tl.float64,
+    value, source, destination, edge, att, slope: tl.float64, first, second, threshold, scale: tl.float64, edge_words,
     slots, log_sum, grad, corrections, d_value, value_partials, d_source, source_partials,
     PARTS: tl.constexpr, ITEMS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
     SCORE: tl.constexpr, CHANNELS: tl.constexpr, TERMS: tl.constexpr, WIDE: tl.constexpr,
@@ -146,14 +148,17 @@ def _by_source(
         live = step + lane < length
         i = tl.load(columns + start + step + lane, live, 0).to(tl.int64)
         message, key = own_message, own_key
+        slot = start + step + lane
+        if slots is not None:
+            slot = tl.load(slots + slot, live, 0)
         if edge is not None:
-            slot = tl.load(slots + start + step + lane, live, 0)
             message, key = add_edge(message, key, edge, slot, head, term, live, SCORE, PARTS, TERMS)
         query = read(destination, i, head, term, live, PARTS, TERMS, WIDE)
         row_grad = read(grad, i, head, channel, live, PARTS, CHANNELS, WIDE)
         row_log_sum = tl.load(log_sum + i * PARTS + head, live, 0.0)
         correction = tl.load(corrections + i * PARTS + head, live, 0.0)
-        factors = edge_factors(first, second, threshold, scale, j, length > 0, i, live, head, WIDE)
+        word = read_words(edge_words, slot, live)
+        factors = edge_factors(first, second, threshold, scale, j, length > 0, i, live, head, WIDE, word)
         d_message, d_key, _d_query, _d_att = edge_gradients(
             message, key, query, vector, slope, factors, row_grad, row_log_sum, correction, live, SCORE, CHANNELS
         )
@@ -188,7 +193,7 @@ def attention_backward(
     d_att = None if att_shares is None else att_shares.sum(0)
     del tensors, partials, att_shares  # lowers the peak by up to a table of features
 
-    slots = None if edge is None else csr.transposed_slots
+    slots = csr.transposed_slots if problem.reads_slots else None
     by_source, shape = csr.transposed, head_shape(heads, channels, transposed_layout)
     d_value = value.new_empty(value.shape)
     value_partials = partials_for(by_source, d_value)

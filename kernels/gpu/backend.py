@@ -60,7 +60,7 @@ def _suits_cusparse(matrix: Matrix, x: Tensor) -> bool:
 
 def _attention_suits_tiles(csr: Csr, problem: Attention) -> bool:
     value, channels = problem.value, problem.value.shape[2]
-    plain = problem.score == "dot" and problem.edge is None
+    plain = problem.score == "dot" and not problem.reads_slots
     if not (plain and channels <= tile_attention.WIDEST_HEAD and _suits_tiles(csr, value)):
         return False
     is_costly = value.dtype == torch.float32 and channels > tile_spmm.LEAST_BLOCK

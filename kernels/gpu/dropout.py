@@ -32,10 +32,20 @@ def is_kept(first, second, counter, threshold):
 
 
 @triton.jit
-def edge_factors(first, second, threshold, scale, j, has_j, i, has_i, head, WIDE: tl.constexpr):
-    """0 or `scale` for the edges from sources j to destinations i; 1 without a mask."""
+def read_words(edge_words, slot, live):
+    """The edges' own words, or 0 where they have no keys."""
+    if edge_words is not None:  # noqa: SIM108  (the branches differ in shape)
+        word = tl.load(edge_words + slot, live, 0)
+    else:
+        word = tl.full((), 0, tl.int32)
+    return word
+
+
+@triton.jit
+def edge_factors(first, second, threshold, scale, j, has_j, i, has_i, head, WIDE: tl.constexpr, word=0):
+    """0 or `scale` for the edges from sources j to destinations i, with their `read_words`; 1 without a mask."""
     if first is not None:
-        kept = is_kept(tl.load(first + j, has_j, 0), tl.load(second + i, has_i, 0), head, threshold)
+        kept = is_kept(tl.load(first + j, has_j, 0) ^ word, tl.load(second + i, has_i, 0), head, threshold)
         factors = tl.where(kept, tl.full((), scale, WIDE), 0.0)
     else:
         factors = tl.full((), 1.0, WIDE)

@@ -55,7 +55,7 @@ def _variant(value: Any) -> Hashable:
     if isinstance(value, Matrix):
         return value.values is None, value.row_scale is None, value.column_scale is None, value.diagonal is None
     if isinstance(value, Attention):
-        return value.score, _variant(value.value), value.edge is None, value.mask is None
+        return value.score, _variant(value.value), value.edge is None, value.mask is None, value.edge_words is None
     return None if isinstance(value, (Csr, Mask)) else value
 
 

@@ -2,7 +2,7 @@
 
 from halograph.kernels.csr import Csr
 
-SUMS = ("gcn", "sum", "mean")
+SUMS = ("gcn", "lightgcn", "sum", "mean")
 EXTREMES = ("min", "max")
 AGGREGATIONS = (*SUMS, *EXTREMES, "gat", "gatv2", "transformer")
 

@@ -16,7 +16,7 @@ from halograph.kernels.backend import Attention
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.gpu.hubs import hubs_of
 from halograph.kernels.gpu.tiles import SIDE, tiles_of
-from halograph.kernels.hashing import Mask, edge_mask
+from halograph.kernels.hashing import Mask, edge_mask, words_of_edges
 
 ROWS, COLUMNS = 37, 43
 
@@ -48,9 +48,12 @@ class _Numbers:
         values = torch.randn(rows, *model.shape[1:], generator=self._generator, device="cpu", dtype=torch.float64)
         return values.to(self._device, model.dtype)
 
-    def mask(self, firsts: int, seconds: int) -> Mask:
-        keys = torch.randint(-(2**63), 2**63 - 1, (max(firsts, seconds),), generator=self._generator, device="cpu")
-        return edge_mask(keys.to(self._device), firsts, seconds, p=0.3, stream=1)
+    def _keys(self, count: int) -> Tensor:
+        return torch.randint(-(2**63), 2**63 - 1, (count,), generator=self._generator, device="cpu").to(self._device)
+
+    def mask(self, firsts: int, seconds: int, with_edge_words: bool = False) -> Mask:
+        words = words_of_edges(self._keys(self.csr.num_edges)) if with_edge_words else None
+        return edge_mask(self._keys(max(firsts, seconds)), firsts, seconds, p=0.3, stream=1, edge_words=words)
 
 
 def spmm(matrix: Matrix, x: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
@@ -90,7 +93,7 @@ def attention(csr: Csr, problem: Attention) -> tuple[Any, ...]:
         edge=numbers.like(problem.edge, numbers.csr.num_edges),
         att=None if problem.att is None else numbers.like(problem.att, heads) / channels**0.5,
         negative_slope=0.2,
-        mask=None if problem.mask is None else numbers.mask(COLUMNS, ROWS),
+        mask=None if problem.mask is None else numbers.mask(COLUMNS, ROWS, problem.edge_words is not None),
     )
 
 

@@ -18,17 +18,17 @@ from halograph.kernels.gpu.walk import read
 
 
 def arguments_of(problem: Attention) -> tuple[Any, ...]:
-    """The kernels' arguments from `value` to `scale`."""
+    """The kernels' arguments from `value` to `edge_words`."""
     tensors = (problem.value, problem.source, problem.destination, problem.edge, problem.att)
-    return *tensors, float(problem.negative_slope), *mask_arguments(problem.mask)
+    return *tensors, float(problem.negative_slope), *mask_arguments(problem.mask), problem.edge_words
 
 
 def constants_of(problem: Attention) -> dict[str, Any]:
     channels = problem.value.shape[2]
     terms = 1 if problem.score == "gat" else channels
     constants = {"SCORE": problem.score, "CHANNELS": channels, "TERMS": terms, "WIDE": wide_type(problem.value.dtype)}
-    # Edge features need more registers. Given no limit, ptxas picks a low one, and spills a few to keep to it.
-    return constants if problem.edge is None else {**constants, "maxnreg": 255}
+    # Per-edge inputs need more registers. Given no limit, ptxas picks a low one, and spills a few to keep to it.
+    return {**constants, "maxnreg": 255} if problem.reads_slots else constants
 
 
 @triton.jit

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Dot-product attention without edge features, on tensor cores. See `halograph.kernels.gpu.tiles` for the format.
+"""Dot-product attention without per-edge inputs, on tensor cores. See `halograph.kernels.gpu.tiles` for the format.
 
 The three passes are those of `halograph.kernels.gpu.attention`, and save the same things, so either backward pass can
 follow either forward pass.

@@ -27,10 +27,24 @@ ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is no
 _HOLDERS = (GraphStructure, WholeGraph, Csr, Matrix, Hubs, Cache)  # through which a graph holds tensors
 
 
+def _derive_per_edge(structure: GraphStructure, loops: str, backward: bool) -> None:
+    """What attention needs for the graph's edge keys, and for its edge features if a layer is given them."""
+    if structure.edge_features is None and structure.edge_keys is None:
+        return
+    structure.slot_words(loops)
+    if backward:
+        _ = structure.pattern(loops).transposed_slots
+    if structure.edge_features is not None and (loops == "one" or structure.order is not None):
+        structure.index("slot_edges", loops)
+    if structure.edge_features is not None and loops == "one":
+        structure.index("edge_index", "none")  # an added loop's features are reduced from those of its row
+
+
 def _derive(structure: GraphStructure, aggregation: str, dtype: torch.dtype, backward: bool) -> None:
     """Fills the caches with all that a layer's passes ask for."""
     if aggregation in memory.SUMS:
-        matrix = structure.matrix(aggregation, "one" if aggregation == "gcn" else "given", accumulation_dtype(dtype))
+        kind = "gcn_light" if aggregation == "lightgcn" else aggregation
+        matrix = structure.matrix(kind, "one" if aggregation == "gcn" else "given", accumulation_dtype(dtype))
         patterns = [matrix.csr, matrix.transposed.csr] if backward else [matrix.csr]
         matrix.csr.cache.discard("transposed_slots")  # needed only to put the weights in the transpose's order
     else:
@@ -39,7 +53,9 @@ def _derive(structure: GraphStructure, aggregation: str, dtype: torch.dtype, bac
             if backward:
                 positions_of(csr)
         else:
-            csr = structure.pattern("given" if aggregation == "transformer" else "one")
+            loops = "given" if aggregation == "transformer" else "one"
+            csr = structure.pattern(loops)
+            _derive_per_edge(structure, loops, backward)
         patterns = [csr, csr.transposed] if backward else [csr]
     for pattern in patterns:
         hubs_of(pattern)
@@ -92,7 +108,7 @@ def pack(
 ) -> PackedGraphs:
     """Prepares graphs on the CPU for layers with one of `memory.AGGREGATIONS`, and with features of `dtype`.
 
-    That covers a layer's default options. With others, such as edge features, it derives what it lacks on the GPU.
+    That covers a layer's default options and the graphs' own edge features. What else it needs, it derives on the GPU.
     With no aggregation the graphs travel as they are.
 
     `allocate` gives a uint8 tensor of so many bytes, for example in pinned memory. `backward` says, for all graphs or

@@ -52,9 +52,11 @@ def compare(model, compiled, edge_index, sizes, stream=1, with_edges=False):
         "x": normal(sizes[0], 6).requires_grad_(),
         "edge_attr": normal(edge_index.shape[1], 3).requires_grad_() if with_edges else None,
     }
+    edge_keys = torch.arange(edge_index.shape[1]) if with_edges else None
     # Each graph is new, so its caches are empty, and nothing but the pending backward pass keeps it.
     outs = [
-        run(graph=Graph.from_edge_index(edge_index, sizes).with_stream(stream), **inputs) for run in (compiled, model)
+        run(graph=Graph.from_edge_index(edge_index, sizes, edge_keys=edge_keys).with_stream(stream), **inputs)
+        for run in (compiled, model)
     ]
     assert_same(*(results(out, inputs | dict(model.named_parameters())) for out in outs))
 

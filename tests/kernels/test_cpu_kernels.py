@@ -116,6 +116,14 @@ def test_random_graphs(sizes, seed, operator, width, heads, p, dtype):
     check(operator, Graph.from_edge_index(edge_index, sizes[:2]), width, dtype, heads=heads, p=p)
 
 
+@pytest.mark.parametrize("operator", [*SCORES, "dot+edge"])
+@pytest.mark.parametrize("name", ["parallel edges", "hubs"])
+def test_dropout_by_edge_key(name, operator):
+    edge_index, *sizes = GRAPHS[name]
+    graph = Graph.from_edge_index(edge_index, sizes, edge_keys=torch.arange(edge_index.shape[1]))
+    check(operator, graph, 8, torch.float32, 1e-3, heads=2)
+
+
 @pytest.mark.parametrize("operator", OPERATORS[:6])
 def test_hubs_wide_enough_for_every_instruction_set(operator):
     check(operator, graph_named("hubs"), 37, torch.float64)

@@ -37,6 +37,7 @@ struct Edges {
   const Operand *source, *destination, *edge;
   const Real* att;
   Mask mask;
+  const uint32_t* edge_words;
 
   Edges(const Pattern& pattern, const int64_t* slots, const Attention& call)
       : pattern(pattern),
@@ -50,7 +51,8 @@ struct Edges {
         destination(static_cast<const Operand*>(call.destination)),
         edge(static_cast<const Operand*>(call.edge)),
         att(static_cast<const Real*>(call.att)),
-        mask(call.mask) {}
+        mask(call.mask),
+        edge_words(call.edge_words) {}
 
   INLINE int64_t operand_width() const { return score == Score::gat ? heads : width; }
 
@@ -99,6 +101,12 @@ struct Edges {
         UNROLL for (int lane = 0; lane < size; ++lane) {
           group.first[lane] = mask.first[group.source(lane)];
           group.second[lane] = mask.second[group.destination(lane)];
+        }
+        if (edge_words) {
+          UNROLL for (int lane = 0; lane < size; ++lane) {
+            const int64_t slot = least(start + lane, end - 1);
+            group.first[lane] ^= edge_words[by_source ? slots[slot] : slot];
+          }
         }
       }
       visit(group, fetch_third);

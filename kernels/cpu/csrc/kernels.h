@@ -100,12 +100,13 @@ struct Attention {
   double factor;            // leaky's negative slope, or for dot scores 1 / sqrt(channels before padding)
   const void *value, *source, *destination, *edge, *att;
   Mask mask;
+  const uint32_t* edge_words;  // the mask's word for each slot; null where edges have no keys
   void *out, *log_sum;  // written by the forward pass, read by the backward pass
 };
 
 struct AttentionBackward {
   const void* grad;
-  const int64_t* transposed_slots;  // null without edge features
+  const int64_t* transposed_slots;  // null without edge features or edge words
   void *value, *source, *destination, *edge, *att;
 };
 

@@ -54,7 +54,8 @@ using MaskArguments = std::tuple<Address, Address, int32_t, double>;
 using RowsArguments = std::tuple<Address, Address, int64_t>;
 using NewRowsArguments = std::tuple<Address, Address, Address>;
 using Tensors = std::tuple<Address, Address, Address, Address, Address>;  // value, source, destination, edge, att
-using AttentionArguments = std::tuple<Score, int64_t, int64_t, double, Tensors, MaskArguments, Address, Address>;
+using AttentionArguments =
+    std::tuple<Score, int64_t, int64_t, double, Tensors, MaskArguments, Address, Address, Address>;
 
 Mask mask_of(const MaskArguments& arguments) {
   const auto [first, second, threshold, scale] = arguments;
@@ -72,10 +73,10 @@ NewRows new_rows_of(const NewRowsArguments& arguments) {
 }
 
 Attention attention_of(const AttentionArguments& arguments) {
-  const auto& [score, heads, channels, factor, tensors, mask, out, log_sum] = arguments;
+  const auto& [score, heads, channels, factor, tensors, mask, edge_words, out, log_sum] = arguments;
   const auto [value, source, destination, edge, att] = tensors;
-  return {score,    heads,   channels,      factor,  at(value),  at(source), at(destination),
-          at(edge), at(att), mask_of(mask), at(out), at(log_sum)};
+  return {score, heads, channels, factor, at(value), at(source), at(destination), at(edge), at(att),
+          mask_of(mask), at<uint32_t>(edge_words), at(out), at(log_sum)};
 }
 
 #ifdef X86_KERNELS

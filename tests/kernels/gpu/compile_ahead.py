@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -21,11 +22,12 @@ from triton.runtime.jit import JITFunction
 from halograph.kernels.backend import Attention, accumulation_dtype
 from halograph.kernels.csr import Matrix
 from halograph.kernels.gpu import attention, dropout, extreme, samples, spmm, tile_attention, tile_spmm
-from halograph.kernels.hashing import feature_mask
+from halograph.kernels.hashing import feature_mask, words_of_edges
 
 F32, F64, BF16, F16 = torch.float32, torch.float64, torch.bfloat16, torch.float16
 CSR = samples.pattern(torch.device("cpu"))
 MASK = feature_mask(torch.arange(samples.COLUMNS), 0.5, stream=0)
+KEYED_MASK = replace(MASK, edge_words=words_of_edges(torch.arange(CSR.num_edges)))
 
 
 class AbsentGpu:
@@ -54,11 +56,12 @@ def problem_of(score, heads, channels, dtype, edges, mask):
     value = torch.zeros(samples.COLUMNS, heads, channels, dtype=dtype)
     terms = value[..., 0].to(wide) if score == "gat" else value
     source, att = (None, value[0].to(wide)) if score == "gatv2" else (terms, None)
-    return Attention(score, value, source, terms, terms if edges else None, att, 0.2, MASK if mask else None)
+    return Attention(score, value, source, terms, terms if edges else None, att, 0.2, mask)
 
 
 def attend(score, heads, channels, dtype, layout, extras):
-    problem = problem_of(score, heads, channels, dtype, extras, extras)
+    mask = KEYED_MASK if "keys" in extras else MASK if "dropout" in extras else None
+    problem = problem_of(score, heads, channels, dtype, "edges" in extras, mask)
     out, log_sum = attention.attention(CSR, problem, layout)
     attention.attention_backward(CSR, problem, out, log_sum, out, layout, layout)
 
@@ -68,7 +71,7 @@ def tiled_product(width, dtype, factors):
 
 
 def tiled_attend(heads, channels, dtype, mask):
-    problem = problem_of("dot", heads, channels, dtype, False, mask)
+    problem = problem_of("dot", heads, channels, dtype, False, MASK if mask else None)
     out, log_sum = tile_attention.attention(CSR, problem)
     tile_attention.attention_backward(CSR, problem, out, log_sum, out)
 
@@ -78,12 +81,13 @@ CASES = [
     (rows, 47, BF16, "features"),
     (rows, 300, F64, "neighbours"),
     (rows, 1, F16, "features"),
-    *[(attend, score, 4, 16, F32, "neighbours", False) for score in ("gat", "gatv2", "dot")],
-    (attend, "gat", 8, 8, BF16, "features", True),
-    (attend, "gatv2", 1, 47, F16, "features", True),
-    (attend, "gatv2", 2, 300, F32, "neighbours", True),
-    (attend, "dot", 3, 7, F64, "neighbours", True),
-    (attend, "dot", 2, 1, F32, "features", True),
+    *[(attend, score, 4, 16, F32, "neighbours", "") for score in ("gat", "gatv2", "dot")],
+    (attend, "gat", 8, 8, BF16, "features", "edges dropout keys"),
+    (attend, "gatv2", 1, 47, F16, "features", "edges dropout"),
+    (attend, "gatv2", 2, 300, F32, "neighbours", "edges dropout keys"),
+    (attend, "dot", 3, 7, F64, "neighbours", "edges dropout keys"),
+    (attend, "dot", 2, 1, F32, "features", "edges dropout"),
+    (attend, "dot", 4, 16, F32, "features", "dropout keys"),
     (tiled_product, 64, F32, False),
     (tiled_product, 300, F32, True),
     (tiled_product, 7, BF16, True),

@@ -25,6 +25,7 @@ def problem_on(numbers, device):
             return numbers(rows, heads, dtype=wide) if score == "gat" else numbers(rows, heads, channels, dtype=dtype)
 
         keys = torch.arange(max(csr.num_rows, csr.num_columns), device=device)
+        words = hashing.words_of_edges(torch.arange(csr.num_edges, device=device)) if "keys" in extras else None
         return Attention(
             score,
             numbers(csr.num_columns, heads, channels, dtype=dtype),
@@ -33,7 +34,7 @@ def problem_on(numbers, device):
             terms(csr.num_edges) if "edges" in extras else None,
             numbers(heads, channels, dtype=wide) / channels**0.5 if score == "gatv2" else None,
             0.3,
-            hashing.edge_mask(keys, csr.num_columns, csr.num_rows, 0.4, 7) if "dropout" in extras else None,
+            hashing.edge_mask(keys, csr.num_columns, csr.num_rows, 0.4, 7, words) if "dropout" in extras else None,
         )
 
     return build
@@ -74,10 +75,11 @@ def check(numbers, assert_matches):
 @pytest.mark.parametrize(
     ("graph", "heads", "channels", "dtype", "layout", "extras"),
     [
-        ("block", 3, 7, F32, "neighbours", "edges dropout"),
+        ("block", 3, 7, F32, "neighbours", "edges dropout keys"),
         ("one edge", 1, 1, F64, "features", ""),
         slow("tall", 4, 16, F32, "neighbours", ""),
         slow("star", 2, 4, F64, "neighbours", "edges dropout"),
+        slow("block", 2, 4, F32, "features", "dropout keys"),
         slow("tall", 1, 47, BF16, "features", "dropout"),
         slow("block", 2, 1, F16, "features", "edges"),
         slow("tall", 1, 300, F32, "neighbours", "edges"),

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from halograph.kernels import Graph, nn, noise, reference
+from halograph.kernels import Graph, hashing, nn, noise, reference
 from halograph.kernels.backend import Attention
 from halograph.kernels.csr import Csr, Matrix
 from halograph.kernels.gpu import (
@@ -73,7 +73,8 @@ def test_what_tiles_cannot_do_is_not_tiled(device, small_tiles):
     x, dense = torch.zeros(4096, 1, 8, device=device), banded(device, 1)
     wide = torch.zeros(4096, 1, tile_attention.WIDEST_HEAD + 1, device=device)
     problems = [Attention("dot", x, x, x, x), Attention("gatv2", x, None, x), Attention("dot", wide, wide, wide)]
-    for problem in (*problems, Attention("dot", *[x.double()] * 3)):
+    keyed = hashing.edge_mask(torch.arange(4096), 4096, 4096, 0.5, 0, edge_words=dense.columns)
+    for problem in (*problems, Attention("dot", *[x.double()] * 3), Attention("dot", x, x, x, mask=keyed)):
         assert first_choice(backend.attention_paths(dense, problem)) is not tile_attention.attention
     repeated = Csr(dense.offsets * 2, dense.columns.repeat_interleave(2), 4096)
     assert not tiles.is_dense(repeated)

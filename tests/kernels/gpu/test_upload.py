@@ -8,17 +8,24 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from halograph.kernels import Graph, indexing, nn
+from halograph.kernels import Graph, functional, indexing, nn
 from halograph.kernels.csr import Cache
 from halograph.kernels.gpu import backend, hubs, memory, tiles, upload
 from halograph.kernels.graph import WholeGraph
 
+ATTENTION = {"gat": nn.GATConv, "gatv2": nn.GATv2Conv, "transformer": nn.TransformerConv}
+
+
+class LightGcn(torch.nn.Module):
+    def forward(self, x, graph):
+        return functional.spmm(graph, x, "gcn_light")
+
+
 LAYERS = {
     "gcn": lambda: nn.GCNConv(4, 4),
+    "lightgcn": LightGcn,
     **{aggr: lambda aggr=aggr: nn.SAGEConv(4, 4, aggr=aggr) for aggr in ("sum", "mean", "min", "max")},
-    "gat": lambda: nn.GATConv(4, 4, dropout=0.3),
-    "gatv2": lambda: nn.GATv2Conv(4, 4, dropout=0.3),
-    "transformer": lambda: nn.TransformerConv(4, 4, dropout=0.3),
+    **{name: lambda kind=kind: kind(4, 4, dropout=0.3) for name, kind in ATTENTION.items()},
 }
 
 
@@ -30,15 +37,16 @@ def indexing_without_a_build(monkeypatch):
         monkeypatch.setitem(sys.modules, "halograph.kernels.cpu.indexing", SimpleNamespace(**plain))
 
 
-def block(lengths=(hubs.PIECE_EDGES + 9, 0, 5), num_src=7):
+def block(lengths=(hubs.PIECE_EDGES + 9, 0, 5), num_src=7, identified=False):
     """With weights, self loops, an empty row, and a hub in each direction."""
     offsets = torch.tensor([0, *lengths]).cumsum(0)
     count = int(offsets[-1])
     sources = torch.where(torch.arange(count) % 30 == 0, 0, 4)
     sources[-4:] = torch.randint(num_src, (4,))
     whole = WholeGraph(*(1 + torch.rand(size, dtype=torch.float64) for size in (num_src, *[len(lengths)] * 2)))
+    identity = {"edge_features": torch.randn(count, 3), "edge_keys": torch.randperm(count)} if identified else {}
     graph = Graph.from_csr(
-        offsets, sources, num_src, weights=torch.rand(count), keys=torch.randperm(num_src), whole=whole
+        offsets, sources, num_src, weights=torch.rand(count), keys=torch.randperm(num_src), whole=whole, **identity
     )
     return graph.with_stream(5).with_backend("gpu")
 
@@ -49,7 +57,7 @@ def sent(graphs, aggregation, device):
 
 
 def step(layer, x, graph):
-    out = layer(x, graph)
+    out = layer(x, graph) if graph.edge_features is None else layer(x, graph, graph.edge_features)
     return out, torch.autograd.grad(out.square().sum(), x)[0]
 
 
@@ -65,12 +73,16 @@ def no_waiting(device):
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("aggregation", memory.AGGREGATIONS)
-def test_a_layer_derives_nothing_from_a_packed_block(device, without_kernels, monkeypatch, aggregation):
+@pytest.mark.parametrize(
+    ("aggregation", "identified"),
+    [*((name, False) for name in memory.AGGREGATIONS), *((name, True) for name in ATTENTION)],
+)
+def test_a_layer_derives_nothing_from_a_packed_block(device, without_kernels, monkeypatch, aggregation, identified):
     monkeypatch.setattr(tiles, "FEWEST_EDGES", 0)
     monkeypatch.setattr(tiles, "LEAST_MEAN_DEGREE", 0)
     monkeypatch.setattr(backend, "CUSPARSE_FEWEST_EDGES", 0)
-    (graph,), layer = sent([block()], aggregation, device), LAYERS[aggregation]().to(device)
+    (graph,) = sent([block(identified=identified)], aggregation, device)
+    layer = (ATTENTION[aggregation](4, 4, dropout=0.3, edge_dim=3) if identified else LAYERS[aggregation]()).to(device)
     x, lookup = torch.randn(7, 4, device=device, requires_grad=True), Cache.get
 
     def only_what_is_there(cache, key, build):
