@@ -8,7 +8,9 @@ from halograph.storage.errors import InputError
 
 # A stage's format goes by the stage's name. Those not listed are still at version 1.
 VERSIONS = {
-    "ingest": 3,  # 2: labels may be numbers or lists, or have their own table; 3: text, tags, dates, hashed categories
+    # 2: labels may be numbers or lists, or have their own table; 3: text, tags, dates, hashed categories;
+    # 4: pairs as examples, and edges with an identity
+    "ingest": 4,
     # 2: the kind of label, and what was fitted to the labels; 3: a projection, a head, known labels;
     # 4: learned vectors, edges' features, and the heads for links and edges
     "model": 4,

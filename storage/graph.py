@@ -7,23 +7,35 @@ A node's index is its rank in sorted id order. The folder holds:
     edges/*.parquet     src, dst (node indices) and perhaps weight, sorted by dst and then src across the files
     features/*.parquet  the raw float32 matrix of a range of nodes, row after row in one column
     arrays/             the edges again, for memory mapping; made on demand, and again if lost or damaged
+
+Where edges have features or a relation, each also has an `id` (see `Topology`), and there is:
+
+    edge_table/         the rows' features, keys and splits: see `EdgeTable`
+
+In a pair task the nodes have no labels, and a node's split is the earliest among the examples that name it. There are:
+
+    pairs.parquet       src, dst, relation, key, label, split and perhaps time, one row an example
+    pair_arrays/        the same again, for memory mapping
+    all_edges/          if links are held out: `edges/` and `arrays/` again, with every known edge
+    asked.parquet       links: the pairs of `target.path`
+    negatives.parquet   links: the pairs of `target.negatives`, each with its split and perhaps its link
 """
 
-import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from halograph.storage.checksums import CHECKSUMS, Damaged, record_checksums, verify_recorded
-from halograph.storage.files import sync
+from halograph.storage.derived import derived, mapped, start_npy
+from halograph.storage.feature_rows import EdgeTable, FeatureRows, read_column
+from halograph.storage.pairs import EDGES, NODES, GivenNegatives, Pairs, Unit
 from halograph.storage.stages import read_manifest
 from halograph.storage.topology import Topology
 
@@ -32,8 +44,14 @@ SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 NODE_TYPE, EDGE_TYPE = "node", "edge"
 NODES_FILE = "nodes.parquet"
 EXAMPLES_FILE = "examples.parquet"
+PAIRS_FILE = "pairs.parquet"
+ASKED_FILE = "asked.parquet"
+NEGATIVES_FILE = "negatives.parquet"
+EDGE_TABLE = "edge_table"
+ALL_EDGES = "all_edges"
 DEGREE_COLUMN = "(degrees)"  # the features of a graph that has no others
 DEGREE_COLUMNS = ("(in-degree)", "(out-degree)")  # the features that `data.degrees` adds
+_PAIR_COLUMNS = ("src", "dst", "relation")
 
 
 @dataclass(frozen=True)
@@ -41,17 +59,18 @@ class Fingerprints:
     """Hashes of the stored content, kept apart so that new features or labels never rerun a partitioner."""
 
     topology: str  # ids, edges and weights
-    features: str
-    labels: str  # labels and splits
+    features: str  # of nodes and edges
+    labels: str  # labels and splits, and all that is stored of pairs
 
 
 @dataclass(frozen=True)
-class StoredGraph:
+class StoredGraph(FeatureRows):
     """A finished ingest stage. It holds the manifest only; the methods read the data."""
 
+    noun: ClassVar[str] = "node"
     folder: Path
     num_nodes: int
-    num_edges: int
+    num_edges: int  # of `topology()`
     weighted: bool
     fingerprints: Fingerprints
     label_kind: str  # the reader in `tasks/ingest/labels/` that stored the labels
@@ -63,6 +82,14 @@ class StoredGraph:
     feature_pieces: tuple[tuple[int, int], ...] = field(repr=False)  # (start, stop) of consecutive node ranges
     edge_pieces: int = field(repr=False)
     report: dict[str, Any] = field(repr=False)
+    unit: Unit = NODES  # what an example is
+    num_pairs: int = 0
+    relations: tuple[Any, ...] = field(default=(), repr=False)  # the user's values, sorted
+    undirected: bool = False  # in a pair task: whether (a, b) and (b, a) are one link
+    two_sided: bool = False  # links: no node is both a source and a destination
+    # The edges and pieces of `topology(all_edges=True)`, if that has more than `topology()`.
+    all_edges: tuple[int, int] | None = field(default=None, repr=False)
+    edge_rows: EdgeTable | None = field(default=None, repr=False)
 
     @classmethod
     def open(cls, folder: Path | str) -> Self:
@@ -71,6 +98,7 @@ class StoredGraph:
         if manifest["format_version"] == 1:  # it had only classes, and counted the splits only by class
             nodes["label_kind"], labels = "classes", manifest["report"]["labels"]
             labels["split_sizes"] = {split: sum(counts) for split, counts in labels["splits"].items()}
+        pairs, table = manifest.get("pairs", {}), edges.get("table")
         return cls(
             folder=Path(folder),
             num_nodes=nodes["count"],
@@ -81,18 +109,40 @@ class StoredGraph:
             classes=tuple(nodes["classes"]),
             label_type=pa.type_for_alias(nodes["label_type"]),
             columns=nodes["columns"],
-            feature_pieces=tuple((start, stop) for start, stop in nodes["feature_pieces"]),
+            feature_pieces=_ranges(nodes["feature_pieces"]),
             edge_pieces=edges["pieces"],
             report=manifest["report"],
+            unit=pairs.get("unit", NODES),
+            num_pairs=pairs.get("count", 0),
+            relations=tuple(edges.get("relations", ())),
+            undirected=pairs.get("undirected", False),
+            two_sided=pairs.get("two_sided", False),
+            all_edges=(edges["all"]["count"], edges["all"]["pieces"]) if "all" in edges else None,
+            edge_rows=table and EdgeTable(Path(folder) / EDGE_TABLE, table["columns"], _ranges(table["pieces"])),
         )
-
-    @property
-    def raw_width(self) -> int:
-        return sum(column["width"] for column in self.columns)
 
     @property
     def num_labelled(self) -> int:
         return int(self.report["labels"]["labelled"])
+
+    @property
+    def num_all_edges(self) -> int:
+        """Of `topology(all_edges=True)`."""
+        return self.all_edges[0] if self.all_edges else self.num_edges
+
+    @property
+    def holds_out_edges(self) -> bool:
+        """Whether training sees fewer edges than the final predictions."""
+        return self.all_edges is not None
+
+    @property
+    def split_by_time(self) -> bool:
+        return bool(self.report["labels"]["split_by"] == "time")
+
+    @property
+    def pairs_are_edge_rows(self) -> bool:
+        """Whether example i is row i of the edge table, and so has that row's features and carries its messages."""
+        return self.unit == EDGES and not self.report["labels"].get("own_table")
 
     def ids(self) -> pa.Array:
         """The user's ids, in the user's type."""
@@ -102,86 +152,128 @@ class StoredGraph:
         return np.array(self._node_column("key"))
 
     def labels(self) -> NDArray[Any]:
-        """A value or a row for each node, as the reader that `label_kind` names describes them."""
-        column = self._node_column("label")
-        if pa.types.is_fixed_size_list(column.type):
-            return np.array(column.flatten()).reshape(self.num_nodes, -1)
-        return np.array(column)
-
-    def examples(self) -> pa.Table | None:
-        """The `node` index, and perhaps the `time`, of each row of the job's target table. None if it has none."""
-        if not self.report["labels"].get("own_table"):
-            return None
-        with pq.ParquetFile(self.folder / EXAMPLES_FILE) as file:
-            return file.read(use_threads=False)
+        """A value or a row for each example, as the reader that `label_kind` names describes them."""
+        if self.unit == NODES:
+            return _as_array(self._node_column("label"))
+        return np.array(mapped(self._pair_arrays, "label"))
 
     def splits(self) -> NDArray[np.int8]:
-        """TRAIN, VAL, TEST or NO_SPLIT. An unlabelled node is in no split."""
+        """TRAIN, VAL, TEST or NO_SPLIT for each example: a node, or one of `pairs()`. An unlabelled one is in none."""
+        return self.feature_splits() if self.unit == NODES else np.array(mapped(self._pair_arrays, "split"))
+
+    def feature_splits(self) -> NDArray[np.int8]:
         return np.array(self._node_column("split"))
 
-    def read_features(self, piece: int) -> NDArray[np.float32]:
-        """Raw values [nodes of the piece, raw_width]: NaN for a gap, a category as its index, terms as hashes."""
-        start, stop = self.feature_pieces[piece]
-        values = np.empty((stop - start) * self.raw_width, np.float32)
-        filled = 0
-        with pq.ParquetFile(feature_file(self.folder, piece)) as file:
-            for batch in file.iter_batches(1 << 20, use_threads=False):
-                values[filled : filled + len(batch)] = batch.column(0).to_numpy()
-                filled += len(batch)
-        return values.reshape(stop - start, self.raw_width)
+    def examples(self) -> pa.Table | None:
+        """In a node task: the `node` index, and perhaps the `time`, of each row of the job's target table, if any."""
+        if self.unit != NODES or not self.report["labels"].get("own_table"):
+            return None
+        return self._table(EXAMPLES_FILE)
 
-    def topology(self) -> Topology:
-        """In-edges, memory-mapped, with each node's sources in rising order."""
-        arrays = self.folder / "arrays"
-        try:
-            verify_recorded(arrays)
-        except Damaged:
-            self._write_arrays(arrays)
-        return Topology.open(arrays)
+    def pairs(self) -> Pairs:
+        """The examples of a pair task, memory-mapped: each row of their table, or each distinct link."""
+        return Pairs(*(mapped(self._pair_arrays, name) for name in _PAIR_COLUMNS))
+
+    def pair_keys(self) -> NDArray[np.int64]:
+        """Distinct, and the same in any order of the rows. Memory-mapped."""
+        return mapped(self._pair_arrays, "key")
+
+    def pair_times(self) -> pa.Array | None:
+        """As the user wrote them. A link has that of its earliest row."""
+        return self._times(PAIRS_FILE)
+
+    def sides(self) -> NDArray[np.int8]:
+        """SOURCE, DESTINATION or EITHER for each node."""
+        return np.array(self._node_column("side")) if self.two_sided else np.zeros(self.num_nodes, np.int8)
+
+    def asked_pairs(self) -> Pairs | None:
+        """Links: the rows of `target.path`, in their order."""
+        return _pairs_in(self._table(ASKED_FILE)) if self._has("asked") else None
+
+    def asked_times(self) -> pa.Array | None:
+        return self._times(ASKED_FILE) if self._has("asked") else None
+
+    def given_negatives(self, split: int) -> GivenNegatives | None:
+        """Links: what `target.negatives` has for VAL or TEST."""
+        if not self._has("negatives"):
+            return None
+        table = self._table(NEGATIVES_FILE)
+        chosen = np.isin(table["split"].to_numpy(), (split, NO_SPLIT))
+        link = table["link"].to_numpy()[chosen] if "link" in table.column_names else None
+        return GivenNegatives(_pairs_in(table)[chosen], link)
+
+    def edge_table(self) -> EdgeTable | None:
+        """None unless the edges have features or a relation."""
+        return self.edge_rows
+
+    def topology(self, all_edges: bool = False) -> Topology:
+        """The in-edges that training may see, or all that are known, memory-mapped.
+
+        Each node's are in the order of their sources, and parallel ones in that of their keys and then directions.
+        """
+        folder, size = self.folder, (self.num_edges, self.edge_pieces)
+        if all_edges and self.all_edges:
+            folder, size = folder / ALL_EDGES, self.all_edges
+        return Topology.open(derived(folder / "arrays", partial(self._write_topology, folder, *size)))
+
+    def _has(self, table: str) -> bool:
+        return table in self.report.get("pairs", {})
 
     def _node_column(self, name: str) -> pa.Array:
-        with pq.ParquetFile(self.folder / NODES_FILE) as file:
-            return file.read([name], use_threads=False).column(0).combine_chunks()
+        return read_column(self.folder / NODES_FILE, name)
 
-    def _write_arrays(self, arrays: Path) -> None:
-        """Each file appears by a rename, and has the same bytes whoever wins a race to write it."""
-        draft = arrays / f".{uuid.uuid4().hex[:8]}"
-        draft.mkdir(parents=True)
-        try:
-            offsets = np.zeros(self.num_nodes + 1, np.int64)
-            with ExitStack() as stack:
-                files = {"src": stack.enter_context(_start_npy(draft / "sources.npy", np.int32, self.num_edges))}
-                if self.weighted:
-                    files["weight"] = stack.enter_context(_start_npy(draft / "weights.npy", np.float32, self.num_edges))
-                for edges in read_edges(self.folder, range(self.edge_pieces)):
-                    add_counts(offsets[1:], edges["dst"])
-                    for name, file in files.items():
-                        file.write(edges[name].data)
-            np.save(draft / "offsets.npy", np.cumsum(offsets))
-            written = list(draft.iterdir())
-            record_checksums(draft, written)
-            for path in [*written, draft / CHECKSUMS]:
-                sync(path)
-                path.replace(arrays / path.name)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    def _table(self, name: str) -> pa.Table:
+        with pq.ParquetFile(self.folder / name) as file:
+            return file.read(use_threads=False)
+
+    def _times(self, name: str) -> pa.Array | None:
+        return read_column(self.folder / name, "time") if "time" in pq.read_schema(self.folder / name).names else None
+
+    @cached_property
+    def _pair_arrays(self) -> Path:
+        """Verified once for this object, as the trainer asks for them often."""
+
+        def write(draft: Path) -> None:
+            for name in (*_PAIR_COLUMNS, "key", "label", "split"):
+                np.save(draft / f"{name}.npy", _as_array(read_column(self.folder / PAIRS_FILE, name)))
+
+        return derived(self.folder / "pair_arrays", write)
+
+    def _write_topology(self, folder: Path, count: int, pieces: int, draft: Path) -> None:
+        arrays: dict[str, tuple[str, type]] = {"src": ("sources", np.int32)}
+        arrays |= {"weight": ("weights", np.float32)} if self.weighted else {}
+        arrays |= {"id": ("ids", np.int64)} if self.edge_rows else {}
+        offsets = np.zeros(self.num_nodes + 1, np.int64)
+        with ExitStack() as stack:
+            files = {
+                column: stack.enter_context(start_npy(draft / f"{name}.npy", dtype, count))
+                for column, (name, dtype) in arrays.items()
+            }
+            for edges in read_edges(folder, range(pieces)):
+                add_counts(offsets[1:], edges["dst"])
+                for column, file in files.items():
+                    file.write(edges[column].data)
+        np.save(draft / "offsets.npy", np.cumsum(offsets))
 
 
-def _start_npy(path: Path, dtype: DTypeLike, length: int) -> BinaryIO:
-    file = path.open("wb")
-    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (length,)}
-    np.lib.format.write_array_header_1_0(file, header)
-    return file
+def _ranges(pieces: Iterable[Iterable[int]]) -> tuple[tuple[int, int], ...]:
+    return tuple((start, stop) for start, stop in pieces)
+
+
+def _as_array(column: pa.Array) -> NDArray[Any]:
+    if pa.types.is_fixed_size_list(column.type):
+        return np.array(column.flatten()).reshape(len(column), column.type.list_size)
+    return np.array(column)
+
+
+def _pairs_in(table: pa.Table) -> Pairs:
+    return Pairs(*(table[name].to_numpy() for name in _PAIR_COLUMNS))
 
 
 def add_counts(counts: NDArray[np.int64], rising: NDArray[np.int32]) -> None:
     """Count sorted node indices into `counts`, touching only the range that they span."""
     if len(rising):
         counts[rising[0] : int(rising[-1]) + 1] += np.bincount(rising - rising[0])
-
-
-def feature_file(folder: Path, piece: int) -> Path:
-    return folder / "features" / f"{piece:05}.parquet"
 
 
 def edge_file(folder: Path, piece: int) -> Path:

@@ -14,6 +14,7 @@ from halograph.storage.topology import Topology
 NODES = "nodes.npy"
 KEYS = "keys.npy"
 TOPOLOGY = "topology"
+ALL_EDGES = "all_edges"  # the topology, degrees and loops again with every known edge, where some are held out
 GCN_DEGREES = "gcn_degrees.npy"
 LOOP_WEIGHTS = "loop_weights.npy"
 CHUNK_BYTES = 32 << 20
@@ -37,12 +38,14 @@ class PartitionedGraph:
     raw_width: int
     num_pieces: int
     quality: dict[str, Any]  # edge_cut, halo_rows, imbalance, and parts: [{nodes, edges, halo_rows}]
+    holds_out_edges: bool = False  # whether `all_edges` gives more edges
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         manifest = read_manifest(folder)
         bounds = np.array(manifest["bounds"], dtype=np.int64)
-        return cls(folder, bounds, manifest["raw_width"], manifest["feature_pieces"], manifest["quality"])
+        holds_out = manifest.get("holds_out_edges", False)
+        return cls(folder, bounds, manifest["raw_width"], manifest["feature_pieces"], manifest["quality"], holds_out)
 
     @property
     def num_parts(self) -> int:
@@ -59,18 +62,21 @@ class PartitionedGraph:
     def keys(self) -> NDArray[np.int64]:
         return np.load(self.folder / KEYS, mmap_mode="r")
 
-    def topology(self) -> Topology:
-        """The whole graph, with each row's sources in the order of their keys."""
-        return Topology.open(self.folder / TOPOLOGY)
+    def topology(self, all_edges: bool = False) -> Topology:
+        """The edges that training may see, or all. A row is in the order of (source's key, edge's key, direction)."""
+        return Topology.open(self._edges(all_edges) / TOPOLOGY)
 
-    def gcn_degrees(self) -> NDArray[np.float64]:
+    def gcn_degrees(self, all_edges: bool = False) -> NDArray[np.float64]:
         """The weight of each node's in-edges from other nodes, plus its loop weight."""
-        return np.load(self.folder / GCN_DEGREES, mmap_mode="r")
+        return np.load(self._edges(all_edges) / GCN_DEGREES, mmap_mode="r")
 
-    def loop_weights(self) -> NDArray[np.float64] | None:
+    def loop_weights(self, all_edges: bool = False) -> NDArray[np.float64] | None:
         """The weight of each node's self loop, or 1 where it has none. None if that makes all ones."""
-        path = self.folder / LOOP_WEIGHTS
+        path = self._edges(all_edges) / LOOP_WEIGHTS
         return np.load(path, mmap_mode="r") if path.exists() else None
+
+    def _edges(self, all_edges: bool) -> Path:
+        return self.folder / ALL_EDGES if all_edges and self.holds_out_edges else self.folder
 
     def feature_chunks(self, part: int) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
         """Yield (offsets within the part, raw features) until each of the part's rows has come once."""

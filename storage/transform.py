@@ -1,4 +1,4 @@
-"""Raw feature values to model input. It is fitted once, on training nodes, and travels with the model."""
+"""Raw feature values to model input. It is fitted once, on training nodes or edges, and travels with the model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,8 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
+from halograph.storage.feature_rows import RELATION_COLUMN, EdgeTable, FeatureRows
 from halograph.storage.formats import check_format, format_version
-from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, StoredGraph
+from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS
 from halograph.storage.inputs.column import CATEGORIES, EMBEDDED, HOLDS, NUMBERS, InputColumn
 from halograph.storage.inputs.dates import DATE_WIDTH, DateCode
 from halograph.storage.inputs.fitting import fit_columns, with_new_values
@@ -39,17 +40,19 @@ class FeatureTransform:
         return sum(column.width for column in self.columns)
 
     @classmethod
-    def fit(cls, graph: StoredGraph, data: DataSettings) -> Self:
+    def fit(cls, graph: FeatureRows, data: DataSettings) -> Self:
         """Fit on the training nodes, or on all nodes where there are none, as in a job that only plans."""
-        _check_gaps(graph.columns, data.fill)
-        return cls(fit_columns(graph, data), data.normalize, data.fill)._with_moments(graph)
+        _check_gaps(graph, graph.columns, data.fill)
+        # An edge has few features, and dividing a lone amount by its row's sum would make every amount 1.
+        normalize = "none" if data.normalize == "row" and isinstance(graph, EdgeTable) else data.normalize
+        return cls(fit_columns(graph, data), normalize, data.fill)._with_moments(graph)
 
-    def extended(self, graph: StoredGraph, data: DataSettings) -> Self:
+    def extended(self, graph: FeatureRows, data: DataSettings) -> Self:
         """For a warm start: with the columns and values that are new in `graph`, and the job's rule for gaps.
 
         The inputs that were there keep their order and scale, as the weights expect.
         """
-        _check_gaps(graph.columns, data.fill)
+        _check_gaps(graph, graph.columns, data.fill)
         today = {column.name: column for column in fit_columns(graph, data)}
         names = [column["name"] for _, column in self._match(graph)]
         kept = [with_new_values(old, today[name], data) for old, name in zip(self.columns, names, strict=True)]
@@ -70,12 +73,12 @@ class FeatureTransform:
         starts = np.cumsum([0, *(column.width for column in self.columns)])
         return np.concatenate([start + np.arange(c.width) for start, c in zip(starts, earlier.columns, strict=False)])
 
-    def filling(self, graph: StoredGraph, fill: str) -> Self:
+    def filling(self, graph: FeatureRows, fill: str) -> Self:
         """With another rule for gaps. If that needs means and it has none, they are taken from `graph`."""
         changed = replace(self, fill=fill)
         return changed if self.mean is not None else changed._with_moments(graph)
 
-    def unused_columns(self, graph: StoredGraph) -> list[str]:
+    def unused_columns(self, graph: FeatureRows) -> list[str]:
         used = {column["name"] for _, column in self._match(graph)}
         return [column["name"] for column in graph.columns if column["name"] not in used]
 
@@ -92,11 +95,11 @@ class FeatureTransform:
         mean, deviation = _frozen(stored["mean"]), _frozen(stored["deviation"])
         return cls(tuple(columns), stored["normalize"], stored["fill"], mean, deviation)
 
-    def bind(self, graph: StoredGraph) -> Callable[[Rows], Rows]:
+    def bind(self, graph: FeatureRows) -> Callable[[Rows], Rows]:
         """The function from `graph`'s raw rows [k, raw_width] to model input [k, width]. It leaves its input alone."""
         arrange = self._arranger(graph)
         used = [column for _, column in self._match(graph)]
-        _check_gaps(used, self.fill, " in the job that trains the model or scores with it")
+        _check_gaps(graph, used, self.fill, " in the job that trains the model or scores with it")
         has_gaps = any(column["gaps"] for column in used)
         mean = np.array(self.mean or np.zeros(self.width), np.float32)
         filler = mean if self.fill == "mean" else np.float32(0)
@@ -121,7 +124,7 @@ class FeatureTransform:
 
         return apply
 
-    def check_precision(self, graph: StoredGraph, precision: str) -> None:
+    def check_precision(self, graph: FeatureRows, precision: str) -> None:
         """Refuse values that would become infinite in float16. The other types have float32's range."""
         if precision != "float16" or self.normalize == "row":
             return
@@ -149,11 +152,11 @@ class FeatureTransform:
     def _places(self, chosen: Callable[[InputColumn], bool]) -> NDArray[np.bool_]:
         return np.repeat([chosen(column) for column in self.columns], [column.width for column in self.columns])
 
-    def _with_moments(self, graph: StoredGraph) -> Self:
+    def _with_moments(self, graph: FeatureRows) -> Self:
         if self.width > MAX_WIDTH:
             raise InputError(
                 f"With one place for each category and term, the features are {self.width:,} wide, and the limit is "
-                f"{MAX_WIDTH:,}. Name fewer columns in data.nodes.features, or lower data.text_width."
+                f"{MAX_WIDTH:,}. Name fewer columns in {graph.section}.features, or lower data.text_width."
             )
         if self.normalize != "standard" and self.fill != "mean" and not any(map(self._is_standardised, self.columns)):
             return self
@@ -164,7 +167,7 @@ class FeatureTransform:
         mean, deviation = map(tuple, both.tolist())
         return replace(self, mean=mean, deviation=deviation)
 
-    def _moments(self, graph: StoredGraph) -> NDArray[np.float64]:
+    def _moments(self, graph: FeatureRows) -> NDArray[np.float64]:
         """[2, width]: the mean and the deviation."""
         arrange = self._arranger(graph)
         training, not_held_out, everyone = fitting_nodes(graph)
@@ -183,7 +186,7 @@ class FeatureTransform:
         deviation[deviation == 0] = 1
         return found[1:]
 
-    def _match(self, graph: StoredGraph) -> list[tuple[slice, dict[str, Any]]]:
+    def _match(self, graph: FeatureRows) -> list[tuple[slice, dict[str, Any]]]:
         """For each of the model's columns, its places in `graph`'s raw rows, and its description there."""
         found = {column["name"].casefold(): (span, column) for span, column in with_spans(graph)}
         found |= {column["name"]: (span, column) for span, column in with_spans(graph)}
@@ -194,16 +197,18 @@ class FeatureTransform:
                 raise InputError("The model was trained with degrees beside its features. Set data.degrees to true.")
             if match is None and wanted.name == DEGREE_COLUMN:
                 raise InputError("The model was trained on degrees alone, and this job has feature columns instead.")
+            if match is None and wanted.name == RELATION_COLUMN:
+                raise InputError("The model was trained on edges with relations. Set data.edges.relation.")
             if match is None:
                 raise InputError(
                     f"The model was trained on the feature column {wanted.name!r}, which this data lacks. "
-                    f"Add it to the node table and to data.nodes.{_key_for(wanted.holds)}."
+                    f"Add it to the {graph.noun} table and to {graph.section}.{_key_for(wanted.holds)}."
                 )
-            _check_alike(wanted, match[1], graph.num_nodes)
+            _check_alike(wanted, match[1], graph)
             matches.append(match)
         return matches
 
-    def _arranger(self, graph: StoredGraph) -> Callable[[Rows], Rows]:
+    def _arranger(self, graph: FeatureRows) -> Callable[[Rows], Rows]:
         """Put raw columns in the model's order, and expand categories and codes. Gaps stay, except in a code."""
         raw_places: list[int] = []
         places: list[int] = []
@@ -235,24 +240,25 @@ def _key_for(holds: str) -> str:
     return {NUMBERS: "features", CATEGORIES: "features", EMBEDDED: "text"}.get(holds, holds)
 
 
-def _check_alike(wanted: InputColumn, column: dict[str, Any], num_nodes: int) -> None:
+def _check_alike(wanted: InputColumn, column: dict[str, Any], graph: FeatureRows) -> None:
     holds = HOLDS[column["kind"]]
-    is_empty = column["gaps"] == num_nodes and column["width"] == 1  # so its kind is unknown
+    is_empty = column["gaps"] == graph.feature_pieces[-1][1] and column["width"] == 1  # so its kind is unknown
     if holds != wanted.holds and not is_empty:
         keys = {"text_model" if kind == EMBEDDED else kind for kind in (holds, wanted.holds)} - {NUMBERS}
         raise InputError(
             f"Feature column {wanted.name!r} held {wanted.holds} in training and holds {holds} now. "
-            f"Correct the data, or {' or '.join(f'data.nodes.{key}' for key in sorted(keys))}."
+            f"Correct the data, or {' or '.join(f'{graph.section}.{key}' for key in sorted(keys))}."
         )
     if column.get("model") != wanted.text_model:
         raise InputError(
             f"Feature column {wanted.name!r} was embedded by {wanted.text_model} in training and is by "
             f"{column.get('model')} now. Correct data.nodes.text_model, or train a new model."
         )
+    article = "an edge" if isinstance(graph, EdgeTable) else "a node"
     count = len(wanted.code.places) if isinstance(wanted.code, NumberCodes) else wanted.width
     if wanted.holds in (NUMBERS, EMBEDDED) and column["width"] != count:
         raise InputError(
-            f"Feature column {wanted.name!r} had {count} values a node in training and has "
+            f"Feature column {wanted.name!r} had {count} values {article} in training and has "
             f"{column['width']} now. Correct the data, or train a new model."
         )
 
@@ -292,10 +298,11 @@ def _frozen(values: list[Any] | None) -> tuple[Any, ...] | None:
     return None if values is None else tuple(values)
 
 
-def _check_gaps(columns: list[dict[str, Any]], fill: str, where: str = "") -> None:
+def _check_gaps(graph: FeatureRows, columns: list[dict[str, Any]], fill: str, where: str = "") -> None:
     gappy = [column for column in columns if column["gaps"]]
     if gappy and fill == "error":
-        listed = ", ".join(f"{c['gaps']:,} in {c['name']!r} (as at node {c['gap_example']!r})" for c in gappy[:5])
+        places = [f"{c['gaps']:,} in {c['name']!r} (as at {graph.noun} {c['gap_example']!r})" for c in gappy]
+        listed = ", ".join(places[:5])
         more = f", and more in {len(gappy) - 5} other columns" if len(gappy) > 5 else ""
         raise InputError(
             f"Some feature values are missing, NaN or infinite: {listed}{more}. "

@@ -43,17 +43,21 @@ def partition(
     }
 
     def write(folder: Path) -> dict[str, Any]:
-        size = 4 * graph.num_edges * (1 + graph.weighted) + (44 + 4 * graph.raw_width) * graph.num_nodes
+        edges = graph.num_edges + (graph.num_all_edges if graph.holds_out_edges else 0)
+        edge_bytes = 4 + 4 * graph.weighted + (8 if graph.edge_table() else 0)
+        size = edge_bytes * edges + (44 + 4 * graph.raw_width) * graph.num_nodes
         require_disk("Writing the partition", graph, folder, size)
-        (folder / layout.TOPOLOGY).mkdir()
         layout.feature_files(folder, 0)[0].parent.mkdir()
         bounds = pool.submit(_renumber, graph, mapping_stage.folder, reorder_stage.folder, method, folder).result()
-        writes = [(_write_features, graph, piece, folder) for piece in range(len(graph.feature_pieces))]
-        parts, *_ = run_all(pool, operator.call, [(_write_topology, graph, bounds, folder), *writes])
+        writes: list[tuple[Any, ...]] = [(_write_topology, graph, False, bounds, folder)]
+        writes += [(_write_topology, graph, True, bounds, folder)] if graph.holds_out_edges else []
+        writes += [(_write_features, graph, piece, folder) for piece in range(len(graph.feature_pieces))]
+        parts, *_ = run_all(pool, operator.call, writes)
         (folder / POSITIONS).unlink()
         return {
             "bounds": bounds,
             "order": method,
+            "holds_out_edges": graph.holds_out_edges,
             "raw_width": graph.raw_width,
             "feature_pieces": len(graph.feature_pieces),
             "quality": _quality(graph, parts, mapping_stage.manifest["shares"]),
@@ -67,6 +71,7 @@ def _renumber(graph: StoredGraph, mapping_folder: Path, reorder_folder: Path, me
     mapping, order = Mapping.open(mapping_folder), load_order(reorder_folder, method)
     nodes = order[np.argsort(mapping.owner[order], kind="stable")]
     np.save(folder / layout.NODES, nodes)
+    np.save(folder / layout.KEYS, graph.keys()[nodes])
     np.save(folder / POSITIONS, positions_of(nodes))
     return offsets_of(np.bincount(mapping.owner, minlength=mapping.num_parts)).tolist()
 
@@ -79,36 +84,42 @@ def _write_features(graph: StoredGraph, piece: int, folder: Path) -> None:
     np.save(values_file, graph.read_features(piece).take(rows, axis=0))
 
 
-def _write_topology(graph: StoredGraph, bounds: list[int], folder: Path) -> list[dict[str, int]]:
+def _write_topology(graph: StoredGraph, all_edges: bool, bounds: list[int], folder: Path) -> list[dict[str, int]]:
     """Write the renumbered edges and GCN's degrees in one pass, and return each part's counts."""
-    stored, keys = graph.topology(), graph.keys()
+    stored, keys = graph.topology(all_edges), graph.keys()
     nodes, positions = np.load(folder / layout.NODES), np.load(folder / POSITIONS)
+    target = folder / layout.ALL_EDGES if all_edges else folder
+    (target / layout.TOPOLOGY).mkdir(parents=True, exist_ok=True)
     offsets = offsets_of(stored.in_degrees()[nodes])
     degrees, loops = np.empty(graph.num_nodes), np.empty(graph.num_nodes)
+    key_ranks = None if stored.ids is None else positions_of(np.argsort(keys).astype(np.int32))
     parts = []
     with ExitStack() as stack:
-        sources_file = stack.enter_context(appending(folder / layout.TOPOLOGY / "sources.npy", np.int32))
-        if graph.weighted:
-            weights_file = stack.enter_context(appending(folder / layout.TOPOLOGY / "weights.npy", np.float32))
+        files = {
+            name: stack.enter_context(appending(target / layout.TOPOLOGY / f"{name}.npy", values.dtype))
+            for name in ("sources", "weights", "ids")
+            if (values := getattr(stored, name)) is not None
+        }
         for first, last in pairwise(bounds):
             in_halo, cut = np.zeros(graph.num_nodes, bool), 0
             for start, stop in row_ranges(offsets[first : last + 1], CHUNK_EDGES):
                 rows = slice(first + start, first + stop)
-                chunk = _permuted(stored, nodes[rows], positions, keys)
-                sources_file.write(chunk.sources.data)
-                if chunk.weights is not None:
-                    weights_file.write(chunk.weights.data)
+                if key_ranks is None:
+                    chunk = _permuted(stored, nodes[rows], positions, keys)
+                else:
+                    chunk = _permuted_with_ids(stored, nodes[rows], positions, key_ranks)
+                for name, file in files.items():
+                    file.write(getattr(chunk, name).data)
                 degrees[rows], loops[rows] = chunk.gcn_terms(rows.start)
                 remote = chunk.sources[(chunk.sources < first) | (chunk.sources >= last)]
                 in_halo[remote] = True
                 cut += len(remote)
             edges = int(offsets[last] - offsets[first])
             parts.append({"nodes": last - first, "edges": edges, "halo_rows": int(in_halo.sum()), "cut": cut})
-    np.save(folder / layout.TOPOLOGY / "offsets.npy", offsets)
-    np.save(folder / layout.KEYS, keys[nodes])
-    np.save(folder / layout.GCN_DEGREES, degrees)
+    np.save(target / layout.TOPOLOGY / "offsets.npy", offsets)
+    np.save(target / layout.GCN_DEGREES, degrees)
     if (loops != 1).any():
-        np.save(folder / layout.LOOP_WEIGHTS, loops)
+        np.save(target / layout.LOOP_WEIGHTS, loops)
     return parts
 
 
@@ -120,6 +131,19 @@ def _permuted(
     weights = None if stored.weights is None else np.empty(offsets[-1], np.float32)
     _graph.permute_rows(stored.offsets, stored.sources, stored.weights, rows, positions, keys, sources, weights)
     return Topology(offsets, sources, weights)
+
+
+def _permuted_with_ids(
+    stored: Topology, rows: NDArray[np.int32], positions: NDArray[np.int32], key_ranks: NDArray[np.int32]
+) -> Topology:
+    """The sort is stable, so parallel edges stay in their stored order, which is that of their keys."""
+    lengths = stored.offsets[1:][rows] - stored.offsets[rows]
+    offsets = offsets_of(lengths)
+    edges = np.arange(offsets[-1]) + np.repeat(stored.offsets[rows] - offsets[:-1], lengths)
+    row_of_edge = np.repeat(np.arange(len(rows)), lengths)
+    edges = edges[np.argsort((row_of_edge << 32) | key_ranks[stored.sources[edges]], kind="stable")]
+    weights, ids = (None if values is None else values[edges] for values in (stored.weights, stored.ids))
+    return Topology(offsets, positions[stored.sources[edges]], weights, ids)
 
 
 def _quality(graph: StoredGraph, parts: list[dict[str, int]], shares: list[float]) -> dict[str, Any]:

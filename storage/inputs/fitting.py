@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halograph.storage.graph import StoredGraph
+from halograph.storage.feature_rows import FeatureRows
 from halograph.storage.inputs.column import CATEGORIES, HOLDS, TEXT, Code, InputColumn
 from halograph.storage.inputs.dates import DateCode
 from halograph.storage.inputs.numbers import NumberCode, NumberCodes
@@ -23,7 +23,7 @@ _SPARSE = 0.5  # the least share of zeros in a list of counts
 _TERM_KINDS = ("text", "tags", "hashed category")
 
 
-def fit_columns(graph: StoredGraph, data: DataSettings) -> tuple[InputColumn, ...]:
+def fit_columns(graph: FeatureRows, data: DataSettings) -> tuple[InputColumn, ...]:
     circles = fitting_nodes(graph)
     fitted = _fit_categories(graph, circles) | _fit_terms(graph, circles, data) | _fit_numbers(graph, circles, data)
     return tuple(fitted.get(column["name"]) or _as_stored(column) for column in graph.columns)
@@ -48,7 +48,7 @@ def _coded(column: dict[str, Any], code: Code) -> InputColumn:
     return replace(_as_stored(column), width=code.width, code=code)
 
 
-def _fit_categories(graph: StoredGraph, circles: tuple[Nodes, ...]) -> dict[str, InputColumn]:
+def _fit_categories(graph: FeatureRows, circles: tuple[Nodes, ...]) -> dict[str, InputColumn]:
     columns = {span.start: column for span, column in with_spans(graph) if column["kind"] == "category"}
     seen = {place: np.zeros(len(column["categories"]), bool) for place, column in columns.items()}
     for nodes in circles:
@@ -64,7 +64,7 @@ def _fit_categories(graph: StoredGraph, circles: tuple[Nodes, ...]) -> dict[str,
     return fitted
 
 
-def _fit_terms(graph: StoredGraph, circles: tuple[Nodes, ...], data: DataSettings) -> dict[str, InputColumn]:
+def _fit_terms(graph: FeatureRows, circles: tuple[Nodes, ...], data: DataSettings) -> dict[str, InputColumn]:
     fitted = {}
     for span, column in with_spans(graph):
         if column["kind"] not in _TERM_KINDS:
@@ -86,7 +86,7 @@ def _unmatched(code: TermCode) -> TermCode:
     return replace(code, hashes=(0,), weights=None if code.weights is None else (1.0,))  # no term hashes to 0
 
 
-def _count_terms(graph: StoredGraph, nodes: Nodes, span: slice) -> NDArray[np.int32]:
+def _count_terms(graph: FeatureRows, nodes: Nodes, span: slice) -> NDArray[np.int32]:
     """For each hash, how many of the nodes have it."""
     nodes_with = np.zeros((1 << HASH_BITS) + 1, np.int32)
     for raw in rows_of(graph, nodes, span.stop - span.start):
@@ -95,7 +95,7 @@ def _count_terms(graph: StoredGraph, nodes: Nodes, span: slice) -> NDArray[np.in
     return nodes_with
 
 
-def _fit_numbers(graph: StoredGraph, circles: tuple[Nodes, ...], data: DataSettings) -> dict[str, InputColumn]:
+def _fit_numbers(graph: FeatureRows, circles: tuple[Nodes, ...], data: DataSettings) -> dict[str, InputColumn]:
     kinds = ("date", "number", "list", "embedding") if data.ranks_numbers else ("date",)
     columns = [(span, column) for span, column in with_spans(graph) if column["kind"] in kinds]
     if not columns:

@@ -1,4 +1,4 @@
-"""Passes over a stored graph's raw values, in bounded memory."""
+"""Passes over a stored graph's raw values, in bounded memory. The rows of an edge table are treated as nodes are."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halograph.storage.graph import NO_SPLIT, TRAIN, StoredGraph
+from halograph.storage.feature_rows import FeatureRows
+from halograph.storage.graph import NO_SPLIT, TRAIN
 from halograph.storage.keys import mix
 
 Rows = NDArray[np.float32]
@@ -17,7 +18,7 @@ _SAMPLE_ROWS = 100_000
 _SAMPLE_VALUES = 1 << 24
 
 
-def with_spans(graph: StoredGraph) -> Iterator[tuple[slice, dict[str, Any]]]:
+def with_spans(graph: FeatureRows) -> Iterator[tuple[slice, dict[str, Any]]]:
     """Each stored column, with its places in a raw row."""
     start = 0
     for column in graph.columns:
@@ -30,18 +31,19 @@ def in_steps(raw: Rows, width: int) -> Iterator[Rows]:
     return (raw[start : start + step] for start in range(0, len(raw), step))
 
 
-def fitting_nodes(graph: StoredGraph) -> tuple[Nodes, Nodes, Nodes]:
+def fitting_nodes(graph: FeatureRows) -> tuple[Nodes, Nodes, Nodes]:
     """Ever wider circles of nodes. A column is fitted on the first in which some node has a value for it.
 
     Nodes without labels often have columns of their own, as the items do in a graph of users and items.
     """
-    splits, everyone = graph.splits(), np.ones(graph.num_nodes, bool)
+    splits = graph.feature_splits()
+    everyone = np.ones(len(splits), bool)
     if not (splits == TRAIN).any():
         return everyone, everyone, everyone
     return splits == TRAIN, np.isin(splits, (TRAIN, NO_SPLIT)), everyone
 
 
-def rows_of(graph: StoredGraph, chosen: Nodes, width: int) -> Iterator[Rows]:
+def rows_of(graph: FeatureRows, chosen: Nodes, width: int) -> Iterator[Rows]:
     for piece, (start, stop) in enumerate(graph.feature_pieces):
         if chosen[start:stop].any():
             yield from in_steps(graph.read_features(piece)[chosen[start:stop]], width)
@@ -60,7 +62,7 @@ class Observed:
     samples: dict[int, Rows]  # for each sampled place, some of its values that are no gaps
 
 
-def observe(graph: StoredGraph, chosen: Nodes, sampled_places: list[int]) -> Observed:
+def observe(graph: FeatureRows, chosen: Nodes, sampled_places: list[int]) -> Observed:
     """A place's sample has the nodes with the smallest hashed keys among those that have a value for it."""
     present, zeros, ones = np.zeros((3, graph.raw_width), np.int64)
     low, high = np.full(graph.raw_width, np.inf, np.float32), np.full(graph.raw_width, -np.inf, np.float32)

@@ -2,14 +2,17 @@
 
 import codecs
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
+from halograph.storage.errors import InputError
 from halograph.storage.settings.fields import require, setting
 
 AUTO = "auto"
 TEXT_WIDTH = 2048
 _LABEL_SEPARATOR = "Read each label as a list of classes, split at this text, as `;` does for `drama;comedy`."
+_UNLABELLED = "Other labels that mean unlabelled, such as `[-1, unknown]`."
+_PATH = "A file, folder, pattern or URL, or `dgl://NAME` for a `dgl.data` set."
 _STRATIFY = "In a split by hash, move the few nodes that it takes for small classes to reach every split."
 
 
@@ -17,7 +20,7 @@ _STRATIFY = "In a split by hash, move the few nodes that it takes for small clas
 class TableSettings:
     """Where a table is, and what to assume where its text could be read in two ways."""
 
-    path: str = setting(doc="A file, folder, pattern or URL, or `dgl://NAME` for a `dgl.data` set.", path=True)
+    path: str | None = setting(None, doc=_PATH, path=True)
     header: bool | None = setting(None, doc="Text: whether a row of column names comes first. Default: detected.")
     separator: str | None = setting(
         None, doc="Text: one character, `tab`, or `space` for any run of blanks. Default: detected."
@@ -40,28 +43,60 @@ class TableSettings:
             known = False
         require(known, f"{key}.encoding", self.encoding, "a text encoding such as utf-8 or cp1252")
 
+    def keys_set(self) -> list[str]:
+        """Those that ask for something: they are neither at their default nor null."""
+        return [each.name for each in fields(self) if getattr(self, each.name) not in (each.default, None)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class EdgeSettings(TableSettings):
+    path: str = setting(doc=_PATH, path=True)
     src: str | int = setting(
         AUTO, doc="Column of source ids, by name or by position from 0. Messages flow from source to destination."
     )
     dst: str | int = setting(AUTO, doc="Column of destination ids. `auto` knows the common names.")
     weight: str | int | None = setting(None, doc="Column of edge weights. Repeated edges merge, and their weights add.")
-    undirected: bool = setting(False, doc="Add each edge's reverse where it is missing.")
-    label: str | int | None = setting(AUTO, doc="Column of labels, for the tasks on edges.", added=True)
-    split: str | int | None = setting(AUTO, doc="Column of `train`, `val`, `test` or null.", added=True)
-    split_shares: tuple[float, float, float] = setting((0.8, 0.1, 0.1), doc="Shares of the pairs.", added=True)
-    time: str | int | None = setting(None, doc="Column of dates or numbers.", added=True)
-    features: tuple[str | int, ...] = setting((), doc="Feature columns.", added=True)
-    relation: str | int | None = setting(None, doc="Column that names each edge's type.", added=True)
+    undirected: bool = setting(
+        False, doc="Add each edge's reverse where it is missing. For links: (a, b) and (b, a) are the same link."
+    )
+    label: str | int | None = setting(
+        AUTO, doc="Edge tasks: column of classes, lists of classes, or numbers. A null means unlabelled.", added=True
+    )
+    label_separator: str | None = setting(None, doc=_LABEL_SEPARATOR, added=True)
+    unlabelled: tuple[str | int, ...] = setting((), doc=_UNLABELLED, added=True)
+    split: str | int | None = setting(
+        AUTO,
+        doc="Edges and links: column of `train`, `val`, `test` or null. Without one, `time` decides, or else a hash "
+        "of the pair.",
+        added=True,
+    )
+    time: str | int | None = setting(
+        None, doc="Edges and links: column of dates or numbers. The oldest train, and the newest test.", added=True
+    )
+    split_shares: tuple[float, float, float] = setting(
+        (0.8, 0.1, 0.1), doc="Shares for training, validation and test, in a split by hash or time.", added=True
+    )
+    features: tuple[str | int, ...] = setting(
+        (),
+        doc="Feature columns of numbers, lists or categories: names, positions, ranges or patterns. Rows with "
+        "features never merge.",
+        added=True,
+    )
+    categories: tuple[str | int, ...] = setting(
+        (), doc="Feature columns to read as categories even where they look like numbers.", added=True
+    )
+    relation: str | int | None = setting(
+        None, doc="Column that names each edge's type, as in a knowledge graph.", added=True
+    )
 
     def __post_init__(self) -> None:
         self.check_text_settings("data.edges")
+        _check_labels(self, "data.edges")
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeSettings(TableSettings):
+    path: str | None = setting(None, doc=f"{_PATH} Only `embedding` can be set without it.", path=True)
     id: str | int = setting(AUTO, doc="Column of node ids, by name or by position from 0.")
     features: tuple[str | int, ...] | str = setting(
         AUTO,
@@ -100,7 +135,7 @@ class NodeSettings(TableSettings):
         "A null value means unlabelled.",
     )
     label_separator: str | None = setting(None, doc=_LABEL_SEPARATOR, added=True)
-    unlabelled: tuple[str | int, ...] = setting((), doc="Other labels that mean unlabelled, such as `[-1, unknown]`.")
+    unlabelled: tuple[str | int, ...] = setting((), doc=_UNLABELLED)
     split: str | int | None = setting(
         AUTO, doc="Column of `train`, `val`, `test` or null. Without one, a hash of the id decides."
     )
@@ -114,6 +149,9 @@ class NodeSettings(TableSettings):
 
     def __post_init__(self) -> None:
         self.check_text_settings("data.nodes")
+        if self.path is None and set(self.keys_set()) - {"embedding"}:
+            raise InputError("data.nodes.path is missing.")
+        require((self.embedding or 0) >= 0, "data.nodes.embedding", self.embedding, "a width such as 64, or 0")
         _check_labels(self, "data.nodes")
         one_rule = self.split_time is None or self.split in (AUTO, None)
         require(one_rule, "data.nodes.split", self.split, "left out, as data.nodes.split_time is set")
@@ -123,15 +161,27 @@ class NodeSettings(TableSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TargetSettings(TableSettings):
-    path: str = setting(
-        doc="Labels in a table of their own: a file, folder, pattern or URL. The predictions have one row for each "
-        "of its rows.",
+    path: str | None = setting(
+        None,
+        doc="Examples in a table of their own, or for links the pairs to score: a file, folder, pattern or URL. The "
+        "predictions have one row for each of its rows.",
         path=True,
     )
     id: str | int = setting(AUTO, doc="Column of node ids, by name or by position from 0.")
+    src: str | int = setting(AUTO, doc="Edges and links: column of source ids.", added=True)
+    dst: str | int = setting(AUTO, doc="Edges and links: column of destination ids.", added=True)
+    relation: str | int | None = setting(
+        AUTO, doc="Column of relations, where the edges have them. Default: named as in the edge table.", added=True
+    )
+    negatives: str | None = setting(
+        None,
+        doc="Links: [a table of pairs](data.md#given-negatives) to rank held-out links against, instead of all nodes.",
+        path=True,
+        added=True,
+    )
     label: str | int | None = setting(AUTO, doc="Column of labels. A row with a null label is only scored.")
     label_separator: str | None = setting(None, doc=_LABEL_SEPARATOR)
-    unlabelled: tuple[str | int, ...] = setting((), doc="Other labels that mean unlabelled, such as `[-1, unknown]`.")
+    unlabelled: tuple[str | int, ...] = setting((), doc=_UNLABELLED)
     split: str | int | None = setting(
         AUTO, doc="Column of `train`, `val`, `test` or null. Without one, `time` decides, or else a hash of the id."
     )
@@ -144,9 +194,13 @@ class TargetSettings(TableSettings):
     def __post_init__(self) -> None:
         self.check_text_settings("target")
         _check_labels(self, "target")
+        # The keys that say how text is read hold for the negatives too.
+        of_negatives = {"negatives", "relation", *(each.name for each in fields(TableSettings))}
+        if self.path is None and (self.negatives is None or set(self.keys_set()) - of_negatives):
+            raise InputError("target.path is missing.")
 
 
-def _check_labels(table: NodeSettings | TargetSettings, key: str) -> None:
+def _check_labels(table: EdgeSettings | NodeSettings | TargetSettings, key: str) -> None:
     shares = list(table.split_shares)
     whole = min(shares) >= 0 and shares[0] > 0 and math.isclose(sum(shares), 1, abs_tol=1e-6)
     require(whole, f"{key}.split_shares", shares, "three shares that add up to 1, the first above 0")
@@ -162,7 +216,7 @@ class DataSettings:
     normalize: Literal["none", "row", "standard", "quantile", "piecewise"] = setting(
         "none",
         doc="`row` divides each row by the sum of its absolute values. `standard` gives each numeric column mean 0 "
-        "and deviation 1 over the training nodes. `quantile` replaces each number by the normal score of its rank, "
+        "and deviation 1 over the training rows. `quantile` replaces each number by the normal score of its rank, "
         "and `piecewise` adds [codes for up to 8 bins](data.md#scaling).",
     )
     degrees: bool = setting(
@@ -178,13 +232,19 @@ class DataSettings:
         "error", doc="What to do with an edge that names an unknown node, or lacks an id."
     )
     max_shrink: float | None = setting(
-        None, doc="Stop if nodes, edges or labelled nodes fell by more than this share (0.2) since the last good run."
+        None,
+        doc="Stop if nodes, edges or labelled examples fell by more than this share (0.2) since the last good run.",
     )
 
     def __post_init__(self) -> None:
         share = self.max_shrink is None or 0 <= self.max_shrink < 1
         require(share, "data.max_shrink", self.max_shrink, "at least 0 and below 1, such as 0.2")
         require(self.text_width >= 1, "data.text_width", self.text_width, "at least 1")
+
+    @property
+    def node_table(self) -> NodeSettings | None:
+        """`nodes`, unless it names no table."""
+        return self.nodes if self.nodes and self.nodes.path is not None else None
 
     @property
     def ranks_numbers(self) -> bool:

@@ -61,9 +61,11 @@ class NodeColumns:
 def expected_names(settings: EdgeSettings | NodeSettings | TargetSettings) -> frozenset[str]:
     """The names that a job gives. Finding one in a file's first row shows that row to be a header."""
     if isinstance(settings, EdgeSettings):
-        given: list[object] = [settings.src, settings.dst, settings.weight]
+        given: list[object] = [settings.src, settings.dst, settings.weight, settings.label, settings.split]
+        given += [settings.time, settings.relation, *settings.features, *settings.categories]
     elif isinstance(settings, TargetSettings):
-        given = [settings.id, settings.label, settings.split, settings.time]
+        given = [settings.id, settings.src, settings.dst, settings.relation]
+        given += [settings.label, settings.split, settings.time]
     else:
         given = [settings.id, settings.label, settings.split, settings.split_time, *_listed(settings.features)]
         given += [*settings.text, *settings.tags, *settings.dates]
@@ -74,34 +76,40 @@ def expected_names(settings: EdgeSettings | NodeSettings | TargetSettings) -> fr
 
 def edge_columns(table: Table, settings: EdgeSettings) -> EdgeColumns:
     weight = None if settings.weight is None else one_column(table, settings.weight, "weight")
+    return EdgeColumns(*end_columns(table, settings, [weight]), weight)
+
+
+def end_columns(table: Table, settings: EdgeSettings | TargetSettings, taken: Sequence[str | None]) -> tuple[str, str]:
+    """The source and the destination. Where their names do not tell, they are the two columns that are not `taken`."""
+    key = table.key
     src = _endpoint(table, settings.src, "src", names.SOURCES)
     dst = _endpoint(table, settings.dst, "dst", names.TARGETS)
-    rest = [name for name in table.columns if name not in (src, dst, weight)]
+    rest = [name for name in table.columns if name not in (src, dst, *taken)]
     if table.named:
         rest = [name for name in rest if not _BOOKKEEPING.fullmatch(name)]
     missing = [src, dst].count(None)
     if missing == 2 and is_square(table):
         raise InputError(
             f"{table.name} has as many rows as columns, so it seems to be an adjacency matrix. Export one edge a row, "
-            "or a Matrix Market file. If its rows are edges, name their ends in data.edges.src and data.edges.dst."
+            f"or a Matrix Market file. If its rows are edges, name their ends in {key}.src and {key}.dst."
         )
     if len(rest) < missing or (table.named and missing and len(rest) > missing):
         raise InputError(
             f"{table.name} has the columns {names.listing(table.columns)}, and it is unclear which hold an edge's "
-            "ends. Set data.edges.src and data.edges.dst"
-            + (", or data.edges.separator if these are several columns." if len(table.columns) == 1 else ".")
+            f"ends. Set {key}.src and {key}.dst"
+            + (f", or {key}.separator if these are several columns." if len(table.columns) == 1 else ".")
         )
     src = src or rest.pop(0)
     dst = dst or rest.pop(0)
     if src == dst:
-        raise InputError(f"data.edges.src and data.edges.dst are both the column {src!r} of {table.name}. Change one.")
+        raise InputError(f"{key}.src and {key}.dst are both the column {src!r} of {table.name}. Change one.")
     spaces = [re.search(r"_ID\((.+)\)", name) for name in (src, dst)]
     if spaces[0] and spaces[1] and spaces[0][1] != spaces[1][1] and AUTO in (settings.src, settings.dst):
         raise InputError(
             f"{table.name} joins two id spaces, {src!r} and {dst!r}, and Halograph has one. "
-            "If no id occurs in both, name the two columns in data.edges.src and data.edges.dst."
+            f"If no id occurs in both, name the two columns in {key}.src and {key}.dst."
         )
-    return EdgeColumns(src, dst, weight)
+    return src, dst
 
 
 def is_square(table: Table) -> bool:
@@ -112,15 +120,15 @@ def is_square(table: Table) -> bool:
 def node_columns(table: Table, settings: NodeSettings, *, finds_dates: bool = False) -> NodeColumns:
     """With `finds_dates`, `features: auto` takes the columns whose type is a date too."""
     node_id = id_column(table) if settings.id == AUTO else one_column(table, settings.id, "id")
-    chosen = None if settings.features == AUTO else _many(table, _listed(settings.features), "features")
+    chosen = None if settings.features == AUTO else many_columns(table, _listed(settings.features), "features")
     outright = [name for name in chosen or () if name in _listed(settings.features)]
     declared = _declared_kinds(table, settings)
     outright += [name for key in ("text", "tags", "dates") for name in declared[key] if name in getattr(settings, key)]
     free = [name for name in table.columns if name != node_id and name not in outright]
 
-    label = _optional(table, free, settings.label, "label", names.LABELS)
-    time = _optional(table, free, settings.split_time, "split_time", ())
-    split = None if time else _optional(table, free, settings.split, "split", names.SPLITS)
+    label = optional_column(table, free, settings.label, "label", names.LABELS)
+    time = optional_column(table, free, settings.split_time, "split_time", ())
+    split = None if time else optional_column(table, free, settings.split, "split", names.SPLITS)
     all_masks = tuple(_known(free, known) for known in names.MASKS)
     masks = all_masks if settings.split == AUTO and not split and not time and all_masks[0] else ()
     if label == node_id:
@@ -158,7 +166,9 @@ def node_columns(table: Table, settings: NodeSettings, *, finds_dates: bool = Fa
 
 def _declared_kinds(table: Table, settings: NodeSettings) -> dict[str, list[str]]:
     """The columns under each key that says how to read them."""
-    declared = {key: _many(table, getattr(settings, key), key) for key in ("categories", "text", "tags", "dates")}
+    declared = {
+        key: many_columns(table, getattr(settings, key), key) for key in ("categories", "text", "tags", "dates")
+    }
     for first, second in itertools.combinations(declared, 2):
         if both := [name for name in declared[first] if name in declared[second]]:
             raise InputError(
@@ -177,9 +187,9 @@ def _typed_dates(table: Table, columns: list[str]) -> list[str]:
 def target_columns(table: Table, settings: TargetSettings) -> NodeColumns:
     node_id = id_column(table) if settings.id == AUTO else one_column(table, settings.id, "id")
     free = [name for name in table.columns if name != node_id and not is_bookkeeping(table, name)]
-    label = _optional(table, free, settings.label, "label", names.LABELS)
-    split = _optional(table, free, settings.split, "split", names.SPLITS)
-    time = _optional(table, free, settings.time, "time", names.TIMES)
+    label = optional_column(table, free, settings.label, "label", names.LABELS)
+    split = optional_column(table, free, settings.split, "split", names.SPLITS)
+    time = optional_column(table, free, settings.time, "time", names.TIMES)
     if settings.label == AUTO and label is None:
         others = [name for name in free if name not in (split, time)]
         if len(others) > 1:
@@ -190,7 +200,9 @@ def target_columns(table: Table, settings: TargetSettings) -> NodeColumns:
     return NodeColumns(node_id, label, split, (), time, (), frozenset())
 
 
-def _optional(table: Table, free: Sequence[str], given: str | int | None, key: str, known: Sequence[str]) -> str | None:
+def optional_column(
+    table: Table, free: Sequence[str], given: str | int | None, key: str, known: Sequence[str]
+) -> str | None:
     """The column that a key names, or for `auto` the free one with a known name."""
     if given == AUTO:
         return _known(free, known)
@@ -252,7 +264,7 @@ def _endpoint(table: Table, given: str | int, key: str, known: Sequence[str]) ->
     found = [name for name in table.columns if names.plain(name) in known]
     found = [name for name in found if name == key or re.search(r":(START|END)_ID", name)] or found
     if len(found) > 1:
-        raise InputError(f"{table.name} has {names.listing(found)}, and each could be meant. Set data.edges.{key}.")
+        raise InputError(f"{table.name} has {names.listing(found)}, and each could be meant. Set {table.key}.{key}.")
     return found[0] if found else None
 
 
@@ -274,7 +286,7 @@ def one_column(table: Table, given: str | int, key: str, advice: str = "") -> st
     return table.columns[given]
 
 
-def _many(table: Table, given: Sequence[str | int], key: str) -> list[str]:
+def many_columns(table: Table, given: Sequence[str | int], key: str) -> list[str]:
     chosen: list[str] = []
     present = set(table.columns)
     for entry in given:

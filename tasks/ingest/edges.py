@@ -7,9 +7,9 @@ import hashlib
 import math
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,8 @@ from halograph.storage.errors import InputError
 from halograph.storage.graph import add_counts, edge_file, read_edges, write_columns
 from halograph.storage.keys import mix
 from halograph.storage.settings.data import DataSettings
-from halograph.tasks.ingest import names
 from halograph.tasks.ingest.columns import EdgeColumns
+from halograph.tasks.ingest.dangling import Dropped, dropped_in_all
 from halograph.tasks.ingest.ids import (
     IdIndex,
     clean_ids,
@@ -45,19 +45,15 @@ Weights = NDArray[np.float32] | None
 
 @dataclass
 class _Scan:
-    rows: int = 0
+    dropped: Dropped = field(default_factory=Dropped)
     runs: list[tuple[Path, Codes]] = field(default_factory=list)  # each with evenly spaced samples
-    dangling: int = 0
-    without_id: int = 0
-    examples: list[str] = field(default_factory=list)  # unknown ids
-    faulty_files: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class _Merge:
     given: int  # distinct edges of the user's own
     loops: int
-    imbalance: int  # a sum of hashes in which an edge and its reverse cancel
+    imbalance: int
     repeated: list[tuple[int, int]]
 
 
@@ -67,7 +63,22 @@ class StoredEdges:
     digest: str
     in_degrees: NDArray[np.int64]
     out_degrees: NDArray[np.int64]
-    report: dict[str, Any]
+    report: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        return int(self.in_degrees.sum())
+
+    @classmethod
+    def read(cls, folder: Path, pieces: int, num_nodes: int) -> Self:
+        digests = {name: hashlib.sha256() for name in ("src", "dst", "weight")}
+        in_degrees, out_degrees = np.zeros(num_nodes, np.int64), np.zeros(num_nodes, np.int64)
+        for edges in read_edges(folder, range(pieces)):
+            for name, values in edges.items():
+                digests.setdefault(name, hashlib.sha256()).update(values.data)
+            add_counts(in_degrees, edges["dst"])
+            np.add.at(out_degrees, edges["src"], 1)
+        return cls(pieces, "".join(digest.hexdigest() for digest in digests.values()), in_degrees, out_degrees)
 
 
 def encode(src: NDArray[np.int32], dst: NDArray[np.int32]) -> Codes:
@@ -81,7 +92,9 @@ def decode(codes: Codes) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
 
 def named_ids(table: Table, columns: EdgeColumns, scratch: Path, pool: Executor) -> tuple[pa.Array, set[str]]:
     """The distinct ids in the edge table, and their types."""
-    calls = [(share, columns, scratch / f"named-{number}.arrow") for number, share in enumerate(table.shares())]
+    calls = [
+        (share, columns, scratch / f"named-{table.key}-{number}.arrow") for number, share in enumerate(table.shares())
+    ]
     types = set().union(*run_all(pool, _collect_ids, calls))
     written = _distinct(read_arrow(path)["id"] for _, _, path in calls)
     ids = without_floats(written, types, table.name)
@@ -118,11 +131,7 @@ def store_edges(
     """Write the edge pieces. `scratch` holds the `IdIndex` of `ids`."""
     calls = [(share, columns, data.edges.undirected, scratch, number) for number, share in enumerate(table.shares())]
     scans = run_all(pool, _scan, calls)
-    rows, dangling, without_id = (sum(getattr(s, key) for s in scans) for key in ("rows", "dangling", "without_id"))
-    examples = sorted({example for scan in scans for example in scan.examples})[:_EXAMPLES]
-    if (dangling or without_id) and (data.dangling == "error" or dangling + without_id == rows):
-        files = list(dict.fromkeys(name for scan in scans for name in scan.faulty_files))
-        raise InputError(_dangling_message(files, rows, dangling, without_id, examples, ids))
+    counts = dropped_in_all([scan.dropped for scan in scans], data.dangling, ids)
 
     runs = [path for scan in scans for path, _ in scan.runs]
     bounds = _piece_bounds([samples for scan in scans for _, samples in scan.runs])
@@ -132,43 +141,17 @@ def store_edges(
     for path in scratch.glob("run-*"):
         path.unlink()
 
-    digests = {name: hashlib.sha256() for name in ("src", "dst", "weight")}
-    in_degrees, out_degrees = np.zeros(len(ids), np.int64), np.zeros(len(ids), np.int64)
-    for edges in read_edges(folder, pieces):
-        for name, values in edges.items():
-            digests[name].update(values.data)
-        add_counts(in_degrees, edges["dst"])
-        np.add.at(out_degrees, edges["src"], 1)
+    stored = StoredEdges.read(folder, len(pieces), len(ids))
     given = sum(merge.given for merge in merges)
     repeated = [pair for merge in merges for pair in merge.repeated][:_EXAMPLES]
-    report = {
-        "rows": rows,
-        "repeats": rows - dangling - without_id - given,
+    report = counts | {
+        "repeats": counts["rows"] - counts["dangling"] - counts["without_id"] - given,
         "repeat_examples": [[ids[src].as_py(), ids[dst].as_py()] for src, dst in repeated],
-        "dangling": dangling,
-        "dangling_examples": examples,
-        "without_id": without_id,
         "self_loops": sum(merge.loops for merge in merges),
-        "reverses_added": int(in_degrees.sum()) - given,
+        "reverses_added": stored.count - given,
         "symmetric": sum(merge.imbalance for merge in merges) % 2**64 == 0,
     }
-    digest = "".join(digest.hexdigest() for digest in digests.values())
-    return StoredEdges(len(pieces), digest, in_degrees, out_degrees, report)
-
-
-def _dangling_message(
-    files: list[str], rows: int, dangling: int, without_id: int, examples: list[str], ids: pa.Array
-) -> str:
-    where = files[0] + (f" and {len(files) - 1:,} more files" if len(files) > 1 else "")
-    faults = [f"{dangling:,} with an id that is not among the nodes, such as {names.listing(examples)}"] * (
-        dangling > 0
-    )
-    faults += [f"{without_id:,} with a null or empty id"] * (without_id > 0)
-    if dangling + without_id == rows:
-        advice = f"That leaves none. Node ids look like {names.listing(ids[:3].to_pylist())}; check the id columns."
-    else:
-        advice = "Correct the data, or set data.dangling to drop."
-    return f"{where}: of {rows:,} edges, there are {' and '.join(faults)}. {advice}"
+    return replace(stored, report=report)
 
 
 def _scan(parts: list[FilePart], columns: EdgeColumns, undirected: bool, scratch: Path, number: int) -> _Scan:
@@ -187,14 +170,12 @@ def _scan(parts: list[FilePart], columns: EdgeColumns, undirected: bool, scratch
         for batch in part.batches(columns.used):
             ends = [clean_ids(batch[name], part.origin(name)) for name in (columns.src, columns.dst)]
             src, dst = index.find(ends[0]), index.find(ends[1])
-            weights = _weights(batch[columns.weight], part, columns.weight) if columns.weight else None
-            scan.rows += len(src)
-            kept = (src | dst) >= 0
+            weights = read_weights(batch[columns.weight], part, columns.weight) if columns.weight else None
+            kept = scan.dropped.kept(ends, (src, dst), part.file.name)
             if not kept.all():
-                _count_faults(scan, ends, src, dst, part.file.name)
                 src, dst, weights = src[kept], dst[kept], None if weights is None else weights[kept]
             if weights is not None:
-                _check_weights(weights, part, columns, [end.filter(kept) for end in ends])
+                check_weights(weights, part, columns, [end.filter(kept) for end in ends])
             held.append((encode(src, dst), weights))
             if undirected:
                 held.append((encode(dst, src) | 1, weights))
@@ -209,11 +190,11 @@ def _stride() -> int:
     return max(RUN_EDGES // _SAMPLES_A_RUN, 1)
 
 
-def _weights(values: pa.Array, part: FilePart, name: str) -> NDArray[np.float32]:
+def read_weights(values: pa.Array, part: FilePart, name: str) -> NDArray[np.float32]:
     return to_float32(to_numbers(values, part.origin(name)))
 
 
-def _check_weights(weights: NDArray[np.float32], part: FilePart, columns: EdgeColumns, ends: list[pa.Array]) -> None:
+def check_weights(weights: NDArray[np.float32], part: FilePart, columns: EdgeColumns, ends: list[pa.Array]) -> None:
     bad = np.flatnonzero(~((weights >= 0) & (weights < np.inf)))
     if len(bad):
         raise InputError(
@@ -221,17 +202,6 @@ def _check_weights(weights: NDArray[np.float32], part: FilePart, columns: EdgeCo
             f"on the edge from {ends[0][bad[0]].as_py()!r} to {ends[1][bad[0]].as_py()!r}. "
             "Correct it, or leave out data.edges.weight."
         )
-
-
-def _count_faults(scan: _Scan, ends: list[pa.Array], src: NDArray[np.int32], dst: NDArray[np.int32], file: str) -> None:
-    nulls = np.logical_or(*(end.is_null().to_numpy(zero_copy_only=False) for end in ends))
-    scan.without_id += int(nulls.sum())
-    scan.dangling += int((((src | dst) < 0) & ~nulls).sum())
-    for end, nodes in zip(ends, (src, dst), strict=True):
-        unknown = end.filter((nodes < 0) & ~nulls).unique().cast(pa.large_string()).sort()[:_EXAMPLES]
-        scan.examples = sorted({*scan.examples, *unknown.to_pylist()})[:_EXAMPLES]
-    if file not in scan.faulty_files:
-        scan.faulty_files.append(file)
 
 
 def _sort(held: list[tuple[Codes, Weights]]) -> tuple[Codes, Weights]:
@@ -270,7 +240,7 @@ def _merge(runs: list[Path], weighted: bool, bounds: list[int], target: Path) ->
     repeats = codes[~starts]
     repeated = decode(np.unique(repeats[repeats & 1 == 0][: 1 << 16])[:_EXAMPLES])
     if weights is not None and len(repeats):
-        weights = _add_repeats(weights, starts)
+        weights = add_repeats(weights, starts)
     codes = codes[starts]
     wanted = run_starts(codes >> 1)  # drops each added reverse that the user gave as well
     codes = codes[wanted]
@@ -279,7 +249,7 @@ def _merge(runs: list[Path], weighted: bool, bounds: list[int], target: Path) ->
     return _Merge(
         given=len(codes) - int(np.count_nonzero(codes & 1)),
         loops=int(np.count_nonzero(src == dst)),
-        imbalance=_hash_sum(src, dst) - _hash_sum(dst, src),
+        imbalance=imbalance(src, dst),
         repeated=list(zip(repeated[0].tolist(), repeated[1].tolist(), strict=True)),
     )
 
@@ -301,7 +271,7 @@ def _as_two_rows(code: int, places: list[tuple[Path, int, int]], weighted: bool)
     return np.array([code, code]), to_float32(np.array([math.fsum(sums), 0]))
 
 
-def _add_repeats(weights: NDArray[np.float32], starts: NDArray[np.bool_]) -> NDArray[np.float32]:
+def add_repeats(weights: NDArray[np.float32], starts: NDArray[np.bool_]) -> NDArray[np.float32]:
     """Each edge's weights add from the smallest up, so that the order of the rows cannot change the rounding."""
     # The bits of floats that are not negative sort as the floats do.
     ordered = np.sort((np.cumsum(starts) << 32) | weights.view(np.int32)).astype(np.int32).view(np.float32)
@@ -309,6 +279,11 @@ def _add_repeats(weights: NDArray[np.float32], starts: NDArray[np.bool_]) -> NDA
     if np.isinf(sums).any():
         raise InputError("The weights of a repeated edge add up to more than float32 holds. Scale data.edges.weight.")
     return sums
+
+
+def imbalance(src: NDArray[np.int32], dst: NDArray[np.int32]) -> int:
+    """A sum of hashes in which an edge and its reverse cancel."""
+    return _hash_sum(src, dst) - _hash_sum(dst, src)
 
 
 def _hash_sum(src: NDArray[np.int32], dst: NDArray[np.int32]) -> int:

@@ -62,7 +62,7 @@ class Layout:
 def read_column(values: pa.Array, origin: Origin, ids: pa.Array, categorical: bool) -> tuple[Block, Layout]:
     if categorical:
         if pa.types.is_nested(values.type):
-            raise InputError(f"{origin} holds {values.type} values, which cannot be data.nodes.categories.")
+            raise InputError(f"{origin} holds {values.type} values, which cannot be {origin.key}.categories.")
         if pa.types.is_floating(values.type):
             values = pc.if_else(pc.is_nan(values), None, values)
         return _categories(to_text(values, origin), origin, "category")
@@ -104,10 +104,8 @@ def _not_numbers(text: pa.Array, origin: Origin, ids: pa.Array, error: NotNumber
         odd = first_where(present, pc.invert(listed))
         raise InputError(f"{origin} holds lists of numbers, but also {odd[:80]!r}. Correct the value.")
     if first_where(present, fits(present, f"{NUMBER}|{AMOUNT}")) is not None:
-        node = first_where(ids, pc.equal(present, error.value))
-        raise InputError(
-            f"{error} It is at node {node!r}. If these are categories, add the column to data.nodes.categories."
-        )
+        row = origin.row(first_where(ids, pc.equal(present, error.value)))
+        raise InputError(f"{error} It is at {row}. If these are categories, add the column to {origin.key}.categories.")
     return _categories(text, origin, "category")
 
 
@@ -139,8 +137,8 @@ def _lists(lists: pa.Array, origin: Origin, ids: pa.Array) -> tuple[Block, Layou
     odd = present[lengths[present] != width]
     if len(odd):
         raise InputError(
-            f"{origin} has lists of different lengths: {width:,} at node {ids[present[0]].as_py()!r} and "
-            f"{lengths[odd[0]]:,} at node {ids[odd[0]].as_py()!r}. Give every node as many values."
+            f"{origin} has lists of different lengths: {width:,} at {origin.row(ids[present[0]].as_py())} and "
+            f"{lengths[odd[0]]:,} at {origin.row(ids[odd[0]].as_py())}. Give every {origin.noun} as many values."
         )
     block = to_float32(to_numbers(lists.flatten(), origin)).reshape(-1, width)
     if len(present) < len(lists):
@@ -172,7 +170,7 @@ def _spark_vectors(vectors: pa.Array, origin: Origin) -> pa.Array:
     return pa.LargeListArray.from_arrays(offsets, dense)
 
 
-def agree(name: str, layouts: Sequence[Layout]) -> Layout:
+def agree(name: str, layouts: Sequence[Layout], key: str) -> Layout:
     """The whole column's layout, from those of its batches."""
     telling = [layout for layout in layouts if layout.kind != "gaps"]
     if not telling:
@@ -182,7 +180,7 @@ def agree(name: str, layouts: Sequence[Layout]) -> Layout:
         return max(telling, key=lambda layout: layout.width)
     for other in telling:
         if (other.kind, other.width) != (first.kind, first.width) and not (first.is_categories and other.is_categories):
-            advice = ", or add it to data.nodes.categories" if first.is_categories or other.is_categories else ""
+            advice = f", or add it to {key}.categories" if first.is_categories or other.is_categories else ""
             raise InputError(
                 f"Column {name!r} holds {first} in {first.file}, but {other} in {other.file}. Correct it{advice}."
             )

@@ -4,16 +4,18 @@ Each spilled chunk is sorted by node index. A stored piece is then one slice of 
 """
 
 import hashlib
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, feature_file, write_columns
+from halograph.storage.feature_rows import RELATION_COLUMN, feature_file
+from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, write_columns
 from halograph.storage.stages import fingerprint
 from halograph.tasks.ingest.feature_columns import HASHED, TERM_KINDS, Block, Layout, agree, conform
 from halograph.tasks.ingest.labels.column import Labels
@@ -39,6 +41,19 @@ class StoredFeatures:
 
 
 @dataclass(frozen=True)
+class FeatureOwners:
+    """The nodes, or the rows of the edge table, in their stored order."""
+
+    key: str  # their section of the job
+    labels: Labels  # which no feature should repeat
+    name_of: Callable[[int], Any]  # for an example in a message
+
+    @classmethod
+    def of(cls, nodes: Nodes) -> Self:
+        return cls("data.nodes", nodes.labels, lambda node: nodes.ids[node].as_py())
+
+
+@dataclass(frozen=True)
 class _Summary:
     """Of one piece. The arrays have an entry for each place in a row."""
 
@@ -53,32 +68,32 @@ class _Summary:
 
 def store_features(
     names: tuple[str, ...],
-    chunks: list[Chunk],
+    chunks: Sequence[Chunk],
     whole: list[WholeColumn],
     order: NDArray[np.int64],
-    nodes: Nodes,
+    owners: FeatureOwners,
     scratch: Path,
     folder: Path,
     pool: Executor,
 ) -> StoredFeatures:
     """The chunks' columns, which have these `names`, and then the `whole` ones."""
-    spilled = [agree(name, [chunk.layouts[at] for chunk in chunks]) for at, name in enumerate(names)]
+    spilled = [agree(name, [chunk.layouts[at] for chunk in chunks], owners.key) for at, name in enumerate(names)]
     layouts = spilled + [column.layout for column in whole]
     width, spilled_width = (sum(layout.width for layout in some) for some in (layouts, spilled))
     # The first check went by a sample, and a single long text sets the width of its column.
     has_terms = any(layout.kind in (*TERM_KINDS, "embedding") for layout in layouts)
     check_size(chunks[0].file, scratch, nodes=len(order) if has_terms else 0, width=width)
-    np.save(scratch / "labels.npy", _comparable(nodes.labels))
+    np.save(scratch / "labels.npy", _comparable(owners.labels))
     runs = _sorted_runs(chunks, spilled, order, scratch, pool) if names else []
 
     pieces = _pieces(len(order), width)
     calls = [(runs, spilled_width, whole, piece, scratch, feature_file(folder, at)) for at, piece in enumerate(pieces)]
     all_names = (*names, *(column.name for column in whole))
-    return _describe(all_names, layouts, pieces, run_all(pool, _write_piece, calls), nodes)
+    return _describe(all_names, layouts, pieces, run_all(pool, _write_piece, calls), owners)
 
 
 def _sorted_runs(
-    chunks: list[Chunk], layouts: list[Layout], order: NDArray[np.int64], scratch: Path, pool: Executor
+    chunks: Sequence[Chunk], layouts: list[Layout], order: NDArray[np.int64], scratch: Path, pool: Executor
 ) -> list[Path]:
     ranks = np.empty(len(order), np.int32)
     ranks[order] = np.arange(len(order), dtype=np.int32)
@@ -103,7 +118,7 @@ def store_degree_features(
         rows[:, 0], rows[:, 1] = np.log1p(in_degrees[start:stop]), np.log1p(out_degrees[start:stop])
         rows[np.arange(len(rows)), 2 + np.minimum(np.frexp(in_degrees[start:stop])[1], _DEGREE_BANDS - 1)] = 1
         summaries.append(_store(rows, start, np.full(len(rows), -1, np.int32), feature_file(folder, at)))
-    return _describe((DEGREE_COLUMN,), [Layout("list", width, "")], pieces, summaries, nodes)
+    return _describe((DEGREE_COLUMN,), [Layout("list", width, "")], pieces, summaries, FeatureOwners.of(nodes))
 
 
 def _pieces(count: int, width: int) -> list[tuple[int, int]]:
@@ -192,12 +207,12 @@ def _by_class(rows: Block, labels: NDArray[np.int32]) -> dict[int, dict[int, flo
     return {int(place): dict(zip(classes.tolist(), typical[:, place].tolist(), strict=True)) for place in places}
 
 
-def _copies_of_label(summaries: list[_Summary], nodes: Nodes) -> list[int]:
+def _copies_of_label(summaries: list[_Summary], owners: FeatureOwners) -> list[int]:
     """The places that equal the labels, or whose values match the classes one to one, over all labelled nodes."""
-    if nodes.labels.summary:
+    if owners.labels.summary:
         return np.flatnonzero(np.all([summary.equal for summary in summaries], axis=0)).tolist()
-    count = len(nodes.labels.classes)
-    if count < 2 or nodes.labels.labelled.sum() < 2 * count:
+    count = len(owners.labels.classes)
+    if count < 2 or owners.labels.labelled.sum() < 2 * count:
         return []
     copies = []
     for place in sorted(set.intersection(*(set(summary.by_class) for summary in summaries))):
@@ -212,14 +227,14 @@ def _describe(
     layouts: list[Layout],
     pieces: list[tuple[int, int]],
     summaries: list[_Summary],
-    nodes: Nodes,
+    owners: FeatureOwners,
 ) -> StoredFeatures:
     gaps = np.array([summary.gaps for summary in summaries])
     first_gaps = np.array([summary.first_gap for summary in summaries])
     low = np.min([summary.low for summary in summaries], axis=0)
     high = np.max([summary.high for summary in summaries], axis=0)
     largest = np.where(low <= high, np.maximum(np.abs(low), np.abs(high)), 0)
-    copies = _copies_of_label(summaries, nodes)
+    copies = _copies_of_label(summaries, owners)
     columns, leaks, constant, start = [], [], [], 0
     for name, layout in zip(names, layouts, strict=True):
         span = slice(start, start + layout.width)
@@ -232,8 +247,8 @@ def _describe(
         if layout.kind == "category":
             column["categories"] = list(layout.categories)
         if column["gaps"]:
-            column["gap_example"] = nodes.ids[first_gaps[:, span][gaps[:, span] > 0].min()].as_py()
-        if name not in (DEGREE_COLUMN, *DEGREE_COLUMNS):  # the warnings are about columns that a job can leave out
+            column["gap_example"] = owners.name_of(int(first_gaps[:, span][gaps[:, span] > 0].min()))
+        if name not in (DEGREE_COLUMN, *DEGREE_COLUMNS, RELATION_COLUMN):  # only what a job can leave out
             copied = [at - start for at in copies if start <= at < span.stop]
             leaks += [f"{name}[{at}]" for at in copied] if layout.kind == "list" else [name] * bool(copied)
             constant += [name] if (low[span] >= high[span]).all() else []

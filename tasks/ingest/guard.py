@@ -6,12 +6,13 @@ from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.settings.data import DataSettings
 
-_NOUNS = {"nodes": "nodes", "edges": "edges", "labelled": "labelled nodes"}
+_NOUNS = {"nodes": "nodes", "edges": "edges", "labelled": "labelled {}"}
 
 
 def row_counts(graph: StoredGraph) -> dict[str, int]:
     """Edges count as the files gave them, so that changing `undirected` is no fall."""
-    edges = graph.num_edges - graph.report["edges"]["reverses_added"]
+    counted = graph.report["edges"]
+    edges = counted["rows"] - counted["dangling"] - counted["without_id"] - counted["repeats"]
     return {"nodes": graph.num_nodes, "edges": edges, "labelled": graph.report["labels"]["labelled"]}
 
 
@@ -20,7 +21,7 @@ def check_shrinkage(graph: StoredGraph, last_good: Mapping[str, int] | None, dat
     if data.max_shrink is None or last_good is None:
         return
     falls = [
-        f"{_NOUNS[key]} fell from {last_good[key]:,} to {count:,} ({1 - count / last_good[key]:.0%})"
+        f"{_NOUNS[key].format(graph.unit)} fell from {last_good[key]:,} to {count:,} ({1 - count / last_good[key]:.0%})"
         for key, count in row_counts(graph).items()
         if last_good.get(key) and (last_good[key] - count) / last_good[key] > data.max_shrink
     ]

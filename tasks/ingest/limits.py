@@ -13,6 +13,7 @@ MAX_DOCUMENT_BYTES = 256 << 20  # of a file that is parsed in one piece, once un
 MAX_CATEGORIES = 1000  # that are listed by name; a column with more is stored as hashes
 MAX_TERMS = 512  # of one text, or one list of tags
 MAX_CLASSES = 10_000
+MAX_RELATIONS = 10_000
 
 # The flow's process holds ids, keys, labels, degrees and the lookup table, and twice the text of any text ids.
 _MEMORY_PER_NODE = 100

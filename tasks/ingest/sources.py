@@ -11,10 +11,11 @@ from halograph.storage.stages import StageStore
 from halograph.tasks.ingest.columns import expected_names
 from halograph.tasks.ingest.readers.dgl_graphs import SCHEME
 from halograph.tasks.ingest.readers.files import InputFile, content_hash, version_of
-from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET, Table, find_files, open_tables
+from halograph.tasks.ingest.readers.tables import EDGES, NEGATIVES, NODES, TARGET, Table, find_files, open_tables
 from halograph.tasks.ingest.work import run_all
 
 _FILES_A_CALL = 16
+_NEGATIVES_COLUMNS = frozenset({"possrc", "posdst", "relation"})
 State = tuple[str, str]  # a file's version and the hash of its content
 
 
@@ -22,24 +23,31 @@ State = tuple[str, str]  # a file's version and the hash of its content
 class Sources:
     data: DataSettings
     target: TargetSettings | None
-    files: dict[str, list[InputFile]]  # under EDGES, and perhaps NODES and TARGET
+    files: dict[str, list[InputFile]]  # under EDGES, and perhaps NODES, TARGET and NEGATIVES
+    for_pairs: bool = False  # whether the examples are edges or links
 
     @classmethod
-    def find(cls, data: DataSettings, store: StageStore, target: TargetSettings | None = None) -> Self:
+    def find(
+        cls, data: DataSettings, store: StageStore, target: TargetSettings | None = None, *, for_pairs: bool = False
+    ) -> Self:
         paths = {EDGES: data.edges.path}
-        if data.nodes or data.edges.path.startswith(SCHEME):
-            paths[NODES] = (data.nodes or data.edges).path
+        if data.node_table or data.edges.path.startswith(SCHEME):
+            paths[NODES] = str((data.node_table or data.edges).path)
         if target:
-            paths[TARGET] = target.path
-        return cls(data, target, {key: find_files(path, key, store) for key, path in paths.items()})
+            given = {TARGET: target.path, NEGATIVES: target.negatives}
+            paths |= {key: path for key, path in given.items() if path is not None}
+        return cls(data, target, {key: find_files(path, key, store) for key, path in paths.items()}, for_pairs)
 
     @property
     def node_settings(self) -> NodeSettings:
-        nodes = self.data.nodes or NodeSettings(path=self.data.edges.path)
-        return replace(nodes, label=None) if self.target else nodes
+        """How the node table is read, in which learned vectors play no part."""
+        nodes = replace(self.data.node_table or NodeSettings(path=self.data.edges.path), embedding=None)
+        return replace(nodes, label=None) if self.target and not self.for_pairs else nodes
 
     def settings(self, key: str) -> TableSettings:
-        return self.data.edges if key == EDGES else self.target if key == TARGET and self.target else self.node_settings
+        if key in (TARGET, NEGATIVES) and self.target:
+            return self.target
+        return self.data.edges if key == EDGES else self.node_settings
 
     def states(self, pool: Executor) -> dict[InputFile, State]:
         files = list(dict.fromkeys(file for files in self.files.values() for file in files))
@@ -70,6 +78,11 @@ class Sources:
 
     def open_target(self, target: TargetSettings, scratch: Path, pool: Executor) -> Table:
         return open_tables(self.files[TARGET], TARGET, target, expected_names(target), scratch, pool)[TARGET]
+
+    def open_negatives(self, target: TargetSettings, scratch: Path, pool: Executor) -> Table:
+        """They are read as the `target` section says, and so messages name its keys."""
+        settings = replace(target, path=target.negatives)
+        return open_tables(self.files[NEGATIVES], TARGET, settings, _NEGATIVES_COLUMNS, scratch, pool)[TARGET]
 
 
 def _states(files: list[InputFile]) -> list[State]:

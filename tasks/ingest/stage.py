@@ -1,38 +1,40 @@
 """The steps of ingestion, in order."""
 
-import hashlib
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow.compute as pc
 
 from halograph.storage.errors import InputError
-from halograph.storage.graph import EDGE_TYPE, NODE_TYPE, NODES_FILE, SPLITS, StoredGraph, write_columns
-from halograph.storage.settings.data import AUTO, DataSettings, TargetSettings
+from halograph.storage.graph import NODES_FILE, StoredGraph, write_columns
+from halograph.storage.pairs import NODES, Unit
+from halograph.storage.settings.data import AUTO, DataSettings, EdgeSettings, TargetSettings
 from halograph.storage.settings.fields import identifying
 from halograph.storage.settings.job import Job
-from halograph.storage.stages import Stage, StageStore, fingerprint
+from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.ingest import limits
 from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns
-from halograph.tasks.ingest.edge_hints import edge_hints
-from halograph.tasks.ingest.edges import StoredEdges, named_ids, store_edges
+from halograph.tasks.ingest.edges import named_ids, store_edges
 from halograph.tasks.ingest.embedding import embedded_column, model_identity
-from halograph.tasks.ingest.features import StoredFeatures, store_degree_features, store_features
-from halograph.tasks.ingest.ids import IdIndex, in_user_type, odd_ids, sort_order
+from halograph.tasks.ingest.features import FeatureOwners, store_degree_features, store_features
+from halograph.tasks.ingest.ids import IdIndex, in_user_type, sort_order
+from halograph.tasks.ingest.manifest import column_report, manifest_of, report_of
 from halograph.tasks.ingest.nodes import Nodes, gather_nodes, scan_nodes
 from halograph.tasks.ingest.outdated import READERS_VERSION, is_read_right
+from halograph.tasks.ingest.pairs import columns as pair_columns
+from halograph.tasks.ingest.pairs.rows import RowReader
+from halograph.tasks.ingest.pairs.store import PairTables, RowStore, StoredRows
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.sources import Sources
-from halograph.tasks.ingest.target import TargetRows
+from halograph.tasks.ingest.target import TargetRows, with_target_ids
 from halograph.tasks.ingest.values import is_list, is_text
 from halograph.tasks.ingest.whole_columns import date_columns, degree_columns
 from halograph.tasks.ingest.work import hiding_secrets, release_memory
-from halograph.trainer.objectives import label_kinds
+from halograph.trainer.objectives import example_unit, label_kinds
 
 ALGORITHM_VERSION = 3
 
@@ -41,17 +43,30 @@ def ingest_job(job: Job, store: StageStore, pool: Executor) -> Stage:
     return ingest(job.data, store, pool, job.task, job.target)
 
 
-@hiding_secrets()
 def ingest(
     data: DataSettings, store: StageStore, pool: Executor, task: str = Job.task, target: TargetSettings | None = None
 ) -> Stage:
     """Store the job's graph, or find it stored. The pool's workers must reach the files and the workspace."""
-    sources, kinds = Sources.find(data, store, target), label_kinds(task)
+    return ingest_as(example_unit(task), label_kinds(task), data, target, store, pool)
+
+
+@hiding_secrets()
+def ingest_as(
+    unit: Unit,
+    kinds: Sequence[str],
+    data: DataSettings,
+    target: TargetSettings | None,
+    store: StageStore,
+    pool: Executor,
+) -> Stage:
+    """All that ingestion knows of a task is what an example is, and which readers of labels serve it."""
+    as_read = pair_columns.settings_for(unit, data.edges, target)
+    sources = Sources.find(data, store, target, for_pairs=unit != NODES)
     states = sources.states(pool)
 
     def write(folder: Path) -> dict[str, Any]:
         try:
-            entries = _write_graph(sources, kinds, folder, store, pool)
+            entries = _write_graph(sources, as_read, unit, kinds, folder, store, pool)
         except InputError:
             sources.check_unchanged(states, store, pool)  # a file that is still being written explains most faults
             raise
@@ -70,13 +85,29 @@ def ingest(
     }
     # Only where they are not the defaults, so that the stages of the first release keep their names.
     inputs |= {"labels": kinds} if kinds != label_kinds(Job.task) else {}
-    inputs |= {"target": identifying(target) | {"path": None}} if target else {}
+    inputs |= {"unit": unit} if unit != NODES else {}
+    inputs |= {"target": _without_paths(target)} if target else {}
     inputs |= {"degrees": True} if data.degrees else {}
     inputs |= {"finds_dates": True} if _finds_dates(sources) else {}
     stage = store.build("ingest", inputs, write, lambda folder: is_read_right(folder, sources))
-    StoredGraph.open(stage.folder).topology()  # once here, rather than by every worker that next needs it
+    _make_arrays(StoredGraph.open(stage.folder))
     release_memory()
     return stage
+
+
+def _without_paths(target: TargetSettings) -> dict[str, Any]:
+    return {key: value for key, value in identifying(target).items() if key != "negatives"} | {"path": None}
+
+
+def _make_arrays(graph: StoredGraph) -> None:
+    """Once here, rather than by every worker that next needs them."""
+    graph.topology()
+    if graph.holds_out_edges:
+        graph.topology(all_edges=True)
+    if graph.unit != NODES:
+        graph.pairs()
+    if table := graph.edge_table():
+        table.rows()
 
 
 def _finds_dates(sources: Sources) -> bool:
@@ -85,55 +116,111 @@ def _finds_dates(sources: Sources) -> bool:
 
 
 def _write_graph(
-    sources: Sources, kinds: Sequence[str], folder: Path, store: StageStore, pool: Executor
+    sources: Sources,
+    settings: EdgeSettings,
+    unit: Unit,
+    kinds: Sequence[str],
+    folder: Path,
+    store: StageStore,
+    pool: Executor,
 ) -> dict[str, Any]:
-    data, scratch = sources.data, folder / "scratch"
+    data, target, scratch = sources.data, sources.target, folder / "scratch"
     scratch.mkdir()
     edge_table, node_table = sources.open(scratch, pool)
-    ends = edge_columns(edge_table, data.edges)
-    roles = node_columns(node_table, sources.node_settings, finds_dates=_finds_dates(sources)) if node_table else None
+    tables = None
+    if pair_columns.goes_by_rows(settings, unit):
+        tables = _pair_tables(sources, edge_table, settings, unit, scratch, pool)
+    ends = tables.edges[1] if tables else edge_columns(edge_table, settings)
+    roles = _node_roles(sources, node_table) if node_table else None
     _check_size(edge_table, ends, node_table, roles, data, folder)
 
     targets = None
-    if settings := sources.target:
-        targets = TargetRows.read(sources.open_target(settings, scratch, pool), settings, kinds, scratch, pool)
+    if target and unit == NODES:
+        targets = TargetRows.read(sources.open_target(target, scratch, pool), target, kinds, scratch, pool)
     if node_table and roles:
         chunks = scan_nodes(node_table, roles, scratch, pool)
         nodes, order = gather_nodes(node_table, roles, sources.node_settings, chunks, kinds)
     else:
-        ids, id_types = named_ids(edge_table, ends, scratch, pool)
-        if not len(ids):
-            raise InputError(f"{edge_table.name} has no edges, and there is no node table. Export it again.")
-        if targets:
-            ids, id_types = targets.with_edge_ids(ids), id_types | targets.by_id.id_types
-        limits.check_size(edge_table.name, folder, nodes=len(ids))
-        nodes = Nodes.unlabelled(ids.take(sort_order(ids)), id_types, kinds)
+        nodes = _named_nodes(edge_table, ends, targets, tables, kinds, scratch, pool)
     IdIndex.write(scratch, nodes.ids, nodes.keys)
     if targets:
         nodes = targets.label(nodes, IdIndex.open(scratch), data.dangling, folder)
     release_memory()
 
-    edges = store_edges(edge_table, ends, data, nodes.ids, scratch, folder, pool)
+    if tables:
+        reader = RowReader(nodes.ids, data.dangling, scratch, pool)
+        stored = RowStore(settings, target, kinds, nodes.keys, reader, folder).store(unit, tables)
+    else:
+        stored = StoredRows(store_edges(edge_table, ends, data, nodes.ids, scratch, folder, pool))
     if node_table and roles and roles.features:
         whole = date_columns(node_table, roles.dates, chunks, order, scratch)
         if model := sources.node_settings.text_model:
             whole += [embedded_column(name, model, chunks, order, store, pool) for name in roles.embedded]
-        whole += degree_columns(edges, scratch) if data.degrees else []
-        features = store_features(roles.spilled, chunks, whole, order, nodes, scratch, folder, pool)
+        whole += degree_columns(stored.edges, scratch) if data.degrees else []
+        features = store_features(roles.spilled, chunks, whole, order, FeatureOwners.of(nodes), scratch, folder, pool)
     else:
-        features = store_degree_features(edges.in_degrees, edges.out_degrees, nodes, folder)
-    user_ids = in_user_type(nodes.ids, nodes.id_types)
-    write_columns(
-        folder / NODES_FILE,
-        {"id": user_ids, "key": nodes.keys, "label": nodes.labels.as_column(), "split": nodes.splits},
-    )
+        features = store_degree_features(stored.edges.in_degrees, stored.edges.out_degrees, nodes, folder)
+    _write_nodes(nodes, stored, folder)
     shutil.rmtree(scratch)
 
-    report = _report(nodes, edges, features)
-    report["edges"] |= _table_report(edge_table, ends.used) | {"columns": asdict(ends)} | edge_hints(edge_table, ends)
-    report["nodes"] |= _table_report(node_table, roles.used if roles else [])
-    report["nodes"]["columns"] = {key: getattr(roles, key, None) for key in ("id", "label", "split", "time")}
-    return _manifest(nodes, edges, features, weighted=ends.weight is not None) | {"report": report}
+    report = report_of(nodes, stored, features)
+    for section, entries in column_report(edge_table, ends, node_table, roles).items():
+        report[section] |= entries
+    manifest = manifest_of(nodes, stored, features, unit, settings)
+    return manifest | {"report": report}
+
+
+def _pair_tables(
+    sources: Sources, edges: Table, settings: EdgeSettings, unit: Unit, scratch: Path, pool: Executor
+) -> PairTables:
+    columns, target = pair_columns.edge_row_columns(edges, settings), sources.target
+    examples = negatives = None
+    if target and target.path and unit != NODES:
+        table = sources.open_target(target, scratch, pool)
+        examples = table, pair_columns.target_row_columns(table, target, unit, columns)
+    if target and target.negatives:
+        table = sources.open_negatives(target, scratch, pool)
+        negatives = table, pair_columns.negative_columns(table, target, columns)
+    return PairTables((edges, columns), examples, negatives)
+
+
+def _node_roles(sources: Sources, table: Table) -> NodeColumns:
+    roles = node_columns(table, sources.node_settings, finds_dates=_finds_dates(sources))
+    # In a pair task the nodes' labels and splits are not read. They are no features either.
+    return replace(roles, label=None, split=None, masks=(), time=None) if sources.for_pairs else roles
+
+
+def _named_nodes(
+    edges: Table,
+    ends: EdgeColumns,
+    targets: TargetRows | None,
+    tables: PairTables | None,
+    kinds: Sequence[str],
+    scratch: Path,
+    pool: Executor,
+) -> Nodes:
+    """Without a node table, the nodes are those that the edges and the target table name."""
+    ids, id_types = named_ids(edges, ends, scratch, pool)
+    if not len(ids):
+        raise InputError(f"{edges.name} has no edges, and there is no node table. Export it again.")
+    if targets:
+        ids = with_target_ids(ids, targets.by_id.ids, targets.name, "target.id")
+        id_types |= targets.by_id.id_types
+    elif tables and tables.target:
+        more, more_types = named_ids(*tables.target, scratch, pool)
+        ids = with_target_ids(ids, more, tables.target[0].name, "target.src and target.dst")
+        id_types |= more_types
+    limits.check_size(edges.name, scratch, nodes=len(ids))
+    return Nodes.unlabelled(ids.take(sort_order(ids)), id_types, kinds)
+
+
+def _write_nodes(nodes: Nodes, stored: StoredRows, folder: Path) -> None:
+    columns = {"id": in_user_type(nodes.ids, nodes.id_types), "key": nodes.keys}
+    if stored.examples:
+        columns["split"] = stored.examples.node_splits(len(nodes.ids))
+    else:
+        columns |= {"label": nodes.labels.as_column(), "split": nodes.splits}
+    write_columns(folder / NODES_FILE, columns | ({} if stored.sides is None else {"side": stored.sides}))
 
 
 def _check_size(
@@ -149,75 +236,3 @@ def _check_size(
     name = edges.name if nodes is None or nodes.name == edges.name else f"{nodes.name} with {edges.name}"
     rows = edges.rows * (2 if data.edges.undirected else 1)
     limits.check_size(name, folder, nodes=count, id_bytes=id_bytes, width=width, edges=rows, weights=bool(ends.weight))
-
-
-def _manifest(nodes: Nodes, edges: StoredEdges, features: StoredFeatures, *, weighted: bool) -> dict[str, Any]:
-    def digest(values: Any) -> str:
-        return hashlib.sha256(values.data).hexdigest()
-
-    # By their text, so that the integer 7 and the text `7` are one class, as they are one id.
-    classes = [str(int(value) if isinstance(value, float) else value) for value in nodes.labels.classes]
-    node_entry = {
-        "count": len(nodes.ids),
-        "label_kind": nodes.label_kind,
-        "classes": nodes.labels.classes,
-        "label_type": nodes.labels.type,
-        "columns": features.columns,
-        "feature_pieces": features.pieces,
-    }
-    edge_entry = {"count": int(edges.in_degrees.sum()), "weighted": weighted, "pieces": edges.pieces}
-    return {
-        "nodes": {NODE_TYPE: node_entry},
-        "edges": {EDGE_TYPE: {"from": NODE_TYPE, "to": NODE_TYPE, **edge_entry}},
-        "fingerprints": {
-            "topology": fingerprint([digest(nodes.keys), edges.digest]),
-            "features": features.digest,
-            "labels": fingerprint([classes, digest(nodes.labels.values), digest(nodes.splits)]),
-        },
-    }
-
-
-def _table_report(table: Table | None, used: list[str]) -> dict[str, Any]:
-    unused = set(table.columns).difference(used) if table else set()
-    return {"unused_columns": sorted(unused), "title_lines": table.titles[:5] if table else []}
-
-
-def _report(nodes: Nodes, edges: StoredEdges, features: StoredFeatures) -> dict[str, Any]:
-    """Counts and examples. It names no file, as the stage is reused wherever the same content turns up."""
-    isolated = np.flatnonzero((edges.in_degrees == 0) & (edges.out_degrees == 0))
-    odd = odd_ids(nodes.ids)
-    degrees = {
-        side: {
-            "min": int(values.min()),
-            "median": float(np.median(values)),
-            "mean": float(values.mean()),
-            "max": int(values.max()),
-            "max_at": nodes.ids[int(values.argmax())].as_py(),
-        }
-        for side, values in (("in", edges.in_degrees), ("out", edges.out_degrees))
-    }
-    return {
-        "nodes": {
-            "isolated": len(isolated),
-            "isolated_examples": nodes.ids.take(isolated[:5]).to_pylist(),
-            "odd_ids": len(odd),
-            "odd_id_examples": odd[:5].to_pylist(),
-        },
-        "edges": dict(edges.report),
-        "degrees": degrees,
-        "features": features.report,
-        "labels": _label_report(nodes),
-    }
-
-
-def _label_report(nodes: Nodes) -> dict[str, Any]:
-    labels = nodes.labels
-    members = {name: nodes.splits == split for name, split in SPLITS.items()}
-    return {
-        "labelled": int(labels.labelled.sum()),
-        "split_sizes": {name: int(chosen.sum()) for name, chosen in members.items()},
-        "counts": labels.count(labels.values[labels.labelled]),  # by class, as are the splits' counts
-        "splits": {name: labels.count(labels.values[chosen]) for name, chosen in members.items()},
-        **({"summary": labels.summary} if labels.summary else {}),
-        **nodes.report,
-    }

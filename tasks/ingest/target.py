@@ -17,7 +17,7 @@ from halograph.storage.settings.data import TargetSettings
 from halograph.tasks.ingest.columns import NodeColumns, target_columns
 from halograph.tasks.ingest.ids import IdIndex, distinct_ids, read_arrow
 from halograph.tasks.ingest.names import listing
-from halograph.tasks.ingest.nodes import Nodes, gather_nodes, scan_nodes
+from halograph.tasks.ingest.nodes import Chunk, Nodes, gather_nodes, scan_nodes
 from halograph.tasks.ingest.readers.tables import Table
 
 
@@ -35,25 +35,8 @@ class TargetRows:
     ) -> Self:
         columns = target_columns(table, settings)
         chunks = scan_nodes(table, columns, scratch, pool)
-        times = None
-        if columns.time:
-            written = [pa.table({"time": read_arrow(x.path.with_suffix(".arrow"))["written_time"]}) for x in chunks]
-            try:
-                times = pa.concat_tables(written, promote_options="permissive")["time"]
-            except pa.ArrowException as error:
-                problem = f"The files of {table.name} disagree on the type of {columns.time!r} ({error})."
-                raise InputError(f"{problem} Export them alike.") from None
+        times = times_as_written(table, columns.time, chunks) if columns.time else None
         return cls(table.name, columns, *gather_nodes(table, columns, settings, chunks, label_kinds), times)
-
-    def with_edge_ids(self, ids: pa.Array) -> pa.Array:
-        """All nodes, where there is no node table: a labelled node need not have an edge."""
-        joined = distinct_ids([ids, self.by_id.ids])
-        if len(joined) == len(ids) + len(self.by_id.ids):
-            raise InputError(
-                f"No id in {self.name} is in any edge: it has {self.by_id.ids[0].as_py()!r}, for example, and the "
-                f"edges have {ids[0].as_py()!r}. Check target.id."
-            )
-        return joined
 
     def label(self, nodes: Nodes, index: IdIndex, dangling: str, folder: Path) -> Nodes:
         """The nodes with these rows' labels and splits. It also stores which node each row is about."""
@@ -78,3 +61,23 @@ class TargetRows:
         own_table["columns"] = {key: getattr(self.columns, key) for key in ("id", "label", "split", "time")}
         report = {**rows.report, "own_table": own_table}
         return replace(nodes, label_kind=rows.label_kind, labels=rows.labels.at(entry_of), splits=splits, report=report)
+
+
+def times_as_written(table: Table, column: str, chunks: Sequence[Chunk]) -> pa.ChunkedArray:
+    written = [pa.table({"time": read_arrow(chunk.path.with_suffix(".arrow"))["written_time"]}) for chunk in chunks]
+    try:
+        return pa.concat_tables(written, promote_options="permissive")["time"]
+    except pa.ArrowException as error:
+        problem = f"The files of {table.name} disagree on the type of {column!r} ({error})."
+        raise InputError(f"{problem} Export them alike.") from None
+
+
+def with_target_ids(edge_ids: pa.Array, target_ids: pa.Array, name: str, keys: str) -> pa.Array:
+    """All nodes, where there is no node table: one that the target table names need not have an edge."""
+    joined = distinct_ids([edge_ids, target_ids])
+    if len(target_ids) and len(joined) == len(edge_ids) + len(target_ids):
+        raise InputError(
+            f"No id in {name} is in any edge: it has {target_ids[0].as_py()!r}, for example, and the "
+            f"edges have {edge_ids[0].as_py()!r}. Check {keys}."
+        )
+    return joined

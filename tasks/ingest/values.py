@@ -36,6 +36,14 @@ class Origin:
     def __str__(self) -> str:
         return f"{self.file}, column {self.column!r},"
 
+    @property
+    def noun(self) -> str:
+        return "edge" if self.key == "data.edges" else "node"
+
+    def row(self, named_by: object) -> str:
+        """A row of features for a message, given a node's id or an edge's source."""
+        return f"an edge from {named_by!r}" if self.noun == "edge" else f"node {named_by!r}"
+
 
 class NotNumbers(InputError):
     """A text column holds a value that is no number."""

@@ -30,7 +30,10 @@ class MemoryGraph:
         return cls(n, pairs % n, pairs // n, weights, np.isin(np.arange(n), seeds), features)
 
     label_kind = "classes"
+    unit = "nodes"
+    holds_out_edges = False
     num_edges = property(lambda self: len(self.src))
+    num_all_edges = num_edges
     weighted = property(lambda self: self.weights is not None)
     raw_width = property(lambda self: self.features.shape[1])
 
@@ -58,7 +61,10 @@ class MemoryGraph:
     def splits(self):
         return (self.seeds * TRAIN).astype(np.int8)
 
-    def topology(self):
+    def edge_table(self):
+        return None
+
+    def topology(self, all_edges=False):
         offsets = np.searchsorted(self.dst, np.arange(self.num_nodes + 1))
         return Topology(offsets, self.src.astype(np.int32), self.weights)
 

@@ -2,7 +2,7 @@
 
 fits(column: LabelColumn) -> bool      whether the column is for this reader, where a task has several
 read(column: LabelColumn) -> Labels    the labels, or an `InputError` that says what is wrong with them
-restore(graph) -> pa.Array             each node's stored label in the user's values again, with null for none
+restore(graph) -> pa.Array             each example's stored label in the user's values again, with null for none
 """
 
 import importlib
@@ -22,5 +22,5 @@ def read_labels(column: LabelColumn, kinds: Sequence[str]) -> tuple[str, Labels]
 
 
 def user_labels(graph: StoredGraph) -> pa.Array:
-    """Each node's label as the user gave it, or null."""
+    """Each example's label as the user gave it, or null."""
     return importlib.import_module(f"{__name__}.{graph.label_kind}").restore(graph)

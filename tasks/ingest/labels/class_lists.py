@@ -61,7 +61,7 @@ def restore(graph: StoredGraph) -> pa.Array:
     bits = graph.labels()
     nodes, places = np.nonzero(bits)  # of the bytes that hold a class, as all bits at once would take 8 times the room
     entries, within = np.nonzero(np.unpackbits(bits[nodes, places][:, None], axis=1))
-    lengths = np.bincount(nodes[entries], minlength=graph.num_nodes)
+    lengths = np.bincount(nodes[entries], minlength=len(bits))
     offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
     classes = pa.array(graph.classes, graph.label_type).take(8 * places[entries] + within)
     return pa.ListArray.from_arrays(offsets, classes, mask=pa.array((lengths == 0) & (graph.splits() == NO_SPLIT)))

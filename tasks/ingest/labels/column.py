@@ -45,6 +45,11 @@ class Labels:
     count: Callable[[NDArray[Any]], list[int]] = lambda values: []  # how many of these labels have each class
     summary: dict[str, float] | None = None  # of numbers
 
+    @classmethod
+    def blanks(cls, rows: int) -> Self:
+        """For rows that are no examples."""
+        return cls(np.zeros(rows, np.int8), np.zeros(rows, bool), 0, (), "int8")
+
     def at(self, rows: NDArray[np.integer]) -> Self:
         """These rows' labels, and a blank where the row is -1."""
         values, absent = self.values[rows], rows < 0

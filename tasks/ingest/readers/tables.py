@@ -26,7 +26,7 @@ from halograph.tasks.ingest.readers.json_lines import open_json_lines
 from halograph.tasks.ingest.readers.parquet import open_parquet
 from halograph.tasks.ingest.work import run_all
 
-EDGES, NODES, TARGET = "data.edges", "data.nodes", "target"
+EDGES, NODES, TARGET, NEGATIVES = "data.edges", "data.nodes", "target", "target.negatives"
 _SHARE_BYTES = 64 << 20
 # Formats that hold a whole graph. Each is first rewritten as Parquet tables.
 _UNPACKERS: dict[str, Callable[[InputFile, Path, bool], None]] = {
@@ -87,7 +87,7 @@ def open_tables(
 ) -> dict[str, Table]:
     """The table under `key`, and the node table too where an edge file holds one. `expected` names its columns."""
     kind = "ogb" if files[0].ogb_name else format_of(files[0], settings.encoding)
-    name = without_secrets(settings.path)
+    name = without_secrets(str(settings.path))
     if kind != "ogb" and kind not in _UNPACKERS:
         return {key: _open_table(files, key, settings, expected, scratch, pool)}
     if kind != "ogb" and len(files) > 1:
@@ -112,7 +112,7 @@ def _open_table(
     files: list[InputFile], key: str, settings: TableSettings, expected: frozenset[str], scratch: Path, pool: Executor
 ) -> Table:
     parts: list[FilePart] = []
-    waiting, name = list(files), without_secrets(settings.path)
+    waiting, name = list(files), without_secrets(str(settings.path))
     while waiting and not parts:
         parts = _open_file(waiting.pop(0), key, settings, expected, scratch, None)
     if not parts:

@@ -1,0 +1,180 @@
+"""Which column plays which role in a table of pairs, and which keys a task has a use for."""
+
+import re
+from dataclasses import dataclass, replace
+
+from halograph.storage.errors import InputError
+from halograph.storage.pairs import EDGES, LINKS, NODES, Unit
+from halograph.storage.settings.data import AUTO, EdgeSettings, TargetSettings
+from halograph.tasks.ingest import names
+from halograph.tasks.ingest.columns import (
+    EdgeColumns,
+    end_columns,
+    is_bookkeeping,
+    many_columns,
+    one_column,
+    optional_column,
+)
+from halograph.tasks.ingest.readers.tables import Table
+
+_LABEL_KEYS = ("label", "label_separator", "unlabelled")
+_SPLIT_KEYS = ("split", "split_shares")
+_NAMED_ROLES = ("weight", "time", "relation")  # which are never guessed
+_LINK_ENDS = (("possrc",), ("posdst",))
+
+
+@dataclass(frozen=True)
+class RowColumns(EdgeColumns):
+    label: str | None = None
+    split: str | None = None
+    time: str | None = None
+    relation: str | None = None
+    features: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()  # among the features
+    link_ends: tuple[str, ...] = ()  # of given negatives: the source and destination of the link that each is for
+
+    @property
+    def used(self) -> list[str]:
+        roles = (*super().used, self.label, self.split, self.time, self.relation, *self.features, *self.link_ends)
+        return list(dict.fromkeys(name for name in roles if name is not None))
+
+
+def goes_by_rows(settings: EdgeSettings, unit: Unit) -> bool:
+    return unit != NODES or bool(settings.features or settings.categories) or settings.relation is not None
+
+
+def settings_for(unit: Unit, edges: EdgeSettings, target: TargetSettings | None) -> EdgeSettings:
+    """`edges` without the roles that this task does not read. A key that it would ignore is refused."""
+    if target:
+        _check_target(unit, target)
+    if unit == LINKS:
+        _refuse(edges, "data.edges", _LABEL_KEYS, "links have no labels: every row is a link that exists")
+        return replace(edges, label=None)
+    if unit == EDGES and not (target and target.path):
+        return edges
+    reason = "this task is about nodes" if unit == NODES else "the examples come from target.path"
+    _refuse(edges, "data.edges", (*_LABEL_KEYS, *_SPLIT_KEYS), reason)
+    _refuse(edges, "data.edges", ("time",), f"{reason}, and each would see all edges whatever their time")
+    return replace(edges, label=None, split=None)
+
+
+def _check_target(unit: Unit, target: TargetSettings) -> None:
+    if unit == NODES:
+        _refuse(target, "target", ("src", "dst", "relation"), "this task is about nodes, which target.id names")
+    else:
+        _refuse(target, "target", ("id",), "this task is about pairs, which target.src and target.dst name")
+    if unit == LINKS:
+        _refuse(target, "target", (*_LABEL_KEYS, *_SPLIT_KEYS, "stratify"), "for links target.path is only scored")
+    else:
+        _refuse(target, "target", ("negatives",), "this task ranks no links")
+
+
+def _refuse(settings: EdgeSettings | TargetSettings, section: str, keys: tuple[str, ...], reason: str) -> None:
+    if given := [key for key in settings.keys_set() if key in keys]:
+        raise InputError(f"{section}.{given[0]} is set, but {reason}. Leave it out, or change task.")
+
+
+def edge_row_columns(table: Table, settings: EdgeSettings) -> RowColumns:
+    """`settings` come from `settings_for`."""
+    free = _beside_ends(table, settings)
+    weight, time, relation = (optional_column(table, (), getattr(settings, key), key, ()) for key in _NAMED_ROLES)
+    label = optional_column(table, free, settings.label, "label", names.LABELS)
+    split = optional_column(table, free, settings.split, "split", names.SPLITS)
+    categories = many_columns(table, settings.categories, "categories")
+    matched = list(dict.fromkeys(many_columns(table, settings.features, "features") + categories))
+    outright = [
+        one_column(table, entry, "features")
+        for entry in (*settings.features, *settings.categories)
+        if isinstance(entry, int) or entry in table.columns or not re.search(r"[*?\[]|\.\.", entry)
+    ]
+    for role, name in (("label", label), ("split", split), ("time", time)):
+        uses = {"a feature": name in outright, "the weight": name == weight, "the relation": name == relation}
+        if name is not None and (use := next((use for use, holds in uses.items() if holds), None)):
+            raise InputError(
+                f"The column {name!r} of {table.name} is both the {role} and {use}, so scores would be too good. "
+                f"Give it one role: see data.edges.{role}."
+            )
+    src, dst = end_columns(table, settings, [weight, time, relation, label, split, *outright])
+    _check_distinct(table, src=src, dst=dst, label=label, split=split, time=time, relation=relation)
+    # A pattern or a range passes over the columns that have another role.
+    taken = (src, dst, weight, time, relation, label, split)
+    features = tuple(name for name in matched if name in outright or name not in taken)
+    if matched and not features:
+        raise InputError(f"data.edges.features matches only columns of {table.name} with another role. Correct it.")
+    return RowColumns(src, dst, weight, label, split, time, relation, features, tuple(categories))
+
+
+def target_row_columns(table: Table, settings: TargetSettings, unit: Unit, edges: RowColumns) -> RowColumns:
+    """Of `target.path`: labelled pairs, or for links those to score."""
+    free = _beside_ends(table, settings)
+    relation = _relation(table, settings, edges, needed=unit == LINKS)
+    time = optional_column(table, free, settings.time, "time", names.TIMES)
+    label = split = None
+    if unit == EDGES:
+        label = optional_column(table, free, settings.label, "label", names.LABELS)
+        split = optional_column(table, free, settings.split, "split", names.SPLITS)
+    src, dst = end_columns(table, _named_as_edges(table, settings, edges), [relation, time, label, split])
+    if unit == EDGES and settings.label == AUTO and label is None:
+        others = [name for name in free if name not in (src, dst, relation, time, split)]
+        if len(others) > 1:
+            raise InputError(f"{table.name} has {names.listing(others)}, and each may be the label. Set target.label.")
+        label = others[0] if others else None
+    _check_distinct(table, src=src, dst=dst, label=label, split=split, time=time, relation=relation)
+    return RowColumns(src, dst, None, label, split, time, relation)
+
+
+def negative_columns(table: Table, settings: TargetSettings, edges: RowColumns) -> RowColumns:
+    relation = _relation(table, settings, edges, needed=True)
+    split = optional_column(table, table.columns, AUTO, "split", names.SPLITS)
+    found = [optional_column(table, table.columns, AUTO, "negatives", known) for known in _LINK_ENDS]
+    link_ends = tuple(name for name in found if name)
+    if len(link_ends) == 1:
+        raise InputError(f"{table.name} has {link_ends[0]!r}, but a link is named by pos_src and pos_dst. Give both.")
+    try:
+        usual = _named_as_edges(table, replace(settings, src=AUTO, dst=AUTO), edges)
+        src, dst = end_columns(table, usual, [relation, split, *link_ends])
+    except InputError:
+        raise InputError(
+            f"{table.name} has the columns {names.listing(table.columns)}, and it is unclear which hold a pair's ends. "
+            "In target.negatives, call them src and dst."
+        ) from None
+    return RowColumns(src, dst, None, split=split, relation=relation, link_ends=link_ends)
+
+
+def _named_as_edges(table: Table, settings: TargetSettings, edges: RowColumns) -> TargetSettings:
+    """A table that has both of the edge table's end columns means the same by them."""
+    if (settings.src, settings.dst) == (AUTO, AUTO) and table.named and {edges.src, edges.dst} <= set(table.columns):
+        return replace(settings, path=table.name, src=edges.src, dst=edges.dst)
+    return settings
+
+
+def _relation(table: Table, settings: TargetSettings, edges: RowColumns, *, needed: bool) -> str | None:
+    if edges.relation is None:
+        _refuse(settings, "target", ("relation",), "the edges have no relations, as data.edges.relation is not")
+        return None
+    known = (names.plain(edges.relation), "relation")
+    relation = optional_column(table, table.columns, settings.relation, "relation", known)
+    if relation is None and needed:
+        raise InputError(
+            f"The edges have relations, so each pair in {table.name} needs one too. Add a column {edges.relation!r}, "
+            "or name one in target.relation."
+        )
+    return relation
+
+
+def _beside_ends(table: Table, settings: EdgeSettings | TargetSettings) -> list[str]:
+    """The columns among which `auto` looks for other roles. One called `target` may be an end or the label."""
+    ends = [one_column(table, given, key) for key in ("src", "dst") if (given := getattr(settings, key)) != AUTO]
+    if settings.dst == AUTO and "dst" not in table.columns:
+        ends += [name for name in table.columns if names.plain(name) in names.TARGETS]
+    return [name for name in table.columns if name not in ends and not is_bookkeeping(table, name)]
+
+
+def _check_distinct(table: Table, **roles: str | None) -> None:
+    role_of: dict[str, str] = {}
+    for role, name in roles.items():
+        if name is not None and (first := role_of.setdefault(name, role)) != role:
+            key = table.key
+            raise InputError(
+                f"{key}.{first} and {key}.{role} are both the column {name!r} of {table.name}. Change one."
+            )
