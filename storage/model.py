@@ -36,6 +36,13 @@ class Inputs:
     features: bool = True  # false where the nodes have none, and the vectors stand alone
     edge_width: int = 0  # of what each message carries of its edge; 0 where the layers cannot use that
 
+    def width(self, features: int) -> int:
+        """Of a node's row, given that of its coded features."""
+        return features * self.features + self.vector_width
+
+
+FEATURES_ALONE = Inputs()
+
 
 @dataclass(frozen=True)
 class ModelCard:
@@ -45,7 +52,7 @@ class ModelCard:
     target: Target
     weighted: bool  # whether it was trained with edge weights
     data: dict[str, Any]  # the job's `data` section, by which new tables are read the same way
-    inputs: Inputs = Inputs()
+    inputs: Inputs = FEATURES_ALONE
     edge_transform: FeatureTransform | None = None  # fitted on the training edges, if edges have features or relations
 
     def to_json(self) -> dict[str, Any]:

@@ -4,20 +4,18 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.storage.assignment import HELD_OUT, Metrics
-from halograph.storage.graph import TRAIN
+from halograph.storage.assignment import Metrics
 from halograph.trainer.cost.scoring import TALLY_BYTES
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.objectives.base import Floats, Objective
+from halograph.trainer.objectives.base import Floats, LabelObjective
 
 
 class Tally:
     """How the examples of one split have fared so far. It keeps none of their outputs."""
 
-    def __init__(self, objective: Objective, part: Part, split: int) -> None:
+    def __init__(self, objective: LabelObjective, part: Part, split: int) -> None:
         self._objective, self._part = objective, part
         self._scored = len(part.seeds[split]) > 0 and part.stored.label_kind == objective.target.label_kind
         self._to_come = part.owned_in(split)
@@ -38,25 +36,13 @@ class Tally:
         return self._part.transport.gather(torch.from_numpy(np.concatenate(self._rows))).numpy()
 
 
-def metrics_of(objective: Objective, tallies: Floats, part: Part) -> Metrics:
+def metrics_of(objective: LabelObjective, tallies: Floats, part: Part) -> Metrics:
     return objective.metrics(tallies, part.stored) if len(tallies) else {}
 
 
-def evaluate(objective: Objective, part: Part, split: int, outputs: Iterable[Tensor]) -> Metrics:
+def evaluate(objective: LabelObjective, part: Part, split: int, outputs: Iterable[Tensor]) -> Metrics:
     """`outputs` are those of `part.owned_in(split)`, in chunks. Empty if no rank has an example. A collective."""
     tally = Tally(objective, part, split)
     for chunk in outputs:
         tally.add(chunk)
     return metrics_of(objective, tally.gathered(), part)
-
-
-def evaluate_baselines(objective: Objective, part: Part) -> dict[str, dict[str, Metrics]]:
-    """By name and then by split, on the model's own examples. A collective."""
-
-    def repeated(row: NDArray[np.float64], split: int) -> list[Tensor]:
-        return [torch.from_numpy(row).expand(len(part.owned_in(split)), -1)]
-
-    return {
-        name: {title: evaluate(objective, part, split, repeated(row, split)) for title, split in HELD_OUT.items()}
-        for name, row in objective.baselines(part.labels[part.seeds[TRAIN]]).items()
-    }

@@ -10,12 +10,10 @@ import numpy as np
 import torch
 
 from halograph.storage.assignment import Metrics
-from halograph.storage.graph import VAL
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.checkpoint import Progress, restore_checkpoint, save_checkpoint
 from halograph.trainer.device import Download, peak_memory
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.evaluation import evaluate
 from halograph.trainer.measure.meter import PHASES
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Mode
@@ -36,24 +34,28 @@ def fit(
         events.send("epoch", **record)
 
     saved_at = time.monotonic()
-    objective, validation = model.objective, part.owned_in(VAL)
+    objective, vectors = model.objective, optimiser.vectors
     can_choose = objective.why_validation_cannot_tell(part.stored) is None
     while not _finished(progress, train):
         record = train_epoch(part, mode, optimiser, len(progress.history))
-        record["val"] = evaluate(objective, part, VAL, map(model.outputs, mode.embed(validation)))
+        record["val"] = optimiser.examples.validate(mode, quick=True)
         _require_finite(record["val"].get("loss", 0.0), "validation", record["epoch"])
         progress.history.append(record)
         best = progress.history[progress.best_epoch]
         if record is best or not can_choose or _merit(objective, record["val"]) > _merit(objective, best["val"]):
             progress.best_epoch, progress.best_weights = record["epoch"], model.weights(part.device)
+            if vectors:
+                vectors.keep_as_best()
+        due = first_rank and (time.monotonic() - saved_at >= train.checkpoint_seconds or _finished(progress, train))
+        if checkpoints and (part.transport.max(due) if vectors else due):  # every rank has vectors to write
+            save_checkpoint(checkpoints, model, optimiser, progress, part.transport)
+            saved_at = time.monotonic()
         if first_rank:
-            due = time.monotonic() - saved_at >= train.checkpoint_seconds or _finished(progress, train)
-            if checkpoints and due:
-                save_checkpoint(checkpoints, model, optimiser, progress)
-                saved_at = time.monotonic()
             events.send("epoch", **record)
     mode.finish()
     model.module.load_state_dict(progress.best_weights)
+    if vectors:
+        vectors.return_to_best()
     return progress
 
 
@@ -118,6 +120,8 @@ def train_epoch(part: Part, mode: Mode, optimiser: Optimiser, epoch: int) -> dic
             transport.events.send("step", epochs=epoch + done / mode.steps_per_epoch)
             reported_at = time.monotonic()
 
+    if optimiser.vectors:
+        optimiser.vectors.end_epoch()
     seconds, cache = part.meter.seconds(), mode.features.tally()
     costs = {
         **{f"{phase}_seconds": seconds[phase] for phase in PHASES},

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.distributed.row_table import RowTable
+from halograph.trainer.examples.base import Batch, Embeddings
 from halograph.trainer.model.model import Model
 
 
@@ -18,14 +16,12 @@ from halograph.trainer.model.model import Model
 class Step:
     """This rank's share of one optimiser step, which may be empty."""
 
-    batch: NDArray[np.int32]  # the seeds of all ranks
-    seeds: NDArray[np.int32]  # those that this rank owns
-    embeddings: Tensor  # of `seeds`
+    batch: Batch
+    embeddings: Tensor  # of the batch's seeds
     reduction: tuple[int, ...] | None  # each rank's group, if gradients are summed inside groups first
 
 
-class Mode(Protocol):
-    features: RowTable
+class Mode(Embeddings, Protocol):
     steps_per_epoch: int
 
     def steps(self, epoch: int) -> Iterator[Step]:
@@ -33,12 +29,6 @@ class Mode(Protocol):
 
     def finish(self) -> None:
         """No more steps will be asked for. A collective."""
-
-    def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
-        """Embeddings of owned nodes, from all neighbours and without dropout, in chunks. A collective to the last."""
-
-    def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
-        """The same for all owned nodes, and their inputs to the last layer."""
 
 
 def load_features(model: Model, part: Part, spare_rows: int = 0, device: torch.device | None = None) -> Tensor:

@@ -8,8 +8,10 @@ from torch import Tensor
 from halograph.kernels.backend import is_gpu
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.examples import EXAMPLES
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step
+from halograph.trainer.vectors.sparse_adam import SparseAdam
 
 WARM_UP_SHARE = 0.05  # of all steps
 
@@ -29,24 +31,19 @@ class Optimiser:
     def __init__(self, model: Model, part: Part, train: TrainSettings) -> None:
         self._part, self._train = part, train
         self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
-        self._objective, self._head = model.objective, model.head
-        self._criterion = model.objective.criterion(part.device, model.exact_dtype)
+        self.examples = EXAMPLES[model.objective.unit](model, part)
+        self.vectors = SparseAdam(model.vectors, part) if model.vectors else None
         # The fused form takes one launch, and skips a step that overflowed without asking the host.
         fused = is_gpu(part.device) or None
         self.adam = torch.optim.Adam(self._parameters, train.lr, weight_decay=train.weight_decay, fused=fused)
         # Small gradients vanish in float16. The scaler sees summed gradients, so all ranks skip the same steps.
         # It starts low, as in full mode each step that overflows costs an epoch.
         self.scaler = torch.amp.GradScaler(part.device.type, 2.0**10, enabled=model.dtype == torch.float16)
-        self._labelled: tuple[object, float, Tensor] | None = None  # the last step's seeds, weight and truth
 
     def backward(self, step: Step) -> tuple[Tensor, float]:
         """Leave the batch's gradient in the parameters; return its mean loss, and its weight within the epoch."""
-        part, objective = self._part, self._objective
-        if self._labelled is None or self._labelled[0] is not step.seeds:  # in full mode they never change
-            truth = part.tensor(objective.truth(part.labels[step.seeds]))
-            self._labelled = step.seeds, objective.weight(part.labels[step.batch]), truth
-        _, weight, truth = self._labelled
-        loss = self._criterion(self._head.train()(step.embeddings), truth) / weight
+        part = self._part
+        loss, weight = self.examples.loss(step.batch, step.embeddings)
         self.adam.zero_grad()
         self.scaler.scale(loss).backward()
 
@@ -63,5 +60,8 @@ class Optimiser:
         self.adam.param_groups[0]["lr"] = learning_rate(self._train, step, steps_per_epoch)
 
     def update(self) -> None:
+        if self.vectors:
+            scale = self.scaler.scale(torch.ones((), device=self._part.device)) if self.scaler.is_enabled() else None
+            self.vectors.update(self.adam.param_groups[0]["lr"], scale)
         self.scaler.step(self.adam)
         self.scaler.update()

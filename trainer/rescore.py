@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from halograph.storage.assignment import Metrics
-from halograph.storage.graph import VAL
 from halograph.storage.model import ModelCard
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.evaluation import evaluate
-from halograph.trainer.model.inference import infer
+from halograph.trainer.examples import EXAMPLES
+from halograph.trainer.examples.base import Examples
+from halograph.trainer.model.inference import Inference
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import load_features
 from halograph.trainer.objectives.base import Objective
@@ -51,16 +51,17 @@ class _Champion(Model):
 def rescore(champion: Path, wanted: Objective, part: Part) -> tuple[Metrics | None, str | None]:
     """The champion's validation metrics, or else the reason that it has none. A collective."""
 
-    def load() -> tuple[Model, Tensor]:
+    def load() -> tuple[Examples, Tensor]:
         model = _Champion(champion, part.transport)
         if reason := model.objective.unlike(wanted):
             raise _Unscorable(reason)
-        return model, load_features(model, part)
+        view = part.seen_by(model.card)
+        model.place(view)
+        return EXAMPLES[model.objective.unit](model, view), load_features(model, view)
 
     try:
-        model, features = _on_all_ranks(part.transport, load)
-        embeddings, _ = infer(model, part, RowTable(part, features), part.owned_in(VAL))
-        return evaluate(model.objective, part, VAL, map(model.outputs, embeddings)), None
+        examples, features = _on_all_ranks(part.transport, load)
+        return examples.validate(Inference(examples.model, examples.part, RowTable(part, features))), None
     except _Unscorable as error:
         return None, str(error)
 

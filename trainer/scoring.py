@@ -16,14 +16,14 @@ from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.evaluation import Tally, metrics_of
 from halograph.trainer.model.model import Model
 from halograph.trainer.objectives import objective_of
-from halograph.trainer.objectives.base import Floats, Objective
+from halograph.trainer.objectives.base import Floats, LabelObjective, with_labels
 
 
 def score(
     assignment: Assignment, model: Model, part: Part, embeddings: Iterator[Tensor], last_inputs: RowTable
 ) -> Account:
     """`embeddings` are those of all owned nodes, in chunks. A collective."""
-    tallies = {split: Tally(model.objective, part, split) for split in (VAL, TEST)}
+    tallies = {split: Tally(model.labelled, part, split) for split in (VAL, TEST)}
 
     def scores() -> Iterator[NDArray[np.floating]]:
         start = part.start
@@ -36,7 +36,7 @@ def score(
                 first, last = np.searchsorted(part.seeds[split], [start, start + len(outputs)])
                 tally.add(outputs.index_select(0, part.tensor(part.seeds[split][first:last] - start)))
             start += len(outputs)
-            yield model.objective.scores(outputs).cpu().numpy()
+            yield model.labelled.scores(outputs).cpu().numpy()
 
     rank, count = part.transport.rank, len(part.owned)
     save_scores(assignment.scores, "scores", rank, count, scores())
@@ -44,18 +44,23 @@ def score(
         chunks = part.chunks(count, last_inputs.width * torch.float64.itemsize)
         rows = (last_inputs.owned[chunk].cpu().to(model.exact_dtype).numpy() for chunk in chunks)
         save_scores(assignment.scores, "embedding", rank, count, rows)
-    val, test = tallies[VAL].gathered(), tallies[TEST].gathered()
-    objective = _finished(assignment, part, val) if assignment.train else model.objective
+    return account_of(assignment, model, part, tallies[VAL].gathered(), tallies[TEST].gathered())
+
+
+def account_of(assignment: Assignment, model: Model, part: Part, val: Floats, test: Floats) -> Account:
+    """From all ranks' tallies of the held-out examples."""
+    objective = _finished(assignment, part, val) if assignment.train else model.labelled
     account = Account(val=metrics_of(objective, val, part), test=metrics_of(objective, test, part))
     if assignment.train is None or objective.why_validation_cannot_tell(part.stored):
         return account
     return replace(account, curves=objective.curves(val, part.stored), sameness=objective.sameness(val, part.stored))
 
 
-def _finished(assignment: Assignment, part: Part, validation: Floats) -> Objective:
+def _finished(assignment: Assignment, part: Part, validation: Floats) -> LabelObjective:
     """A new model's objective once it has taken what it needs from validation. Rank 0 stores that in the card."""
     card = assignment.card()
-    target = replace(card.target, fitted=objective_of(card.target).fit_on_validation(validation, part.stored))
+    fitted = with_labels(objective_of(card.target)).fit_on_validation(validation, part.stored)
+    target = replace(card.target, fitted=fitted)
     if part.transport.rank == 0 and target != card.target:
         replace(card, target=target).save(assignment.model)
-    return objective_of(target)
+    return with_labels(objective_of(target))

@@ -6,7 +6,21 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Purpose = Literal["shuffle", "sample", "dropout", "attention", "head", "projection", "embeddings"]
+from halograph.storage.keys import mix
+
+Purpose = Literal[
+    "shuffle",
+    "sample",
+    "dropout",
+    "attention",
+    "head",
+    "projection",
+    "embeddings",
+    "vectors",
+    "fallback",
+    "negatives",
+    "ranking",
+]
 
 
 def stream(seed: int, purpose: Purpose, step: int, layer: int = 0) -> int:
@@ -15,10 +29,19 @@ def stream(seed: int, purpose: Purpose, step: int, layer: int = 0) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def shuffled(keys: NDArray[np.int64], stream: int) -> NDArray[np.intp]:
-    """The permutation that puts `keys` in this stream's random order, whatever order they come in."""
-    # SplitMix64's output function is one-to-one, so distinct keys never tie.
-    z = keys.view(np.uint64) ^ np.uint64(stream)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.argsort(z ^ (z >> np.uint64(31)))
+def shuffled(keys: NDArray[np.int64], stream: int, count: int | None = None) -> NDArray[np.intp]:
+    """The permutation that puts `keys` in this stream's random order, whatever order they come in; or its start."""
+    hashes = _hashed(keys, stream)  # one-to-one, so distinct keys never tie
+    if count is None or count >= len(keys):
+        return np.argsort(hashes)
+    first = np.argpartition(hashes, count)[:count]
+    return first[np.argsort(hashes[first])]
+
+
+def uniform(keys: NDArray[np.int64], stream: int) -> NDArray[np.float64]:
+    """For each key a number from 0 up to 1."""
+    return (_hashed(keys, stream) >> np.uint64(11)) * 2.0**-53
+
+
+def _hashed(keys: NDArray[np.int64], stream: int) -> NDArray[np.uint64]:
+    return mix(keys.view(np.uint64) ^ np.uint64(stream))

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
-
 from halograph.storage.assignment import Assignment
-from halograph.storage.graph import TRAIN, VAL
+from halograph.storage.graph import VAL
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.evaluation import evaluate
+from halograph.trainer.examples import EXAMPLES
 from halograph.trainer.loop import fit
 from halograph.trainer.work import prepare
 
@@ -19,10 +17,7 @@ def train_trial(assignment: Assignment, transport: Transport) -> dict[str, Any]:
     part = Part(assignment, transport)
     model, mode = prepare(assignment, assignment.train, part)
     progress = fit(model, part, mode, assignment.train, assignment.checkpoints, assignment.resume)
-    objective, examples = model.objective, len(part.owned_in(VAL))
-    baselines = {
-        name: evaluate(objective, part, VAL, [torch.from_numpy(row).expand(examples, -1)])
-        for name, row in objective.baselines(part.labels[part.seeds[TRAIN]]).items()
-    }
+    by_split = EXAMPLES[model.objective.unit](model, part).baselines({"val": VAL})
+    baselines = {name: metrics["val"] for name, metrics in by_split.items()}
     best = progress.history[progress.best_epoch]
     return {"best_epoch": best["epoch"] + 1, "val": best["val"], "baselines": baselines}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import safetensors.torch
 
 from halograph.kernels.backend import is_gpu
-from halograph.storage.assignment import Account, Assignment
+from halograph.storage.assignment import HELD_OUT, Account, Assignment
 from halograph.storage.files import replacing
 from halograph.storage.model import WEIGHTS
 from halograph.storage.routes import Routes
@@ -16,16 +16,14 @@ from halograph.trainer.device import free_memory
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.evaluation import evaluate_baselines
+from halograph.trainer.examples import EXAMPLES
 from halograph.trainer.full.mode import FullGraph
 from halograph.trainer.loop import fit
-from halograph.trainer.model.inference import infer
+from halograph.trainer.model.inference import Inference
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Mode, load_features
-from halograph.trainer.objectives import objective_of
 from halograph.trainer.rescore import rescore
 from halograph.trainer.sampled.mode import Sampled
-from halograph.trainer.scoring import score
 
 
 def carry_out(assignment: Assignment, transport: Transport) -> Account:
@@ -34,11 +32,12 @@ def carry_out(assignment: Assignment, transport: Transport) -> Account:
         _warn_if_crowded(assignment.memory_bytes[transport.rank], transport)
     if assignment.train is None:
         model = Model.load(assignment.model, part.device)
-        features = RowTable(part, load_features(model, part))
-        return score(assignment, model, part, *infer(model, part, features, part.owned))
+        model.place(part)
+        source = Inference(model, part, RowTable(part, load_features(model, part)))
+        return EXAMPLES[model.objective.unit](model, part).score(assignment, source)
     account = _train(assignment, assignment.train, part)
     if assignment.champion:
-        metrics, error = rescore(assignment.champion, objective_of(assignment.card().target), part)
+        metrics, error = rescore(assignment.champion, part.objective, part)
         account = replace(account, champion_val=metrics, champion_error=error)
     return account
 
@@ -50,9 +49,10 @@ def prepare(assignment: Assignment, train: TrainSettings, part: Part, depth: int
         model.start_from(assignment.warm_start)
     for tensor in model.module.state_dict().values():
         part.transport.copy_from_first(tensor)  # unlike processors may round the same seeded draw differently
+    model.place(part)
     routes = assignment.routes or Routes.direct(part.transport.size, len(model.layers))
-    if train.mode == "full":
-        return model, FullGraph(model, part, routes)
+    if train.mode_for(model.settings.layers) == "full":
+        return model, FullGraph(model, part, train, routes)
     return model, Sampled(model, part, train, routes, depth)
 
 
@@ -69,9 +69,12 @@ def _warn_if_crowded(planned: int, transport: Transport) -> None:
 def _train(assignment: Assignment, train: TrainSettings, part: Part) -> Account:
     model, mode = prepare(assignment, train, part)
     progress = fit(model, part, mode, train, assignment.checkpoints, assignment.resume)
-    account = score(assignment, model, part, *mode.embed_all())
+    examples = EXAMPLES[model.objective.unit](model, part)
+    account = examples.score(assignment, mode)
+    if model.vectors:
+        model.vectors.save(assignment.model)
     if part.transport.rank == 0:
         with replacing(assignment.model / WEIGHTS) as scratch:
             scratch.write_bytes(safetensors.torch.save(model.weights()))
-    baselines = evaluate_baselines(model.objective, part)
+    baselines = examples.baselines(HELD_OUT)
     return replace(account, baselines=baselines, history=progress.history, best_epoch=progress.best_epoch)

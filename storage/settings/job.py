@@ -230,6 +230,11 @@ class TrainSettings:
         """One for each layer that runs."""
         return (0,) if layers == 0 else (10,) * layers if self.fanouts is None else tuple(self.fanouts)
 
+    def steps_for(self, pairs: int, whole: bool) -> int:
+        """In an epoch over so many training links or edges. With `whole`, each step takes the whole graph."""
+        drawn = math.ceil(self.edge_share * pairs)
+        return min(self.steps_per_epoch, drawn) if whole else math.ceil(drawn / self.batch_size)
+
     def mode_for(self, layers: int) -> str:
         """Without layers there is no graph to take whole."""
         return self.mode if layers else "sampled"
@@ -269,10 +274,17 @@ class Job:
         require(
             age == 0 or self.model.layers > 1, "cache.embedding_max_age", age, "0, as the model has no hidden layer"
         )
+        fresh = age == 0 or self.model.type != "lightgcn"
+        require(fresh, "cache.embedding_max_age", age, "0, as lightgcn's layers all need the first one's inputs")
 
     @property
     def fanouts(self) -> tuple[int, ...]:
         return self.train.fanouts_for(self.model.layers)
+
+    @property
+    def vector_width(self) -> int | None:
+        """`data.nodes.embedding`, which is None where the task is left to decide."""
+        return self.data.nodes.embedding if self.data.nodes else None
 
     @property
     def mode(self) -> str:

@@ -9,29 +9,101 @@ from typing import Any
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
-from halograph.storage.model import ModelCard, Target
+from halograph.storage.model import Inputs, ModelCard, Target
+from halograph.storage.pairs import EDGES, LINKS, NODES, Unit
 from halograph.storage.secrets import without_secrets
-from halograph.storage.settings.job import MODEL_TYPES, Job, ModelSettings
+from halograph.storage.settings.fields import require
+from halograph.storage.settings.job import ATTENTION_TYPES, MODEL_TYPES, Job, ModelSettings
 from halograph.storage.transform import FeatureTransform
 from halograph.trainer.objectives import objective_of, objective_type
 from halograph.trainer.objectives.base import labels_key
 
+HEEDS_WEIGHTS = ("gcn", "lightgcn")
+_FOR_LINKS = ("negatives", "negatives_by", "mask_batch", "temperature", "embedding_penalty")
+KEYS_OF_UNITS: dict[tuple[Unit, ...], tuple[str, ...]] = {
+    (LINKS,): ("model.link_head", "predict.top_k", "predict.search", *(f"train.{key}" for key in _FOR_LINKS)),
+    (LINKS, EDGES): ("train.steps_per_epoch", "train.edge_share"),
+}
+
 
 def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | None = None) -> ModelCard:
     """The card of the model that the job will train. A warm start keeps its transform, and adds what is new."""
-    if graph.weighted and job.model.type in MODEL_TYPES and job.model.type != "gcn":
+    if graph.weighted and job.model.type in MODEL_TYPES and job.model.type not in HEEDS_WEIGHTS and job.model.layers:
         raise InputError(
             f"The edges have weights, which {job.model.type} would ignore. Use gcn, or leave out data.edges.weight."
         )
+    kind = objective_type(job.task, graph.label_kind)
+    _check_settings_suit(job, kind.unit)
     if warm:
         _check_warm_start(job, graph, warm)
     transform = pool.submit(warm.transform.extended if warm else FeatureTransform.fit, graph, job.data).result()
-    fitted = objective_type(job.task, graph.label_kind).fit(job, graph, warm.target if warm else None)
+    fitted = kind.fit(job, graph, warm.target if warm else None)
     target = Target(job.task, graph.label_kind, graph.classes, graph.label_type, fitted)
     data = without_secrets(asdict(job.data))
-    card = ModelCard(job.model, job.train.precision, transform, target, graph.weighted, data)
+    edge_transform, inputs = _edge_transform(job, graph, kind.unit, pool, warm), kind.inputs(job, graph)
+    if edge_transform and _passes_edge_features(job.model):
+        inputs = replace(inputs, edge_width=edge_transform.width + 1)  # and the direction
+    if warm and warm.inputs != inputs:
+        raise InputError(
+            f"train.warm_start: {job.train.warm_start} takes {_inputs_text(warm.inputs)}, and this job gives "
+            f"{_inputs_text(inputs)}. Match data.nodes.embedding and data.edges.features, or start afresh."
+        )
+    card = ModelCard(job.model, job.train.precision, transform, target, graph.weighted, data, inputs, edge_transform)
     pool.submit(check_scorable, card, graph).result()
     return card
+
+
+def _check_settings_suit(job: Job, unit: Unit) -> None:
+    """A key that the task would ignore is refused, as its author expects something of it."""
+    for units, keys in KEYS_OF_UNITS.items():
+        for key in keys if unit not in units else ():
+            section, name = key.split(".")
+            settings = getattr(job, section)
+            value = getattr(settings, name)
+            require(value == getattr(type(settings), name), key, value, f"left out, as {job.task} has no use for it")
+    for_links = job.model.type != "lightgcn" or unit == LINKS
+    require(for_links, "model.type", job.model.type, "another type, as that one is for predicting links")
+
+
+def _passes_edge_features(settings: ModelSettings) -> bool:
+    """A user's class finds them in `graph.edge_features`."""
+    return settings.attends or settings.type not in MODEL_TYPES
+
+
+def _edge_transform(
+    job: Job, graph: StoredGraph, unit: Unit, pool: Executor, warm: ModelCard | None
+) -> FeatureTransform | None:
+    """None where nothing reads the edges' rows. A warm start keeps its own, as its weights expect."""
+    table = graph.edge_table()
+    if table is None:
+        return None
+    if not (_passes_edge_features(job.model) or (unit == EDGES and not (job.target and job.target.path))):
+        edges, is_for_head = job.data.edges, unit == LINKS and not job.data.edges.features
+        if is_for_head:  # relations, which make the scores
+            return None
+        what = job.model.type if job.model.layers else "a model without layers"
+        key = "data.edges.features" if edges.features else "data.edges.relation"
+        raise InputError(
+            f"{key} is set, but {what} would ignore it. Use layers of {', '.join(ATTENTION_TYPES)}, or leave out {key}."
+        )
+    if warm and warm.edge_transform:
+        return warm.edge_transform
+    return pool.submit(FeatureTransform.fit, table, job.data).result()
+
+
+def _inputs_text(inputs: Inputs) -> str:
+    vectors = f"vectors of {inputs.vector_width}" if inputs.vector_width else "no vectors"
+    of_nodes, of_edges = ("" if has else "no " for has in (inputs.features, inputs.edge_width))
+    return f"{vectors}, {of_nodes}node features and {of_edges}edge features"
+
+
+def input_warnings(card: ModelCard) -> list[str]:
+    if card.edge_transform is None or card.inputs.edge_width or not card.settings.layers:
+        return []
+    return [
+        f"An edge's features go into its own score only, as {card.settings.type} passes none to its neighbours. "
+        f"{', '.join(ATTENTION_TYPES)} do."
+    ]
 
 
 def check_scorable(card: ModelCard, graph: StoredGraph) -> None:
@@ -40,6 +112,12 @@ def check_scorable(card: ModelCard, graph: StoredGraph) -> None:
         raise InputError(f"The model was trained {was} edge weights. {advice} data.edges.weight.")
     card.transform.bind(graph)
     card.transform.check_precision(graph, card.precision)
+    if card.edge_transform:
+        if (table := graph.edge_table()) is None:
+            names = ", ".join(repr(column.name) for column in card.edge_transform.columns[:5])
+            raise InputError(f"The model was trained with the edges' columns {names}. Set data.edges.features.")
+        card.edge_transform.bind(table)
+        card.edge_transform.check_precision(table, card.precision)
 
 
 def ready_to_score(model: Path, graph: StoredGraph, fill: str) -> None:
@@ -60,10 +138,10 @@ def validation_warnings(job: Job, graph: StoredGraph) -> list[str]:
     if reason is None:
         return []
     key, unheeded = labels_key(job), ", train.patience has no effect," if job.train.patience else ""
+    stratify = f" If a hash draws the split, {key}.stratify: true brings small classes into it."
     return [
         f"No score can tell a better model from a worse, as {reason}. So the last epoch is kept{unheeded} and a "
-        f"champion is not replaced. Check {key}.split and {key}.split_shares. If a hash draws the split, "
-        f"{key}.stratify: true brings small classes into it."
+        f"champion is not replaced. Check {key}.split and {key}.split_shares.{stratify * (graph.unit == NODES)}"
     ]
 
 
@@ -81,7 +159,9 @@ def check_code(card: ModelCard, backend: str, code_paths: Sequence[str]) -> list
     from halograph.trainer.model.encoders import build_encoder, partition_warnings
 
     sys.path += [path for path in code_paths if path not in sys.path]  # last, so that they shadow nothing
-    return partition_warnings(build_encoder(card.transform.width, objective_of(card.target).width, card.settings))
+    objective = objective_of(card.target)
+    settings = objective.encoder(card.settings)
+    return partition_warnings(build_encoder(card.transform.width, objective.embedding_width, settings, 0, card.inputs))
 
 
 def model_source(settings: ModelSettings) -> Path | None:

@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from halograph.storage.assignment import Account, Assignment
@@ -14,7 +14,7 @@ from halograph.storage.checksums import Damaged
 from halograph.storage.errors import RunError
 from halograph.storage.files import locked
 from halograph.storage.graph import StoredGraph
-from halograph.storage.model import WEIGHTS, ModelCard
+from halograph.storage.model import FEATURES_ALONE, WEIGHTS, ModelCard
 from halograph.storage.settings.fields import identifying
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import fingerprint, verify_stage
@@ -38,7 +38,10 @@ def training_identity(job: Job, graph: StoredGraph, card: ModelCard, warm_start:
     start = warm_start and hashlib.sha256((warm_start / WEIGHTS).read_bytes()).hexdigest()
     source = model_source(job.model)
     code = source and hashlib.sha256(b"".join(path.read_bytes() for path in _code_files(job, source))).hexdigest()
-    return fingerprint([job.name, graph.fingerprints, job.model, code, card.transform.to_json(), settings, start])
+    parts = [job.name, graph.fingerprints, job.model, code, card.transform.to_json(), settings, start]
+    if card.inputs != FEATURES_ALONE or card.edge_transform:  # only then, so that older checkpoints keep their names
+        parts += [asdict(card.inputs), card.edge_transform and card.edge_transform.to_json()]
+    return fingerprint(parts)
 
 
 def _code_files(job: Job, source: Path) -> list[Path]:

@@ -111,6 +111,8 @@ def assign(job_file, workers, overrides=None, workspace=None, cluster=None, room
         scores=out / "scores",
         backend=job.train.backend,
         embeddings=job.predict.embeddings,
+        top_k=job.predict.top_k,
+        search=job.predict.search,
         train=job.train,
         cache=cache.folder,
     )

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from halograph.storage.model import FEATURES_ALONE, Inputs
 from halograph.storage.settings.job import ATTENTION_TYPES, MODEL_TYPES, Job, ModelSettings
 from halograph.trainer.cost.load import Counts
 
@@ -26,7 +27,11 @@ def aggregation_of(settings: ModelSettings) -> str:
 
 def is_linear(settings: ModelSettings, backend: str) -> bool:
     """Whether aggregation is a constant matrix that we may take apart. DGL's operators get their layers whole."""
-    return settings.type in ("gcn", "sage", "gin") and aggregation_of(settings) in ("sum", "mean") and backend != "dgl"
+    return (
+        settings.type in ("gcn", "sage", "gin", "lightgcn")
+        and aggregation_of(settings) in ("sum", "mean")
+        and backend != "dgl"
+    )
 
 
 def label_input_width(outputs: int) -> int:
@@ -129,6 +134,7 @@ class Workload:
     outputs: int  # of the last layer, or of the head that follows it
     precision: str
     backend: str
+    inputs: Inputs = FEATURES_ALONE
 
     @classmethod
     def of(cls, job: Job, features: int, outputs: int) -> Self:
@@ -138,7 +144,9 @@ class Workload:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**{**stored, "model": ModelSettings(**stored["model"])})
+        return cls(
+            **{**stored, "model": ModelSettings(**stored["model"]), "inputs": Inputs(**stored.get("inputs", {}))}
+        )
 
     @property
     def element_bytes(self) -> int:
@@ -151,6 +159,8 @@ class Workload:
     @property
     def aggregation(self) -> str:
         """As the GPU kernels name it. GraphSAGE's stands in for that of a user's class."""
+        if self.model.layers == 0:
+            return "sum"
         if self.model.type in ("sage", "gin"):
             return aggregation_of(self.model)
         return self.model.type if self.model.type in MODEL_TYPES else "mean"
@@ -174,7 +184,8 @@ class Workload:
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         model = self.model
-        first, last = model.width if model.projection else self.features, model.width if model.head else self.outputs
+        row = self.inputs.width(self.features)
+        first, last = model.width if model.projection else row, model.width if model.head else self.outputs
         widths = [first, *[model.width] * (model.layers - 1), last]
         kind = model.type if model.type in MODEL_TYPES else "sage"  # the stand-in for a user's class
         extreme = model.aggr in ("min", "max")
@@ -183,7 +194,7 @@ class Workload:
             for index, (inputs, outputs) in enumerate(pairwise(widths))
         ]
         if model.projection:
-            layers[0] = replace(layers[0], first=False, features=self.features)
+            layers[0] = replace(layers[0], first=False, features=row)
         return tuple(layers)
 
     @cached_property

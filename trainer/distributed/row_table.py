@@ -1,7 +1,7 @@
 """Moves rows from their owners to the ranks that need them."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -37,6 +37,24 @@ class RowRequest:
             sent = owned.index_select(0, upload(self.send_rows, owned.device))
             # Rows on the host would take another channel than those of a rank that has them on its device.
             return part.transport.exchange(sent.to(part.transport.wire), self.send, self.receive).to(part.device)
+
+    def carry(self, rows: Tensor) -> Tensor:
+        """The wanted rows, given one on the device for each of `send_rows`. Their gradients travel back."""
+        return _Carry.apply(rows, self)
+
+
+class _Carry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, request: RowRequest) -> Tensor:
+        ctx.request = request
+        with request.part.meter.phase("fetch"):
+            return request.part.transport.exchange(rows, request.send, request.receive)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        request = ctx.request
+        with request.part.meter.phase("fetch"):
+            return request.part.transport.exchange(gradient, request.receive, request.send), None
 
 
 class RowTable:

@@ -51,39 +51,48 @@ class _Spread:
         return model.apply(index, lambda layer: run_spread(layer, x, self.aggregation, self.wanted), step)
 
 
-def route_layers(
-    model: Model, part: Part, routes: Routes, wanted: Nodes | None = None
-) -> tuple[Nodes, list[RoutedLayer]]:
-    """The remote nodes whose features follow this rank's own as the first input, and the layers.
+class Routing:
+    """Which rows cross at each layer. Every rank works that out for all from the shared topology, so they agree."""
 
-    Every rank works out all ranks' routes from the shared topology, so they agree without a word. With `wanted`,
-    the last layer gives outputs for these owned nodes only. The same rows cross either way.
-    """
-    size, rank, count = part.transport.size, part.transport.rank, len(model.layers)
-    if (len(routes.groups), len(routes.layers)) != (size, count):
-        raise ValueError(f"the routes are for {len(routes.groups)} ranks and {len(routes.layers)} layers")
-    builder, only = _Builder(model, part), [*[None] * (count - 1), wanted]
-    if size == 1:
-        return NO_COPIES.nodes, [builder.whole(part.owned, len(part.owned), nodes) for nodes in only]
-    router = Router(part.topology, np.repeat(np.arange(size, dtype=np.int32), np.diff(part.bounds)), part.keys)
-    held, recomputed = router.copies(routes)
-    again = recomputed.of(rank)
-    remote = np.concatenate([again, np.setdiff1d(held.of(rank), again, assume_unique=True)])
-    nodes = np.concatenate([part.owned, remote])
-    # Layer i reads the first rows[i] of `nodes`, and writes the first rows[i + 1].
-    rows = [len(nodes), len(part.owned) + len(again), *[len(part.owned)] * count]
-    copies: list[Copies] = [held, recomputed if len(recomputed.nodes) else NO_COPIES, *[NO_COPIES] * count]
+    def __init__(self, model: Model, part: Part, routes: Routes) -> None:
+        size, rank, count = part.transport.size, part.transport.rank, len(model.layers)
+        if (len(routes.groups), len(routes.layers)) != (size, count):
+            raise ValueError(f"the routes are for {len(routes.groups)} ranks and {len(routes.layers)} layers")
+        self._model, self._choices = model, routes.layers
+        self.remote = NO_COPIES.nodes  # the nodes whose inputs follow this rank's own
+        self._rows = [len(part.owned)] * (count + 1)  # layer i reads the first rows[i] nodes, and writes rows[i + 1]
+        self._crossings: list[Crossing | None] = [None] * count
+        if size == 1:
+            return
+        router = Router(part.topology, np.repeat(np.arange(size, dtype=np.int32), np.diff(part.bounds)), part.keys)
+        held, recomputed = router.copies(routes)
+        again = recomputed.of(rank)
+        self.remote = np.concatenate([again, np.setdiff1d(held.of(rank), again, assume_unique=True)])
+        self._rows[:2] = len(part.owned) + len(self.remote), len(part.owned) + len(again)
+        copies: list[Copies] = [held, recomputed if len(recomputed.nodes) else NO_COPIES, *[NO_COPIES] * count]
+        found: dict[tuple[LayerRoutes, int], Crossing] = {}
+        for index, choice in enumerate(routes.layers):
+            if (key := (choice, id(copies[index]))) not in found:
+                found[key] = router.crossing(routes.groups, choice, copies[index])
+                part.transport.events.advance()
+            self._crossings[index] = found[key]
 
-    built: dict[tuple[LayerRoutes, int, int, int], RoutedLayer] = {}
-    layers = []
-    for index, choice in enumerate(routes.layers):
-        key = choice, id(copies[index]), rows[index + 1], id(only[index])  # like layers share their matrices
-        if key not in built:
-            crossing = router.crossing(routes.groups, choice, copies[index])
-            built[key] = builder.layer(nodes[: rows[index]], rows[index + 1], crossing, choice.overlap, only[index])
-            part.transport.events.advance()
-        layers.append(built[key])
-    return remote, layers
+    def layers(self, part: Part, wanted: Nodes | None = None) -> list[RoutedLayer]:
+        """Over the edges that `part` shows. With `wanted`, the last layer gives outputs for these owned nodes only.
+
+        The same rows cross either way.
+        """
+        builder, nodes = _Builder(self._model, part), np.concatenate([part.owned, self.remote])
+        built: dict[tuple[int, ...], RoutedLayer] = {}
+        layers = []
+        for index, (choice, crossing) in enumerate(zip(self._choices, self._crossings, strict=True)):
+            only = wanted if index == len(self._choices) - 1 else None
+            read, written = self._rows[index : index + 2]
+            if (key := (id(crossing), read, written, id(only))) not in built:  # like layers share their matrices
+                built[key] = builder.layer(nodes[:read], written, crossing, choice.overlap, only)
+                part.transport.events.advance()
+            layers.append(built[key])
+        return layers
 
 
 class _Builder:
@@ -92,10 +101,10 @@ class _Builder:
         self._graphs: list[tuple[Nodes, Graph]] = []
 
     def layer(
-        self, local: Nodes, num_targets: int, crossing: Crossing, overlap: bool, wanted: Nodes | None
+        self, local: Nodes, num_targets: int, crossing: Crossing | None, overlap: bool, wanted: Nodes | None
     ) -> RoutedLayer:
-        part, settings = self._part, self._model.card.settings
-        if not len(crossing.cross.items):
+        part, settings = self._part, self._model.settings
+        if crossing is None or not len(crossing.cross.items):
             return self.whole(local, num_targets, wanted)
         if is_linear(settings, part.backend):
             aggregation = spread_aggregation(part, settings, self._model.dtype, local, num_targets, crossing, overlap)

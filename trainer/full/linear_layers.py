@@ -21,7 +21,7 @@ from halograph.trainer.cost.workload import aggregation_of
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.full.halo import Halo
 from halograph.trainer.full.routing import Crossing
-from halograph.trainer.model.encoders import HiddenLayer
+from halograph.trainer.model.encoders import HiddenLayer, LightConv
 
 Floats = NDArray[np.floating]
 
@@ -101,7 +101,10 @@ def spread_aggregation(
         diagonal = np.where(block.has_loop(), 0, by_row**2)
     if is_sum.any():
         kept = np.ones(len(edges.columns), bool)
-        kept[crossing.summed_edges[part.owns(crossing.summed_targets)] - whole.offsets[part.start]] = False
+        summed, first = _summed(part, crossing, part.owns(crossing.summed_targets))[0], whole.offsets[part.start]
+        if hidden := part.sampler.hidden:
+            summed, first = hidden.visible_places(summed), hidden.visible_places(first)
+        kept[summed - first] = False
         edges = edges.where(kept).plus(nodes[~is_row] - part.start, np.flatnonzero(~is_row))
         if row_scale is not None:  # sums come scaled already, as unscaled ones could overflow 16 bits
             by_column = np.ones(len(nodes)) if by_column is None else by_column
@@ -133,7 +136,9 @@ def run_spread(layer: nn.Module, x: Tensor, aggregate: SpreadAggregation, wanted
         return rows if wanted is None else rows.index_select(0, wanted)
 
     x_dst = kept(x if count == len(x) else x[:count])
-    if isinstance(conv, GINConv):
+    if isinstance(conv, LightConv):
+        out = kept(aggregate(x, lambda: None)[0])
+    elif isinstance(conv, GINConv):
         total, _ = aggregate(x, lambda: None)
         out = conv.nn(torch.addcmul(kept(total), (1 + conv.eps).to(total.dtype), x_dst))
     else:
@@ -155,10 +160,20 @@ def run_spread(layer: nn.Module, x: Tensor, aggregate: SpreadAggregation, wanted
 
 def _scales(part: Part, settings: ModelSettings) -> tuple[Floats | None, Floats | None]:
     """By node: the factor of its row and of its column in the aggregation matrix."""
-    if settings.type == "gcn":
-        scale = _power(part.gcn_degrees, -0.5)
+    if settings.type in ("gcn", "lightgcn"):
+        degrees = part.gcn_degrees - float(settings.type == "lightgcn")  # which has no self loops
+        if hidden := part.sampler.hidden:
+            degrees[hidden.nodes] -= hidden.lost
+        scale = _power(np.maximum(degrees, 0), -0.5)
         return scale, scale
-    return (_power(part.topology.in_degrees(), -1) if aggregation_of(settings) == "mean" else None), None
+    return (_power(part.sampler.in_degrees(), -1) if aggregation_of(settings) == "mean" else None), None
+
+
+def _summed(part: Part, crossing: Crossing, chosen: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    """The chosen ones of the edges that travel in sums, and their destinations, without any that are hidden."""
+    if hidden := part.sampler.hidden:
+        chosen = chosen & ~hidden.hides(crossing.summed_edges)
+    return crossing.summed_edges[chosen], crossing.summed_targets[chosen]
 
 
 def _power(values: NDArray[np.number], exponent: float) -> Floats:
@@ -171,8 +186,7 @@ def _sent_edges(
 ) -> _Edges:
     """A row for each outgoing item: one owned node, or this rank's terms of a remote node's aggregate."""
     whole = part.topology
-    mine = part.owns(whole.sources[crossing.summed_edges])
-    summed, targets = crossing.summed_edges[mine], crossing.summed_targets[mine]
+    summed, targets = _summed(part, crossing, part.owns(whole.sources[crossing.summed_edges]))
     sources = whole.sources[summed]
     weights = np.ones(len(summed)) if whole.weights is None else whole.weights[summed].astype(np.float64)
     for scale, nodes in ((row_scale, targets), (column_scale, sources)):

@@ -1,6 +1,7 @@
-"""An epoch as one step on the whole graph."""
+"""Steps on the whole graph."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,83 +9,110 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halograph.storage.graph import TRAIN
+from halograph.storage.pairs import NODES
 from halograph.storage.routes import Routes
+from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.cost.scoring import chunk_row_bytes, is_wide
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
-from halograph.trainer.full.layers import route_layers
+from halograph.trainer.examples import EXAMPLES
+from halograph.trainer.examples.base import Batch
+from halograph.trainer.full.layers import RoutedLayer, Routing
 from halograph.trainer.model.inference import Embedder, layer_in_chunks
-from halograph.trainer.model.model import Model
+from halograph.trainer.model.model import HeadRows, Model
 from halograph.trainer.modes import Step, load_features
 
 
+@dataclass(frozen=True, eq=False)
+class _Chosen:
+    """Some owned nodes, and what picks out their embeddings on the device."""
+
+    nodes: NDArray[np.int32]
+    offsets: Tensor
+    head_rows: HeadRows | None
+
+
 class FullGraph:
-    """One step an epoch. Remote feature rows are fetched once; hidden rows and their gradients cross at each layer.
+    """Remote feature rows are fetched once; hidden rows, learned vectors and their gradients cross in each step.
 
     Where the outputs are too wide to hold for all nodes, as with thousands of classes, a step computes them for its
     seeds only, and validation and scoring take the last layer in chunks.
     """
 
-    steps_per_epoch = 1
-
-    def __init__(self, model: Model, part: Part, routes: Routes) -> None:
+    def __init__(self, model: Model, part: Part, train: TrainSettings, routes: Routes) -> None:
         self._model, self._part = model, part
         self._reduction = routes.reduction
-        self._batch = part.seeds[TRAIN]
-        self._seeds = part.owned_in(TRAIN)
-        self._wide = bool(part.transport.max(int(is_wide(model.workload, len(part.owned), part.chunk_bytes))))
-        remote, self._layers = route_layers(model, part, routes, self._seeds if self._wide else None)
+        self._schedule = EXAMPLES[part.objective.unit].schedule(part, train, whole=True)
+        self.steps_per_epoch = self._schedule.steps_per_epoch
+        wide = part.objective.unit == NODES and is_wide(model.workload, len(part.owned), part.chunk_bytes)
+        self._wide = bool(part.transport.max(int(wide)))
+        self._routing = Routing(model, part, routes)
+        self._layers = self._routing.layers(part, part.owned_in(TRAIN) if self._wide else None)
+        remote = self._routing.remote
         self._x = load_features(model, part, len(remote))
         self.features = RowTable(part, self._x, remote)
+        held = np.concatenate([part.owned, remote])
+        self._keys = part.tensor(part.keys[held] if model.joins_inputs else part.keys[:0].copy())
+        self._lookup = model.vectors.look_up(held) if model.vectors else None
         self._embedder = Embedder(model, part)
-        self._seed_offsets, self._seed_rows = self._offsets(self._seeds), self._embedder.rows(self._seeds)
-        # Those last asked for stay on the device, as every epoch asks for the same.
-        self._targets = self._seeds, self._seed_offsets, self._seed_rows
+        # Those last asked for stay on the device, as every epoch of a task on nodes asks for the same.
+        self._seeds = self._targets = self._choose(self._schedule.batch(0).seeds)
 
     def steps(self, epoch: int) -> Iterator[Step]:
-        yield Step(self._batch, self._seeds, self._embeddings_of_seeds(epoch), self._reduction)
+        for step in range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch):
+            with self._part.meter.phase("sample"):
+                batch = self._schedule.batch(step)
+                layers = self._routing.layers(self._part.hiding(batch.hidden)) if batch.hidden else self._layers
+            yield Step(batch, self._embeddings_of_seeds(batch, layers, step), self._reduction)
 
     def finish(self) -> None:
         """Nothing runs ahead."""
 
     @torch.no_grad()
     def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
-        return self._embed(targets, self._last_inputs(None))
+        return self._embed(targets)[0]
 
     @torch.no_grad()
     def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
-        inputs = self._last_inputs(None)
-        return self._embed(self._part.owned, inputs), RowTable(self._part, inputs)
+        embeddings, inputs = self._embed(self._part.owned)
+        return embeddings, RowTable(self._part, inputs)
 
-    def _embeddings_of_seeds(self, step: int) -> Tensor:
-        last = self._last_layer(self._last_inputs(step), step)
+    def _embeddings_of_seeds(self, batch: Batch, layers: list[RoutedLayer], step: int) -> Tensor:
+        if batch.seeds is not self._seeds.nodes:
+            self._seeds = self._choose(batch.seeds)
+        first = self._first_rows(step)
+        last = self._run(layers, 0, first, first, step)
         # Selecting keeps even an empty result tied to the exchanges, so that their backward runs on every rank.
-        last = last if self._wide else last.index_select(0, self._seed_offsets)
-        return self._model.embeddings(last, self._seed_rows, self._part.backend, step)
+        last = last if self._wide else last.index_select(0, self._seeds.offsets)
+        return self._model.embeddings(last, self._seeds.head_rows, self._part.backend, step)
 
-    def _embed(self, targets: NDArray[np.int32], inputs: Tensor) -> Iterator[Tensor]:
-        model, part = self._model, self._part
+    def _embed(self, targets: NDArray[np.int32]) -> tuple[Iterator[Tensor], Tensor]:
+        """The embeddings, and the last layer's inputs."""
+        model, part, hidden = self._model, self._part, len(self._layers) - 1
+        first = self._first_rows(None)
+        inputs = self._run(self._layers[:hidden], 0, first, first, None)
         if self._wide:
-            return layer_in_chunks(model, len(self._layers) - 1, part, RowTable(part, inputs), targets)
-        last = self._last_layer(inputs, None)
+            return layer_in_chunks(model, hidden, part, RowTable(part, inputs), targets), inputs
+        last = self._run(self._layers[hidden:], hidden, inputs, first, None)
         _, row_bytes = chunk_row_bytes(model.workload, model.workload.layers[-1])
         chunks = part.chunks(len(targets), row_bytes)
         if targets is part.owned:
-            return (self._embedder(last[rows], targets[rows]) for rows in chunks)
-        if targets is not self._targets[0]:
-            self._targets = targets, self._offsets(targets), self._embedder.rows(targets)
-        _, offsets, head_rows = self._targets
-        last = last.index_select(0, offsets)
-        return (model.embeddings(last[rows], head_rows and head_rows[rows], part.backend) for rows in chunks)
+            return (self._embedder(last[rows], targets[rows]) for rows in chunks), inputs
+        if targets is not self._targets.nodes:
+            self._targets = self._choose(targets)
+        last, head_rows = last.index_select(0, self._targets.offsets), self._targets.head_rows
+        return (model.embeddings(last[rows], head_rows and head_rows[rows], part.backend) for rows in chunks), inputs
 
-    def _offsets(self, nodes: NDArray[np.int32]) -> Tensor:
-        return self._part.tensor(nodes.astype(np.int64) - self._part.start)
+    def _choose(self, nodes: NDArray[np.int32]) -> _Chosen:
+        return _Chosen(nodes, self._part.tensor(nodes.astype(np.int64) - self._part.start), self._embedder.rows(nodes))
 
-    def _last_inputs(self, step: int | None) -> Tensor:
-        x = self._x
-        for index, layer in enumerate(self._layers[:-1]):
-            x = layer(self._model, index, x, step)
+    def _first_rows(self, step: int | None) -> Tensor:
+        table = self._model.vectors
+        vectors = table.take(self._lookup, step) if table and self._lookup else None
+        return self._model.first_rows(self._x, vectors, self._keys, self._part.backend, step)
+
+    def _run(self, layers: list[RoutedLayer], start: int, x: Tensor, first: Tensor, step: int | None) -> Tensor:
+        """`x` through these layers, of which the first is number `start`."""
+        for index, layer in enumerate(layers, start):
+            x = self._model.with_first_rows(layer(self._model, index, x, step), lambda: first)
         return x
-
-    def _last_layer(self, inputs: Tensor, step: int | None) -> Tensor:
-        return self._layers[-1](self._model, len(self._layers) - 1, inputs, step)

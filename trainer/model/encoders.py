@@ -1,23 +1,28 @@
 """The built-in models, and the loading of a user's. A model knows nothing of how it is distributed."""
 
 import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halograph.kernels import Graph
+from halograph.kernels import Graph, functional
 from halograph.kernels import nn as convs
 from halograph.kernels.nn.linear import Linear
 from halograph.storage.errors import InputError
+from halograph.storage.model import FEATURES_ALONE, Inputs
 from halograph.storage.settings.job import ATTENTION_TYPES, MODEL_TYPES, ModelSettings
 from halograph.trainer.cost.workload import head_inputs
 
 # Among the encoder's modules, under names that a user's class is unlikely to have.
-PROJECTION, OUTPUT_NETWORK = "feature_projection", "output_network"
+PROJECTION, OUTPUT_NETWORK, FIRST_ROWS = "feature_projection", "output_network", "first_rows"
 
 
-def make_conv(settings: ModelSettings, inputs: int, outputs: int, heads: int) -> nn.Module:
+def make_conv(settings: ModelSettings, inputs: int, outputs: int, heads: int, edge_width: int = 0) -> nn.Module:
     """A convolution of the settings' type, from `inputs` channels to `heads * outputs`."""
+    attention: dict[str, Any] = {"heads": heads, "dropout": settings.dropout, "edge_dim": edge_width or None}
     match settings.type:
         case "gcn":
             return convs.GCNConv(inputs, outputs)
@@ -27,21 +32,55 @@ def make_conv(settings: ModelSettings, inputs: int, outputs: int, heads: int) ->
             mlp = nn.Sequential(nn.Linear(inputs, settings.hidden), nn.ReLU(), nn.Linear(settings.hidden, outputs))
             return convs.GINConv(mlp, aggr=settings.aggr or "sum")
         case "gat":
-            return convs.GATConv(inputs, outputs, heads=heads, dropout=settings.dropout)
+            return convs.GATConv(inputs, outputs, **attention)
         case "gatv2":
-            return convs.GATv2Conv(inputs, outputs, heads=heads, dropout=settings.dropout)
+            return convs.GATv2Conv(inputs, outputs, **attention)
         case "transformer":
-            return convs.TransformerConv(inputs, outputs, heads=heads, dropout=settings.dropout)
+            return convs.TransformerConv(inputs, outputs, **attention)
     raise ValueError(f"{settings.type} is not a built-in model type")
+
+
+class WithEdgeFeatures(nn.Module):
+    """Hands an attention layer the features of the graph's edges."""
+
+    def __init__(self, conv: nn.Module) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x: tuple[Tensor, Tensor], graph: Graph) -> Tensor:
+        return self.conv(x, graph, edge_attr=graph.edge_features)
+
+
+def _conv(settings: ModelSettings, inputs: int, outputs: int, heads: int, edge_width: int) -> nn.Module:
+    conv = make_conv(settings, inputs, outputs, heads, edge_width)
+    return WithEdgeFeatures(conv) if edge_width else conv
+
+
+class LightConv(nn.Module):
+    """LightGCN's layer (He et al. 2020): the neighbours' rows, scaled by both ends' degrees. It has no weights."""
+
+    def forward(self, x: tuple[Tensor, Tensor], graph: Graph) -> Tensor:
+        return functional.spmm(graph, x[0], "gcn_light")
+
+
+class OwnRow(nn.Module):
+    """The one layer of `layers: 0`."""
+
+    def __init__(self, mapping: nn.Module) -> None:
+        super().__init__()
+        self.mapping = mapping
+
+    def forward(self, x: tuple[Tensor, Tensor], graph: Graph) -> Tensor:
+        return self.mapping(x[1])
 
 
 class HiddenLayer(nn.Module):
     """Convolution, then optionally a residual and layer normalisation, then the activation."""
 
-    def __init__(self, inputs: int, settings: ModelSettings) -> None:
+    def __init__(self, inputs: int, settings: ModelSettings, edge_width: int = 0) -> None:
         super().__init__()
         width = settings.hidden * settings.heads
-        self.conv = make_conv(settings, inputs, settings.hidden, settings.heads)
+        self.conv = _conv(settings, inputs, settings.hidden, settings.heads, edge_width)
         self.skip: nn.Module | None = None
         if settings.residual:
             self.skip = nn.Identity() if inputs == width else nn.Linear(inputs, width, bias=False)
@@ -61,12 +100,27 @@ class HiddenLayer(nn.Module):
 class Stack(nn.Module):
     """Hidden layers, and a last convolution with one head that gives the embeddings. Before a head, all are hidden."""
 
-    def __init__(self, in_features: int, width: int, settings: ModelSettings) -> None:
+    def __init__(self, in_features: int, width: int, settings: ModelSettings, edge_width: int = 0) -> None:
         super().__init__()
         widths = [in_features] + [settings.hidden * settings.heads] * (settings.layers - 1)
-        hidden = [HiddenLayer(inputs, settings) for inputs in widths[:-1]]
-        last = HiddenLayer(widths[-1], settings) if settings.head else make_conv(settings, widths[-1], width, heads=1)
-        self.layers = nn.ModuleList([*hidden, last])
+        layers: list[nn.Module] = [
+            HiddenLayer(x, settings, edge_width) for x in (widths if settings.head else widths[:-1])
+        ]
+        if not settings.head:
+            layers.append(_conv(settings, widths[-1], width, 1, edge_width))
+        self.layers = nn.ModuleList(layers)
+
+
+class Shallow(nn.Module):
+    """`lightgcn`, or `layers: 0`. Both map a node's inputs linearly, unless those are a vector of the right width."""
+
+    def __init__(self, in_features: int, width: int, settings: ModelSettings, inputs: Inputs) -> None:
+        super().__init__()
+        is_ready = in_features == width and not inputs.features and not settings.projection
+        mapping = nn.Identity() if is_ready else Linear(in_features, width)
+        if settings.layers:
+            self.add_module(FIRST_ROWS, mapping)
+        self.layers = nn.ModuleList([LightConv() for _ in range(settings.layers)] or [OwnRow(mapping)])
 
 
 class OutputNetwork(nn.Module):
@@ -81,12 +135,21 @@ class OutputNetwork(nn.Module):
         return self.direct(x) + self.deep(x)
 
 
-def build_encoder(in_features: int, width: int, settings: ModelSettings, seed: int = 0) -> nn.Module:
+def build_encoder(
+    features: int, width: int, settings: ModelSettings, seed: int = 0, inputs: Inputs = FEATURES_ALONE
+) -> nn.Module:
     """On the CPU. Its `layers` are each called as `layer((x_src, x_dst), graph)`, and it gives `width` outputs.
 
     The modules named `PROJECTION` and `OUTPUT_NETWORK` come before and after the layers, if the settings ask for them.
     """
-    model_class = Stack if settings.type in MODEL_TYPES else _import_class(settings.type)
+    model_class: Callable[[int, int, ModelSettings], nn.Module]
+    if settings.type not in MODEL_TYPES:
+        model_class = _import_class(settings.type)
+    elif settings.type == "lightgcn" or settings.layers == 0:
+        model_class = partial(Shallow, inputs=inputs)
+    else:
+        model_class = partial(Stack, edge_width=inputs.edge_width)
+    in_features = inputs.width(features)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         try:
@@ -103,7 +166,7 @@ def build_encoder(in_features: int, width: int, settings: ModelSettings, seed: i
     layers = getattr(model, "layers", None)
     if not isinstance(layers, nn.ModuleList | nn.Sequential):
         raise InputError(f"model.type: {settings.type} needs a `layers` attribute that is a torch.nn.ModuleList.")
-    if len(layers) != settings.layers:
+    if len(layers) != settings.depth:
         raise InputError(
             f"model.type: {settings.type} has {len(layers)} layers, but model.layers is {settings.layers}."
         )

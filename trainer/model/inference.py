@@ -1,6 +1,7 @@
 """Exact inference, one layer at a time over all neighbours, in bounded memory."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from halograph.trainer.cost.scoring import EDGE_BYTES, chunk_row_bytes
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.model.model import HeadRows, Model
+from halograph.trainer.sampled.sampler import ALL_NEIGHBOURS
+
+EDGE_FEATURE_COPIES = 3  # raw, coded, and beside their direction
 
 
 class Embedder:
@@ -18,7 +22,7 @@ class Embedder:
 
     def __init__(self, model: Model, part: Part) -> None:
         self._model, self._part = model, part
-        self._owned = model.head_rows(part.stored, part.stored_indices()) if model.card.settings.head else None
+        self._owned = model.head_rows(part.stored, part.stored_indices()) if model.settings.head else None
 
     def rows(self, nodes: NDArray[np.int32]) -> HeadRows | None:
         return self._owned and self._owned.take(nodes - self._part.start, self._part.device)
@@ -32,6 +36,20 @@ class Embedder:
             nodes = nodes[len(last) :]
 
 
+class Inference:
+    """The `Embeddings` of a placed model, from a table of features."""
+
+    def __init__(self, model: Model, part: Part, features: RowTable, embedder: Embedder | None = None) -> None:
+        self._model, self._part, self.features = model, part, features
+        self._embedder = embedder or Embedder(model, part)
+
+    def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
+        return infer(self._model, self._part, self.features, targets, self._embedder)[0]
+
+    def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
+        return infer(self._model, self._part, self.features, self._part.owned, self._embedder)
+
+
 @torch.no_grad()
 def infer(
     model: Model, part: Part, features: RowTable, targets: NDArray[np.int32], embedder: Embedder | None = None
@@ -40,30 +58,52 @@ def infer(
 
     The embeddings come in chunks, each made when it is asked for. Every rank must ask for all of its own.
     """
-    inputs, last = features, len(model.layers) - 1
+    first = inputs = (
+        RowTable(part, joined(part, _first_rows(model, part, features))) if model.joins_inputs else features
+    )
+    last = len(model.layers) - 1
     for index in range(last):
-        inputs = RowTable(part, _joined(part, layer_in_chunks(model, index, part, inputs, part.owned)))
+        inputs = RowTable(part, joined(part, layer_in_chunks(model, index, part, inputs, part.owned, first)))
     embedder = embedder or Embedder(model, part)
-    return embedder.in_chunks(layer_in_chunks(model, last, part, inputs, targets), targets), inputs
+    return embedder.in_chunks(layer_in_chunks(model, last, part, inputs, targets, first), targets), inputs
+
+
+def _first_rows(model: Model, part: Part, features: RowTable) -> Iterator[Tensor]:
+    vectors = model.vectors.settled() if model.vectors else None
+    row_bytes = features.row_bytes + model.card.inputs.vector_width * model.workload.parameter_bytes
+    for rows in part.chunks(len(part.owned), row_bytes):
+        own, keys = features.owned[rows].to(part.device), part.tensor(part.keys[part.owned[rows]])
+        yield model.first_rows(own, None if vectors is None else vectors[rows], keys, part.backend, None)
 
 
 @torch.no_grad()
 def layer_in_chunks(
-    model: Model, index: int, part: Part, inputs: RowTable, targets: NDArray[np.int32]
+    model: Model, index: int, part: Part, inputs: RowTable, targets: NDArray[np.int32], first: RowTable | None = None
 ) -> Iterator[Tensor]:
-    """A layer's outputs for `targets`, in their order. A collective."""
+    """A layer's outputs for `targets`, in their order. `first` has the first layer's inputs. A collective."""
+    fanout = ALL_NEIGHBOURS if model.settings.layers else 0
+
+    def first_rows(chunk: NDArray[np.int32]) -> Tensor:
+        assert first is not None
+        offsets = torch.from_numpy(chunk - part.start).to(first.owned.device)
+        return first.owned.index_select(0, offsets).to(part.device)
 
     def outputs_of(chunk: NDArray[np.int32]) -> Tensor:
-        block = part.sampler.block(chunk)
+        block = part.sampler.block(chunk, fanout)
         [graph] = part.prepare_blocks([block], model.workload, backward=False)()
-        return model.layer(index, inputs.fetch(block.nodes), graph)
+        out = model.layer(index, inputs.fetch(block.nodes), graph)
+        return model.with_first_rows(out, partial(first_rows, chunk))
 
-    for chunk in _chunks(part, targets, *chunk_row_bytes(model.workload, model.workload.layers[index])):
+    source_bytes, target_bytes = chunk_row_bytes(model.workload, model.workload.layers[index])
+    edge_bytes = EDGE_BYTES + EDGE_FEATURE_COPIES * model.card.inputs.edge_width * 4
+    if model.card.inputs.edge_width:  # each edge's features are projected to the layer's width
+        edge_bytes += target_bytes
+    for chunk in _chunks(part, targets, source_bytes, target_bytes, edge_bytes):
         yield outputs_of(chunk)
         part.transport.events.advance()
 
 
-def _joined(part: Part, chunks: Iterator[Tensor]) -> Tensor:
+def joined(part: Part, chunks: Iterator[Tensor]) -> Tensor:
     """A row for each owned node."""
     out, done = None, 0
     for rows in chunks:
@@ -74,14 +114,16 @@ def _joined(part: Part, chunks: Iterator[Tensor]) -> Tensor:
     return out
 
 
-def _chunks(part: Part, targets: NDArray[np.int32], source_bytes: int, target_bytes: int) -> list[NDArray[np.int32]]:
+def _chunks(
+    part: Part, targets: NDArray[np.int32], source_bytes: int, target_bytes: int, edge_bytes: int
+) -> list[NDArray[np.int32]]:
     """Runs of targets whose sources, edges and outputs each take at most a chunk's bytes, give or take one target's.
 
     There are as many on every rank, since each is a collective, and at least one.
     """
     offsets = part.topology.offsets
     all_sources_fit = part.topology.num_nodes * source_bytes <= part.chunk_bytes
-    edge_bytes = EDGE_BYTES if all_sources_fit else max(EDGE_BYTES, source_bytes)
+    edge_bytes = edge_bytes if all_sources_fit else max(edge_bytes, source_bytes)
     taken = np.cumsum(np.maximum((offsets[targets + 1] - offsets[targets] + 1) * edge_bytes, target_bytes))
     total = int(taken[-1]) if len(targets) else 0
     count = part.transport.max(total // part.chunk_bytes + 1)

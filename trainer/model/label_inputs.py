@@ -19,7 +19,7 @@ from halograph.storage.model import KNOWN_LABELS, ModelCard
 from halograph.storage.topology import Topology
 from halograph.trainer.cost.workload import label_input_width
 from halograph.trainer.objectives import objective_of
-from halograph.trainer.objectives.base import Floats, Objective
+from halograph.trainer.objectives.base import Floats, LabelObjective, with_labels
 
 Nodes = NDArray[np.integer[Any]]  # stored indices
 
@@ -29,20 +29,20 @@ NO_WEIGHT = 1e-10  # what rounding may leave of a sum whose only term was taken 
 
 @dataclass(frozen=True)
 class KnownLabels:
-    """Some nodes of a graph, and their labels as `Objective.label_rows` gives them."""
+    """Some nodes of a graph, and their labels as `LabelObjective.label_rows` gives them."""
 
     nodes: Nodes
     rows: Floats
 
     @classmethod
-    def of(cls, objective: Objective, graph: StoredGraph, model: Path | None = None) -> Self:
+    def of(cls, objective: LabelObjective, graph: StoredGraph, model: Path | None = None) -> Self:
         """The labels of `graph`'s training nodes, and for nodes that it leaves unlabelled, those stored with `model`.
 
         So tables without labels score as they did in training, and no label of today's held-out nodes is known.
         """
         nodes, rows = np.empty(0, np.intp), np.empty((0, objective.width))
         if graph.label_kind == objective.target.label_kind and graph.num_labelled:
-            nodes = np.flatnonzero(objective.seeds(graph, TRAIN))
+            nodes = np.flatnonzero(objective.members(graph, TRAIN))
             rows = objective.label_rows(objective.labels(graph)[nodes], graph)
         if model is None:
             return cls(nodes, rows)
@@ -57,9 +57,9 @@ class KnownLabels:
 def store_known_labels(model: Path, graph: StoredGraph) -> None:
     """Add the training labels to the folder that holds a card, if its model has label inputs."""
     card = ModelCard.open(model)
-    if card.settings.label_inputs:
-        objective = objective_of(card.target)
-        training = objective.seeds(graph, TRAIN)
+    if objective_of(card.target).encoder(card.settings).label_inputs:
+        objective = with_labels(objective_of(card.target))
+        training = objective.members(graph, TRAIN)
         arrays = {"keys": graph.keys()[training], "labels": objective.labels(graph)[training]}
         with replacing(model / KNOWN_LABELS) as scratch:
             scratch.write_bytes(safetensors.numpy.save(arrays))

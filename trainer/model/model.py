@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self, cast
 
@@ -17,13 +18,17 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.model import WEIGHTS, ModelCard
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import HOST, upload
-from halograph.trainer.model.encoders import OUTPUT_NETWORK, PROJECTION, build_encoder
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.model.encoders import FIRST_ROWS, OUTPUT_NETWORK, PROJECTION, build_encoder
 from halograph.trainer.model.label_inputs import KnownLabels, label_inputs
 from halograph.trainer.model.narrow_inputs import narrow_inputs
 from halograph.trainer.objectives import objective_of
+from halograph.trainer.objectives.base import LabelObjective, with_labels
 from halograph.trainer.streams import Purpose, stream
+from halograph.trainer.vectors.table import Fallback, NodeVectors
 
-HEAD = "objective_head"  # among the encoder's modules, under a name that a user's class is unlikely to have
+# Among the encoder's modules, under names that a user's class is unlikely to have.
+HEAD, FALLBACK = "objective_head", "new_nodes"
 
 
 @dataclass(frozen=True)
@@ -48,23 +53,52 @@ class Model:
     def __init__(self, card: ModelCard, device: torch.device, seed: int = 0) -> None:
         self.card = card
         self.objective = objective_of(card.target)
-        self.workload = Workload(card.settings, card.transform.width, self.objective.width, card.precision, "native")
+        self.settings = settings = self.objective.encoder(card.settings)
+        features, width = card.transform.width, self.objective.embedding_width
+        self.workload = Workload(settings, features, width, card.precision, "native", card.inputs)
         self.dtype: torch.dtype = getattr(torch, card.precision)  # of features and activations
         self.exact_dtype = torch.promote_types(self.dtype, torch.float32)  # of weights, embeddings and the loss
-        module = build_encoder(card.transform.width, self.objective.width, card.settings, seed)
+        module = build_encoder(features, width, settings, seed, card.inputs)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(stream(seed, "head", 0))
-            self.head = self.objective.head()
+            self.head = self.task_head = self.objective.head()
+            if card.inputs.vector_width:
+                module.add_module(FALLBACK, Fallback(card.inputs.vector_width))
         module.add_module(HEAD, self.head)
-        if card.settings.head:
+        if settings.head:
             self.head = nn.Sequential(module.get_submodule(OUTPUT_NETWORK), self.head)
         self.module = module.to(device, self.exact_dtype)
         self.layers: list[nn.Module] = list(cast(nn.ModuleList, self.module.layers))
         self._device = device
         self._seed = seed
-        spared = card.settings.input_dropout is not None and narrow_inputs(card.transform)
+        spared = settings.input_dropout is not None and card.inputs.features and narrow_inputs(card.transform)
         self._spared = torch.tensor(spared, device=HOST).to(device) if spared else None  # by `model.input_dropout`
         self._folder: Path | None = None  # of a model that has been trained
+        self._stored_vectors: Path | None = None  # the model whose vectors this one starts with
+        self.vectors: NodeVectors | None = None  # this rank's, once the model has been placed
+        self._is_light = settings.type == "lightgcn" and settings.layers > 0
+
+    @property
+    def labelled(self) -> LabelObjective:
+        return with_labels(self.objective)
+
+    @cached_property
+    def criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
+        return self.labelled.criterion(self._device, self.exact_dtype)
+
+    @property
+    def folder(self) -> Path | None:
+        """Where a trained model was loaded from."""
+        return self._folder
+
+    @property
+    def fallback(self) -> Fallback:
+        return cast(Fallback, self.module.get_submodule(FALLBACK))
+
+    def place(self, part: Part) -> None:
+        """Take the vectors of this rank's nodes, if the model has any. Its other weights must be loaded by now."""
+        if self.card.inputs.vector_width:
+            self.vectors = NodeVectors(part, self.fallback, self._seed, self._stored_vectors)
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
@@ -74,7 +108,7 @@ class Model:
 
     def load_weights(self, folder: Path) -> None:
         self.module.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
-        self._folder = folder
+        self._folder = self._stored_vectors = folder
 
     def start_from(self, folder: Path) -> None:
         """Take an earlier model's weights. Inputs that it lacked get weights of zero, so the outputs begin as its own.
@@ -82,10 +116,9 @@ class Model:
         A tensor that follows the input's width in some other way, as one of a user's class may, keeps its first draw.
         """
         earlier, width = ModelCard.open(folder).transform, self.card.transform.width
-        if earlier.width == width:
-            self.module.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
-            return
-        places = torch.from_numpy(self.card.transform.places_of(earlier))
+        self._stored_vectors, vectors = folder, self.card.inputs.vector_width
+        places = np.concatenate([self.card.transform.places_of(earlier), width + np.arange(vectors)])
+        grown = earlier.width + vectors, width + vectors
         stored, weights = safetensors.torch.load_file(folder / WEIGHTS), self.weights()
         for name in stored.keys() & weights.keys():
             old, new = stored[name].to(weights[name].dtype), weights[name]
@@ -93,14 +126,44 @@ class Model:
             changed = [(axis, before, now) for axis, before, now in changed if before != now]
             if old.shape == new.shape:
                 weights[name] = old
-            elif len(changed) == 1 and changed[0][1:] == (earlier.width, width):
+            elif name.startswith(HEAD) and [axis for axis, _, _ in changed] == [0]:  # new relations follow the old
+                new[: len(old)] = old
+            elif len(changed) == 1 and changed[0][1:] == grown:
                 # A vector, such as a normalisation's gain, is left as drawn: at zero it would shut the new inputs out.
-                (new.zero_() if new.ndim > 1 else new).index_copy_(changed[0][0], places, old)
+                (new.zero_() if new.ndim > 1 else new).index_copy_(changed[0][0], torch.from_numpy(places), old)
         self.module.load_state_dict(weights)
 
     def weights(self, device: torch.device = HOST) -> dict[str, Tensor]:
         """A copy of the model's state."""
         return {name: value.to(device, copy=True).contiguous() for name, value in self.module.state_dict().items()}
+
+    @property
+    def joins_inputs(self) -> bool:
+        """Whether `first_rows` are other than the features."""
+        return self._is_light or self.card.inputs.vector_width > 0
+
+    def first_rows(
+        self, features: Tensor, vectors: Tensor | None, keys: Tensor, backend: str, step: int | None
+    ) -> Tensor:
+        """What the first layer takes of some nodes: their features, followed by their vectors."""
+        if self._is_light and self.card.inputs.features:
+            features = self._dropped_features(features, keys, backend, step)
+        parts = [features] * self.card.inputs.features + ([] if vectors is None else [vectors.to(self.dtype)])
+        x = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        if not self._is_light:
+            return x
+        with self._in_precision():
+            return self.module.get_submodule(FIRST_ROWS)(x).to(self.dtype)
+
+    def with_first_rows(self, out: Tensor, first: Callable[[], Tensor]) -> Tensor:
+        """What follows each layer. `first` gives `first_rows` that start with those of the nodes in `out`.
+
+        LightGCN's embedding sums the inputs after 0, 1, 2, ... hops. By Horner's rule, that is adding them after each.
+        """
+        if not self._is_light:
+            return out
+        rows = first()
+        return out + (rows if len(rows) == len(out) else rows[: len(out)])
 
     def layer(self, index: int, x: Tensor, graph: Graph, step: int | None = None) -> Tensor:
         """One layer on the sources' rows `x`: as in training step `step`, or without dropout if that is None."""
@@ -116,14 +179,14 @@ class Model:
         return out
 
     def known_labels(self, graph: StoredGraph) -> KnownLabels:
-        return KnownLabels.of(self.objective, graph, self._folder)
+        return KnownLabels.of(self.labelled, graph, self._folder)
 
     def head_rows(self, graph: StoredGraph, nodes: NDArray[np.integer]) -> HeadRows | None:
         """For these stored indices, in host memory. None without `model.head`."""
-        if not self.card.settings.head:
+        if not self.settings.head:
             return None
         labels = None
-        if self.card.settings.label_inputs:
+        if self.settings.label_inputs:
             labels = torch.from_numpy(label_inputs(graph.topology(), self.known_labels(graph), nodes))
         return HeadRows(torch.from_numpy(graph.keys()[nodes]), labels)
 
@@ -131,7 +194,7 @@ class Model:
         """What the head takes, from the last layer's outputs and the `head_rows` of the same nodes."""
         if rows is None:
             return last
-        last = self._dropped(last, rows.keys, self.card.settings.dropout, backend, "embeddings", step)
+        last = self._dropped(last, rows.keys, self.settings.dropout, backend, "embeddings", step)
         return last if rows.labels is None else torch.cat([last, rows.labels.to(last.dtype)], dim=1)
 
     @torch.no_grad()
@@ -141,12 +204,12 @@ class Model:
 
     def layer_input(self, index: int, x: Tensor, keys: Tensor, backend: str, step: int | None) -> Tensor:
         """After dropout, and for the first layer after any projection of the features."""
-        settings = self.card.settings
+        settings = self.settings
+        if self._is_light:
+            return x
         if index:
             return self._dropped(x, keys, settings.dropout, backend, "dropout", step, index)
-        features, x = x, self._dropped(x, keys, settings.feature_dropout, backend, "dropout", step)
-        if self._spared is not None and x is not features:
-            x.index_copy_(1, self._spared, features.index_select(1, self._spared))
+        x = self._dropped_features(x, keys, backend, step)
         if not settings.projection:
             return x
         with self._in_precision():
@@ -159,6 +222,12 @@ class Model:
         with self._in_precision():
             out = call(self.layers[index])
         return out.to(self.dtype if index < len(self.layers) - 1 else self.exact_dtype)
+
+    def _dropped_features(self, features: Tensor, keys: Tensor, backend: str, step: int | None) -> Tensor:
+        x = self._dropped(features, keys, self.settings.feature_dropout, backend, "dropout", step)
+        if self._spared is not None and x is not features:
+            x.index_copy_(1, self._spared, features.index_select(1, self._spared))
+        return x
 
     def _in_precision(self) -> torch.autocast:
         return torch.autocast(self._device.type, self.dtype, enabled=self.dtype != self.exact_dtype)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from halograph.storage.assignment import Curves, Metrics, Sameness
 from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, VAL, StoredGraph
-from halograph.storage.model import Target
+from halograph.storage.model import Inputs, Target
 from halograph.storage.pairs import NODES, Unit
 from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job, ModelSettings
@@ -83,7 +83,8 @@ class Objective(ABC):
     losses: ClassVar[tuple[str, ...]] = ()  # what `train.loss` may choose from
 
     def __init_subclass__(cls) -> None:
-        Objective.known.append(cls)
+        if hasattr(cls, "task"):
+            Objective.known.append(cls)
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -105,42 +106,21 @@ class Objective(ABC):
         return needed
 
     @classmethod
-    def labels(cls, graph: StoredGraph) -> Labels:
-        return graph.labels()
-
-    @classmethod
+    @abstractmethod
     def check_trainable(cls, job: Job, graph: StoredGraph) -> None:
-        """Refuse labels and settings that this task cannot learn from."""
-        key = labels_key(job)
-        if not graph.num_labelled:
-            raise InputError(f"No node has a label. Set {key}.path and {key}.label.")
-        if not cls.members(graph, TRAIN).any():
-            raise InputError(f"No labelled node is in the split `train`. Check {key}.split.")
-        choices = f"one of {', '.join(cls.losses)}" if cls.losses else f"left out, as {cls.task} has only one"
-        require(job.train.loss in (None, *cls.losses), "train.loss", job.train.loss, choices)
-        if job.predict.threshold is not None:
-            cls.check_threshold(job, graph)
-
-    @classmethod
-    def check_threshold(cls, job: Job, graph: StoredGraph) -> None:
-        """Refuse a `predict.threshold` that cannot be applied."""
-        expected = "left out, as it is only for jobs in which each node has one of two classes"
-        require(False, "predict.threshold", job.predict.threshold, expected)
+        """Refuse examples and settings that this task cannot learn from."""
 
     @classmethod
     @abstractmethod
     def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:
         """What the model keeps of the training labels, as JSON values. `warm` is that of a model to start from."""
 
-    @abstractmethod
-    def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
-        """`graph`'s labels as inputs: `width` numbers for each, of about unit size, whose means say something."""
+    # The model
 
-    def fit_on_validation(self, tallies: Floats, graph: StoredGraph) -> dict[str, Any]:
-        """`target.fitted` again, with what the trained model takes from its validation tallies. There may be none."""
-        return self.target.fitted
-
-    # Head and loss
+    @classmethod
+    def inputs(cls, job: Job, graph: StoredGraph) -> Inputs:
+        """What the nodes' rows consist of."""
+        return Inputs(job.vector_width or 0)
 
     @property
     @abstractmethod
@@ -165,6 +145,83 @@ class Objective(ABC):
 
         return nn.Identity()
 
+    # Choosing among models
+
+    @abstractmethod
+    def selects_by(self, metrics: Metrics) -> Score:
+        """The one of these validation metrics that chooses the epoch to keep, and the champion."""
+
+    @classmethod
+    @abstractmethod
+    def why_validation_cannot_tell(cls, graph: StoredGraph) -> str | None:
+        """Why no validation score can tell a better model from a worse, if so. Then none chooses a model."""
+
+    def unlike(self, other: Objective) -> str | None:
+        """Why this model's scores on `other`'s labels would say nothing about it, if so."""
+        ours, theirs = self.target, other.target
+        if type(self) is not type(other):
+            return f"it was trained for {ours.task}, with {ours.label_kind.replace('_', ' ')} as labels"
+        if ours.classes and (places_among(ours.classes, theirs.classes) < 0).all():
+            return f"its classes, such as {ours.classes[0]!r}, are all gone from the labels"
+        return None
+
+    # Predictions
+
+    @property
+    def threshold(self) -> Threshold | None:
+        """Where a trained model has one, its metrics include `precision` and `recall`."""
+        return None
+
+    def metadata(self) -> dict[str, str]:
+        """For the schema of the predictions' file."""
+        return {}
+
+
+class LabelObjective(Objective):
+    """A task in which each example, a node or an edge, has a label and gets a row of outputs."""
+
+    # Labels
+
+    @classmethod
+    def labels(cls, graph: StoredGraph) -> Labels:
+        return graph.labels()
+
+    @classmethod
+    def check_trainable(cls, job: Job, graph: StoredGraph) -> None:
+        key = labels_key(job)
+        if not graph.num_labelled:
+            raise InputError(f"No node has a label. Set {key}.path and {key}.label.")
+        if not cls.members(graph, TRAIN).any():
+            raise InputError(f"No labelled node is in the split `train`. Check {key}.split.")
+        choices = f"one of {', '.join(cls.losses)}" if cls.losses else f"left out, as {cls.task} has only one"
+        require(job.train.loss in (None, *cls.losses), "train.loss", job.train.loss, choices)
+        if job.predict.threshold is not None:
+            cls.check_threshold(job, graph)
+
+    @classmethod
+    def check_threshold(cls, job: Job, graph: StoredGraph) -> None:
+        """Refuse a `predict.threshold` that cannot be applied."""
+        expected = "left out, as it is only for jobs in which each node has one of two classes"
+        require(False, "predict.threshold", job.predict.threshold, expected)
+
+    @classmethod
+    def why_validation_cannot_tell(cls, graph: StoredGraph) -> str | None:
+        """Where all examples have one label, a model that always gives that answer scores best."""
+        labels = cls.labels(graph)[cls.members(graph, VAL)]
+        if not len(labels):
+            return "there are no validation nodes to compare on"
+        return "every validation node has the same label" if (labels == labels[0]).all() else None
+
+    @abstractmethod
+    def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
+        """`graph`'s labels as inputs: `width` numbers for each, of about unit size, whose means say something."""
+
+    def fit_on_validation(self, tallies: Floats, graph: StoredGraph) -> dict[str, Any]:
+        """`target.fitted` again, with what the trained model takes from its validation tallies. There may be none."""
+        return self.target.fitted
+
+    # The loss
+
     @abstractmethod
     def truth(self, labels: Labels) -> NDArray[Any]:
         """Labels as the criterion takes them."""
@@ -177,7 +234,7 @@ class Objective(ABC):
         """What the summed loss of a batch with these labels is divided by."""
         return float(len(labels))
 
-    # Metrics, selection and baselines
+    # Metrics and baselines
 
     @abstractmethod
     def tally(self, outputs: Floats, labels: Labels, graph: StoredGraph) -> Floats:
@@ -191,35 +248,11 @@ class Objective(ABC):
         """From all ranks' rows together, of at least one example. It has `loss`, and leaves out what is undefined."""
 
     @abstractmethod
-    def selects_by(self, metrics: Metrics) -> Score:
-        """The one of these validation metrics that chooses the epoch to keep, and the champion."""
-
-    @classmethod
-    def why_validation_cannot_tell(cls, graph: StoredGraph) -> str | None:
-        """Why no validation score can tell a better model from a worse, if so. Then none chooses an epoch or champion.
-
-        Where all examples have one label, a model that always gives that answer scores best.
-        """
-        labels = cls.labels(graph)[cls.members(graph, VAL)]
-        if not len(labels):
-            return "there are no validation nodes to compare on"
-        return "every validation node has the same label" if (labels == labels[0]).all() else None
-
-    @abstractmethod
     def sameness(self, tallies: Floats, graph: StoredGraph) -> Sameness | None:
         """Whether the predictions are nearly one value, from the tallies of examples whose labels differ."""
 
     def curves(self, tallies: Floats, graph: StoredGraph) -> Curves | None:
         """For the plots, from the tallies of examples whose labels differ."""
-        return None
-
-    def unlike(self, other: Objective) -> str | None:
-        """Why this model's scores on `other`'s labels would say nothing about it, if so."""
-        ours, theirs = self.target, other.target
-        if type(self) is not type(other):
-            return f"it was trained for {ours.task}, with {ours.label_kind.replace('_', ' ')} as labels"
-        if ours.classes and (places_among(ours.classes, theirs.classes) < 0).all():
-            return f"its classes, such as {ours.classes[0]!r}, are all gone from the labels"
         return None
 
     @abstractmethod
@@ -236,11 +269,6 @@ class Objective(ABC):
 
     # Predictions
 
-    @property
-    def threshold(self) -> Threshold | None:
-        """Where a trained model has one, its metrics include `precision` and `recall`."""
-        return None
-
     @abstractmethod
     def scores(self, outputs: Tensor) -> Tensor:
         """The rows that a rank leaves for `columns`."""
@@ -249,11 +277,16 @@ class Objective(ABC):
     def columns(self, scores: NDArray[np.floating]) -> dict[str, pa.Array]:
         """The predictions' columns that follow the id."""
 
-    def metadata(self) -> dict[str, str]:
-        """For the schema of the predictions' file."""
-        return {}
+
+def with_labels(objective: Objective) -> LabelObjective:
+    """For code that only tasks with labels reach."""
+    assert isinstance(objective, LabelObjective), f"{objective.task} has no labels"
+    return objective
 
 
 def labels_key(job: Job) -> str:
     """The section of the job that says where its labels are, for messages."""
-    return "target" if job.target else "data.nodes"
+    if job.target and job.target.path:
+        return "target"
+    on_nodes = all(kind.unit == NODES for kind in Objective.known if kind.task == job.task)
+    return "data.nodes" if on_nodes else "data.edges"

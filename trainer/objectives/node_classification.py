@@ -20,7 +20,15 @@ from halograph.trainer.boosting import Examples, Predictor, fit_classes
 from halograph.trainer.objectives._classes import check_named_weights, named_weights, places_among
 from halograph.trainer.objectives._metrics import average_precision, log_softmax, macro_f1, roc_auc
 from halograph.trainer.objectives._two_classes import best_threshold, curves_of, threshold_metrics
-from halograph.trainer.objectives.base import NEARLY_CONSTANT, Floats, Labels, Objective, Score, Threshold, labels_key
+from halograph.trainer.objectives.base import (
+    NEARLY_CONSTANT,
+    Floats,
+    LabelObjective,
+    Labels,
+    Score,
+    Threshold,
+    labels_key,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -32,7 +40,7 @@ ACCURACY, ROC_AUC = Score("accuracy", "accuracy"), Score("roc_auc", "ROC AUC")
 USEFUL_ROC_AUC = 0.6  # from here on, probabilities are taken to rank the nodes even if one class is always the likelier
 
 
-class NodeClassification(Objective):
+class NodeClassification(LabelObjective):
     """The outputs are logits, one for each class."""
 
     task = "node_classification"

@@ -17,7 +17,7 @@ from halograph.storage.predictions import list_column
 from halograph.storage.settings.job import Job
 from halograph.trainer.boosting import Examples, Predictor, fit_flags
 from halograph.trainer.objectives._classes import check_named_weights, named_weights, places_among
-from halograph.trainer.objectives.base import NEARLY_CONSTANT, Floats, Labels, Objective, Score, labels_key
+from halograph.trainer.objectives.base import NEARLY_CONSTANT, Floats, LabelObjective, Labels, Score, labels_key
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 MICRO_F1 = Score("micro_f1", "micro F1")
 
 
-class NodeMultilabel(Objective):
+class NodeMultilabel(LabelObjective):
     """The outputs are logits, one for each class. A class is predicted where its probability is above a half."""
 
     task = "node_classification"

@@ -15,7 +15,7 @@ from halograph.storage.model import Target
 from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job
 from halograph.trainer.boosting import Examples, Predictor, fit_numbers
-from halograph.trainer.objectives.base import NEARLY_CONSTANT, Floats, Labels, Objective, Score, labels_key
+from halograph.trainer.objectives.base import NEARLY_CONSTANT, Floats, LabelObjective, Labels, Score, labels_key
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +27,7 @@ MAE, RMSE = Score("mae", "MAE", higher_is_better=False), Score("rmse", "RMSE", h
 HUBER_DELTA = 1.0  # in standard deviations of the training labels
 
 
-class NodeRegression(Objective):
+class NodeRegression(LabelObjective):
     """The output is the label in standard deviations from the training nodes' mean, so that one learning rate suits
     any unit. The loss is in those terms too. Metrics and predictions are in the user's units.
     """

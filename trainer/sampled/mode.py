@@ -7,20 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.kernels import Graph
 from halograph.storage.cache_plan import RankCache
 from halograph.storage.routes import Routes
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
-from halograph.trainer.model.inference import Embedder, infer
+from halograph.trainer.model.inference import Embedder, Inference
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step, load_features
 from halograph.trainer.sampled.batches import Batches
 from halograph.trainer.sampled.cache.embeddings import Ages, EmbeddingStore
 from halograph.trainer.sampled.cache.policy import CachePolicy
 from halograph.trainer.sampled.cache.store import FeatureStore
-from halograph.trainer.sampled.prefetch import Prefetcher
+from halograph.trainer.sampled.prefetch import Prefetcher, Sample
 
 
 class Sampled:
@@ -45,8 +46,9 @@ class Sampled:
         self.features: RowTable = self._store
         ages = Ages(cache.embedded(rank), nodes, cache.embedding_max_age) if cache and plan.embedding_rows else None
         self._embeddings = EmbeddingStore(part, plan.embedding_rows)
-        self._batches = Batches(part, train, len(model.layers), ages)
+        self._batches = Batches(part, train, model.settings.layers, ages)
         self._embedder = Embedder(model, part)
+        self._inference = Inference(model, part, self.features, self._embedder)
         self.steps_per_epoch = self._batches.steps_per_epoch
         self._prefetcher: Prefetcher | None = None
 
@@ -59,19 +61,25 @@ class Sampled:
                 self._part, self._model.workload, self._batches.sample, steps, *cache, self._depth
             )
         for step in range(first, first + self.steps_per_epoch):
-            sample, graphs, x = self._prefetcher.take(step)
-            for index, graph in enumerate(graphs):
-                x = self._model.layer(index, x, graph, step)
-                if index == 0 and sample.reuse:
-                    x = self._embeddings.complete(x, sample.reuse)
-            yield Step(sample.batch, sample.seeds, self._embedder(x, sample.seeds, step), self._reduction)
+            sample, graphs, features = self._prefetcher.take(step)
+            yield Step(sample.batch, self._embeddings_of_seeds(sample, graphs, features, step), self._reduction)
+
+    def _embeddings_of_seeds(self, sample: Sample, graphs: list[Graph], features: Tensor, step: int) -> Tensor:
+        model, table = self._model, self._model.vectors
+        vectors = table.take(table.look_up(sample.blocks[0].nodes), step) if table else None
+        x = first = model.first_rows(features, vectors, graphs[0].keys, self._part.backend, step)
+        for index, graph in enumerate(graphs):
+            x = model.with_first_rows(model.layer(index, x, graph, step), lambda: first)
+            if index == 0 and sample.reuse:
+                x = self._embeddings.complete(x, sample.reuse)
+        return self._embedder(x, sample.batch.seeds, step)
 
     def finish(self) -> None:
         if self._prefetcher:
             self._prefetcher.close()
 
     def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
-        return infer(self._model, self._part, self.features, targets, self._embedder)[0]
+        return self._inference.embed(targets)
 
     def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
-        return infer(self._model, self._part, self.features, self._part.owned, self._embedder)
+        return self._inference.embed_all()

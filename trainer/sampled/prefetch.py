@@ -24,6 +24,7 @@ from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import make_current
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.examples.base import Batch
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD, Change, Rule
 from halograph.trainer.sampled.cache.embeddings import Reuse
 from halograph.trainer.sampled.cache.policy import CachePolicy
@@ -37,8 +38,7 @@ WINDOW_BYTES = 128 << 20  # of host memory, for the samples of coming steps
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    batch: NDArray[np.int32]  # the seeds of all ranks
-    seeds: NDArray[np.int32]  # those that this rank owns
+    batch: Batch
     blocks: list[Block]
     remote: NDArray[np.intp]  # the places among the first block's nodes of others' nodes, by ascending id
     reuse: Reuse | None
@@ -60,6 +60,7 @@ class _Fetch:
 def window_for(sample: Sample) -> int:
     """How many steps to look ahead, if they are of this one's size."""
     size = sum(8 * block.sources.size + 24 * block.nodes.size for block in sample.blocks)
+    size += sum(value.nbytes for value in vars(sample.batch).values() if isinstance(value, np.ndarray))
     return int(np.clip(WINDOW_BYTES // (size + 1), 2, MOST_AHEAD))
 
 

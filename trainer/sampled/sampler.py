@@ -1,7 +1,8 @@
 """Cuts blocks out of the whole graph: some destinations, their chosen in-edges, and the sources of those."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch  # noqa: F401  (first, so that the native module shares torch's OpenMP runtime)
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from halograph.storage.topology import Topology
 from halograph.trainer import _sampler  # type: ignore[attr-defined]
+from halograph.trainer.sampled.hidden_edges import HiddenEdges
 from halograph.trainer.streams import stream
 
 ALL_NEIGHBOURS = -1
@@ -23,6 +25,8 @@ class Block:
     sources: NDArray[np.int32]  # [edges] indices into `nodes`
     weights: NDArray[np.float32] | None  # [edges]
     sampling_scale: NDArray[np.float64] | None  # [destinations] in-degree / sampled; None if no edge was left out
+    ids: NDArray[np.int64] | None = None  # [edges] as `Topology.ids`
+    hidden: HiddenEdges | None = None  # what the graph was without; the sources' degrees must be too
 
     @property
     def num_dst(self) -> int:
@@ -33,13 +37,13 @@ class Block:
         order = np.concatenate([np.arange(self.num_dst), self.num_dst + np.argsort(self.nodes[self.num_dst :])])
         moved_to = np.empty(len(order), np.int32)
         moved_to[order] = np.arange(len(order), dtype=np.int32)
-        return Block(self.nodes[order], self.offsets, moved_to[self.sources], self.weights, self.sampling_scale)
+        return replace(self, nodes=self.nodes[order], sources=moved_to[self.sources])
 
     def over(self, nodes: NDArray[np.int32]) -> "Block":
         """The same block with its sources numbered as in `nodes`, which starts with the destinations too."""
         place = np.empty(nodes.max(initial=0) + 1, np.int32)
         place[nodes] = np.arange(len(nodes), dtype=np.int32)
-        return Block(nodes, self.offsets, place[self.nodes][self.sources], self.weights, self.sampling_scale)
+        return replace(self, nodes=nodes, sources=place[self.nodes][self.sources])
 
     def has_loop(self) -> NDArray[np.bool_]:
         """For each destination, whether it is among its own sources."""
@@ -54,6 +58,17 @@ class Sampler:
         self._topology = topology
         self._keys = keys
         self._slots = np.full(topology.num_nodes, -1, np.int32)
+        self.hidden: HiddenEdges | None = None
+
+    def hiding(self, hidden: HiddenEdges | None) -> "Sampler":
+        """Samples as if the graph lacked these edges. It shares this one's scratch space, and so its thread."""
+        view = copy.copy(self)
+        view.hidden = hidden
+        return view
+
+    def in_degrees(self) -> NDArray[np.int64]:
+        offsets = self._topology.offsets
+        return np.diff(self.hidden.visible_places(offsets) if self.hidden else offsets)
 
     def block(self, targets: NDArray[np.int32], fanout: int = ALL_NEIGHBOURS, stream: int = 0) -> Block:
         """At most `fanout` in-edges of each of `targets`, which are distinct."""
@@ -61,19 +76,28 @@ class Sampler:
         targets = np.ascontiguousarray(targets, np.int32)
         if len(targets) and not 0 <= targets.min() <= targets.max() < whole.num_nodes:
             raise IndexError(f"targets must be between 0 and {whole.num_nodes - 1}")
-        degrees = whole.offsets[targets + 1] - whole.offsets[targets]
+        first, last = whole.offsets[targets], whole.offsets[targets + 1]
+        if self.hidden:
+            first, last = self.hidden.visible_places(first), self.hidden.visible_places(last)
+        degrees = last - first
         counts = degrees if fanout == ALL_NEIGHBOURS else np.minimum(degrees, fanout)
         offsets = np.concatenate([[0], np.cumsum(counts)])
 
         edges = np.empty(offsets[-1], np.int64)
-        _sampler.pick_edges(whole.offsets, self._keys, targets, offsets, stream, edges)
+        if self.hidden:  # pick from the targets' visible edges, laid end to end
+            visible, rows = np.concatenate([[0], np.cumsum(degrees)]), np.arange(len(targets), dtype=np.int32)
+            _sampler.pick_edges(visible, np.asarray(self._keys[targets]), rows, offsets, stream, edges)
+            edges = self.hidden.true_places(edges + np.repeat(first - visible[:-1], counts))
+        else:
+            _sampler.pick_edges(whole.offsets, self._keys, targets, offsets, stream, edges)
         sources = np.empty(len(edges), np.int32)
         nodes = np.empty(len(targets) + min(len(edges), whole.num_nodes), np.int32)
         count = _sampler.renumber(whole.sources, edges, targets, self._slots, sources, nodes)
 
         weights = None if whole.weights is None else np.asarray(whole.weights[edges])
         scale = None if len(edges) == degrees.sum() else np.maximum(degrees, 1) / np.maximum(counts, 1)
-        return Block(nodes[:count], offsets, sources, weights, scale)
+        ids = None if whole.ids is None else np.asarray(whole.ids[edges])
+        return Block(nodes[:count], offsets, sources, weights, scale, ids, self.hidden)
 
     def blocks(self, seeds: NDArray[np.int32], fanouts: Sequence[int], seed: int, step: int) -> list[Block]:
         """One block a layer, input layer first.

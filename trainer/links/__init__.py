@@ -1,0 +1,1 @@
+"""Link prediction on a rank: heads, negatives and losses for training; ranking and search for scoring."""

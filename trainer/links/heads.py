@@ -1,0 +1,110 @@
+"""How two nodes' embeddings make a link's score. A source and a relation make a *query*, which scores candidates."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Dot(nn.Module):
+    """Calling a head finishes each node's embedding. Its other methods take finished ones."""
+
+    is_inner_product = True  # whether a score is the dot product of query and candidate, which an index can search
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return embeddings
+
+    def queries(self, sources: Tensor, relations: Tensor) -> Tensor:
+        """From [count, width], and for each the head's row of its relation."""
+        return sources
+
+    def pairs(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        """Each query's score of its own candidate. Both are [..., width]."""
+        return (queries * candidates).sum(-1)
+
+    def table(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        """[..., queries, candidates]: each query's score of every candidate."""
+        return queries @ candidates.mT
+
+    def elements_per_score(self) -> int:
+        """What `table` holds on the way to one score."""
+        return 1
+
+    def cubes(self, rows: Tensor) -> Tensor:
+        """For each row, the sum of its entries' cubed sizes: the N3 penalty (Lacroix et al. 2018)."""
+        return (rows.abs() * rows * rows).sum(-1)
+
+    def relation_cubes(self, relations: Tensor) -> Tensor | float:
+        return 0.0
+
+
+class Cosine(Dot):
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        self._temperature = temperature
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return embeddings * embeddings.square().sum(1, keepdim=True).add(1e-20).rsqrt()
+
+    def queries(self, sources: Tensor, relations: Tensor) -> Tensor:
+        return sources / self._temperature
+
+
+class DistMult(Dot):
+    """A weight for each relation and channel. Row 0 is for a relation that training never saw, and stays zero."""
+
+    def __init__(self, width: int, rows: int) -> None:
+        super().__init__()
+        self.relations = nn.Parameter(self._initial(rows, width).index_fill_(0, torch.tensor([0]), 0))
+
+    def _initial(self, rows: int, width: int) -> Tensor:
+        return 1 + 0.1 * torch.randn(rows, width)
+
+    def queries(self, sources: Tensor, relations: Tensor) -> Tensor:
+        return sources * self.relations.index_select(0, relations)
+
+    def relation_cubes(self, relations: Tensor) -> Tensor:
+        return self.cubes(self.relations).index_select(0, relations)
+
+
+class ComplEx(DistMult):
+    """The two halves of a row are real and imaginary parts, so a score can tell a link from its reverse."""
+
+    def _initial(self, rows: int, width: int) -> Tensor:
+        return 0.1 * torch.randn(rows, width)
+
+    def queries(self, sources: Tensor, relations: Tensor) -> Tensor:
+        (a, b), (c, d) = sources.chunk(2, -1), self.relations.index_select(0, relations).chunk(2, -1)
+        return torch.cat([a * c - b * d, a * d + b * c], -1)
+
+    def cubes(self, rows: Tensor) -> Tensor:
+        real, imaginary = rows.chunk(2, -1)
+        squares = real * real + imaginary * imaginary + 1e-20
+        return (squares * squares.sqrt()).sum(-1)
+
+
+class Mlp(DistMult):
+    """A small network on the product of query and candidate corrects their dot product."""
+
+    is_inner_product = False
+
+    def __init__(self, width: int, rows: int) -> None:
+        super().__init__(width, rows)
+        self._width = width
+        self.network = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1))
+
+    def pairs(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        product = queries * candidates
+        return product.sum(-1) + self.network(product).squeeze(-1)
+
+    def table(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        return self.pairs(queries.unsqueeze(-2), candidates.unsqueeze(-3))
+
+    def elements_per_score(self) -> int:
+        return 3 * self._width
+
+
+def make_head(name: str, width: int, relation_rows: int, temperature: float) -> Dot:
+    if name == "dot":
+        return Dot()
+    if name == "cosine":
+        return Cosine(temperature)
+    return {"distmult": DistMult, "complex": ComplEx, "mlp": Mlp}[name](width, relation_rows)

@@ -1,0 +1,45 @@
+"""A graph's links as queries and their answers. Nodes go by position."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.storage.pairs import DESTINATION, Pairs
+from halograph.trainer.distributed.part import Part
+
+
+class LinkSet:
+    """A link (a, r, b) answers the query (a, r) with b. Some links also answer a query from their other end.
+
+    In an undirected graph that is (b, r). With relations it is (b, the reverse of r), numbered `r + len(relations)`.
+    In a two-sided graph only the sources ask.
+    """
+
+    def __init__(self, part: Part) -> None:
+        self._part, graph = part, part.stored
+        self.both_ways = not graph.two_sided and (graph.undirected or bool(graph.relations))
+        self._reverse_shift = len(graph.relations) * (self.both_ways and not graph.undirected)
+        self.num_relations = max(len(graph.relations), 1) + self._reverse_shift
+        self.may_answer_itself = bool(graph.relations)  # otherwise a node is no candidate for its own query
+
+    def in_split(self, split: int) -> NDArray[np.intp]:
+        """Places among `part.pairs`."""
+        return np.flatnonzero(self._part.stored.splits() == split)
+
+    def as_queries(self, links: Pairs) -> Pairs:
+        """`src` and `relation` ask, and `dst` answers. The links themselves come first, and then any reverses."""
+        if not self.both_ways:
+            return links
+        relations = np.concatenate([links.relation, links.relation + self._reverse_shift])
+        return Pairs(np.concatenate([links.src, links.dst]), np.concatenate([links.dst, links.src]), relations)
+
+    def codes(self, queries: Pairs) -> NDArray[np.int64]:
+        """One number for each distinct query."""
+        return queries.src.astype(np.int64) * self.num_relations + queries.relation
+
+    @cached_property
+    def is_candidate(self) -> NDArray[np.bool_]:
+        """For each node, whether it may be an answer."""
+        graph = self._part.stored
+        return (graph.sides() == DESTINATION)[self._part.nodes] if graph.two_sided else np.ones(graph.num_nodes, bool)

@@ -1,0 +1,75 @@
+"""How a link model is built and trained, as its card keeps it. The planner reads this too, so it needs no torch."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.storage.graph import DEGREE_COLUMN, StoredGraph
+from halograph.storage.model import Target
+from halograph.storage.settings.fields import require
+from halograph.storage.settings.job import Job
+from halograph.trainer.objectives._classes import places_among
+
+LOSSES = ("softmax", "bpr", "binary")
+NEGATIVES, NEGATIVES_FOR_MLP = 256, 8  # the network runs once for each
+MOST_SHARING, MOST_CHUNK_SCORES = 4096, 1 << 22
+
+
+def chunk_size(negatives: int) -> int:
+    """How many queries share so many negatives. Few negatives are shared by few, or a step would see hardly any."""
+    shared_by = min(max(negatives * negatives // 16, negatives), MOST_SHARING)
+    return max(min(shared_by, MOST_CHUNK_SCORES // negatives), 64 * (negatives > 64))
+
+
+def has_features(graph: StoredGraph) -> bool:
+    return graph.columns[0]["name"] != DEGREE_COLUMN
+
+
+@dataclass(frozen=True)
+class LinkRecipe:
+    head: str
+    width: int  # of an embedding
+    relations: list[Any]  # the user's values, in the order of the head's rows
+    temperature: float
+    loss: str
+    negatives: int
+    penalty: float
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        return cls(**{each.name: target.fitted[each.name] for each in fields(cls)})
+
+    @classmethod
+    def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> Self:
+        """A model to start from keeps its relations' rows, and new relations follow them."""
+        model, train = job.model, job.train
+        head = model.link_head or ("complex" if graph.relations else "dot")
+        if graph.relations:
+            heeds = head not in ("dot", "cosine")
+            require(heeds, "model.link_head", head, "distmult, complex or mlp, as the edges have relations")
+        width, key = model.width, "model.hidden"
+        vectors_are_embeddings = model.type == "lightgcn" or (model.layers == 0 and not model.projection)
+        if vectors_are_embeddings and not has_features(graph) and job.vector_width:
+            width, key = job.vector_width, "data.nodes.embedding"
+        require(head != "complex" or width % 2 == 0, key, width, "even, for the complex head's two halves")
+        relations = cls.of(warm).relations if warm else []
+        is_new = places_among(graph.relations, relations) < 0
+        relations = [*relations, *(value for value, new in zip(graph.relations, is_new, strict=True) if new)]
+        negatives = train.negatives or (NEGATIVES_FOR_MLP if head == "mlp" else NEGATIVES)
+        loss = train.loss or LOSSES[0]
+        return cls(head, width, relations, train.temperature, loss, negatives, train.embedding_penalty)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def num_relation_rows(self) -> int:
+        """One for unknown relations, and then each relation beside its reverse."""
+        return 1 + 2 * max(len(self.relations), 1)
+
+    def relation_rows(self, graph: StoredGraph) -> NDArray[np.int64]:
+        """The head's row for each of `graph`'s relations, and then for each of their reverses."""
+        places = places_among(graph.relations, self.relations) if graph.relations else np.zeros(1, np.int64)
+        return np.concatenate([np.where(places < 0, 0, 2 * places + way) for way in (1, 2)])

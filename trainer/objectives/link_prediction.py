@@ -1,0 +1,70 @@
+"""Which links are missing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from halograph.storage.assignment import Metrics
+from halograph.storage.errors import InputError
+from halograph.storage.graph import TRAIN, VAL, StoredGraph
+from halograph.storage.model import Inputs, Target
+from halograph.storage.pairs import LINKS
+from halograph.storage.settings.fields import require
+from halograph.storage.settings.job import Job, ModelSettings
+from halograph.trainer.objectives._links import LOSSES, LinkRecipe, has_features
+from halograph.trainer.objectives.base import Objective, Score
+
+if TYPE_CHECKING:
+    from torch import nn
+
+MRR = Score("mrr", "MRR")
+
+
+class LinkPrediction(Objective):
+    task = "link_prediction"
+    label_kind = "links"
+    unit = LINKS
+    shown = (MRR, Score("hits_at_10", "hits at 10"))
+    losses = LOSSES
+
+    @classmethod
+    def check_trainable(cls, job: Job, graph: StoredGraph) -> None:
+        if not cls.members(graph, TRAIN).any():
+            raise InputError("No link is left to train on. Check data.edges.split and data.edges.split_shares.")
+        require(job.train.loss in (None, *LOSSES), "train.loss", job.train.loss, f"one of {', '.join(LOSSES)}")
+        unused = {"train.class_weights": job.train.class_weights != "none" and job.train.class_weights}
+        unused |= {"predict.threshold": job.predict.threshold, "model.label_inputs": job.model.label_inputs}
+        for key, value in unused.items():
+            require(not value, key, value, "left out, as links have no labels")
+
+    @classmethod
+    def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:
+        return LinkRecipe.fit(job, graph, warm).to_json()
+
+    @classmethod
+    def inputs(cls, job: Job, graph: StoredGraph) -> Inputs:
+        """Degrees alone cannot tell nodes apart, so nodes without features get vectors in their place."""
+        if has_features(graph) or job.vector_width == 0:
+            return super().inputs(job, graph)
+        return Inputs(job.vector_width or job.model.width, features=False)
+
+    @property
+    def width(self) -> int:
+        return LinkRecipe.of(self.target).width
+
+    def encoder(self, settings: ModelSettings) -> ModelSettings:
+        return settings if settings.width == self.width else replace(settings, hidden=self.width, heads=1)
+
+    def head(self) -> nn.Module:
+        from halograph.trainer.links.heads import make_head
+
+        recipe = LinkRecipe.of(self.target)
+        return make_head(recipe.head, recipe.width, recipe.num_relation_rows, recipe.temperature)
+
+    def selects_by(self, metrics: Metrics) -> Score:
+        return MRR
+
+    @classmethod
+    def why_validation_cannot_tell(cls, graph: StoredGraph) -> str | None:
+        return None if cls.members(graph, VAL).any() else "there are no validation links to compare on"

@@ -1,0 +1,85 @@
+"""The edges that a step leaves out of the graph, so that a link cannot be read off its own message."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.storage.pairs import unordered_codes
+from halograph.storage.topology import Topology
+
+
+@dataclass(frozen=True, eq=False)
+class HiddenEdges:
+    """Edges go by their place in the topology. A *visible place* counts only those that are not hidden."""
+
+    places: NDArray[np.int64]  # ascending
+    nodes: NDArray[np.int32]  # ascending: those that lose an in-edge
+    lost: NDArray[np.float64]  # for each of `nodes`, the weight of those edges
+
+    @classmethod
+    def between(
+        cls, topology: Topology, keys: NDArray[np.int64], first: NDArray[np.int32], second: NDArray[np.int32]
+    ) -> Self:
+        """Every edge that joins one of these pairs of nodes, either way. Each row lists its sources in key order."""
+        codes = np.unique(unordered_codes(first[first != second], second[first != second]))
+        lower, upper = codes >> 32, codes & 0xFFFFFFFF
+        both = np.sort(np.concatenate([codes, upper << 32 | lower]))
+        targets, sources = both >> 32, both & 0xFFFFFFFF
+        start, stop = topology.offsets[targets], topology.offsets[targets + 1]
+        start = _bisect(topology, keys, start, stop, keys[sources], np.less)
+        if topology.ids is None:  # no edge has a parallel one
+            counts = start < stop
+            counts[counts] = topology.sources[start[counts]] == sources[counts]
+        else:
+            counts = _bisect(topology, keys, start, stop, keys[sources], np.less_equal) - start
+        counts = counts.astype(np.int64)
+        places, rows = spans(start, counts), np.repeat(targets, counts)
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        weights = np.ones(len(places)) if topology.weights is None else topology.weights[places].astype(np.float64)
+        lost = np.add.reduceat(weights, firsts) if len(firsts) else weights
+        return cls(np.sort(places), rows[firsts].astype(np.int32), lost)
+
+    def visible_places(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each place, how many visible edges come before it."""
+        return places - np.searchsorted(self.places, places)
+
+    def true_places(self, visible: NDArray[np.int64]) -> NDArray[np.int64]:
+        return visible + np.searchsorted(self.places - np.arange(len(self.places)), visible, "right")
+
+    def hides(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return np.isin(places, self.places)
+
+    def lost_by(self, nodes: NDArray[np.integer]) -> NDArray[np.float64]:
+        if not len(self.nodes):
+            return np.zeros(len(nodes))
+        at = np.minimum(np.searchsorted(self.nodes, nodes), len(self.nodes) - 1)
+        return np.where(self.nodes[at] == nodes, self.lost[at], 0.0)
+
+
+def spans(starts: NDArray[np.integer], counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    """`counts[i]` consecutive numbers from each `starts[i]`, end to end."""
+    ends = np.cumsum(counts, dtype=np.int64)
+    return np.repeat(starts - (ends - counts), counts) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def _bisect(
+    topology: Topology,
+    keys: NDArray[np.int64],
+    start: NDArray[np.int64],
+    stop: NDArray[np.int64],
+    sought: NDArray[np.int64],
+    comes_before: np.ufunc,
+) -> NDArray[np.int64]:
+    """In each range of edges, the place of the first whose source's key no longer `comes_before` the one sought."""
+    start, stop = np.array(start), np.array(stop)
+    open_ranges = np.flatnonzero(start < stop)
+    while len(open_ranges):
+        low, high = start[open_ranges], stop[open_ranges]
+        middle = (low + high) >> 1
+        before = comes_before(keys[topology.sources[middle]], sought[open_ranges])
+        low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
+        start[open_ranges], stop[open_ranges] = low, high
+        open_ranges = open_ranges[low < high]
+    return start
