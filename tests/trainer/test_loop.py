@@ -24,7 +24,7 @@ def prepared(transport, assignment):
 def test_each_seed_is_used_once_an_epoch_in_even_steps_on_all_ranks(tmp_path):
     def seeds_by_step(transport, assignment):
         part, _, mode = prepared(transport, assignment)
-        return [[part.keys[step.seeds].tolist() for step in mode.steps(epoch)] for epoch in (0, 1)]
+        return [[part.keys[step.batch.seeds].tolist() for step in mode.steps(epoch)] for epoch in (0, 1)]
 
     job = write_job(tmp_path, clustered_seeds=True, train={"mode": "sampled"})
     graph = StoredGraph.open(assign(job, 1).graph)
@@ -58,7 +58,7 @@ def test_class_weights_give_torchs_weighted_mean(tmp_path, setting):
         return (
             Optimiser(model, part, assignment.train).backward(step)[0].item(),
             step.embeddings.detach(),
-            part.labels[step.seeds],
+            part.labels[step.batch.seeds],
         )
 
     import torch
