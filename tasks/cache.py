@@ -16,12 +16,13 @@ from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.profile import ClusterProfile
 from halograph.storage.settings.fields import size_text
-from halograph.storage.settings.job import Job
+from halograph.storage.settings.job import CacheSettings, Job
 from halograph.storage.stages import Stage, StageStore
 from halograph.storage.topology import Topology
 from halograph.tasks.map.forecast import Forecast
+from halograph.tasks.map.pair_draws import PairDraws
 from halograph.trainer.cost.memory import cache_capacity
-from halograph.trainer.cost.workload import ELEMENT_BYTES
+from halograph.trainer.cost.workload import ELEMENT_BYTES, PairWork
 from halograph.trainer.objectives import objective_type
 from halograph.trainer.objectives.base import Objective
 from halograph.trainer.sampled.affinity import affinity, most_valuable, sum_over_in_edges, sum_over_out_edges
@@ -73,6 +74,8 @@ class _Task:
     batch_size: int
     max_age: int
     rows_per_embedding: float  # the feature rows that take as many bytes
+    pairs: PairWork | None
+    has_features: bool
 
 
 def plan_cache(
@@ -84,14 +87,20 @@ def plan_cache(
     rooms: Sequence[Room],
     store: StageStore,
     pool: Executor,
+    pairs: PairWork | None = None,
 ) -> Stage:
-    """`cluster` has the ranks that take part. In full mode the routes have settled which rows each holds."""
+    """`cluster` has the ranks that take part. In full mode the routes have settled which rows each holds.
+
+    `width` is that of a row of features, or 0 without any. Learned vectors change in each step, and are never cached.
+    """
     if job.mode == "full":
         nothing = {"policy": "halo", "embedding_max_age": 0, "ranks": [], "expected": [], "by_size": []}
         return store.build("cache", {"version": VERSION, "mode": "full"}, lambda _: nothing)
+    if not width:
+        job = replace(job, cache=CacheSettings(policy="none"))
     hidden = job.model.hidden * job.model.heads
     settings = job.cache.policy, job.fanouts, job.train.batch_size, job.cache.embedding_max_age, hidden / max(width, 1)
-    task = _Task(graph, objective_type(job.task, graph.label_kind), parts.folder, *settings)
+    task = _Task(graph, objective_type(job.task, graph.label_kind), parts.folder, *settings, pairs, width > 0)
     most = [_most(job, graph.num_nodes, width, cluster.through_hosts(), rank, room) for rank, room in enumerate(rooms)]
 
     def write(folder: Path) -> dict[str, Any]:
@@ -108,6 +117,7 @@ def plan_cache(
         }
 
     inputs = {"version": VERSION, "partition": parts.key, "labels": graph.fingerprints.labels}
+    inputs |= {"pairs": pairs} if pairs else {}
     return store.build("cache", {**inputs, "settings": settings, "ranks": most}, write)
 
 
@@ -140,12 +150,11 @@ def _plan_rank(
     parts = PartitionedGraph.open(task.partition)
     topology, bounds = parts.topology(), np.asarray(parts.bounds)
     owned = slice(*bounds[rank : rank + 2])
-    training = task.objective.seeds(task.graph, TRAIN)[parts.nodes()]
-    steps = max(1, math.ceil(training.sum() / task.batch_size))
+    steps, seed_chance = _steps_and_seed_chance(task)
     # Each remote node's chance of being a destination of the first layer, and a source.
     destination, need = np.zeros((2, topology.num_nodes))
-    if parts.num_parts > 1 or most.hot_rows is not None:
-        destination[owned] = training[owned] / steps
+    if task.has_features and (parts.num_parts > 1 or most.hot_rows is not None):
+        destination[owned] = seed_chance[parts.nodes()[owned]]
         destination = affinity(topology, destination, task.fanouts[:-1])
         need = affinity(topology, destination, task.fanouts[-1:])
     own_need = need[owned].copy()
@@ -178,6 +187,15 @@ def _plan_rank(
         by_size.append((found.sum(), steps * np.sum((simulation.needed - found) * np.add(most.row_bytes, ID_BYTES))))
     expected = Expected(tuple(simulation.needed.tolist()), tuple(hits.by_owner.tolist()), hits.on_device)
     return replace(plan, embedding_rows=len(embedded)), expected, by_size
+
+
+def _steps_and_seed_chance(task: _Task) -> tuple[int, NDArray[np.float64]]:
+    """Of an epoch, and by stored index of being a seed in one of them."""
+    if task.pairs:
+        return task.pairs.steps, PairDraws.of(task.graph, task.objective, task.pairs).chance()
+    training = task.objective.seeds(task.graph, TRAIN)
+    steps = max(1, math.ceil(training.sum() / task.batch_size))
+    return steps, training / steps
 
 
 def _divide_device(

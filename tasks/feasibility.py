@@ -8,7 +8,7 @@ from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster.connection import Cluster, Member
 from halograph.tasks.cluster.hardware import dgl_problem
-from halograph.trainer.cost.memory import fixed_bytes
+from halograph.trainer.cost.memory import VECTOR_COPIES, fixed_bytes
 from halograph.trainer.cost.workload import Workload
 
 
@@ -31,13 +31,22 @@ def check_memory(job: Job, workload: Workload, nodes: int, site: Site, members: 
             f"with their gradients and optimiser state, and the largest worker, {largest}, has "
             f"{size_text(memory[largest])}. {_advice_on_weights(workload)}, or give the workers more memory."
         )
+    room = sum(max(size - fixed, 0) for size in memory.values())
+    vectors = nodes * VECTOR_COPIES * workload.vector_bytes
+    if vectors > room:
+        raise InputError(
+            f"The learned vectors do not fit. Those of {nodes:,} nodes take {size_text(vectors)} with their optimiser "
+            f"state, and the workers have {size_text(room)} beside the model. To make room, add workers or memory, or "
+            f"set data.nodes.embedding below {workload.inputs.vector_width:,}."
+        )
     full = job.mode == "full"
     if not full and (site.profile or any(member.gpu_bytes for member in members)):
         return  # a GPU may leave its features in host memory
-    width = workload.features + full * sum(layer.outputs for layer in workload.layers[:-1])
-    needed, room = nodes * width * workload.element_bytes, sum(max(size - fixed, 0) for size in memory.values())
+    width = workload.feature_width + full * sum(x.outputs for x in workload.layers[:-1] if not x.weightless)
+    needed = nodes * width * workload.element_bytes + vectors
     if needed > room:
         held = "features and hidden rows" if full else "features"
+        held = f"learned vectors{',' if full else ' and'} {held}" if vectors else held
         advice = "set train.mode to sampled, lower model.hidden" if full else "use fewer features"
         raise InputError(
             f"The graph does not fit. The {held} of its {nodes:,} nodes take {size_text(needed)}, and the workers "
@@ -61,6 +70,8 @@ def _capped(site: Site, memory: dict[str, int]) -> dict[str, int]:
 
 
 def _advice_on_weights(workload: Workload) -> str:
+    if workload.is_shallow:
+        return f"Its embeddings are {workload.outputs:,} wide: lower model.hidden or data.nodes.embedding"
     widest = max(workload.layers, key=lambda layer: layer.parameters)
     advice = [f"lower model.hidden from {workload.model.hidden:,}"] * (len(workload.layers) > 1)
     advice += [f"use fewer than {workload.features:,} features"] * widest.first

@@ -75,7 +75,8 @@ def profile(
     timed = for_timing_orderings(workload, memory[members[0].name], graph.num_nodes)
     timings = _profile_orderings(timed, graph, orderings, store, launcher)
     seconds = timings.manifest["layer_seconds"]
-    passes = job.train.epochs * job.model.layers / len(cluster.workers)
+    steps = workload.pairs.steps if workload.pairs else 1
+    passes = job.train.epochs * steps * job.model.layers / len(cluster.workers)
     return Measurements(cluster, best_ordering(seconds, costs, passes), seconds, reused and timings.reused)
 
 

@@ -33,6 +33,7 @@ class Mode(Embeddings, Protocol):
 
 def load_features(model: Model, part: Part, spare_rows: int = 0, device: torch.device | None = None) -> Tensor:
     """This rank's rows as the model takes them: by default on its device, if the plan has room for them there."""
-    transform = model.card.transform
-    encode = transform.bind(part.stored)
-    return part.load_features(encode, transform.width, model.dtype, spare_rows, device or part.table_device)
+    transform, device = model.card.transform, device or part.table_device
+    if not model.card.inputs.features:
+        return torch.empty((len(part.owned) + spare_rows, 0), dtype=model.dtype, device=device)
+    return part.load_features(transform.bind(part.stored), transform.width, model.dtype, spare_rows, device)

@@ -8,18 +8,18 @@ from halograph.storage.profile import ClusterProfile
 from halograph.storage.stages import Stage
 from halograph.tasks.cache import plan_cache, rooms_left
 from halograph.tasks.map.stage import Placement
+from halograph.trainer.cost.workload import Workload
 
 
 def cache(
-    run: Run, graph: StoredGraph, width: int, parts: Stage, cluster: ClusterProfile, placement: Placement
+    run: Run, graph: StoredGraph, workload: Workload, parts: Stage, cluster: ClusterProfile, placement: Placement
 ) -> CachePlan:
-    """`width` is that of a row of features."""
-    used = cluster.subset(placement.ranks)
+    used, width = cluster.subset(placement.ranks), workload.feature_width
     hosts = {member.name: member.memory_bytes for member in run.cluster.members if member.worker.device != "cpu"}
 
     def work() -> Stage:
         rooms = rooms_left(run.job, width, parts, used, placement.forecast, [hosts.get(name) for name in used.names])
-        return plan_cache(run.job, graph, width, parts, used, rooms, run.store, run.cluster.pool)
+        return plan_cache(run.job, graph, width, parts, used, rooms, run.store, run.cluster.pool, workload.pairs)
 
     stage = run.monitor.stage("cache", work)
     plan = CachePlan.open(stage.folder)

@@ -23,9 +23,9 @@ from halograph.storage.stages import Stage
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.map.stage import Placement
 from halograph.tasks.profile import Measurements
+from halograph.tasks.workload import workload_of
 from halograph.trainer.cost.resource_tree import Branch, resource_tree
-from halograph.trainer.cost.workload import ELEMENT_BYTES, Workload
-from halograph.trainer.objectives import objective_of
+from halograph.trainer.cost.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class Plan:
             scores=run.scratch("scores"),
             backend=run.job.train.backend,
             embeddings=run.job.predict.embeddings,
+            top_k=run.job.predict.top_k,
+            search=run.job.predict.search,
             cache=self.cache,
             routes=self.routes,
             memory_bytes=tuple(worker.memory_bytes for worker in self.summary.workers),
@@ -63,30 +65,34 @@ class Plan:
 
 
 def fit_to_cluster(run: Run, graph: StoredGraph, card: ModelCard, orderings: Stage) -> Plan:
-    width = card.transform.width
-    workload = Workload.of(run.job, width, objective_of(card.target).width)
+    workload = workload_of(run.job, card, graph)
     measured = profile(run, graph, workload, orderings)
     placement = map_nodes(run, graph, workload, measured.cluster)
     parts = partition(run, graph, placement.mapping, orderings, measured.ordering)
-    cached = cache(run, graph, width, parts, measured.cluster, placement)
-    summary = _summary(run, width, measured, placement, PartitionedGraph.open(parts.folder), cached)
+    cached = cache(run, graph, workload, parts, measured.cluster, placement)
+    summary = _summary(run, workload, measured, placement, PartitionedGraph.open(parts.folder), cached)
     presentation.show_plan(run, GraphCounts.of(graph), summary)
     return Plan(summary, run.cluster.members, placement.forecast.routes, parts.folder, cached.folder)
 
 
 def _summary(
-    run: Run, width: int, measured: Measurements, placement: Placement, parts: PartitionedGraph, cached: CachePlan
+    run: Run,
+    workload: Workload,
+    measured: Measurements,
+    placement: Placement,
+    parts: PartitionedGraph,
+    cached: CachePlan,
 ) -> PlanSummary:
-    cluster, forecast, model = measured.cluster, placement.forecast, run.job.model
+    cluster, forecast, model = measured.cluster, placement.forecast, workload.model
 
     def worker(index: int, rank: int) -> WorkerPlan:
         counts, held = parts.quality["parts"][index], cached.ranks[index] if cached.ranks else None
-        elements = held.device_elements(width, model.hidden * model.heads) if held else 0
+        elements = held.device_elements(workload.feature_width, model.width) if held else 0
         return WorkerPlan(
             name=cluster.workers[rank].name,
             speed=placement.speeds[rank],
             memory_bytes=cluster.workers[rank].memory_bytes,
-            predicted_memory_bytes=forecast.memory_bytes[index] + elements * ELEMENT_BYTES[run.job.train.precision],
+            predicted_memory_bytes=forecast.memory_bytes[index] + elements * workload.element_bytes,
             predicted_busy_seconds=forecast.busy_seconds[index],
             **counts,
             share=counts["nodes"] / parts.num_nodes,

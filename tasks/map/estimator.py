@@ -10,6 +10,7 @@ from halograph.storage.profile import ClusterProfile
 from halograph.storage.routes import Routes
 from halograph.storage.topology import Topology
 from halograph.tasks.map.loads import FullLoads, Sampling, sampled_load
+from halograph.tasks.map.pair_draws import PairDraws
 from halograph.tasks.map.route_search import TECHNIQUES, RouteSearch
 from halograph.trainer.cost.costs import CostModel, Estimate
 from halograph.trainer.cost.load import Load
@@ -42,9 +43,10 @@ class Estimator:
         sampling: Sampling | None = None,
         techniques: Collection[str] = TECHNIQUES,
         seeds: NDArray[np.bool_] | None = None,
+        draws: PairDraws | None = None,
     ) -> None:
-        """`seeds` are those of a full-graph step, if its memory depends on them."""
-        self.topology, self.sampling, self._seeds = topology, sampling, seeds
+        """`seeds` are those of a full-graph step, if its memory depends on them. Pairs have `draws` in either mode."""
+        self.topology, self.sampling, self._seeds, self._draws = topology, sampling, seeds, draws
         self.model = CostModel(workload, cluster)
         self._keys = keys
         self._techniques = set(techniques)
@@ -90,10 +92,10 @@ class Estimator:
         return self._subsets[ranks]
 
     def _loads(self, owner: NDArray[np.int32], ranks: int) -> Callable[[Routes], Load]:
-        router = Router(self.topology, owner, self._keys)
+        router, has_vectors = Router(self.topology, owner, self._keys), self.model.workload.inputs.vector_width > 0
         if self.sampling is None:
-            return FullLoads(router, ranks, self._seeds)
-        load = sampled_load(router, ranks, self.sampling)
+            return FullLoads(router, ranks, self._seeds, self._draws, has_vectors)
+        load = sampled_load(router, ranks, self.sampling, self._draws, has_vectors)
         return lambda routes: load
 
 

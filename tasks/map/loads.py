@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from halograph.storage.routes import LayerRoutes, Routes
 from halograph.storage.topology import Topology
-from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Scoring
+from halograph.tasks.map.pair_draws import PairDraws
+from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Scoring, Traffic
 from halograph.trainer.full.routing import NO_COPIES, Copies, Router
 
 COUNTED_EDGES = 20_000_000  # on a larger graph, validation is taken to fill its chunks
@@ -26,12 +27,23 @@ class Sampling:
 class FullLoads:
     """Exact counts for one mapping under any routes. Routes that are tried in turn share most of their layers."""
 
-    def __init__(self, router: Router, ranks: int, seeds: NDArray[np.bool_] | None = None) -> None:
-        """Without `seeds`, any node may be one."""
-        self._router, self._ranks = router, ranks
+    def __init__(
+        self,
+        router: Router,
+        ranks: int,
+        seeds: NDArray[np.bool_] | None = None,
+        draws: PairDraws | None = None,
+        has_vectors: bool = False,
+    ) -> None:
+        """Without `seeds` or `draws`, any node may be a seed."""
+        self._router, self._ranks, self._has_vectors = router, ranks, has_vectors
         self._degrees = router.topology.in_degrees()
         self._nodes = self._by_rank(router.owner)
         self._seeds = self._nodes if seeds is None else self._by_rank(router.owner[seeds])
+        self._steps, self._pairs = 1, None
+        if draws:
+            self._steps, self._pairs = draws.work.steps, draws.load(router.owner, self._nodes)
+            self._seeds = self._by_rank(router.owner, draws.chance())
         self._scoring = _scoring(router, self._nodes)
         self._edges = self._scoring.edges
         self._copies: dict[Any, tuple[Copies, Copies]] = {}
@@ -43,7 +55,14 @@ class FullLoads:
         else:
             layers = [self._layer(routes, index) for index in range(len(routes.layers))]
         weighted = self._router.topology.weights is not None
-        return Load(self._nodes, self._seeds, tuple(layers), self._scoring, weighted=weighted)
+        load = Load(self._nodes, self._seeds, tuple(layers), self._scoring, self._steps, weighted=weighted)
+        return replace(load, pairs=self._pairs, vectors=self._held(routes) if self._has_vectors else None)
+
+    def _held(self, routes: Routes) -> Traffic:
+        """The remote nodes whose inputs each rank takes, by [owner, holder]."""
+        held, ranks = self._copies_of(routes)[0] if self._ranks > 1 else NO_COPIES, self._ranks
+        links = self._router.owner[held.nodes].astype(np.int64) * ranks + held.ranks
+        return np.bincount(links, minlength=ranks * ranks).reshape(ranks, ranks).astype(np.float64)
 
     def _layer(self, routes: Routes, index: int) -> LayerLoad:
         choice, groups = routes.layers[index], routes.groups
@@ -84,22 +103,28 @@ class FullLoads:
     def _overlapped(load: LayerLoad) -> LayerLoad:
         return load if load.hops is None else replace(load, overlap=True)
 
-    def _by_rank(self, ranks: NDArray[np.int32], weights: NDArray[np.int64] | None = None) -> Counts:
+    def _by_rank(self, ranks: NDArray[np.int32], weights: NDArray[np.number] | None = None) -> Counts:
         return np.bincount(ranks, weights, self._ranks).astype(np.float64)
 
 
-def sampled_load(router: Router, ranks: int, sampling: Sampling) -> Load:
+def sampled_load(
+    router: Router, ranks: int, sampling: Sampling, draws: PairDraws | None = None, has_vectors: bool = False
+) -> Load:
     """Estimated from two batches on each rank, so its cost follows the batch and not the graph."""
     topology, owner = router.topology, router.owner
     seeds = np.flatnonzero(sampling.seeds)
-    steps = max(1, math.ceil(len(seeds) / sampling.batch_size))
+    steps = draws.work.steps if draws else max(1, math.ceil(len(seeds) / sampling.batch_size))
+    chance = draws.chance() if draws else None
     random = np.random.default_rng(0)
     sizes = np.zeros((len(sampling.fanouts), 3, ranks))  # sources, targets and edges of each hop
     rows, reach = np.zeros((ranks, ranks)), np.zeros(ranks)
     for rank in range(ranks):
         mine, remote = seeds[owner[seeds] == rank], []
         for _ in range(2):
-            nodes = random.choice(mine, math.ceil(len(mine) / steps), replace=False)
+            if chance is None:
+                nodes = random.choice(mine, math.ceil(len(mine) / steps), replace=False)
+            else:
+                nodes = np.flatnonzero((owner == rank) & (random.random(len(owner)) < chance))
             for hop, fanout in enumerate(sampling.fanouts):
                 targets, drawn = len(nodes), _neighbours(topology, nodes, fanout, random)
                 nodes = _distinct(np.concatenate([nodes, drawn]))
@@ -113,7 +138,9 @@ def sampled_load(router: Router, ranks: int, sampling: Sampling) -> Load:
     owned = np.bincount(owner, minlength=ranks).astype(np.float64)
     layers = tuple(LayerLoad(*counts) for counts in sizes[::-1])
     fetches, weighted = Fetches(rows, reach, sampling.cache_rows), topology.weights is not None
-    return Load(owned, layers[-1].targets, layers, _scoring(router, owned), steps, fetches, weighted)
+    scoring = _scoring(router, owned) if any(sampling.fanouts) else Scoring(owned, 0 * owned, 0)
+    load = Load(owned, layers[-1].targets, layers, scoring, steps, fetches, weighted)
+    return replace(load, pairs=draws.load(owner, owned) if draws else None, vectors=rows if has_vectors else None)
 
 
 def _scoring(router: Router, owned: Counts) -> Scoring:

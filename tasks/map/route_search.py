@@ -76,6 +76,8 @@ class RouteSearch:
             yield self._reductions
         if "project" in self.techniques and layers[0].narrows:
             yield lambda routes: (replace(routes, project=_toggled(routes.project, links)) for links in link_sets)
+        if "project" in self.techniques and self.model.workload.inputs.vector_width:
+            yield lambda routes: self._routed_vectors(routes, link_sets)
         for index in range(len(layers)):
             yield lambda routes, index=index: self._layer_changes(routes, index, link_sets)  # type: ignore[misc]
         if "recompute" in self.techniques and len(layers) > 1:
@@ -84,6 +86,12 @@ class RouteSearch:
     def _reductions(self, routes: Routes) -> Iterator[Routes]:
         for groups in [None, (0,) * len(routes.groups), *self.sites]:
             yield replace(routes, reduction=groups)
+
+    def _routed_vectors(self, routes: Routes, link_sets: list[Links]) -> Iterator[Routes]:
+        """Learned vectors cross in every step anyway. As the first layer's rows, they may be relayed or summed."""
+        if not routes.project:
+            for links in link_sets:
+                yield from self._layer_changes(replace(routes, project=links), 0, link_sets)
 
     def _layer_changes(self, routes: Routes, index: int, link_sets: list[Links]) -> Iterator[Routes]:
         if index == 0 and not routes.project:

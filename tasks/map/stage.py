@@ -12,6 +12,7 @@ import numpy as np
 from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.mapping import OWNER
+from halograph.storage.pairs import NODES
 from halograph.storage.profile import ClusterProfile
 from halograph.storage.settings.fields import size_text
 from halograph.storage.settings.job import Job
@@ -20,6 +21,7 @@ from halograph.tasks.map.adjacency import Undirected, undirected
 from halograph.tasks.map.estimator import Estimator, renumbered
 from halograph.tasks.map.forecast import Forecast
 from halograph.tasks.map.loads import Sampling
+from halograph.tasks.map.pair_draws import PairDraws
 from halograph.tasks.map.route_search import TECHNIQUES
 from halograph.tasks.map.shares import map_nodes
 from halograph.trainer.cost.costs import CostModel
@@ -70,13 +72,15 @@ class Problem:
         sampling, seeds = None, self.objective.seeds(self.graph, TRAIN) if self._needs_seeds() else None
         if self.batches and seeds is not None:
             sampling = Sampling(seeds if seeds.any() else ~seeds, *self.batches)  # unlabelled nodes are all scored
+        graph, pairs = self.graph, self.workload.pairs
+        draws = PairDraws.of(graph, self.objective, pairs) if pairs else None
         return Estimator(
-            self.graph.topology(), self.graph.keys(), self.workload, self.cluster, sampling, self.techniques, seeds
+            graph.topology(), graph.keys(), self.workload, self.cluster, sampling, self.techniques, seeds, draws
         )
 
     def _needs_seeds(self) -> bool:
         """Otherwise new labels keep the plan."""
-        return bool(self.batches) or self.workload.widens
+        return bool(self.batches or self.workload.pairs) or self.workload.widens
 
 
 def place(
@@ -143,8 +147,11 @@ def check_fit(job: Job, placement: Placement, cluster: ClusterProfile) -> None:
     workers = [cluster.workers[rank] for rank in placement.ranks]
     needs = placement.forecast.memory_bytes
     need, worst = max(zip(needs, workers, strict=True), key=lambda pair: pair[0] / pair[1].memory_bytes)
+    has_pairs = any(kind.task == job.task and kind.unit != NODES for kind in Objective.known)
     advice = ["add workers or memory", *(["set mapping.strategy to auto"] * (job.mapping.strategy != "auto"))]
+    advice += ["raise train.steps_per_epoch"] * (job.mode == "full" and has_pairs)
     advice += ["set train.mode to sampled" if job.mode == "full" else "lower train.batch_size"]
+    advice += ["lower data.nodes.embedding"] * bool(job.vector_width)
     raise InputError(
         f"The graph does not fit. The {'best' if job.mapping.strategy == 'auto' else placement.strategy} mapping "
         f"needs {size_text(sum(needs))} in all, and the workers have "

@@ -20,6 +20,7 @@ from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
+from halograph.tasks.workload import workload_of
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
 from halograph.trainer.model.label_inputs import store_known_labels
@@ -100,7 +101,8 @@ def assign(job_file, workers, overrides=None, workspace=None, cluster=None, room
         mapping = map_nodes(graph, dict.fromkeys(names, 1.0), strategy, store, pool)
         parts = partition(graph, mapping, reorder(graph, [ordering], store, pool), ordering, store, pool)
         cluster, rooms = cluster or declared({"w": {"count": workers}}), [room or Room(8 << 30)] * workers
-        cache = plan_cache(job, graph, card.transform.width, parts, cluster, rooms, store, pool)
+        workload = workload_of(job, card, graph)
+        cache = plan_cache(job, graph, workload.feature_width, parts, cluster, rooms, store, pool, workload.pairs)
     out = workspace / "out" / uuid.uuid4().hex
     card.save(out / "model")
     store_known_labels(out / "model", graph)

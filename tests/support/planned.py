@@ -21,9 +21,8 @@ from halograph.tasks.map.stage import check_fit, place
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
-from halograph.trainer.cost.workload import Workload
+from halograph.tasks.workload import workload_of
 from halograph.trainer.model.label_inputs import store_known_labels
-from halograph.trainer.objectives import objective_of
 
 HOST_BYTES = 16 << 30
 # By an objective's `label_kind`: labels, from each node's class and a number that its features show.
@@ -77,13 +76,13 @@ def plan(job, workspace, workers, memory="16GB", gpu=True):
     with StageStore(workspace) as store, ThreadPoolExecutor(2) as pool:
         graph = StoredGraph.open(ingest_job(job, store, pool).folder)
         card = draft_card(job, graph, pool)
-        width = card.transform.width
-        workload = Workload.of(job, width, objective_of(card.target).width)
+        workload = workload_of(job, card, graph)
+        width = workload.feature_width
         placement = place(job, graph, workload, cluster, store, pool, keep_all=True, measured=False)
         check_fit(job, placement, cluster)
         parts = partition(graph, placement.mapping, reorder(graph, ["none"], store, pool), "none", store, pool)
         rooms = rooms_left(job, width, parts, cluster, placement.forecast, [HOST_BYTES if gpu else None] * workers)
-        cache = plan_cache(job, graph, width, parts, cluster, rooms, store, pool)
+        cache = plan_cache(job, graph, width, parts, cluster, rooms, store, pool, workload.pairs)
     out = workspace / "out" / uuid.uuid4().hex
     card.save(out / "model")
     store_known_labels(out / "model", graph)
@@ -93,6 +92,8 @@ def plan(job, workspace, workers, memory="16GB", gpu=True):
         model=out / "model",
         scores=out / "scores",
         embeddings=job.predict.embeddings,
+        top_k=job.predict.top_k,
+        search=job.predict.search,
         train=job.train,
         cache=cache.folder,
         routes=placement.forecast.routes,

@@ -23,6 +23,13 @@ HOP_LAYERS = 0.5
 SPREAD_LAYERS = 0.5
 STEP_LAYERS = 1.5
 SAMPLE_LAYERS = 0.7
+PAIR_LAYERS = 3.0
+VECTOR_LAYERS = 1.0
+VECTOR_WORK = 12 * PASS  # for each entry of a vector that a step reads: its copies, its gradient and Adam
+# As multiples of the time that sampling an edge takes.
+PAIR_EDGES = 4  # to put an example in its batch, which every rank does for all
+HIDDEN_PAIR_EDGES = 12  # to find its edges in the graph
+REBUILT_EDGES = 1.5  # to build a layer's edge and its reverse again
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +69,20 @@ class CostModel:
         if load.fetches is not None:
             self._sample_and_fetch(step, load, self.memory - memory, spilled > 0)
         phases = [self._phases(layer, counts) for layer, counts in zip(self.workload.layers, load.layers, strict=True)]
+        self._make_batch(step, load)
+        vectors = None if load.vectors is None else load.vectors * self.workload.vector_bytes
+        if vectors is not None:
+            step.exchange(vectors)
         for phase in phases:
             phase.run(step, backward=False)
         step.compute(load.seeds * (6 * self.workload.head_parameters + 3 * PASS * self.workload.head_row) / self.dense)
+        self._score_pairs(step, load)
         for phase in reversed(phases):
             phase.run(step, backward=True)
+        if vectors is not None:
+            step.exchange(vectors.T)
+            work = load.vectors_read * self.workload.inputs.vector_width * VECTOR_WORK
+            step.compute(work / self.dense + VECTOR_LAYERS * self.fixed)
         row_bytes, row_seconds = step.bytes.copy(), step.wire_seconds
         for traffic, times in self._gradient_rounds(reduction):
             step.exchange(traffic, times=times)
@@ -89,12 +105,16 @@ class CostModel:
     def unit_seconds(self) -> tuple[Counts, Counts]:
         """What an owned node and an in-edge cost each rank in a step, with nothing remote."""
         works = [layer.work(layer.narrows) for layer in self.workload.layers]
-        return sum(w.source + w.target for w in works) / self.dense, sum(w.edge for w in works) / self.sparse
+        per_node = sum(w.source + w.target for w in works) + self.workload.inputs.vector_width * VECTOR_WORK
+        per_edge = sum(w.edge for w in works) / self.sparse + sum(w.edge_dense for w in works) / self.dense
+        return per_node / self.dense, per_edge
 
     def speeds(self, nodes: float, edges: float) -> Counts:
         """Each rank's speed on a graph of this size, the fastest being 1."""
         per_node, per_edge = self.unit_seconds()
-        seconds = per_node * nodes + per_edge * edges
+        seconds = per_node * nodes + per_edge * edges * (self.workload.model.layers > 0)
+        if pairs := self.workload.pairs:
+            seconds = seconds + pairs.examples * pairs.example_work / self.dense
         return seconds.min() / seconds
 
     def wire_seconds(self, traffic: Traffic) -> Counts:
@@ -104,12 +124,34 @@ class CostModel:
         shared = (arriving + leaving > 0) * (arriving.sum(axis=1) / self._shared_rates)[:, None]
         return np.maximum(np.maximum(pairs, pairs.T).max(axis=0), shared.max(axis=0, initial=0))
 
+    def _make_batch(self, step: "_Step", load: Load) -> None:
+        """A batch of pairs, the layers without its edges in full mode, and who wants which vectors in sampled mode."""
+        if pairs := self.workload.pairs:
+            edges = pairs.examples * (PAIR_EDGES + pairs.hides * HIDDEN_PAIR_EDGES)
+            if pairs.hides and load.fetches is None:
+                edges += REBUILT_EDGES * sum(counts.edges + counts.summed_edges for counts in load.distinct_layers)
+            step.compute(edges / self.sampling)
+        if load.fetches is not None and load.vectors is not None:
+            step.ask_for(load.vectors)
+
+    def _score_pairs(self, step: "_Step", load: Load) -> None:
+        """Embeddings go to the ranks whose examples name them, and their gradients come back."""
+        workload, work = self.workload, self.workload.pairs
+        if work is None or load.pairs is None:
+            return
+        embeddings = load.pairs.travelling * workload.outputs * workload.parameter_bytes
+        step.ask_for(load.pairs.travelling)
+        step.exchange(embeddings)
+        dense = load.pairs.examples * work.example_work + 2 * PASS * work.draws * work.draw_elements
+        step.compute(dense / self.dense + PAIR_LAYERS * self.fixed)
+        step.exchange(embeddings.T)
+
     def _phases(self, layer: Layer, counts: LayerLoad) -> "_Phases":
         spread = layer.linear and counts.hops is not None
         rows = counts.sources + (0 if spread else counts.incoming)
         work = layer.work(layer.narrows if spread else layer.projects_first(rows, counts.targets, counts.edges))
         on_sources, on_targets = rows * work.source / self.dense, counts.targets * work.target / self.dense
-        per_edge, width = work.edge / self.sparse, layer.sent_width
+        per_edge, width = work.edge / self.sparse + work.edge_dense / self.dense, layer.sent_width
         whole = on_sources + on_targets + counts.edges * per_edge + self.fixed
         nothing = np.zeros(len(rows))
         if counts.hops is None:
@@ -130,12 +172,14 @@ class CostModel:
     def _sample_and_fetch(self, step: "_Step", load: Load, spare_bytes: Counts, spills: NDArray[np.bool_]) -> None:
         assert load.fetches is not None
         fetches, workload = load.fetches, self.workload
-        row = workload.features * workload.element_bytes
+        for layer in load.layers:
+            step.compute(layer.edges / self.sampling + SAMPLE_LAYERS * self.fixed)
+        row = workload.feature_width * workload.element_bytes
+        if not row:
+            return
         # The cache of a rank that spills is in host memory too.
         cached = np.where(spills, fetches.cache_rows, cache_capacity(fetches.cache_rows, spare_bytes, row))
         missed = fetches.rows * (1 - _hit_rates(fetches, cached, self.fetching.cluster.byte_seconds))
-        for layer in load.layers:
-            step.compute(layer.edges / self.sampling + SAMPLE_LAYERS * self.fixed)
         everyone = 8 * (1 - np.eye(len(missed)))
         for traffic in (everyone, 4 * missed.T, row * missed):  # counts, ids and rows
             step.in_background(traffic)
@@ -192,6 +236,11 @@ class _Step:
             )
             self.bytes += traffic
             self.wire_seconds += float(model.fetching.wire_seconds(traffic).max())
+
+    def ask_for(self, rows: Traffic) -> None:
+        """Each rank tells the owners how many of their rows it wants, and then which."""
+        self.exchange(8 * (1 - np.eye(len(rows))))
+        self.exchange(4 * rows.T)
 
     def exchange(self, traffic: Traffic, meanwhile: Counts | float = 0.0, times: int = 1) -> None:
         if not traffic.any():

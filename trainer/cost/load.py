@@ -47,6 +47,18 @@ class Scoring:
 
 
 @dataclass(frozen=True, eq=False)
+class PairLoad:
+    """A step on links or edges."""
+
+    examples: Counts
+    wanted: Traffic  # the embeddings that a rank's examples name, by owner; its own are on the diagonal
+
+    @property
+    def travelling(self) -> Traffic:
+        return self.wanted - np.diag(self.wanted.diagonal())
+
+
+@dataclass(frozen=True, eq=False)
 class Load:
     nodes: Counts  # owned
     seeds: Counts  # of a step, at most
@@ -55,3 +67,17 @@ class Load:
     steps: int = 1  # in an epoch
     fetches: Fetches | None = None
     weighted: bool = False
+    pairs: PairLoad | None = None
+    vectors: Traffic | None = None  # the other ranks' learned vectors that a step reads
+
+    @property
+    def distinct_layers(self) -> list[LayerLoad]:
+        """Like layers share their edges."""
+        return list({id(counts): counts for counts in self.layers}.values())
+
+    @property
+    def vectors_read(self) -> Counts:
+        """At most so many of a rank's own vectors are read in a step, by any rank, and so updated."""
+        assert self.vectors is not None
+        own = self.layers[0].sources - self.vectors.sum(axis=0)
+        return np.minimum(own + self.vectors.sum(axis=1), self.nodes)

@@ -13,6 +13,11 @@ SPARE_FOR_CACHE = 0.5  # of the memory that the rest does not need; larger batch
 FETCH_DEPTH = 2  # steps that are fetched ahead; the second evens out steps of unequal size
 PARAMETER_COPIES = 8  # weights, the best so far, Adam's two moments, and gradients before and after their sum
 LOSS_COPIES = 6  # of the seeds' outputs: themselves, their labels as a matrix, the loss's own terms, and gradients
+VECTOR_COPIES = 4  # of a learned vector: itself, Adam's two moments, and the best so far
+READ_COPIES = 4  # of one that a step reads, while it is updated: itself, its gradient and the two moments
+PIECE_ELEMENTS = 1 << 19  # of the scores of links that a CPU takes at once, so that they stay in its cache
+PIECE_COPIES = 3
+GRAPHS_WHILE_HIDING = 3  # in full mode: the whole one, the last step's, and the one that is being built
 
 
 def fixed_bytes(workload: Workload) -> int:
@@ -30,10 +35,11 @@ class MemoryModel:
     def peak_bytes(self, load: Load) -> tuple[Counts, Counts]:
         """What each rank needs on its device, and what a GPU must leave in host memory to need no more than that."""
         workload, first = self._workload, load.layers[0]
-        row = workload.features * workload.element_bytes
+        row = workload.feature_width * workload.element_bytes
         # Label inputs are float32, and stay in host memory.
         label_row = workload.model.label_inputs * 4 * label_input_width(workload.outputs)
         fixed = fixed_bytes(workload) + ~self._is_gpu * load.nodes * label_row
+        fixed = fixed + load.nodes * VECTOR_COPIES * workload.vector_bytes  # which never leave the device
         if self._scored is None or self._scored[0] is not load.scoring:
             self._scored = load.scoring, scoring_bytes(workload, load, self._chunk)
         chunk, hidden = self._scored[1]
@@ -56,14 +62,37 @@ class MemoryModel:
         """The most in rows of any width, from the features to the loss and back."""
         workload, size = self._workload, self._workload.element_bytes
         for_seeds_only = load.fetches is None and is_wide(workload, load.nodes, self._chunk).any()
-        peak = held = load.layers[0].sources * workload.features * size
+        inputs = load.layers[0].sources * workload.feature_width * size
+        peak = held = inputs + self._joined_bytes(load)
         for layer, counts in zip(workload.layers, load.layers, strict=True):
             only = load.seeds if for_seeds_only and layer is workload.layers[-1] else None
             kept, passing = _elements(workload, layer, counts, only)
             held = held + kept * size
             peak = np.maximum(peak, held + passing * size + self._kernel_bytes(load, layer, counts))
-        per_seed = LOSS_COPIES * workload.outputs + 2 * workload.head_row
-        return np.maximum(peak, held + load.seeds * per_seed * workload.parameter_bytes)
+        if load.vectors is not None:
+            moving = load.vectors.sum(axis=0) + load.vectors.sum(axis=1)
+            peak = np.maximum(peak, inputs + (READ_COPIES * load.vectors_read + moving) * workload.vector_bytes)
+        return np.maximum(peak, held + self._loss_elements(load) * workload.parameter_bytes)
+
+    def _joined_bytes(self, load: Load) -> Counts | float:
+        """The vectors that a step reads, and the first layer's rows where those are more than the features."""
+        workload = self._workload
+        if load.vectors is None:
+            return 0.0
+        read = load.vectors_read * workload.vector_bytes
+        row = workload.inputs.width(workload.features) * workload.element_bytes
+        return (load.fetches is not None) * read + load.layers[0].sources * row
+
+    def _loss_elements(self, load: Load) -> Counts:
+        workload, work = self._workload, self._workload.pairs
+        if work is None or load.pairs is None:
+            return load.seeds * (LOSS_COPIES * workload.outputs + 2 * workload.head_row)
+        wanted, sent = load.pairs.wanted.sum(axis=0), load.pairs.wanted.sum(axis=1)
+        embeddings = (load.seeds + wanted + sent) * workload.outputs + 2 * load.seeds * workload.head_row
+        scores = load.pairs.examples * work.score_elements
+        at_once = np.where(self._is_gpu, self._chunk / workload.parameter_bytes, PIECE_ELEMENTS)
+        piece = np.clip(PIECE_COPIES * at_once, scores / work.chunks, scores)
+        return embeddings + load.pairs.examples * work.example_elements + work.draws * work.draw_elements + piece
 
     def _kernel_bytes(self, load: Load, layer: Layer, counts: LayerLoad) -> Counts | float:
         """What the GPU kernels take for a moment: hubs' partial sums, and scratch for the arrays that they derive."""
@@ -80,11 +109,14 @@ class MemoryModel:
         on_gpu *= 1.5 if workload.element_bytes == 8 else 1  # those figures are for values in float32
         per_edge = np.where(self._is_gpu, on_gpu, on_cpu)
         per_row = ROW_INDEX_BYTES + self._is_gpu * 2 * per_edge  # a row's loop and its place in a halo are edges too
+        if layer.edge_width:  # and each edge's features, key and dropout word
+            per_edge = per_edge + layer.edge_width * workload.element_bytes + 24
         total = np.zeros(len(load.nodes))
-        for counts in {id(counts): counts for counts in load.layers}.values():  # like layers share their edges
+        for counts in load.distinct_layers:
             rows = counts.sources + counts.incoming + counts.outgoing
             total += counts.edges * per_edge + counts.summed_edges * (24 + self._is_gpu * per_edge) + rows * per_row
-        return total
+        is_rebuilt = workload.pairs is not None and workload.pairs.hides and load.fetches is None
+        return total * (GRAPHS_WHILE_HIDING if is_rebuilt else 1)
 
 
 def cache_capacity(wanted: Counts | int, spare_bytes: Counts, row_bytes: int) -> Counts:
@@ -102,6 +134,9 @@ def _elements(workload: Workload, layer: Layer, counts: LayerLoad, only: Counts 
     inputs = counts.sources if spread else rows
     projected = layer.narrows if spread else layer.projects_first(rows, targets, counts.edges)
     model, attends = workload.model, layer.kind in ATTENTION_TYPES
+    if layer.weightless:  # nothing is kept for the backward pass, but for a map of the inputs before it
+        kept = inputs * (layer.features + layer.inputs) * bool(layer.features)
+        return kept, (2 * rows + counts.outgoing + 2 * targets) * layer.outputs
     copied = layer.dropout or (counts.hops is not None and not spread)
     kept = inputs * layer.inputs * copied + targets * layer.outputs * (1 + model.layer_norm)
     if layer.features:  # their copy after dropout or an exchange, and the projection's result
@@ -118,4 +153,7 @@ def _elements(workload: Workload, layer: Layer, counts: LayerLoad, only: Counts 
     passing = (2 * rows + counts.outgoing) * width + 2 * targets * layer.outputs
     if layer.first and not attends:  # no gradient goes back through an aggregation of features
         passing = np.where(projected, passing, 3 * targets * layer.outputs + (layer.kind == "gin") * targets * width)
+    # An edge's features and their projection, each also in the kernel's order; and that projection's gradients.
+    of_edges = (counts.edges + targets) * (layer.edge_width + layer.edge_outputs)
+    kept, passing = kept + of_edges, passing + 2 * of_edges
     return kept, np.maximum(passing, 0 if layer.first else targets * layer.outputs + 2 * inputs * layer.inputs)

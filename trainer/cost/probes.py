@@ -5,10 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from halograph.storage.model import FEATURES_ALONE
+from halograph.storage.settings.job import ModelSettings
 from halograph.trainer.cost.workload import Workload
 
 # (share of the largest size, in-degree): far enough apart to tell the cost of a node from that of an edge.
 SHAPES = ((1 / 64, 4), (1, 2), (1 / 2, 96), (1 / 2, 16))
+MOST_EDGES_A_NODE = int(max(share * degree for share, degree in SHAPES))  # of the largest size
 MOST_NODES = 4096
 MOST_WORK = 1.5e9  # floating-point operations in one timed step; a wide model gets fewer nodes
 GPU_SCALE = 64  # a GPU needs more to fill it
@@ -19,6 +22,7 @@ LEAST_BYTES = 256 << 20  # a timing may always take this much, as a rank's proce
 def timed_nodes(workload: Workload, on_gpu: bool) -> int:
     """Of the largest of the graphs that a worker's speeds are timed on."""
     per_node = sum(work.source + work.target for work in (layer.work(layer.narrows) for layer in workload.layers))
+    per_node += MOST_EDGES_A_NODE * sum(layer.work(False).edge_dense for layer in workload.layers)
     return int(np.clip(MOST_WORK / per_node, 256, MOST_NODES)) * (GPU_SCALE if on_gpu else 1)
 
 
@@ -27,10 +31,16 @@ def for_timing_speeds(workload: Workload, memory_bytes: int, on_gpu: bool) -> Wo
 
     def needs(timed: Workload) -> int:
         weights = (len(SHAPES) + 2) * timed.parameters * timed.parameter_bytes  # a model a graph, and gradients
-        row = timed.features + sum(layer.outputs for layer in timed.layers)
+        row = timed.inputs.width(timed.features) + sum(layer.outputs for layer in timed.layers)
+        row += MOST_EDGES_A_NODE * sum(layer.edge_width + layer.edge_outputs for layer in timed.layers)
         return weights + ROW_COPIES * timed_nodes(timed, on_gpu) * row * timed.parameter_bytes
 
-    return _narrowed(workload, needs, memory_bytes)
+    encoder = replace(workload, pairs=None)
+    if workload.is_shallow:  # it has too little dense work to time, and its head has much
+        width = workload.layers[-1].outputs
+        stand_in = ModelSettings(type="gcn", hidden=width, dropout=0.0)
+        encoder = Workload(stand_in, width, width, workload.precision, workload.backend)
+    return _narrowed(encoder, needs, memory_bytes)
 
 
 def for_timing_orderings(workload: Workload, memory_bytes: int, nodes: int) -> Workload:
@@ -40,13 +50,16 @@ def for_timing_orderings(workload: Workload, memory_bytes: int, nodes: int) -> W
         width = timed.model.hidden * timed.model.heads
         return ROW_COPIES * (2 * nodes + width) * width * timed.parameter_bytes
 
-    return _narrowed(workload, needs, memory_bytes)
+    # Edges' features lie in the order of the edges, whatever that of the nodes.
+    return _narrowed(replace(workload, inputs=FEATURES_ALONE, pairs=None), needs, memory_bytes)
 
 
 def _narrowed(workload: Workload, needs: Callable[[Workload], int], memory_bytes: int) -> Workload:
-    width = max(workload.features, workload.model.hidden, workload.outputs)
+    width = max(workload.features, workload.model.hidden, workload.outputs, workload.inputs.vector_width)
     while needs(workload) > max(memory_bytes, LEAST_BYTES) and (width := width // 2):
         model = replace(workload.model, hidden=min(workload.model.hidden, width))
         features, outputs = min(workload.features, width), min(workload.outputs, width)
-        workload = replace(workload, model=model, features=features, outputs=outputs)
+        vectors, edges = min(workload.inputs.vector_width, width), min(workload.inputs.edge_width, width)
+        inputs = replace(workload.inputs, vector_width=vectors, edge_width=edges)
+        workload = replace(workload, model=model, features=features, outputs=outputs, inputs=inputs)
     return workload

@@ -12,6 +12,7 @@ from halograph.trainer.cost.workload import Layer, Workload
 CHUNK_BYTES, LEAST_CHUNK_BYTES = 256 << 20, 256 << 10
 CHUNKS_IN_MEMORY = 16  # a chunk at work takes several times that, and most memory must be left for other things
 EDGE_BYTES = 64  # while the sampler cuts an edge out; a quarter of it stays
+EDGE_FEATURE_COPIES = 3  # raw, coded, and beside their direction
 ROW_INDEX_BYTES = 64  # offsets both ways, key, degree, scales and dropout words
 TALLY_BYTES = 40  # for each output, in the float64 copies that metrics are computed from
 OUTPUT_COPIES = 3  # two terms and their sum
@@ -37,24 +38,32 @@ def is_wide(workload: Workload, nodes: Any, chunk: Any) -> Any:
 def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts, Counts]:
     """The most that a chunk takes at once, and the most in tables of hidden rows for the owned nodes."""
     size, scoring = workload.element_bytes, load.scoring
-    edges = np.minimum(scoring.edges, chunk / EDGE_BYTES + scoring.longest_row)
     most = np.zeros(len(chunk))
     for layer in workload.layers:
         source_bytes, target_bytes = chunk_row_bytes(workload, layer)
+        edge_bytes = EDGE_BYTES + bool(layer.edge_width) * (EDGE_FEATURE_COPIES * 4 * layer.edge_width + target_bytes)
+        edges = np.minimum(scoring.edges, chunk / edge_bytes + scoring.longest_row)
         sources = np.minimum(scoring.sources, chunk / source_bytes + scoring.longest_row + 1)
         targets = np.minimum(np.minimum(load.nodes, sources), chunk / target_bytes + 1)
         # While rows are gathered: those that arrive and those that are sent, or else those from host memory.
         moving = np.maximum(sources, 2 * np.minimum(sources, scoring.sources - load.nodes)) * layer.row_width * size
         working = _working_elements(layer, sources, targets, size) * size + OUTPUT_COPIES * targets * target_bytes
         working = working + bool(layer.features) * 2 * sources * layer.inputs * size
+        working = working + 2 * (edges + targets) * (layer.edge_width + layer.edge_outputs) * size
         # The chunk before is still there: a hidden layer's outputs, or the last one's with their scores.
         earlier = (targets < load.nodes) * targets * target_bytes
         if layer is workload.layers[-1]:
-            earlier = 2 * earlier + np.minimum(targets * workload.outputs * TALLY_BYTES, chunk)
+            tallies = 0 if workload.pairs else np.minimum(targets * workload.outputs * TALLY_BYTES, chunk)
+            earlier = 2 * earlier + tallies
         block = sources * (layer.row_width * size + ROW_INDEX_BYTES) + edges * EDGE_BYTES / 4
         most = np.maximum(most, block + np.maximum(moving, working) + earlier)
     hidden = workload.model.hidden * workload.model.heads * size
-    return most, load.nodes * min(2, len(workload.layers) - 1) * hidden
+    tables = min(2, len(workload.layers) - 1) * hidden
+    if workload.inputs.vector_width or workload.is_shallow:  # the first layer's inputs are a table of their own
+        tables += max(workload.layers[0].row_width, workload.layers[0].inputs) * size
+    if workload.pairs:  # and so are the embeddings, which are then scored in chunks
+        tables += workload.outputs * workload.parameter_bytes
+    return most, load.nodes * tables
 
 
 def _working_elements(layer: Layer, sources: Counts, targets: Counts, size: int) -> Counts:

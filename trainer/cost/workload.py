@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.model import FEATURES_ALONE, Inputs
+from halograph.storage.settings.fields import setting
 from halograph.storage.settings.job import ATTENTION_TYPES, MODEL_TYPES, Job, ModelSettings
 from halograph.trainer.cost.load import Counts
 
 ELEMENT_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 PASS = 16  # reading or writing an element takes as long as about this many operations of a matrix product
 LEAST_CHANNELS = 24  # below this width an edge costs what its index does
+OWN_ROW = "own row"  # the kind of the one layer of `layers: 0`
 
 
 def aggregation_of(settings: ModelSettings) -> str:
@@ -50,6 +52,24 @@ class Work:
     source: Any  # dense, for each input row; an array by rank where the layer's order of steps depends on the block
     target: Any  # dense, for each output row
     edge: Any  # sparse, for each edge
+    edge_dense: int = 0  # for each edge, where its features are projected
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairWork:
+    """A step on links or edges, from the nodes' embeddings to the loss and back. Counts are of all ranks together."""
+
+    steps: int  # in an epoch
+    examples: int  # in a step
+    parameters: int  # of the head
+    example_work: int  # dense
+    example_elements: int  # the most that one holds at once
+    hides: bool = False  # whether the step's own edges are left out of its graph
+    draws: int = 0  # the step's negatives, of which every rank takes all
+    draw_elements: int = 0
+    by_popularity: bool = False
+    score_elements: int = 0  # what an example's negatives take while they are scored, which is done in pieces
+    chunks: int = 1  # of examples that share their negatives; a piece has at least one
 
 
 @dataclass(frozen=True)
@@ -58,11 +78,13 @@ class Layer:
     inputs: int
     outputs: int
     hidden: int  # of GIN's inner layer
-    first: bool  # its input needs no gradient
+    first: bool  # its input needs no gradient, as it would if it held learned vectors
     linear: bool
     extreme: bool  # min or max aggregation
     dropout: bool
     features: int = 0  # the width of the rows that it first projects to `inputs`, if it does
+    edge_width: int = 0  # of each edge's features
+    weightless: bool = False  # LightGCN's, and that of `layers: 0` where vectors are the embeddings
 
     @property
     def row_width(self) -> int:
@@ -83,9 +105,16 @@ class Layer:
     @property
     def products(self) -> tuple[int, int]:
         """How many matrix products each source and each destination goes through, if it aggregates first."""
-        return {"gcn": (0, 1), "gin": (0, 1), "gat": (1, 1), "gatv2": (1, 1), "transformer": (2, 2)}.get(
-            self.kind, (0, 2)
-        )
+        if self.weightless:
+            return 0, 0
+        if self.kind in ("gcn", "gin", OWN_ROW):
+            return 0, 1
+        return {"gat": (1, 1), "gatv2": (1, 1), "transformer": (2, 2)}.get(self.kind, (0, 2))
+
+    @property
+    def edge_outputs(self) -> int:
+        """What an edge's features are projected to. GAT makes only a score of them."""
+        return bool(self.edge_width) * (1 if self.kind == "gat" else self.outputs)
 
     @property
     def product_work(self) -> int:
@@ -97,12 +126,14 @@ class Layer:
     @property
     def parameters(self) -> int:
         inputs, outputs = self.inputs, self.outputs
+        if self.weightless:
+            return 0
         if self.kind == "gin":
             return (inputs + 1) * self.hidden + (self.hidden + 1) * outputs
-        matrices, vectors = {"gcn": (1, 1), "gat": (1, 3), "gatv2": (2, 4), "transformer": (4, 4)}.get(
-            self.kind, (2, 1)
-        )
-        return (matrices * inputs + vectors) * outputs
+        sizes = {"gcn": (1, 1), OWN_ROW: (1, 1), "gat": (1, 3), "gatv2": (2, 4), "transformer": (4, 4)}
+        matrices, vectors = sizes.get(self.kind, (2, 1))
+        for_edges = self.edge_width + (self.edge_width > 0 and self.kind == "gat")
+        return (matrices * inputs + vectors + for_edges) * outputs
 
     def projects_first(self, sources: Counts, targets: Counts, edges: Counts) -> NDArray[np.bool_]:
         """The order that the whole layer takes on a block, as `kernels.nn` decides it."""
@@ -122,6 +153,7 @@ class Layer:
             projecting + (on_source + projected) * product + PASS * (2 * ways * inputs * self.dropout + sweeps * width),
             (on_target - projected) * product + PASS * (8 * outputs + sweeps * width),
             sweeps * np.maximum(width, LEAST_CHANNELS),
+            4 * self.edge_width * self.edge_outputs + 6 * PASS * (self.edge_width + self.edge_outputs),
         )
 
 
@@ -134,19 +166,36 @@ class Workload:
     outputs: int  # of the last layer, or of the head that follows it
     precision: str
     backend: str
-    inputs: Inputs = FEATURES_ALONE
+    inputs: Inputs = setting(FEATURES_ALONE, doc="What the layers take beside node features.", added=True)
+    pairs: PairWork | None = setting(None, doc="The rest of a step, where the examples are pairs.", added=True)
 
     @classmethod
     def of(cls, job: Job, features: int, outputs: int) -> Self:
+        """For nodes and their features alone. `tasks.workload` adds what other jobs have."""
         dropped = job.model.dropout or job.model.input_dropout  # every rate but 0 costs about the same
         model = replace(job.model, dropout=0.5 if dropped else 0.0, input_dropout=None)
         return cls(model, max(features, 1), outputs, job.train.precision, job.train.backend)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(
-            **{**stored, "model": ModelSettings(**stored["model"]), "inputs": Inputs(**stored.get("inputs", {}))}
-        )
+        model, inputs = ModelSettings(**stored["model"]), Inputs(**stored.get("inputs", {}))
+        pairs = PairWork(**stored["pairs"]) if stored.get("pairs") else None
+        return cls(**{**stored, "model": model, "inputs": inputs, "pairs": pairs})
+
+    @property
+    def feature_width(self) -> int:
+        """Of the rows that are loaded, fetched and cached. It is 0 where learned vectors stand alone."""
+        return self.features * self.inputs.features
+
+    @property
+    def vector_bytes(self) -> int:
+        """Of one node's learned vector."""
+        return self.inputs.vector_width * self.parameter_bytes
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether its only weights are those that map a node's own inputs."""
+        return self.model.type == "lightgcn" or self.model.layers == 0
 
     @property
     def element_bytes(self) -> int:
@@ -168,7 +217,7 @@ class Workload:
     @property
     def widens(self) -> bool:
         """Whether the last layer gives the outputs, and those are wider than its inputs."""
-        return not self.model.head and self.outputs > self.layers[-1].inputs
+        return not (self.model.head or self.pairs) and self.outputs > self.layers[-1].inputs
 
     @property
     def head_row(self) -> int:
@@ -186,24 +235,36 @@ class Workload:
         model = self.model
         row = self.inputs.width(self.features)
         first, last = model.width if model.projection else row, model.width if model.head else self.outputs
+        is_ready = first == last and not (self.inputs.features or model.projection)
+        if model.type == "lightgcn" and model.layers:
+            light = Layer(model.type, last, last, model.hidden, False, self.linear, False, False, weightless=True)
+            return replace(light, features=0 if is_ready else row), *[light] * (model.layers - 1)
         widths = [first, *[model.width] * (model.layers - 1), last]
         kind = model.type if model.type in MODEL_TYPES else "sage"  # the stand-in for a user's class
         extreme = model.aggr in ("min", "max")
+        hidden = Layer(kind, 0, 0, model.hidden, False, self.linear, extreme, model.dropout > 0)
         layers = [
-            Layer(kind, inputs, outputs, model.hidden, index == 0, self.linear, extreme, model.dropout > 0)
-            for index, (inputs, outputs) in enumerate(pairwise(widths))
+            replace(hidden, inputs=inputs, outputs=outputs, edge_width=self.inputs.edge_width)
+            for inputs, outputs in pairwise(widths)
         ]
+        layers[0] = replace(layers[0], first=not self.inputs.vector_width)
+        if not model.layers:
+            layers[0] = replace(layers[0], kind=OWN_ROW, extreme=False, weightless=is_ready)
         if model.projection:
             layers[0] = replace(layers[0], first=False, features=row)
         return tuple(layers)
 
     @cached_property
     def parameters(self) -> int:
+        """Those that every rank holds, and whose gradients are summed. The nodes' vectors are not among them."""
         model, hidden = self.model, self.layers if self.model.head else self.layers[:-1]
+        hidden = () if self.is_shallow else hidden
         norms = sum(2 * layer.outputs for layer in hidden if model.layer_norm)
         skips = sum(x.inputs * x.outputs for x in hidden if model.residual and x.inputs != x.outputs)
-        projection = model.projection * (self.features + 1) * model.width
-        return projection + sum(layer.parameters for layer in self.layers) + norms + skips + self.head_parameters
+        first = self.layers[0]
+        before = bool(first.features) * (first.features + 1) * first.inputs + 2 * self.inputs.vector_width  # fallbacks
+        after = self.head_parameters + (self.pairs.parameters if self.pairs else 0)
+        return before + sum(layer.parameters for layer in self.layers) + norms + skips + after
 
     @property
     def parameter_bytes(self) -> int:

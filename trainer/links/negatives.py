@@ -10,10 +10,9 @@ from halograph.storage.pairs import Pairs
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.links.link_set import LinkSet
+from halograph.trainer.objectives._links import POPULARITY_POWER
 from halograph.trainer.sampled.hidden_edges import spans
 from halograph.trainer.streams import stream, uniform
-
-POPULARITY_POWER = 0.75  # as for words in word2vec: the most popular nodes would otherwise be nearly all that is drawn
 
 
 class Negatives:

@@ -41,15 +41,17 @@ class Timer:
     def step(self, offsets: NDArray[np.int64], sources: NDArray[np.int32], num_src: int) -> Callable[[], None]:
         """One pass of all layers over these edges. With more sources than destinations, the model has one layer."""
         workload, settings = self.workload, self.workload.model
-        graph = _graph(offsets, sources, num_src).to(self.device).with_backend(workload.backend)
-        dtype = getattr(torch, workload.precision)
+        dtype, inputs = getattr(torch, workload.precision), workload.inputs
+        of_edges = torch.randn(len(sources), inputs.edge_width, dtype=dtype) if inputs.edge_width else None
+        graph = _graph(offsets, sources, num_src, of_edges).to(self.device).with_backend(workload.backend)
         exact_dtype = torch.promote_types(dtype, torch.float32)
         if settings.type not in MODEL_TYPES:
             around = {"dropout": settings.dropout, "projection": settings.projection, "head": settings.head}
             settings = ModelSettings(type="sage", layers=settings.layers, hidden=settings.width, **around)  # type: ignore[arg-type]
-        model = build_encoder(workload.features, workload.outputs, settings).to(self.device, exact_dtype)
-        features = torch.randn(num_src, workload.features, device=self.device, dtype=dtype)
-        features.requires_grad_(settings.layers == 1 and not settings.projection)
+            inputs = replace(inputs, edge_width=0)
+        model = build_encoder(workload.features, workload.outputs, settings, 0, inputs).to(self.device, exact_dtype)
+        features = torch.randn(num_src, inputs.width(workload.features), device=self.device, dtype=dtype)
+        features.requires_grad_(inputs.vector_width > 0 or (settings.layers == 1 and not settings.projection))
 
         def forward_and_backward() -> None:
             x = features
@@ -136,9 +138,12 @@ def fit_costs(sizes: Sequence[Sequence[float]], seconds: Sequence[float]) -> lis
     return min((fit for fit in fits if (fit >= 0).all()), key=lambda fit: np.square(relative @ fit - 1).sum()).tolist()
 
 
-def _graph(offsets: NDArray[np.int64], sources: NDArray[np.int32], num_src: int) -> Graph:
+def _graph(
+    offsets: NDArray[np.int64], sources: NDArray[np.int32], num_src: int, edge_features: torch.Tensor | None = None
+) -> Graph:
     whole = WholeGraph(torch.full((num_src,), 2.0, dtype=torch.float64))
-    return Graph.from_csr(torch.from_numpy(offsets), torch.from_numpy(sources), num_src, whole=whole)
+    csr = torch.from_numpy(offsets), torch.from_numpy(sources), num_src
+    return Graph.from_csr(*csr, whole=whole, edge_features=edge_features)
 
 
 def _random_graph(nodes: int, degree: int) -> Topology:
@@ -172,7 +177,8 @@ def _work(workload: Workload, graph: Topology) -> tuple[float, float]:
     """Dense and sparse, of one step."""
     nodes, edges = np.array([graph.num_nodes], np.float64), np.array([graph.num_edges], np.float64)
     works = [layer.work(layer.projects_first(nodes, nodes, edges)) for layer in workload.layers]
-    return sum(nodes * (w.source + w.target) for w in works).item(), sum(edges * w.edge for w in works).item()  # type: ignore[union-attr]
+    dense = sum(nodes * (w.source + w.target) + edges * w.edge_dense for w in works)
+    return dense.item(), sum(edges * w.edge for w in works).item()  # type: ignore[union-attr]
 
 
 def _typical_seconds(steps: Sequence[Callable[[], None]], device: torch.device, least: float) -> list[float]:

@@ -15,6 +15,7 @@ from halograph.trainer.objectives._classes import places_among
 LOSSES = ("softmax", "bpr", "binary")
 NEGATIVES, NEGATIVES_FOR_MLP = 256, 8  # the network runs once for each
 MOST_SHARING, MOST_CHUNK_SCORES = 4096, 1 << 22
+POPULARITY_POWER = 0.75  # as for words in word2vec: the most popular nodes would otherwise be nearly all that is drawn
 
 
 def chunk_size(negatives: int) -> int:

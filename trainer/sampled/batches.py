@@ -31,5 +31,6 @@ class Batches:
             reuse = self._ages.divide(blocks[0].nodes, step)
             last_hop = stream(self._seed, "sample", step, len(blocks))
             blocks.insert(0, sampler.block(blocks[0].nodes[reuse.computed], self._fanouts[-1], last_hop))
-        remote = np.flatnonzero(~self._part.owns(blocks[0].nodes))
+        # Without features there is nothing to fetch: learned vectors take a way of their own.
+        remote = np.flatnonzero(~self._part.owns(blocks[0].nodes) & self._part.card.inputs.features)
         return Sample(batch, blocks, remote[np.argsort(blocks[0].nodes[remote])], reuse)

@@ -1,0 +1,46 @@
+"""Which nodes a step needs where the examples are pairs: both ends of each, and the negatives that links draw."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.trainer.cost.load import Counts, PairLoad
+from halograph.trainer.cost.workload import PairWork
+from halograph.trainer.objectives._links import POPULARITY_POWER
+from halograph.trainer.objectives.base import Objective
+
+
+@dataclass(frozen=True, eq=False)
+class PairDraws:
+    """The arrays go by stored index."""
+
+    work: PairWork
+    named: NDArray[np.int64]  # by how many training examples
+    in_step: float  # an example's chance of being in a step
+    drawn: NDArray[np.float64]  # the chance of being among a step's negatives
+
+    @classmethod
+    def of(cls, graph: StoredGraph, objective: type[Objective], work: PairWork) -> Self:
+        training = graph.pairs()[objective.members(graph, TRAIN)]
+        sources, answers = (np.bincount(ends, minlength=graph.num_nodes) for ends in (training.src, training.dst))
+        named = sources + answers
+        pool = answers > 0 if graph.two_sided else named > 0 if graph.split_by_time else np.ones(len(named), bool)
+        answered = named if graph.undirected or graph.relations else answers
+        weights = pool * (1.0 + answered) ** (POPULARITY_POWER * work.by_popularity)
+        drawn = -np.expm1(-work.draws * weights / max(weights.sum(), 1))
+        if work.draws >= work.chunks * pool.sum():  # each chunk then takes every node
+            drawn = pool.astype(np.float64)
+        return cls(work, named, min(work.examples / max(len(training), 1), 1.0), drawn)
+
+    def chance(self, share: float = 1.0) -> NDArray[np.float64]:
+        """That a node is needed for this share of a step's examples. Every share needs all the negatives."""
+        return 1 - (1 - share * self.in_step) ** self.named * (1 - self.drawn)
+
+    def load(self, owner: NDArray[np.int32], nodes: Counts) -> PairLoad:
+        """A rank's share of the examples is its share of the `nodes`."""
+        shares = nodes / nodes.sum()
+        wanted = [np.bincount(owner, self.chance(share), len(nodes)) for share in shares]
+        return PairLoad(self.work.examples * shares, np.stack(wanted, axis=1))
