@@ -8,11 +8,11 @@ A node's index is its rank in sorted id order. The folder holds:
     features/*.parquet  the raw float32 matrix of a range of nodes, row after row in one column
     arrays/             the edges again, for memory mapping; made on demand, and again if lost or damaged
 
-Where edges have features or a relation, each also has an `id` (see `Topology`), and there is:
+Edges with labels, times, features or a relation each have an `id` too (see `Topology`). For the last two there is:
 
     edge_table/         the rows' features, keys and splits: see `EdgeTable`
 
-In a pair task the nodes have no labels, and a node's split is the earliest among the examples that name it. There are:
+In a pair task the nodes have no labels, and their splits only say what transforms are fitted on. There are:
 
     pairs.parquet       src, dst, relation, key, label, split and perhaps time, one row an example
     pair_arrays/        the same again, for memory mapping
@@ -90,6 +90,7 @@ class StoredGraph(FeatureRows):
     # The edges and pieces of `topology(all_edges=True)`, if that has more than `topology()`.
     all_edges: tuple[int, int] | None = field(default=None, repr=False)
     edge_rows: EdgeTable | None = field(default=None, repr=False)
+    has_edge_ids: bool = False  # whether `topology()` has `ids`, and so may have parallel edges
 
     @classmethod
     def open(cls, folder: Path | str) -> Self:
@@ -119,6 +120,7 @@ class StoredGraph(FeatureRows):
             two_sided=pairs.get("two_sided", False),
             all_edges=(edges["all"]["count"], edges["all"]["pieces"]) if "all" in edges else None,
             edge_rows=table and EdgeTable(Path(folder) / EDGE_TABLE, table["columns"], _ranges(table["pieces"])),
+            has_edge_ids=edges.get("identified", table is not None),
         )
 
     @property
@@ -182,6 +184,11 @@ class StoredGraph(FeatureRows):
         """As the user wrote them. A link has that of its earliest row."""
         return self._times(PAIRS_FILE)
 
+    def pair_moments(self) -> NDArray[np.float64] | None:
+        """Edges: their times as numbers that sort as they do, and NaN for none."""
+        has_times = self.unit == EDGES and "moment" in pq.read_schema(self.folder / PAIRS_FILE).names
+        return np.array(read_column(self.folder / PAIRS_FILE, "moment")) if has_times else None
+
     def sides(self) -> NDArray[np.int8]:
         """SOURCE, DESTINATION or EITHER for each node."""
         return np.array(self._node_column("side")) if self.two_sided else np.zeros(self.num_nodes, np.int8)
@@ -242,7 +249,7 @@ class StoredGraph(FeatureRows):
     def _write_topology(self, folder: Path, count: int, pieces: int, draft: Path) -> None:
         arrays: dict[str, tuple[str, type]] = {"src": ("sources", np.int32)}
         arrays |= {"weight": ("weights", np.float32)} if self.weighted else {}
-        arrays |= {"id": ("ids", np.int64)} if self.edge_rows else {}
+        arrays |= {"id": ("ids", np.int64)} if self.has_edge_ids else {}
         offsets = np.zeros(self.num_nodes + 1, np.int64)
         with ExitStack() as stack:
             files = {

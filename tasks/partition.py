@@ -44,7 +44,7 @@ def partition(
 
     def write(folder: Path) -> dict[str, Any]:
         edges = graph.num_edges + (graph.num_all_edges if graph.holds_out_edges else 0)
-        edge_bytes = 4 + 4 * graph.weighted + (8 if graph.edge_table() else 0)
+        edge_bytes = 4 + 4 * graph.weighted + 8 * graph.has_edge_ids
         size = edge_bytes * edges + (44 + 4 * graph.raw_width) * graph.num_nodes
         require_disk("Writing the partition", graph, folder, size)
         layout.feature_files(folder, 0)[0].parent.mkdir()

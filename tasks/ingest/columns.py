@@ -88,7 +88,7 @@ def end_columns(table: Table, settings: EdgeSettings | TargetSettings, taken: Se
     if table.named:
         rest = [name for name in rest if not _BOOKKEEPING.fullmatch(name)]
     missing = [src, dst].count(None)
-    if missing == 2 and is_square(table):
+    if missing == 2 and is_square(table) and len(set(table.columns).difference(taken)) > 2:
         raise InputError(
             f"{table.name} has as many rows as columns, so it seems to be an adjacency matrix. Export one edge a row, "
             f"or a Matrix Market file. If its rows are edges, name their ends in {key}.src and {key}.dst."
@@ -217,6 +217,12 @@ def looks_numeric(values: pa.Array) -> bool:
         return is_numeric(values.type)
     present = without_gaps(values).drop_null()
     return not len(present) or pc.mean(fits(present, f"(?i){NUMBER}|{AMOUNT}|{NUMBER_LIST}|true|false")).as_py() > 0.5
+
+
+def raw_width(table: Table, features: Sequence[str]) -> int:
+    """An estimate, from the first rows."""
+    sample = table.sample(features, rows=100).values() if features else ()
+    return sum((pc.max(pc.list_value_length(x)).as_py() or 1) if is_list(x.type) else 1 for x in sample)
 
 
 def is_bookkeeping(table: Table, name: str) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.feature_rows import RELATION_COLUMN, feature_file
+from halograph.storage.feature_rows import feature_file
 from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, write_columns
 from halograph.storage.stages import fingerprint
 from halograph.tasks.ingest.feature_columns import HASHED, TERM_KINDS, Block, Layout, agree, conform
@@ -248,7 +248,7 @@ def _describe(
             column["categories"] = list(layout.categories)
         if column["gaps"]:
             column["gap_example"] = owners.name_of(int(first_gaps[:, span][gaps[:, span] > 0].min()))
-        if name not in (DEGREE_COLUMN, *DEGREE_COLUMNS, RELATION_COLUMN):  # only what a job can leave out
+        if name not in (DEGREE_COLUMN, *DEGREE_COLUMNS):  # the warnings are about columns that a job can leave out
             copied = [at - start for at in copies if start <= at < span.stop]
             leaks += [f"{name}[{at}]" for at in copied] if layout.kind == "list" else [name] * bool(copied)
             constant += [name] if (low[span] >= high[span]).all() else []

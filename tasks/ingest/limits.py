@@ -17,8 +17,10 @@ MAX_RELATIONS = 10_000
 
 # The flow's process holds ids, keys, labels, degrees and the lookup table, and twice the text of any text ids.
 _MEMORY_PER_NODE = 100
+_MEMORY_PER_ROW = 150  # of a table that is read by rows, while they are sorted as messages
 _DISK_PER_NODE = 80
 _DISK_PER_EDGE = 16  # sorted runs and the merged Parquet, side by side; weights add half as much again
+_DISK_PER_ROW = 140  # of a table that is read by rows: up to four edges and an example, as Parquet and as arrays
 _DISK_PER_VALUE = 8  # two float32 copies of the features at any one time
 
 
@@ -32,12 +34,21 @@ def check_size(
     check_memory(name, f"about {nodes:,} nodes", nodes * (_MEMORY_PER_NODE + 2 * id_bytes))
     disk = nodes * (_DISK_PER_NODE + 2 * id_bytes + width * _DISK_PER_VALUE)
     disk += int(edges * _DISK_PER_EDGE * (1.5 if weights else 1))
+    _check_disk(f"{name} (about {nodes:,} nodes, {width:,} features, {edges:,} edges)", folder, disk)
+
+
+def check_rows(name: str, folder: Path, rows: int, width: int) -> None:
+    """Refuse a table of pairs that cannot be read row by row here. `width` is that of a row's features."""
+    check_memory(name, f"about {rows:,} rows", rows * _MEMORY_PER_ROW)
+    _check_disk(f"{name} (about {rows:,} rows)", folder, rows * (_DISK_PER_ROW + width * _DISK_PER_VALUE))
+
+
+def _check_disk(what: str, folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
-    if disk > free:
+    if needed > free:
         raise InputError(
-            f"Ingesting {name} (about {nodes:,} nodes, {width:,} features, {edges:,} edges) needs about "
-            f"{disk / 1e9:,.1f} GB in the workspace, which has {free / 1e9:,.1f} GB free. "
-            "Run `halograph gc`, or choose another --workspace."
+            f"Ingesting {what} needs about {needed / 1e9:,.1f} GB in the workspace, which has "
+            f"{free / 1e9:,.1f} GB free. Run `halograph gc`, or choose another --workspace."
         )
 
 

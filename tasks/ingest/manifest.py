@@ -36,6 +36,8 @@ def manifest_of(
     edge_entry |= {"count": stored.edges.count, "pieces": stored.edges.pieces}
     if stored.all_edges:
         edge_entry["all"] = {"count": stored.all_edges.count, "pieces": stored.all_edges.pieces}
+    if stored.identified:
+        edge_entry["identified"] = True
     if stored.features:
         edge_entry["table"] = {"columns": stored.features.columns, "pieces": stored.features.pieces}
         edge_entry["relations"] = stored.relations

@@ -17,7 +17,7 @@ from halograph.storage.settings.fields import identifying
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.ingest import limits
-from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns
+from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns, raw_width
 from halograph.tasks.ingest.edges import named_ids, store_edges
 from halograph.tasks.ingest.embedding import embedded_column, model_identity
 from halograph.tasks.ingest.features import FeatureOwners, store_degree_features, store_features
@@ -31,7 +31,7 @@ from halograph.tasks.ingest.pairs.store import PairTables, RowStore, StoredRows
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.sources import Sources
 from halograph.tasks.ingest.target import TargetRows, with_target_ids
-from halograph.tasks.ingest.values import is_list, is_text
+from halograph.tasks.ingest.values import is_text
 from halograph.tasks.ingest.whole_columns import date_columns, degree_columns
 from halograph.tasks.ingest.work import hiding_secrets, release_memory
 from halograph.trainer.objectives import example_unit, label_kinds
@@ -160,7 +160,7 @@ def _write_graph(
         features = store_features(roles.spilled, chunks, whole, order, FeatureOwners.of(nodes), scratch, folder, pool)
     else:
         features = store_degree_features(stored.edges.in_degrees, stored.edges.out_degrees, nodes, folder)
-    _write_nodes(nodes, stored, folder)
+    _write_nodes(nodes, stored, unit, folder)
     shutil.rmtree(scratch)
 
     report = report_of(nodes, stored, features)
@@ -214,10 +214,10 @@ def _named_nodes(
     return Nodes.unlabelled(ids.take(sort_order(ids)), id_types, kinds)
 
 
-def _write_nodes(nodes: Nodes, stored: StoredRows, folder: Path) -> None:
+def _write_nodes(nodes: Nodes, stored: StoredRows, unit: Unit, folder: Path) -> None:
     columns = {"id": in_user_type(nodes.ids, nodes.id_types), "key": nodes.keys}
     if stored.examples:
-        columns["split"] = stored.examples.node_splits(len(nodes.ids))
+        columns["split"] = stored.examples.node_splits(len(nodes.ids), unit)
     else:
         columns |= {"label": nodes.labels.as_column(), "split": nodes.splits}
     write_columns(folder / NODES_FILE, columns | ({} if stored.sides is None else {"side": stored.sides}))
@@ -228,11 +228,9 @@ def _check_size(
 ) -> None:
     count = width = id_bytes = 0
     if nodes and roles:
-        sample = nodes.sample([roles.id, *roles.features], rows=100)
-        count, ids = nodes.rows, sample[roles.id]
+        count, width = nodes.rows, raw_width(nodes, roles.features)
+        ids = nodes.sample([roles.id], rows=100)[roles.id]
         id_bytes = int(pc.mean(pc.binary_length(ids)).as_py() or 0) if is_text(ids.type) else 0
-        for values in (sample[name] for name in roles.features):
-            width += (pc.max(pc.list_value_length(values)).as_py() or 1) if is_list(values.type) else 1
     name = edges.name if nodes is None or nodes.name == edges.name else f"{nodes.name} with {edges.name}"
     rows = edges.rows * (2 if data.edges.undirected else 1)
     limits.check_size(name, folder, nodes=count, id_bytes=id_bytes, width=width, edges=rows, weights=bool(ends.weight))

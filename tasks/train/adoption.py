@@ -1,5 +1,6 @@
 """Scoring with a registered model: which of the job's settings give way to the model's, and what to say about that."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -7,16 +8,20 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from halograph.storage.errors import InputError
+from halograph.storage.feature_rows import RELATION_COLUMN
 from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, StoredGraph
 from halograph.storage.inputs.column import CATEGORIES, DATES, EMBEDDED, TAGS, TEXT
 from halograph.storage.model import ModelCard
-from halograph.storage.settings.data import DataSettings
+from halograph.storage.pairs import LINKS, NODES
+from halograph.storage.settings.data import DataSettings, EdgeSettings, TargetSettings
 from halograph.storage.settings.job import AutoJob, Job, ModelSettings, TrainSettings
 from halograph.storage.stages import Stage, StageStore
-from halograph.tasks.ingest import ingest_job
+from halograph.tasks.ingest import ingest, ingest_job
+from halograph.trainer.objectives import example_unit
 
 _NAMED = 5  # columns in a warning
 _FROM_EDGES = (DEGREE_COLUMN, *DEGREE_COLUMNS)
+_EDGE_INPUTS = ("features", "categories", "relation")
 
 
 def with_settings_of(card: ModelCard, job: Job) -> Job:
@@ -35,27 +40,57 @@ def with_settings_of(card: ModelCard, job: Job) -> Job:
 
 
 def ingest_to_score(job: Job, card: ModelCard, store: StageStore, pool: Executor, warn: Callable[[str], None]) -> Stage:
-    """Tables to score may lack labels, or have unusable ones."""
+    """Tables to score may lack labels and splits, or have unusable ones."""
     try:
         return ingest_job(job, store, pool)
     except InputError as error:
-        if not (job.data.nodes or job.target):
+        if example_unit(card.target.task) == NODES and not (job.data.node_table or job.target):
             raise
-        target = job.target and replace(job.target, label=None, split=None)
+        target = replace(job.target, label=None, split=None, negatives=None) if job.target and job.target.path else None
         stage = ingest_job(replace(job, data=without_labels(job.data, card), target=target), store, pool)
         warn(f"Scoring without labels, and so without metrics, because: {error}")
         return stage
 
 
+def ingest_new_tables(
+    data: DataSettings, card: ModelCard, store: StageStore, pool: Executor, target: TargetSettings | None = None
+) -> Stage:
+    """For scoring alone. Links keep their split if the table has it, as the degrees among the features go by it."""
+    task, bare = card.target.task, without_labels(data, card)
+    if example_unit(task) == LINKS:
+        with contextlib.suppress(InputError):
+            return ingest(replace(bare, edges=_edges_as_in_training(data.edges, card)), store, pool, task, target)
+    return ingest(bare, store, pool, task, target)
+
+
 def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
-    """For scoring, where the tables need not have the label and split columns of training.
+    """For scoring, where the tables need not have the label and split columns of training. No link is held out.
 
     The features are named outright, since a range or a pattern would now take in the label, or reach past the end.
     """
-    data = _read_as_in_training(data, card)
-    features = tuple(column.name for column in card.transform.columns if column.name not in _FROM_EDGES)
-    nodes = data.nodes and replace(data.nodes, label=None, split=None, split_time=None, features=features)
-    return replace(data, nodes=nodes)
+    data, unit = _read_as_in_training(data, card), example_unit(card.target.task)
+    if nodes := data.node_table:
+        features = tuple(column.name for column in card.transform.columns if column.name not in _FROM_EDGES)
+        data = replace(data, nodes=replace(nodes, label=None, split=None, split_time=None, features=features))
+    if unit == NODES:
+        return data
+    edges = replace(data.edges, label=None, split=None, time=None)
+    return replace(data, edges=replace(edges, split_shares=(1.0, 0.0, 0.0)) if unit == LINKS else edges)
+
+
+def _edges_as_in_training(edges: EdgeSettings, card: ModelCard) -> EdgeSettings:
+    """The model says which features edges have, whether they have relations, and what makes two links the same."""
+    trained = card.data["edges"]  # that of an earlier release lacks these keys
+    features, categories = tuple(trained.get("features", ())), tuple(trained.get("categories", ()))
+    if card.edge_transform:
+        columns = [column for column in card.edge_transform.columns if column.name != RELATION_COLUMN]
+        features = tuple(column.name for column in columns)
+        categories = tuple(column.name for column in columns if categories and column.holds == CATEGORIES)
+    relation = trained.get("relation")
+    if relation is not None and edges.relation is not None:
+        relation = edges.relation  # the column may have another name now
+    undirected = edges.undirected if example_unit(card.target.task) == NODES else trained["undirected"]
+    return replace(edges, features=features, categories=categories, relation=relation, undirected=undirected)
 
 
 def _read_as_in_training(data: DataSettings, card: ModelCard) -> DataSettings:
@@ -65,7 +100,8 @@ def _read_as_in_training(data: DataSettings, card: ModelCard) -> DataSettings:
         return tuple(column.name for column in card.transform.columns if column.holds in kinds)
 
     has_degrees = any(column.name in DEGREE_COLUMNS for column in card.transform.columns)
-    if not (nodes := data.nodes):
+    data = replace(data, edges=_edges_as_in_training(data.edges, card))
+    if not (nodes := data.node_table):
         return replace(data, degrees=has_degrees or data.degrees)
     text, tags, dates = holding(TEXT, EMBEDDED), holding(TAGS), holding(DATES)
     categories = [name for name in nodes.categories if name not in (*text, *tags, *dates)]
@@ -89,8 +125,10 @@ def setting_warnings(card: ModelCard, job: Job) -> list[str]:
     overruled = [f"{key} {used[key]!r} (not {v!r})" for key, v in given.items() if v not in (used[key], defaults[key])]
     warnings = [f"The model is scored with the settings that it was trained with: {', '.join(overruled)}."]
     warnings = warnings if overruled else []
-    undirected = card.data["edges"]["undirected"]
-    if undirected != job.data.edges.undirected:
+    edges, undirected = _edges_as_in_training(job.data.edges, card), card.data["edges"]["undirected"]
+    if ignored := [key for key in _EDGE_INPUTS if key in job.data.edges.keys_set() and key not in edges.keys_set()]:
+        warnings.append(f"The model was trained without data.edges.{ignored[0]}, and ignores it.")
+    if undirected != edges.undirected:
         warnings.append(
             f"The model was trained with data.edges.undirected: {str(undirected).lower()}, and this job differs. "
             "Unless the table has every edge both ways, the model sees other neighbours than it learned from."

@@ -10,7 +10,7 @@ import pytest
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
-from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings
+from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings, TargetSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest
 
@@ -22,8 +22,8 @@ _URL = re.compile(
 class Ingester:
     """A table is given as a path, as a file's text or bytes, or as a dict of columns, which becomes Parquet."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, task="node_classification"):
+        self.folder, self.task = folder, task
         self.workspace = folder / "workspace"
 
     def write(self, name, table):
@@ -42,12 +42,15 @@ class Ingester:
         nodes = None if nodes is None else NodeSettings(path=str(self.write("nodes.data", nodes)), **node or {})
         return DataSettings(edges=edges, nodes=nodes, **data)
 
-    def stage(self, data):
+    def stage(self, data, target=None):
         with StageStore(self.workspace) as store, ThreadPoolExecutor(1) as pool:
-            return ingest(data, store, pool)
+            return ingest(data, store, pool, self.task, target)
 
-    def __call__(self, *tables, **settings):
-        return StoredGraph.open(self.stage(self.settings(*tables, **settings)).folder)
+    def __call__(self, *tables, target=None, **settings):
+        if target:
+            files = {key: str(self.write(f"{key}.data", target[key])) for key in ("path", "negatives") if key in target}
+            target = TargetSettings(**target | files)
+        return StoredGraph.open(self.stage(self.settings(*tables, **settings), target).folder)
 
     def refusal(self, *tables, **settings):
         """The message, having checked that the attempt left nothing behind."""
@@ -64,6 +67,13 @@ def edges_of(graph):
     targets = np.repeat(np.arange(graph.num_nodes), topology.in_degrees())
     weights = topology.weights.tolist() if graph.weighted else [None] * graph.num_edges
     return {(ids[src], ids[dst]): weight for src, dst, weight in zip(topology.sources, targets, weights, strict=True)}
+
+
+def pairs_of(graph, pairs):
+    """(source id, destination id), and the relation where the graph has any."""
+    columns = [graph.ids().take(end).to_pylist() for end in (pairs.src, pairs.dst)]
+    columns += [[graph.relations[place] for place in pairs.relation]] if graph.relations else []
+    return list(zip(*columns, strict=True))
 
 
 def features_of(graph):

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from halograph.storage.graph import NO_SPLIT, TEST, TRAIN, VAL
-from halograph.storage.pairs import Pairs
+from halograph.storage.pairs import LINKS, Pairs, Unit
 from halograph.storage.settings.data import EdgeSettings, TargetSettings
 from halograph.tasks.ingest import splits as splitting
 from halograph.tasks.ingest.labels import read_labels
@@ -28,11 +28,15 @@ class PairExamples:
     splits: NDArray[np.int8]
     times: pa.ChunkedArray | None  # as written
     report: dict[str, Any]  # for the section on labels
+    moments: NDArray[np.float64] | None = None  # edges: their times as numbers
 
-    def node_splits(self, num_nodes: int) -> NDArray[np.int8]:
-        """For each node, the earliest split among the examples that name it."""
+    def node_splits(self, num_nodes: int, unit: Unit) -> NDArray[np.int8]:
+        """For each node, the earliest split among the examples that name it.
+
+        Held-out links give none. Transforms go by these splits, and must not depend on which nodes such links join.
+        """
         splits = np.zeros(num_nodes, np.int8)
-        for split in (TEST, VAL, TRAIN):
+        for split in (TRAIN,) if unit == LINKS else (TEST, VAL, TRAIN):
             members = self.splits == split
             splits[self.pairs.src[members]] = splits[self.pairs.dst[members]] = split
         return splits

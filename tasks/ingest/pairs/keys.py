@@ -43,9 +43,9 @@ def row_hashes(rows: Rows, keys: Keys, table: EdgeTable | None) -> Keys:
     """Of all that a row says but its label and split, so that a held-out label can change no draw."""
     hashes = link_hashes(rows.pairs, keys, rows.relations, unordered=False)
     if rows.times is not None:
-        hashes = joined(hashes, np.where(np.isnan(rows.times), np.nan, rows.times + 0.0))  # one pattern for 0 and NaN
+        hashes = joined(hashes, _one_pattern(rows.times))
     if rows.weights is not None:
-        hashes = joined(hashes, rows.weights)
+        hashes = joined(hashes, _one_pattern(rows.weights))
     if table and rows.columns.features:
         for piece, (start, stop) in enumerate(table.feature_pieces):
             hashes[start:stop] = _with_features(hashes[start:stop], table, piece, rows.columns.features)
@@ -58,9 +58,15 @@ def _with_features(hashes: Keys, table: EdgeTable, piece: int, names: Sequence[s
         for values in raw[:, span].T if column["name"] in names else ():
             if "categories" in column:  # by their text, as an index depends on the other rows
                 by_index = np.append(_text_keys(column["categories"]), 0)
-                values = by_index[np.nan_to_num(values, nan=-1).astype(np.int64)]
-            hashes = joined(hashes, values)
+                hashes = joined(hashes, by_index[np.nan_to_num(values, nan=-1).astype(np.int64)])
+            else:
+                hashes = joined(hashes, _one_pattern(values))
     return hashes
+
+
+def _one_pattern(values: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Zero and NaN each have several patterns of bits, and which one a file gives depends on its writer."""
+    return np.where(np.isnan(values), np.nan, values + 0.0)
 
 
 def _text_keys(values: Sequence[Any]) -> Keys:

@@ -15,6 +15,7 @@ from halograph.storage.errors import InputError
 from halograph.storage.feature_rows import RELATION_COLUMN
 from halograph.storage.pairs import Pairs
 from halograph.tasks.ingest import limits
+from halograph.tasks.ingest.columns import raw_width
 from halograph.tasks.ingest.dangling import Dropped, dropped_in_all
 from halograph.tasks.ingest.edges import Weights, check_weights, read_weights
 from halograph.tasks.ingest.feature_columns import read_column
@@ -30,8 +31,6 @@ from halograph.tasks.ingest.target import times_as_written
 from halograph.tasks.ingest.times import Times, read_times
 from halograph.tasks.ingest.values import Origin, first_where, to_text
 from halograph.tasks.ingest.work import run_all
-
-_BYTES_A_ROW = 150  # at the peak, which is while the rows are sorted as messages
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ class RowReader:
 
     def read(self, table: Table, columns: RowColumns, name: str, relations: tuple[Any, ...] | None = None) -> Rows:
         """`name` is that of the table's scratch files. Its relations must be among `relations`, if given."""
-        limits.check_memory(table.name, f"about {table.rows:,} rows", _BYTES_A_ROW * table.rows)
+        limits.check_rows(table.name, self.scratch, table.rows, raw_width(table, columns.features))
         calls = [(share, columns, self.scratch / f"{name}-{at}") for at, share in enumerate(table.shares())]
         scans = run_all(self.pool, _scan, calls)
         noun = "edges" if table.key == EDGES else "pairs"

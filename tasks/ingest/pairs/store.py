@@ -57,6 +57,7 @@ class StoredRows:
     edges: StoredEdges  # those that training may see
     all_edges: StoredEdges | None = None  # if there are more
     features: StoredFeatures | None = None
+    identified: bool = False  # whether each edge names its row, so that none has merged
     relations: tuple[Any, ...] = ()
     examples: PairExamples | None = None
     sides: NDArray[np.int8] | None = None
@@ -87,12 +88,14 @@ class RowStore:
         elif unit == EDGES and not tables.target:
             stored = self._as_examples(rows)
         else:
-            stored = self._as_messages(rows, both_ways=unit != NODES)
+            stored = self._as_messages(rows, both_ways=unit == EDGES)
         if unit == EDGES and tables.target:
             stored = replace(stored, examples=self._target_examples(tables.target, rows))
         if examples := stored.examples:
             columns = {"key": examples.keys, "label": examples.labels.as_column(), "split": examples.splits}
+            columns |= {} if examples.moments is None else {"moment": examples.moments}
             self._write(PAIRS_FILE, vars(examples.pairs) | columns, examples.times)
+        stored = replace(stored, identified=_keep_identity(rows, unit))
         report = _edge_report(rows, stored, unit, undirected=self._settings.undirected)
         edges = replace(stored.edges, report=report)
         return replace(stored, edges=edges, relations=rows.relations, digests=self._digests)
@@ -101,9 +104,8 @@ class RowStore:
         links = find_links(rows, self._node_keys, self._settings, self._kinds)
         release_memory()
         features, keys = self._features(rows), None
-        if features:
-            splits = np.where(links.in_training, TRAIN, TEST).astype(np.int8)
-            keys = self._store_row_keys(made_distinct(self._hashes(rows, features), splits), splits)
+        if _keep_identity(rows, LINKS):
+            keys = self._row_keys(rows, features, np.where(links.in_training, TRAIN, TEST).astype(np.int8))
         known = rows.pairs.src != rows.pairs.dst
         edges, all_edges = _both_ways(rows, keys, links.in_training, self._folder), None
         if not np.array_equal(known, links.in_training):
@@ -125,17 +127,16 @@ class RowStore:
         kind, labels = row_labels(rows, self._settings, self._kinds)
         features = self._features(rows, labels)
         examples = self._examples(rows, kind, labels, self._hashes(rows, features), self._settings)
-        keys = self._store_row_keys(examples.keys, examples.splits) if features else None
-        edges = _both_ways(rows, keys, np.ones(len(rows), bool), self._folder)
+        if features:
+            self._store_row_keys(examples.keys, examples.splits)
+        edges = _both_ways(rows, examples.keys, np.ones(len(rows), bool), self._folder)
         return StoredRows(edges, features=features, examples=examples)
 
     def _as_messages(self, rows: Rows, *, both_ways: bool) -> StoredRows:
         """The rows are no examples, so none is held out."""
-        features, keys, every = self._features(rows), None, np.ones(len(rows), bool)
-        if features:
-            splits = np.full(len(rows), TRAIN, np.int8)
-            keys = self._store_row_keys(made_distinct(self._hashes(rows, features), splits), splits)
-        if both_ways or keys is None:
+        features, every = self._features(rows), np.ones(len(rows), bool)
+        keys = self._row_keys(rows, features, np.full(len(rows), TRAIN, np.int8))
+        if both_ways:
             return StoredRows(_both_ways(rows, keys, every, self._folder), features=features)
         backwards = messages.lack_a_reverse(rows.pairs) if self._settings.undirected else ~every
         return StoredRows(messages.store_identified(rows, keys, every, backwards, self._folder), features=features)
@@ -153,7 +154,7 @@ class RowStore:
     ) -> PairExamples:
         splits, report = row_splits(rows, labels, hashes, self._node_keys, settings)
         keys = made_distinct(hashes, splits, labels.values)
-        return PairExamples(rows.pairs, keys, kind, labels, splits, rows.written_times(), report)
+        return PairExamples(rows.pairs, keys, kind, labels, splits, rows.written_times(), report, rows.times)
 
     def _features(self, rows: Rows, labels: Labels | None = None) -> StoredFeatures | None:
         if not rows.feature_names:
@@ -169,9 +170,14 @@ class RowStore:
         table = features and EdgeTable(self._folder / EDGE_TABLE, features.columns, tuple(features.pieces))
         return row_hashes(rows, self._node_keys, table)
 
-    def _store_row_keys(self, keys: Keys, splits: NDArray[np.int8]) -> Keys:
-        self._write(f"{EDGE_TABLE}/{EDGE_ROWS_FILE}", {"key": keys, "split": splits})
+    def _row_keys(self, rows: Rows, features: StoredFeatures | None, splits: NDArray[np.int8]) -> Keys:
+        keys = made_distinct(self._hashes(rows, features), splits)
+        if features:
+            self._store_row_keys(keys, splits)
         return keys
+
+    def _store_row_keys(self, keys: Keys, splits: NDArray[np.int8]) -> None:
+        self._write(f"{EDGE_TABLE}/{EDGE_ROWS_FILE}", {"key": keys, "split": splits})
 
     def _write(self, name: str, columns: dict[str, Any], times: pa.ChunkedArray | None = None) -> None:
         if times is None:
@@ -179,6 +185,11 @@ class RowStore:
         else:  # they may have nulls
             pq.write_table(pa.table(columns | {"time": times}), self._folder / name, use_dictionary=False)
         self._digests[name] = _digest(columns, times)
+
+
+def _keep_identity(rows: Rows, unit: Unit) -> bool:
+    """In a task on edges they do even without labels, as a model must find the graph that it was trained on."""
+    return unit == EDGES or bool(rows.feature_names) or rows.times is not None
 
 
 def _digest(columns: dict[str, Any], times: pa.ChunkedArray | None) -> str:
@@ -203,7 +214,7 @@ def _edge_report(rows: Rows, stored: StoredRows, unit: Unit, *, undirected: bool
     starts = run_starts(codes)
     again, distinct = codes[~starts], Pairs(*decode(codes[starts]), rows.pairs.relation[:0])
     repeated = zip(*decode(np.unique(again[: 1 << 16])[:_EXAMPLES]), strict=True)
-    merged = stored.features is None
+    merged = not stored.identified
     given = distinct if merged else rows.pairs
     loops = int(np.count_nonzero(given.src == given.dst))
     known = stored.all_edges or stored.edges
