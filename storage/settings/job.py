@@ -112,6 +112,12 @@ class ModelSettings:
         "the edges have relations.",
         added=True,
     )
+    length_power: float = setting(
+        0.0,
+        doc="Links: outside training, the `cosine` head multiplies by each embedding's length to this power. Under "
+        "`lightgcn` that favours well-linked nodes.",
+        added=True,
+    )
 
     def __post_init__(self) -> None:
         named = self.type in (AUTO, *MODEL_TYPES) or re.fullmatch(r"\w+(\.\w+)*:\w+", self.type) is not None
@@ -122,6 +128,7 @@ class ModelSettings:
         require(self.layers <= MOST_LAYERS, "model.layers", self.layers, f"at most {MOST_LAYERS:,}")
         for key in ("dropout", "input_dropout"):
             require(0 <= (getattr(self, key) or 0) < 1, f"model.{key}", getattr(self, key), "at least 0 and below 1")
+        require(0 <= self.length_power <= 2, "model.length_power", self.length_power, "between 0 and 2")
         if self.type != AUTO:
             require(self.head or not self.label_inputs, "model.head", self.head, "true, as model.label_inputs is")
         if self.type in MODEL_TYPES:

@@ -37,12 +37,15 @@ class Dot(nn.Module):
 
 
 class Cosine(Dot):
-    def __init__(self, temperature: float) -> None:
+    """Learns from angles alone. A length that grows with a node's links still says something, so ranking may heed it."""
+
+    def __init__(self, temperature: float, length_power: float) -> None:
         super().__init__()
-        self._temperature = temperature
+        self._temperature, self._length_power = temperature, length_power
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        return embeddings * embeddings.square().sum(1, keepdim=True).add(1e-20).rsqrt()
+        kept = 0.0 if self.training else self._length_power
+        return embeddings * embeddings.square().sum(1, keepdim=True).add(1e-20).pow((kept - 1) / 2)
 
     def queries(self, sources: Tensor, relations: Tensor) -> Tensor:
         return sources / self._temperature
@@ -102,9 +105,9 @@ class Mlp(DistMult):
         return 3 * self._width
 
 
-def make_head(name: str, width: int, relation_rows: int, temperature: float) -> Dot:
+def make_head(name: str, width: int, relation_rows: int, temperature: float, length_power: float = 0.0) -> Dot:
     if name == "dot":
         return Dot()
     if name == "cosine":
-        return Cosine(temperature)
+        return Cosine(temperature, length_power)
     return {"distmult": DistMult, "complex": ComplEx, "mlp": Mlp}[name](width, relation_rows)

@@ -34,6 +34,7 @@ class LinkRecipe:
     width: int  # of an embedding
     relations: list[Any]  # the user's values, in the order of the head's rows
     temperature: float
+    length_power: float
     loss: str
     negatives: int
     penalty: float
@@ -50,6 +51,8 @@ class LinkRecipe:
         if graph.relations:
             heeds = head not in ("dot", "cosine")
             require(heeds, "model.link_head", head, "distmult, complex or mlp, as the edges have relations")
+        power = model.length_power
+        require(not power or head == "cosine", "model.length_power", power, "left out, as only `cosine` takes it")
         width, key = model.width, "model.hidden"
         vectors_are_embeddings = model.type == "lightgcn" or (model.layers == 0 and not model.projection)
         if vectors_are_embeddings and not has_features(graph) and job.vector_width:
@@ -60,7 +63,7 @@ class LinkRecipe:
         relations = [*relations, *(value for value, new in zip(graph.relations, is_new, strict=True) if new)]
         negatives = train.negatives or (NEGATIVES_FOR_MLP if head == "mlp" else NEGATIVES)
         loss = train.loss or LOSSES[0]
-        return cls(head, width, relations, train.temperature, loss, negatives, train.embedding_penalty)
+        return cls(head, width, relations, train.temperature, power, loss, negatives, train.embedding_penalty)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

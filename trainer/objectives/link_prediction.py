@@ -12,7 +12,9 @@ from halograph.storage.model import Inputs, Target
 from halograph.storage.pairs import LINKS
 from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job, ModelSettings
+from halograph.trainer.objectives._classes import places_among
 from halograph.trainer.objectives._links import LOSSES, LinkRecipe, has_features
+from halograph.trainer.objectives._ranks import NDCG, RECALL
 from halograph.trainer.objectives.base import Objective, Score
 
 if TYPE_CHECKING:
@@ -40,7 +42,9 @@ class LinkPrediction(Objective):
 
     @classmethod
     def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:
-        return LinkRecipe.fit(job, graph, warm).to_json()
+        # Among a few given negatives nearly every link is in the top K, whatever the model.
+        recommends = graph.two_sided and not (job.target and job.target.negatives)
+        return LinkRecipe.fit(job, graph, warm).to_json() | {"selects_by_recall": recommends}
 
     @classmethod
     def inputs(cls, job: Job, graph: StoredGraph) -> Inputs:
@@ -60,11 +64,31 @@ class LinkPrediction(Objective):
         from halograph.trainer.links.heads import make_head
 
         recipe = LinkRecipe.of(self.target)
-        return make_head(recipe.head, recipe.width, recipe.num_relation_rows, recipe.temperature)
+        return make_head(recipe.head, recipe.width, recipe.num_relation_rows, recipe.temperature, recipe.length_power)
+
+    def shown_among(self, metrics: Metrics) -> tuple[Score, ...]:
+        return (*super().shown_among(metrics), *_at_k(RECALL, "recall", metrics), *_at_k(NDCG, "NDCG", metrics))
 
     def selects_by(self, metrics: Metrics) -> Score:
-        return MRR
+        """Between two kinds of node, such as users and items, what people see is each source's top K."""
+        recall = _at_k(RECALL, "recall", metrics)
+        return recall[0] if recall and self.target.fitted["selects_by_recall"] else MRR
+
+    def unlike(self, other: Objective) -> str | None:
+        if reason := super().unlike(other):
+            return reason
+        ours, theirs = (LinkRecipe.of(each.target).relations for each in (self, other))
+        if bool(ours) != bool(theirs):
+            return f"it was trained on links {'with' if ours else 'without'} relations"
+        if ours and (places_among(ours, theirs) < 0).all():
+            return f"its relations, such as {ours[0]!r}, are all gone from the links"
+        return None
 
     @classmethod
     def why_validation_cannot_tell(cls, graph: StoredGraph) -> str | None:
         return None if cls.members(graph, VAL).any() else "there are no validation links to compare on"
+
+
+def _at_k(prefix: str, title: str, metrics: Metrics) -> list[Score]:
+    """K is the run's `predict.top_k`, so only the metrics' names tell it."""
+    return [Score(name, f"{title} at {name.removeprefix(prefix)}") for name in metrics if name.startswith(prefix)]
