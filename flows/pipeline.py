@@ -9,20 +9,20 @@ from halograph.flows.steps.drift import guard_scoring, guard_training, store_pro
 from halograph.flows.steps.ingest import ingest
 from halograph.flows.steps.model import adopt_model, draft_model, ready_to_score, settle
 from halograph.flows.steps.plan import fit_to_cluster
-from halograph.flows.steps.predict import as_trial, check_destination, predict, score_and_predict
+from halograph.flows.steps.predict import as_trial, check_destination, embeddings_at, predict, score_and_predict
 from halograph.flows.steps.register import register, remember_counts
 from halograph.flows.steps.reorder import reorder
 from halograph.flows.steps.train import Trained, checkpoints, train
 
 
 def retrain(run: Run, *, trial: bool = False) -> Outcome:
-    """Train a model on a job's tables, score every node, and register the model."""
+    """Train a model on a job's tables, predict with it, and register the model."""
     graph = ingest(run)
     run, chosen = settle(run, graph)
     run = as_trial(run) if trial else run
     draft = draft_model(run, graph, to_train=True)
     check_destination(run, graph, draft.card)
-    guard = guard_training(run, graph)
+    guard = guard_training(run, graph, draft.card)
     orderings = reorder(run, graph)
 
     def plan_and_train() -> Trained:  # done again, on the workers that remain, if a rank is lost
@@ -37,7 +37,7 @@ def retrain(run: Run, *, trial: bool = False) -> Outcome:
     if not trial:
         remember_counts(run, graph)
     made = Outcome(GraphCounts.of(graph), trained.plan, trained.evaluation, trained.summary, predictions, scorer)
-    return replace(made, verdict=verdict, chosen=chosen)
+    return replace(made, verdict=verdict, chosen=chosen, embeddings=predictions and embeddings_at(run, graph))
 
 
 def plan(run: Run) -> Outcome:
@@ -64,7 +64,8 @@ def score(run: Run, *, model: str) -> Outcome:
     def plan_and_score() -> Outcome:
         fitted = fit_to_cluster(scoring, graph, adopted.card, orderings)
         evaluation, predictions = score_and_predict(scoring, graph, fitted, adopted, guard)
-        return Outcome(GraphCounts.of(graph), fitted.summary, evaluation, None, predictions, adopted.version)
+        made = Outcome(GraphCounts.of(graph), fitted.summary, evaluation, None, predictions, adopted.version)
+        return replace(made, embeddings=embeddings_at(scoring, graph))
 
     return scoring.with_restarts(plan_and_score)
 

@@ -8,12 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from halograph.flows.config.settings_file import build
 from halograph.storage.errors import InputError
 from halograph.storage.model import ModelCard, seal_package, verify_package
+from halograph.storage.pairs import NODES
+from halograph.storage.settings.data import DataSettings, TargetSettings
+from halograph.storage.settings.predict import PredictSettings
 
 
-def package_model(model: Path, destination: Path, source: Path | None, job_folder: Path) -> None:
-    """Write the MLflow model. A user's class is stored with it if it lives beside the job file."""
+def package_model(
+    model: Path, destination: Path, source: Path | None, job_folder: Path, config: Mapping[str, Any] | None = None
+) -> None:
+    """Write the MLflow model. A user's class is stored with it if it lives beside the job file.
+
+    `config` has the `predict` keys that it keeps to, unless whoever loads it gives another `model_config`.
+    """
     import mlflow.pyfunc
 
     beside_job = source is not None and source.is_relative_to(job_folder)
@@ -26,6 +35,7 @@ def package_model(model: Path, destination: Path, source: Path | None, job_folde
         str(destination),
         loader_module=__name__,
         data_path=str(model),
+        model_config=dict(config) if config else None,
         # Not a package that merely lies below the job, as one in a virtual environment there does.
         code_paths=[str(top)] if top and top.stem == module else None,
         # Halograph is not on PyPI, where its name could bring someone else's code. It has to be installed already.
@@ -34,69 +44,65 @@ def package_model(model: Path, destination: Path, source: Path | None, job_folde
     seal_package(destination)
 
 
-def _load_pyfunc(path: str) -> "Scorer":
+def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> "Scorer":
     verify_package(Path(path).parents[1])  # `path` is the package's data/model
-    return Scorer(Path(path))
+    return Scorer(Path(path), build(PredictSettings, dict(model_config or {}), "model_config", _absolute))
 
 
 class Scorer:
     """Scores a whole graph in this process, on the CPU."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, settings: PredictSettings) -> None:
         from halograph.tasks.train.model_card import check_code
 
-        self._model = model
+        self._model, self._settings = model, settings
         self._card = ModelCard.open(model)
         check_code(self._card, "native", [])  # now, while MLflow has the stored code on the path
 
     def predict(self, model_input: Mapping[str, Any], params: Any = None) -> Any:
-        """From `{"edges": ..., "nodes": ...}`, each a path or a DataFrame like those of training, to predictions."""
+        """From `{"edges": ..., "nodes": ...}`, each a path or a DataFrame like those of training, to predictions.
+
+        A model of links or edges also takes `"target"`, a table of the pairs to score.
+        """
         import pyarrow.parquet as pq
 
         with tempfile.TemporaryDirectory() as scratch:
-            return pq.read_table(self._score(self._data(model_input, Path(scratch)), Path(scratch))).to_pandas()
+            return pq.read_table(self._score(self._paths(model_input, Path(scratch)), Path(scratch))).to_pandas()
 
-    def _data(self, tables: Mapping[str, Any], scratch: Path) -> Any:
-        from halograph.flows.config.settings_file import build
-        from halograph.storage.settings.data import DataSettings
+    def _paths(self, tables: Mapping[str, Any], scratch: Path) -> dict[str, str]:
+        from halograph.trainer.objectives import example_unit
 
-        data = dict(self._card.data)
-        wanted = [name for name in ("edges", "nodes") if data[name]]
-        if not isinstance(tables, Mapping) or set(tables) != set(wanted):
-            raise InputError(f"This model takes a dict with the keys {wanted}, each a path or a DataFrame.")
+        nodes = self._card.data["nodes"]
+        wanted = ["edges", "nodes"] if nodes and nodes["path"] else ["edges"]
+        optional = {"target"} if example_unit(self._card.target.task) != NODES else set()
+        if not isinstance(tables, Mapping) or set(tables) - optional != set(wanted):
+            more = ", and perhaps 'target'," if optional else ","
+            raise InputError(f"This model takes a dict with the keys {wanted}{more} each a path or a DataFrame.")
+        paths = {}
         for name, table in tables.items():
             path = table if isinstance(table, str | os.PathLike) else scratch / f"{name}.parquet"
             if path is not table:
                 table.to_parquet(path, index=False)
-            data[name] = {**data[name], "path": os.fspath(path)}
-        return build(DataSettings, data, "the model's data settings", lambda p: p if "://" in p else os.path.abspath(p))
+            paths[name] = _absolute(os.fspath(path))
+        return paths
 
-    def _score(self, data: Any, scratch: Path) -> Path:
-        import torch
-
-        from halograph.storage.assignment import Assignment
+    def _score(self, paths: dict[str, str], scratch: Path) -> Path:
         from halograph.storage.graph import StoredGraph
         from halograph.storage.stages import StageStore
-        from halograph.tasks.ingest import ingest
-        from halograph.tasks.map.shares import map_nodes
-        from halograph.tasks.partition import partition
-        from halograph.tasks.predict import gather_predictions
-        from halograph.tasks.reorder import reorder
-        from halograph.tasks.train.adoption import without_labels
+        from halograph.tasks.predict_here import predict_here
+        from halograph.tasks.train.adoption import ingest_new_tables
         from halograph.tasks.train.model_card import check_scorable
-        from halograph.trainer.distributed.transport import Transport
-        from halograph.trainer.events import Events
-        from halograph.trainer.work import carry_out
 
+        stored, pairs = self._card.data, paths.pop("target", None)
+        tables = {name: {**stored[name], "path": path} for name, path in paths.items()}
+        data = build(DataSettings, stored | tables, "the model's data settings", _absolute)
+        target = TargetSettings(path=pairs, label=None, split=None) if pairs else None
         # One thread, as in a worker: before Python 3.11.8, two that open .npy files at once can raise SystemError.
         with StageStore(scratch) as store, ThreadPoolExecutor(1) as pool:
-            graph = StoredGraph.open(
-                ingest(without_labels(data, self._card), store, pool, self._card.target.task).folder
-            )
+            graph = StoredGraph.open(ingest_new_tables(data, self._card, store, pool, target).folder)
             check_scorable(self._card, graph)
-            mapping = map_nodes(graph, {"here": 1.0}, "equal", store, pool)
-            parts = partition(graph, mapping, reorder(graph, ["none"], store, pool), "none", store, pool)
-            assignment = Assignment(graph=graph.folder, partition=parts.folder, model=self._model, scores=scratch / "s")
-            carry_out(assignment, Transport(torch.device("cpu"), Events()))
-            gather_predictions(assignment, scratch / "predictions.parquet", pool)
-        return scratch / "predictions.parquet"
+            return predict_here(graph, self._model, self._settings, scratch, pool)
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(path)

@@ -99,7 +99,7 @@ def retrain(
     seed: Annotated[str, _train_field("seed")] = "",
     overrides: OverridesField = (),
 ) -> None:
-    """Train a model on a job's tables, score every node, and register the model."""
+    """Train a model on a job's tables, predict with it, and register the model."""
     _carry_out("run", pipeline.retrain, Form(job, date, overrides, {"epochs": epochs, "lr": lr, "seed": seed}))
 
 

@@ -39,8 +39,19 @@ def exporter_for(name: str) -> Exporter:
     return shutil.copyfile
 
 
+def with_tag(name: str, tag: str) -> str:
+    """Another file's name in the same format: `scores.csv.gz` becomes `scores.TAG.csv.gz`."""
+    parts = name.split(".")
+    endings = 2 if parts[-1].lower() in _COMPRESSIONS else 1
+    parts.insert(max(len(parts) - endings, 1), tag)
+    return ".".join(parts)
+
+
 def _batches(source: Path) -> Iterator[pa.RecordBatch]:
+    """At least one, so that a file without rows still gets its header."""
     with pq.ParquetFile(source) as file:
+        if not file.metadata.num_rows:
+            yield pa.RecordBatch.from_pylist([], file.schema_arrow)
         yield from file.iter_batches(BATCH_ROWS, use_threads=False)
 
 

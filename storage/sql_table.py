@@ -24,7 +24,8 @@ CONNECT_SECONDS = 15
 LOCK_SECONDS = 120  # for another writer, or in SQLite a reader, to finish
 SQLITE_CACHE_KB = 256_000  # until the new rows outgrow this, SQLite lets others go on reading the old ones
 POSTGRES_NAME_BYTES = 63  # it cuts a longer name short without a word
-TELLTALE_COLUMNS = ("id", "prediction")  # a table without them holds something else, which must not be deleted
+# A table that lacks one of these keys, or the first of these values that the predictions have, holds something else.
+TELLTALE_KEYS, TELLTALE_VALUES = ("id", "src", "dst", "rank"), ("prediction", "score", "embedding")
 
 _NUMBERS = (sql.Float, sql.Numeric)
 _TIMES = (sql.DateTime, sql.Date)
@@ -126,7 +127,7 @@ def _prepared_table(connection: sql.Connection, full_name: str, schema: pa.Schem
         return text.lower() if sqlite else text
 
     existing = {same(column["name"]): column for column in inspector.get_columns(name, table.schema)}
-    if lacking := [each for each in TELLTALE_COLUMNS if each not in existing]:
+    if lacking := [each for each in _telltale_columns(schema) if each not in existing]:
         raise InputError(
             f"predict.table: {full_name} has no column {lacking[0]!r}, so it seems to hold something other than "
             "predictions, and its rows would be lost. Name another table."
@@ -149,6 +150,11 @@ def _prepared_table(connection: sql.Connection, full_name: str, schema: pa.Schem
                 "nothing for it. Give it a default, or drop it."
             )
     return table
+
+
+def _telltale_columns(schema: pa.Schema) -> list[str]:
+    keys, values = ([name for name in names if name in schema.names] for names in (TELLTALE_KEYS, TELLTALE_VALUES))
+    return keys + values[:1]
 
 
 def _check_names(names: list[str], sqlite: bool) -> None:

@@ -11,27 +11,33 @@ from urllib.parse import urlsplit
 import fsspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
 from halograph.storage.assignment import Account, Assignment
 from halograph.storage.errors import InputError, RunError
-from halograph.storage.exports import exporter_for
+from halograph.storage.exports import exporter_for, with_tag
 from halograph.storage.files import replacing
-from halograph.storage.graph import StoredGraph
+from halograph.storage.graph import NODES_FILE, StoredGraph
+from halograph.storage.link_predictions import link_schema, write_embeddings, write_link_predictions
 from halograph.storage.model import ModelCard
+from halograph.storage.pairs import LINKS, NODES
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import key_fields, list_column, write_predictions
 from halograph.storage.secrets import without_secrets
 from halograph.storage.settings.predict import DEFAULT_TABLE, PredictSettings, is_database
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.cluster.launcher import Launcher
-from halograph.tasks.predict_columns import ExtraColumns
+from halograph.tasks.predict_columns import ExtraColumns, link_constants
 from halograph.tasks.train.stage import run_assignment
 from halograph.trainer.objectives import objective_of
+from halograph.trainer.objectives.base import with_labels
+
+EMBEDDINGS = "embeddings.parquet"  # beside predictions of links or edges, which have no row for each node
 
 
 def score(assignment: Assignment, launcher: Launcher, members: Sequence[Member]) -> Account:
-    """Score every node with a model that is already trained, and return the metrics on any labelled splits."""
+    """Predict with a model that is already trained, and return the metrics on any labelled splits."""
     shutil.rmtree(assignment.scores, ignore_errors=True)
     return run_assignment("predict", assignment, launcher, members)
 
@@ -46,11 +52,35 @@ def gather_predictions(
 
 def predictions_schema(graph: StoredGraph, card: ModelCard, settings: PredictSettings) -> pa.Schema:
     """The columns that the predictions will have, but for the length of an embedding."""
-    objective = objective_of(card.target)
+    if graph.unit == LINKS:
+        constants = link_constants(settings.columns, None)
+        return pa.schema([*link_schema(graph), *((name, value.type) for name, value in constants.items())])
+    objective = with_labels(objective_of(card.target))
     nothing = np.zeros((0, objective.width), np.float32)
-    columns = objective.columns(nothing) | ({"embedding": list_column(nothing)} if settings.embeddings else {})
+    columns = objective.columns(nothing)
+    if settings.embeddings and not has_embeddings_apart(graph, settings.embeddings):
+        columns["embedding"] = list_column(nothing)
     columns |= ExtraColumns(settings.columns, graph, card.target, None)(np.zeros(0, np.int64), columns)
     return pa.schema([*key_fields(graph), *pa.table(columns).schema])
+
+
+def has_embeddings_apart(graph: StoredGraph, embeddings: bool) -> bool:
+    """Whether `gather_predictions` also writes `EMBEDDINGS`."""
+    return embeddings and graph.unit != NODES
+
+
+def embeddings_schema(graph: StoredGraph) -> pa.Schema:
+    """The columns of `EMBEDDINGS`, but for the length of one."""
+    return pa.schema([pq.read_schema(graph.folder / NODES_FILE).field("id"), ("embedding", pa.list_(pa.float32()))])
+
+
+def embeddings_beside(url: str, table: str | None) -> tuple[str, str | None]:
+    """Where `EMBEDDINGS` is published, given where the predictions are: a file, or a table of the same database."""
+    if is_database(url):
+        return url, f"{table or DEFAULT_TABLE}_embeddings"
+    address, mark, query = url.partition("?") if "://" in url else (url, "", "")
+    folder, slash, name = address.rpartition("/")
+    return f"{folder}{slash}{with_tag(name, 'embeddings')}{mark}{query}", None
 
 
 def check_destination(url: str, table: str | None = None, schema: pa.Schema | None = None) -> None:
@@ -112,6 +142,11 @@ def _file_name(url: str) -> str:
 
 def _write(assignment: Assignment, path: Path, columns: Sequence[str], version: int | None) -> None:
     graph, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
+    if has_embeddings_apart(graph, assignment.embeddings):
+        write_embeddings(graph, parts, assignment.scores, path.with_name(EMBEDDINGS))
+    if graph.unit == LINKS:
+        write_link_predictions(graph, parts, assignment.scores, path, link_constants(columns, version))
+        return
     target = assignment.card().target
     extras = ExtraColumns(columns, graph, target, version)
-    write_predictions(graph, parts, objective_of(target), assignment.scores, path, extras)
+    write_predictions(graph, parts, with_labels(objective_of(target)), assignment.scores, path, extras)

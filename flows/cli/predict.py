@@ -8,7 +8,7 @@ from halograph.flows.cli.flow_command import carry_out
 from halograph.flows.cli.options import AsJson, Date, JobFile, Overrides, Scheduler, SiteFile, Workers, WorkspaceOption
 
 ModelOption = Annotated[str, Option(metavar="NAME@ALIAS", help="A registered model; NAME/VERSION also works.")]
-_IDS = "Score only these nodes, print their rows, and publish nothing. Quote an id as in CSV. Repeatable."
+_IDS = "Print these nodes' rows, links or edges, and publish nothing. Quote an id as in CSV. Repeatable."
 
 
 def predict(

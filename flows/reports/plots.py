@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from halograph.storage.pairs import LINKS, NODES, Unit
 from halograph.storage.quoting import for_plot
 from halograph.trainer.objectives.base import Score
 
@@ -21,7 +22,11 @@ _BYTES = EngFormatter("B", places=1)
 
 
 def figures_of(
-    history: History, scores: Sequence[Score], workers: Sequence[str], predicted_hit_rate: float | None = None
+    history: History,
+    scores: Sequence[Score],
+    workers: Sequence[str],
+    predicted_hit_rate: float | None = None,
+    unit: Unit = NODES,
 ) -> dict[str, Figure]:
     """By file name. `workers` are those of the last epoch. A picture that would be empty is left out."""
     # After a restart on other workers, only the epochs since then can be told apart by worker.
@@ -29,7 +34,8 @@ def figures_of(
     recent = list(itertools.takewhile(lambda record: len(record["row_bytes"]) == count, reversed(history)))[::-1]
     steady = recent[1:] or recent  # the first epoch warms up
     names = drawable(workers, [f"rank {rank}" for rank in range(count)])
-    figures = {"learning-curves": _learning_curves(history, scores), "time-by-worker": _time_by_worker(steady, names)}
+    curves = _learning_curves(history, scores, unit)
+    figures = {"learning-curves": curves, "time-by-worker": _time_by_worker(steady, names)}
     if count > 1:
         figures["link-traffic"] = _link_traffic(steady, names)
     if _lookups(history[-1]).sum():
@@ -50,7 +56,7 @@ def drawable(names: Sequence[str], stand_ins: list[str]) -> list[str]:
     return labels if in_font and len(set(labels)) == len(stand_ins) else stand_ins
 
 
-def _learning_curves(history: History, shown: Sequence[Score]) -> Figure:
+def _learning_curves(history: History, shown: Sequence[Score], unit: Unit) -> Figure:
     """The loss, and the validation scores. Errors, which have the label's units, get a panel apart from shares."""
     scores = [score for score in shown if score.name in history[-1]["val"]]
     groups = {
@@ -61,7 +67,7 @@ def _learning_curves(history: History, shown: Sequence[Score]) -> Figure:
     figure = Figure((5 + 4 * len(groups), 3.6), layout="constrained")
     losses, *panels = figure.subplots(1, 1 + len(groups), squeeze=False)[0]
     _curve(losses, history, [record["loss"] for record in history], "training")
-    if scores:
+    if scores and unit != LINKS:  # held-out links are ranked, and their loss is on another scale
         _curve(losses, history, [record["val"]["loss"] for record in history], "validation")
     _by_epoch(losses, "Loss")
     for axes, (title, group) in zip(panels, groups.items(), strict=True):

@@ -18,7 +18,8 @@ from halograph.storage.quoting import for_terminal
 
 
 def show_data(run: Run, graph: StoredGraph) -> None:
-    run.artifacts.markdown("data", report_markdown(graph), f"{graph.num_nodes:,} nodes, {graph.num_edges:,} edges")
+    counts = GraphCounts.of(graph)
+    run.artifacts.markdown("data", report_markdown(graph), f"{counts.nodes:,} nodes, {counts.edges:,} edges")
 
 
 def show_plan(run: Run, graph: GraphCounts, plan: PlanSummary) -> None:
@@ -51,9 +52,9 @@ def show_training(
         run.artifacts.progress(1, f"stopped early, after {len(history)} epochs")
     names = [worker.name for worker in plan.workers]
     try:
-        figures = figures_of(history, evaluation.shown, names, plan.predicted_hit_rate)
+        figures = figures_of(history, evaluation.shown, names, plan.predicted_hit_rate, evaluation.unit)
         if account.curves:
-            figures |= two_class_figures(account.curves, threshold.probability if threshold else None)
+            figures |= two_class_figures(account.curves, threshold.probability if threshold else None, evaluation.unit)
         save_figures(figures, run.folder / "plots")
     except Exception as error:  # hours of training must not be lost for a picture
         run.monitor.warn(f"The plots could not be drawn: {error}")
@@ -73,6 +74,10 @@ def show_scores(run: Run, evaluation: Evaluation) -> None:
         names = [f"{split}_{score.name}" for score in evaluation.shown for split in ("val", "test")]
         records.log_scores(run.tracker, {name: found[name] for name in names if name in found})
         records.describe(run.tracker, text)
+    if evaluation.ranking:
+        records.log_json(run.tracker, run.folder / "ranking.json", evaluation.ranking)
+    if evaluation.search and (recall := evaluation.search.get("recall")) is not None:
+        run.tracker.metrics({"search_recall": recall})
 
 
 def show_result(run: Run, result: Result) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from halograph.flows.reports import markdown
+from halograph.flows.reports.links import link_facts
 from halograph.flows.run.result import Evaluation, Result, SplitMetrics
 from halograph.storage.assignment import Metrics
 from halograph.storage.quoting import for_line
@@ -20,12 +21,15 @@ def print_summary(result: Result, workspace: Path, servers: Mapping[str, str]) -
             "Validation": _scores(evaluation, evaluation.model.val),
             "Test": _scores(evaluation, evaluation.model.test),
             "Threshold": _threshold(evaluation),
+            **link_facts(evaluation),
         }
         if score := evaluation.headline:
-            rivals = (f"{name} {score.text(found.val[score.name])}" for name, found in evaluation.baselines.items())
-            lines["Baselines"] = ", ".join(rivals) + f" (validation {score.name})" if evaluation.baselines else ""
+            found = {name: x.val[score.name] for name, x in evaluation.baselines.items() if score.name in x.val}
+            rivals = ", ".join(f"{name} {score.text(value)}" for name, value in found.items())
+            lines["Baselines"] = rivals and f"{rivals} (validation {score.name})"
         lines["Finding"] = _about_graph(evaluation)
     lines |= {"Model": str(result.model or ""), "Predictions": result.predictions or ""}
+    lines["Embeddings"] = result.embeddings or ""
     option = "" if workspace == Path.cwd() / ".halograph" else f" --workspace {shlex.quote(str(workspace))}"
     where = f"Prefect {servers.get('prefect')}, MLflow {servers.get('mlflow')}"
     lines["UIs"] = where if servers else f"open Prefect and MLflow with `halograph ui{option}`"
@@ -40,10 +44,12 @@ def result_markdown(result: Result) -> str:
         "Model": str(result.model or ""),
         "Finding": _about_graph(result.evaluation) if result.evaluation else "",
         "Threshold": _threshold(result.evaluation) if result.evaluation else "",
+        **(link_facts(result.evaluation) if result.evaluation else {}),
         "Chosen": _chosen(result),
         "Training": str(result.training or ""),
         "Workers": _workers(result),
         "Predictions": result.predictions or "",
+        "Embeddings": result.embeddings or "",
     }
     stages = [[name, "reused" if x.reused else "done", f"{x.seconds:.1f}"] for name, x in result.stages.items()]
     sections = {
@@ -67,7 +73,8 @@ def score_list(evaluation: Evaluation) -> str:
         return by_split(score, evaluation.model) + "".join(rivals)
 
     scores = {_capitalised(score.title): beside_baselines(score) for score in evaluation.shown}
-    return markdown.facts({"Finding": _about_graph(evaluation), **scores, "Threshold": _threshold(evaluation)})
+    more = {"Threshold": _threshold(evaluation), **link_facts(evaluation)}
+    return markdown.facts({"Finding": _about_graph(evaluation), **scores, **more})
 
 
 def _about_graph(evaluation: Evaluation) -> str:

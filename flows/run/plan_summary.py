@@ -33,6 +33,17 @@ class TreeBranch:
     children: list["TreeBranch"]
 
 
+@dataclass(frozen=True)
+class PairSteps:
+    """An epoch on links or edges."""
+
+    unit: str
+    count: int
+    examples: int  # in each step, as are the others
+    negatives: int
+    masked: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class PlanSummary:
     """The fields are the keys of the result's `plan`, and `workers` its list of that name."""
@@ -57,7 +68,10 @@ class PlanSummary:
     cache_by_size: list[SizeForecast]
     cached_embeddings: int
     lossy_links: int
+    steps: PairSteps | None = None
+    vector_bytes: int | None = None  # of all learned vectors, with their optimiser's state
 
     def to_json(self) -> dict[str, Any]:
         workers = [{key: value for key, value in vars(each).items() if value is not None} for each in self.workers]
-        return {**asdict(self), "workers": workers}
+        absent = [key for key in ("steps", "vector_bytes") if getattr(self, key) is None]
+        return {key: value for key, value in asdict(self).items() if key not in absent} | {"workers": workers}

@@ -9,11 +9,13 @@ from halograph.flows.run.comparison import Comparison
 from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.tracking.champion import Verdict
 from halograph.storage.assignment import Account, Metrics, Sameness
-from halograph.storage.graph import VAL, StoredGraph
+from halograph.storage.graph import DEGREE_COLUMN, VAL, StoredGraph
+from halograph.storage.pairs import LINKS, NODES, Unit
 from halograph.storage.quoting import finite
 from halograph.trainer.objectives.base import Objective, Score, Threshold
 
 _TO_IMPROVE = "More feature columns or `halograph tune` may give a better one."
+_TO_IMPROVE_LINKS = "More epochs, `model.type: auto` or `halograph tune` may give a better one."
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,12 @@ class GraphCounts:
 
     @classmethod
     def of(cls, graph: StoredGraph) -> Self:
-        return cls(graph.num_nodes, graph.num_edges, graph.raw_width, len(graph.classes))
+        """A pair task passes messages both ways and may hold some out, so its edges are counted as the user's rows."""
+        if graph.unit == NODES:
+            return cls(graph.num_nodes, graph.num_edges, graph.raw_width, len(graph.classes))
+        read = graph.report["edges"]
+        features = graph.raw_width * (graph.columns[0]["name"] != DEGREE_COLUMN)
+        return cls(graph.num_nodes, read["rows"] - read["dangling"] - read["without_id"], features, len(graph.classes))
 
     def __str__(self) -> str:
         return ", ".join(f"{count:,} {name}" for name, count in vars(self).items() if count or name != "classes")
@@ -51,23 +58,29 @@ class Evaluation:
     threshold: Threshold | None = None
     sameness: Sameness | None = None
     comparison: Comparison | None = None  # of a new model, if validation can tell a better model from a worse
+    unit: Unit = NODES  # what an example is
+    ranking: dict[str, Any] | None = None  # these two are for links, and as in an `Account`
+    search: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, account: Account, objective: Objective) -> Self:
         return cls(
             SplitMetrics(account.val, account.test),
             {name: SplitMetrics(**by_split) for name, by_split in account.baselines.items()},
-            tuple(score for score in objective.shown if score.name in account.val | account.test),
+            objective.shown_among(account.val | account.test),
             objective.selects_by(account.val) if account.val else None,
             objective.threshold,
             account.sameness,
+            unit=objective.unit,
+            ranking=account.ranking,
+            search=account.search,
         )
 
     def compared(self, trees: dict[str, SplitMetrics], objective: Objective, graph: StoredGraph) -> Self:
         """With the trees among its baselines, and how the model stands against them all."""
         baselines, comparison = self.baselines | trees, None
         if self.headline and objective.why_validation_cannot_tell(graph) is None:
-            rivals, examples = {name: x.val for name, x in baselines.items()}, int(objective.seeds(graph, VAL).sum())
+            rivals, examples = {name: x.val for name, x in baselines.items()}, int(objective.members(graph, VAL).sum())
             comparison = Comparison.of(self.headline, self.model.val, rivals, examples)
         return replace(self, baselines=baselines, comparison=comparison)
 
@@ -79,11 +92,11 @@ class Evaluation:
         return self.sameness["finding"] if self.sameness and not self.sameness["still_ranks"] else None
 
     def warnings(self) -> list[str]:
-        found = []
+        found, advice = [], _TO_IMPROVE_LINKS if self.unit == LINKS else _TO_IMPROVE
         if self.comparison and self.comparison.loses:
-            found.append(f"The model does not beat the best baseline: {self.comparison.loses}. {_TO_IMPROVE}")
+            found.append(f"The model does not beat the best baseline: {self.comparison.loses}. {advice}")
         if same := self.sameness:
-            found.append(f"The model predicts nearly one value: {same['finding']}. {same['advice'] or _TO_IMPROVE}")
+            found.append(f"The model predicts nearly one value: {same['finding']}. {same['advice'] or advice}")
         return found
 
 
@@ -162,6 +175,7 @@ class Outcome:
     model: ModelOutcome | None = None
     verdict: Verdict | None = None  # on a new model, which is registered once the run has ended well
     chosen: dict[str, Any] | None = None  # by dotted key, what `model.type: auto` decided
+    embeddings: str | None = None  # a path or URL, where they are no column of the predictions
 
     @property
     def metrics(self) -> Metrics:
@@ -198,7 +212,10 @@ class Result(Outcome):
             "chosen": self.chosen or None,
             "graph_helped": comparison and comparison.graph_helped,
             "threshold": threshold and asdict(threshold),
+            "ranking": self.evaluation and self.evaluation.ranking,
+            "search": self.evaluation and self.evaluation.search,
             "predictions": self.predictions,
+            "embeddings": self.embeddings,
             "model": self.model and {key: value for key, value in vars(self.model).items() if value is not None},
             "warnings": self.warnings or None,
         }

@@ -15,6 +15,7 @@ from halograph.storage.settings.site import Site
 # In a run's folder.
 OPEN = "open.json"  # there until MLflow has all of the run's records
 PREDICTIONS = "predictions.parquet"
+DOWNLOADS = "downloads"  # in its scratch: the registered models that its steps share
 
 
 @dataclass(frozen=True)

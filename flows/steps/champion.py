@@ -1,24 +1,25 @@
 """Readies the champion to be scored beside a new model, and says so when it cannot be."""
 
-import shutil
 from pathlib import Path
 
 from halograph.flows.run.context import Run
+from halograph.flows.run.workspace import DOWNLOADS
 from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Champion
 from halograph.flows.tracking.store import mlflow_client
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
 from halograph.storage.secrets import without_secrets
 from halograph.tasks.train import model_card
+from halograph.trainer.objectives import example_unit
 
 
 def download_champion(run: Run, folder: Path) -> tuple[registry.Registered | None, Champion | None]:
     """The champion's files, or else a champion that says why it has none. The run goes on either way."""
-    shutil.rmtree(folder, ignore_errors=True)  # an earlier attempt's may be of another version
     try:
         client = mlflow_client(run.workspace, run.tracker.state["uri"])
-        return registry.fetch_champion(client, run.job.name, folder), None
+        return registry.fetch_champion(client, run.job.name, folder, run.scratch(DOWNLOADS)), None
     except registry.Unusable as error:
         return None, Champion(error.version, {}, error.reason)
     except Exception as error:
@@ -31,6 +32,9 @@ def fetch_champion(run: Run, graph: StoredGraph) -> tuple[registry.Registered | 
     if stored is None:
         return None, unusable
     try:
+        task = ModelCard.open(stored.folder).target.task
+        if example_unit(task) != graph.unit:
+            return None, Champion(stored.version, {}, f"it was trained for {task}")
         run.cluster.pool.submit(model_card.ready_to_score, stored.folder, graph, run.job.data.fill).result()
     except (InputError, KeyError, TypeError, ValueError) as error:  # the last three: a card that is not one
         return None, Champion(stored.version, {}, str(error).rstrip("."))

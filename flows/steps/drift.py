@@ -8,12 +8,15 @@ from halograph.flows.run.result import ModelOutcome
 from halograph.flows.steps.champion import download_champion
 from halograph.flows.steps.model import Adopted
 from halograph.flows.tracking import records
+from halograph.flows.tracking.packages import Registered
 from halograph.storage.assignment import Assignment
 from halograph.storage.data_profile import Columns, DataProfile
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
 from halograph.tasks.drift.compare import Change, changes
 from halograph.tasks.drift.measure import measure_features, measure_scores
+from halograph.trainer.objectives import example_unit
 
 SCORES = "scores"  # as `drift.ignore` names them
 _NAMED = 3  # columns in a message
@@ -33,22 +36,23 @@ class DriftGuard:
     features: Columns  # today's
 
 
-def guard_training(run: Run, graph: StoredGraph) -> DriftGuard:
-    """Check today's features against the champion's."""
+def guard_training(run: Run, graph: StoredGraph, card: ModelCard) -> DriftGuard:
+    """Check today's features, as the model of this `card` is to take them, against the champion's."""
     reference = None
     if run.job.drift.action != "off":
         stored, unfetched = download_champion(run, run.scratch("reference"))
         if stored:
-            reference = _reference(run, ModelOutcome(stored.name, int(stored.version)), stored.folder)
+            reference = _champions_reference(run, stored, graph)
         elif unfetched:
             _unguarded(run, f"the champion cannot be used: {unfetched.error}")
-    return _checked(run, DriftGuard(reference, measure_features(graph, run.cluster.pool)))
+    return _checked(run, DriftGuard(reference, measure_features(graph, run.cluster.pool, card.inputs)))
 
 
 def guard_scoring(run: Run, graph: StoredGraph, model: Adopted) -> DriftGuard:
     """Check today's features against those of the model that is to score them."""
     reference = None if run.job.drift.action == "off" else _reference(run, model.version, model.folder)
-    return _checked(run, DriftGuard(reference, measure_features(graph, run.cluster.pool) if reference else {}))
+    features = measure_features(graph, run.cluster.pool, model.card.inputs) if reference else {}
+    return _checked(run, DriftGuard(reference, features))
 
 
 def store_profile(run: Run, guard: DriftGuard, trained: Assignment) -> None:
@@ -63,7 +67,21 @@ def check_scores(run: Run, guard: DriftGuard, scored: Assignment, version: int |
     then = guard.reference.profile.scores
     if version != guard.reference.model.version:  # two good models may agree on the answers, and not on how sure
         then = {name: parts for name, parts in then.items() if name == "prediction"}
-    _act(run, guard.reference, SCORES, changes(then, measure_scores(scored, run.cluster.pool)))
+    if then:  # a link's score has no scale that two models share
+        _act(run, guard.reference, SCORES, changes(then, measure_scores(scored, run.cluster.pool)))
+
+
+def _champions_reference(run: Run, champion: Registered, graph: StoredGraph) -> Reference | None:
+    """A task with other examples stores its graph in another way, and its predictions mean something else."""
+    model = ModelOutcome(champion.name, int(champion.version))
+    try:
+        task = ModelCard.open(champion.folder).target.task
+        if example_unit(task) == graph.unit:
+            return _reference(run, model, champion.folder)
+        _unguarded(run, f"{model} was trained for {task}")
+    except (InputError, KeyError, TypeError, ValueError) as error:  # the last three: a card that is not one
+        _unguarded(run, f"the champion cannot be used: {str(error).rstrip('.')}")
+    return None
 
 
 def _reference(run: Run, model: ModelOutcome, folder: Path) -> Reference | None:
@@ -80,7 +98,7 @@ def _unguarded(run: Run, reason: str) -> None:
 
 
 def _checked(run: Run, guard: DriftGuard) -> DriftGuard:
-    if guard.reference:
+    if guard.reference and guard.features:
         watched = {
             name: parts for name, parts in guard.reference.profile.features.items() if not run.job.drift.ignores(name)
         }

@@ -6,6 +6,7 @@ from typing import Any
 
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import ModelOutcome
+from halograph.flows.run.workspace import DOWNLOADS
 from halograph.flows.steps.profile import check_feasible
 from halograph.flows.tracking import records, registry
 from halograph.flows.tracking.store import mlflow_client
@@ -55,6 +56,8 @@ def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
             run.monitor.warn(warning)
         warm = _warm_start(run)
     card = model_card.draft_card(run.job, graph, run.cluster.pool, ModelCard.open(warm) if warm else None)
+    for warning in model_card.input_warnings(card):
+        run.monitor.warn(warning)
     check_feasible(run, graph, card)  # first, as checking a user's class builds its weights
     return Draft(card, warm, _checked_code_paths(run, card))
 
@@ -90,7 +93,7 @@ def _checked_code_paths(run: Run, card: ModelCard, *stored: str) -> tuple[str, .
 
 def _fetch(run: Run, reference: str, purpose: str) -> registry.Registered:
     client = mlflow_client(run.workspace, run.tracker.state["uri"])
-    return registry.fetch(client, reference, run.scratch(purpose))
+    return registry.fetch(client, reference, run.scratch(purpose), run.scratch(DOWNLOADS))
 
 
 def _warm_start(run: Run) -> Path | None:

@@ -20,6 +20,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.secrets import without_secrets
 from halograph.tasks import predict as task
+from halograph.tasks.predict_columns import check_columns
 from halograph.trainer.objectives import objective_of
 
 
@@ -40,9 +41,23 @@ def as_trial(run: Run) -> Run:
 
 
 def check_destination(run: Run, graph: StoredGraph, card: ModelCard) -> None:
-    if path := run.job.predict.path:
-        schema = task.predictions_schema(graph, card, run.job.predict)
-        task.check_destination(path, run.job.predict.table, schema)
+    settings = run.job.predict
+    check_columns(settings.columns, graph)
+    if settings.path:
+        task.check_destination(settings.path, settings.table, task.predictions_schema(graph, card, settings))
+        if task.has_embeddings_apart(graph, settings.embeddings):
+            schema = task.embeddings_schema(graph)
+            task.check_destination(*task.embeddings_beside(settings.path, settings.table), schema)
+
+
+def embeddings_at(run: Run, graph: StoredGraph) -> str | None:
+    """Where a run that has published its predictions has put the embeddings, unless they are a column of those."""
+    settings = run.job.predict
+    if not task.has_embeddings_apart(graph, settings.embeddings):
+        return None
+    if not settings.path:
+        return str(run.folder / task.EMBEDDINGS)
+    return without_secrets(task.embeddings_beside(settings.path, settings.table)[0])
 
 
 def predict(run: Run, graph: StoredGraph, trained: Trained, verdict: Verdict, guard: DriftGuard) -> Published:
@@ -135,6 +150,8 @@ def _deliver(run: Run, assignment: Assignment, version: int | None) -> str:
     path, settings = run.folder / PREDICTIONS, run.job.predict
     task.gather_predictions(assignment, path, run.cluster.pool, settings.columns, version)
     if settings.path:
+        if (embeddings := run.folder / task.EMBEDDINGS).exists():  # first, so that a failure leaves the earlier scores
+            task.publish(embeddings, *task.embeddings_beside(settings.path, settings.table))
         task.publish(path, settings.path, settings.table)
     where = without_secrets(settings.path or str(path))
     run.tracker.tags({"predictions": where} | ({"predictions.model_version": version} if version else {}))

@@ -6,6 +6,7 @@ from halograph.flows.steps.train import Trained
 from halograph.flows.tracking.champion import Verdict, decide
 from halograph.storage.checksums import write_sealed
 from halograph.storage.graph import StoredGraph
+from halograph.storage.pairs import LINKS
 from halograph.tasks.ingest.guard import row_counts
 from halograph.tasks.train import model_card
 from halograph.trainer.objectives import objective_of
@@ -14,13 +15,14 @@ from halograph.trainer.objectives import objective_of
 def register(run: Run, graph: StoredGraph, trained: Trained, *, trial: bool) -> Verdict:
     """The verdict is carried out when the run has ended well."""
     source = model_card.model_source(run.job.model)
-    package_model(trained.assignment.model, run.folder / "model", source, run.job_folder)
+    config = {"top_k": run.job.predict.top_k, "search": run.job.predict.search} if graph.unit == LINKS else None
+    package_model(trained.assignment.model, run.folder / "model", source, run.job_folder, config)
     run.tracker.artifact(run.folder / "model")
     if trial:
         return Verdict(False, "it was trained for a comparison", None)
     objective, val = objective_of(trained.assignment.card().target), trained.evaluation.model.val
     score = objective.why_validation_cannot_tell(graph) or objective.selects_by(val)
-    return decide(val, score, trained.champion, run.job.registry, trained.evaluation.weakness)
+    return decide(val, score, trained.champion, run.job.registry, trained.evaluation.weakness, objective.unit)
 
 
 def remember_counts(run: Run, graph: StoredGraph) -> None:

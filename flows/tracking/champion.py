@@ -6,6 +6,7 @@ from pathlib import Path
 from halograph.storage.assignment import Metrics
 from halograph.storage.checksums import Damaged
 from halograph.storage.model import verify_package
+from halograph.storage.pairs import NODES, Unit
 from halograph.storage.settings.registry import RegistrySettings
 from halograph.trainer.objectives.base import Score
 
@@ -27,7 +28,12 @@ class Verdict:
 
 
 def decide(
-    new: Metrics, score: Score | str, champion: Champion | None, settings: RegistrySettings, weakness: str | None = None
+    new: Metrics,
+    score: Score | str,
+    champion: Champion | None,
+    settings: RegistrySettings,
+    weakness: str | None = None,
+    unit: Unit = NODES,
 ) -> Verdict:
     """Compare a new model's validation metrics with the champion's. `score` is what to go by, or why none can tell."""
     if weakness and settings.weak_model == "withhold":
@@ -44,7 +50,7 @@ def decide(
     if isinstance(score, str):
         return Verdict(False, score, against)
     ours, theirs = (score.text(metrics[score.name]) for metrics in (new, champion.val))
-    reason = f"val_{score.name} {ours} against {theirs} for version {against} on the same nodes"
+    reason = f"val_{score.name} {ours} against {theirs} for version {against} on the same {unit}"
     reason += f", with tolerance {tolerance:g}" if tolerance else ""
     return Verdict(score.merit(new) >= score.merit(champion.val) - tolerance, reason, against)
 

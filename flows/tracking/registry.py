@@ -1,5 +1,7 @@
 """Registered models: fetching one, and adding a version."""
 
+import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from halograph.flows.tracking.champion import Verdict
 from halograph.flows.tracking.packages import CHAMPION, Registered, Unusable, open_package, split_reference
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import locked
+from halograph.storage.stages import fingerprint
 
 __all__ = ["CHAMPION", "NotRegistered", "Registered", "Unusable", "fetch", "fetch_champion", "register"]
 
@@ -23,21 +26,24 @@ class NotRegistered(InputError):
     """MLflow answered, and knows no such model."""
 
 
-def fetch(client: MlflowClient, reference: str, folder: Path) -> Registered:
-    """Download `NAME@ALIAS` or `NAME/VERSION`."""
+def fetch(client: MlflowClient, reference: str, folder: Path, downloads: Path | None = None) -> Registered:
+    """Put `NAME@ALIAS` or `NAME/VERSION` into `folder`.
+
+    The registry is asked every time. But calls with the same folder of `downloads` download each version only once.
+    """
     name, alias, number = split_reference(reference)
     try:
         version = _find(client, name, alias, number)
         if version is None:
             raise NotRegistered(f"No model {reference} is registered in MLflow. Train it first.")
-        return _download(client, version, folder)
+        return _copy(client, version, folder, downloads)
     except (MlflowException, OSError) as error:
         raise RunError(f"Cannot fetch the model {reference} from MLflow: {error}") from error
 
 
-def fetch_champion(client: MlflowClient, name: str, folder: Path) -> Registered | None:
+def fetch_champion(client: MlflowClient, name: str, folder: Path, downloads: Path | None = None) -> Registered | None:
     version = _find(client, name, CHAMPION)
-    return _download(client, version, folder) if version else None
+    return _copy(client, version, folder, downloads) if version else None
 
 
 def register(workspace: Workspace, client: MlflowClient, name: str, run_id: str, verdict: Verdict) -> dict[str, Any]:
@@ -78,7 +84,33 @@ def _find(client: MlflowClient, name: str, alias: str | None, version: str | Non
         raise
 
 
-def _download(client: MlflowClient, version: ModelVersion, folder: Path) -> Registered:
+def _copy(client: MlflowClient, version: ModelVersion, folder: Path, downloads: Path | None) -> Registered:
+    """Copies share their files by hard links. A file is only ever replaced whole, so no copy changes another."""
+    named = version.name, str(version.version), str(version.source)
+    if downloads is None:
+        return open_package(_download(client, version, folder), *named)
+    kept = downloads / fingerprint(named)
+    if not kept.exists():
+        draft = downloads / "draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        _download(client, version, draft).rename(kept)
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(kept, folder, copy_function=_link_or_copy)
+    try:
+        return open_package(folder, *named)
+    except Unusable:
+        shutil.rmtree(kept)  # the damage may be this download's alone
+        raise
+
+
+def _download(client: MlflowClient, version: ModelVersion, folder: Path) -> Path:
+    """Returns the package's root."""
     folder.mkdir(parents=True, exist_ok=True)
-    root = Path(download_artifacts(version.source, dst_path=str(folder), tracking_uri=client.tracking_uri))
-    return open_package(root, version.name, str(version.version), str(version.source))
+    return Path(download_artifacts(version.source, dst_path=str(folder), tracking_uri=client.tracking_uri))
+
+
+def _link_or_copy(source: str, copy: str) -> None:
+    try:
+        os.link(source, copy)
+    except OSError:  # not every file system has links
+        shutil.copyfile(source, copy)

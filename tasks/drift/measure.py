@@ -1,6 +1,6 @@
 """Profiles of today's features and scores, from a sample of bounded size.
 
-A node's key decides whether it is in the sample. So data that stands still shows no drift at all.
+A node's or an edge's key decides whether it is in the sample. So data that stands still shows no drift at all.
 """
 
 from collections import Counter
@@ -15,12 +15,16 @@ from numpy.typing import NDArray
 
 from halograph.storage.assignment import Assignment
 from halograph.storage.data_profile import Categories, Columns, Distribution, Numbers
+from halograph.storage.feature_rows import FeatureRows
 from halograph.storage.graph import StoredGraph
 from halograph.storage.keys import mix
+from halograph.storage.model import FEATURES_ALONE, Inputs
+from halograph.storage.pairs import LINKS, NODES
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import scores_of
 from halograph.tasks.ingest.work import run_all
 from halograph.trainer.objectives import objective_of
+from halograph.trainer.objectives.base import with_labels
 
 MOST_ROWS, LEAST_ROWS = 20_000, 200
 MOST_VALUES = 4_000_000  # in a sample, so that wide rows are fewer
@@ -29,20 +33,16 @@ QUANTILES = 50  # so a distance between two distributions is right to about 0.02
 MOST_CATEGORIES = 200
 MOST_PLACES = 256  # a longer list is measured as a whole, and not place by place
 SCORE_DECIMALS = 4  # a probability that moves from 1e-9 to 1e-6 changes nothing for anyone
+OF_EDGES = "edges."  # before the name of a column of the edge table, which the node table may have too
 _SALT = np.uint64(int.from_bytes(b"drift", "little"))
 
 
-def measure_features(graph: StoredGraph, pool: Executor) -> Columns:
-    """Of the raw columns, before any transform."""
-    pieces = np.unique(np.linspace(0, len(graph.feature_pieces) - 1, MOST_PIECES).round().astype(int)).tolist()
-    [nodes] = run_all(pool, _sample_of_pieces, [(graph, pieces)])
-    calls = []
-    for piece in pieces:
-        start, stop = graph.feature_pieces[piece]
-        calls.append((graph, piece, nodes[(start <= nodes) & (nodes < stop)] - start))
-    rows = np.concatenate(run_all(pool, _feature_rows, calls))
-    blocks = np.split(rows, np.cumsum([column["width"] for column in graph.columns])[:-1], axis=1)
-    return {column["name"]: _feature(column, block) for column, block in zip(graph.columns, blocks, strict=True)}
+def measure_features(graph: StoredGraph, pool: Executor, inputs: Inputs = FEATURES_ALONE) -> Columns:
+    """Of the raw columns, before any transform. Degrees that stand in for features count only if a model takes them."""
+    measured = _measure_rows(graph, pool) if inputs.features else {}
+    if edges := graph.edge_table():
+        measured |= {f"{OF_EDGES}{name}": parts for name, parts in _measure_rows(edges, pool).items()}
+    return measured
 
 
 def measure_scores(assignment: Assignment, pool: Executor) -> Columns:
@@ -69,6 +69,18 @@ def categories(values: Iterable[str | int | None]) -> Categories:
     ranked = [(str(value), _share(count / (rows - missing))) for value, count in counts.most_common()]
     rarer = ranked[MOST_CATEGORIES][1] if len(ranked) > MOST_CATEGORIES else 0.0
     return Categories(rows, _share(missing / rows), dict(ranked[:MOST_CATEGORIES]), rarer)
+
+
+def _measure_rows(table: FeatureRows, pool: Executor) -> Columns:
+    pieces = np.unique(np.linspace(0, len(table.feature_pieces) - 1, MOST_PIECES).round().astype(int)).tolist()
+    [sample] = run_all(pool, _sample_of_pieces, [(table, pieces)])
+    calls = []
+    for piece in pieces:
+        start, stop = table.feature_pieces[piece]
+        calls.append((table, piece, sample[(start <= sample) & (sample < stop)] - start))
+    rows = np.concatenate(run_all(pool, _feature_rows, calls))
+    blocks = np.split(rows, np.cumsum([column["width"] for column in table.columns])[:-1], axis=1)
+    return {column["name"]: _feature(column, block) for column, block in zip(table.columns, blocks, strict=True)}
 
 
 def _feature(column: dict[str, Any], block: NDArray[np.float32]) -> dict[str, Distribution]:
@@ -103,9 +115,12 @@ def _list(block: NDArray[np.floating], places: list[str]) -> dict[str, Distribut
 
 
 def _measure_scores(assignment: Assignment) -> Columns:
-    graph, objective = StoredGraph.open(assignment.graph), objective_of(assignment.card().target)
-    nodes = _sample(graph.keys(), objective.width)
-    scores = scores_of(nodes, PartitionedGraph.open(assignment.partition), assignment.scores)
+    graph, parts = StoredGraph.open(assignment.graph), PartitionedGraph.open(assignment.partition)
+    if graph.unit == LINKS:
+        return _measure_links(graph, parts, assignment)
+    objective = with_labels(objective_of(assignment.card().target))
+    examples = _sample(graph.keys() if graph.unit == NODES else graph.pair_keys(), objective.width)
+    scores = scores_of(examples, parts, assignment.scores, graph.unit)
     classes, measured = objective.target.classes, {}
     for name, column in objective.columns(scores).items():
         if pa.types.is_fixed_size_list(column.type):  # a number for each class
@@ -118,9 +133,18 @@ def _measure_scores(assignment: Assignment) -> Columns:
     return measured
 
 
-def _sample_of_pieces(graph: StoredGraph, pieces: list[int]) -> NDArray[np.int64]:
-    nodes = np.concatenate([np.arange(*graph.feature_pieces[piece]) for piece in pieces])
-    return nodes[_sample(graph.keys()[nodes], graph.raw_width)]
+def _measure_links(graph: StoredGraph, parts: PartitionedGraph, assignment: Assignment) -> Columns:
+    """Each source's best score, which `predict.top_k` does not move. Pairs that were asked for can be any at all."""
+    if graph.asked_pairs() is not None:
+        return {}
+    best = scores_of(_sample(graph.keys(), 2 * assignment.top_k), parts, assignment.scores)[:, :1]
+    best = best[np.isfinite(best[:, 0])].astype(np.float32)
+    return {"score": {"at rank 1": numbers(best)}} if len(best) else {}
+
+
+def _sample_of_pieces(table: FeatureRows, pieces: list[int]) -> NDArray[np.int64]:
+    rows = np.concatenate([np.arange(*table.feature_pieces[piece]) for piece in pieces])
+    return rows[_sample(table.keys()[rows], table.raw_width)]
 
 
 def _sample(keys: NDArray[np.int64], width: int) -> NDArray[np.int64]:
@@ -129,8 +153,8 @@ def _sample(keys: NDArray[np.int64], width: int) -> NDArray[np.int64]:
     return np.sort(np.argpartition(mix(keys.view(np.uint64) ^ _SALT), size - 1)[:size])
 
 
-def _feature_rows(graph: StoredGraph, piece: int, rows: NDArray[np.int64]) -> NDArray[np.float32]:
-    return graph.read_features(piece)[rows]
+def _feature_rows(table: FeatureRows, piece: int, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+    return table.read_features(piece)[rows]
 
 
 def _share(value: Any) -> float:

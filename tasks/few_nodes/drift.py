@@ -5,6 +5,7 @@ from pathlib import Path
 
 from halograph.storage.data_profile import DataProfile
 from halograph.storage.graph import StoredGraph
+from halograph.storage.model import ModelCard
 from halograph.storage.settings.drift import DriftSettings
 from halograph.tasks.drift.compare import changes
 from halograph.tasks.drift.measure import measure_features
@@ -17,7 +18,7 @@ def drifted_features(settings: DriftSettings, graph: StoredGraph, model: Path, p
     if profile is None:
         return None
 
-    found = changes(profile.features, measure_features(graph, pool))
+    found = changes(profile.features, measure_features(graph, pool, ModelCard.open(model).inputs))
     names = [name for name, change in found.items() if change.drift > settings.limit and not settings.ignores(name)]
     names.sort(key=lambda name: -found[name].drift)
     if not names:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
+from halograph.storage.pairs import NODES
 from halograph.tasks.few_nodes.explanation import LABELS, Cause, ColumnEffect, Explanation, Totals
 from halograph.tasks.few_nodes.features import features_of, summed_by_feature
 from halograph.tasks.few_nodes.ids import find_nodes
@@ -19,15 +20,20 @@ from halograph.trainer.local.attribution import attribute
 from halograph.trainer.local.neighbourhoods import Neighbourhoods
 from halograph.trainer.local.scoring import score_nodes
 from halograph.trainer.model.model import Model
-from halograph.trainer.objectives.base import Objective
+from halograph.trainer.objectives.base import LabelObjective
 
 
 def explain(
     graph: StoredGraph, folder: Path, node_id: str, class_name: str | None = None, top: int = 10
 ) -> Explanation:
     """With the model in `folder`. Each ranking keeps its `top` entries."""
+    if graph.unit != NODES:
+        raise InputError(
+            f"`explain` is for a node's score, and this model predicts {graph.unit}. "
+            "To see those of a node, use `halograph predict --ids`."
+        )
     nodes, model, around = find_nodes(graph, [node_id]), Model.load(folder, HOST), Neighbourhoods(graph)
-    objective, classes = model.objective, model.card.target.classes
+    objective, classes = model.labelled, model.card.target.classes
     scores = score_nodes(model, around, nodes)["scores"]
     prediction = objective.columns(scores)["prediction"][0].as_py()
     column = _explained_column(classes, class_name, prediction, scores[0])
@@ -88,7 +94,7 @@ def _explained_column(classes: tuple[Any, ...], asked: str | None, prediction: A
     raise InputError(f"--class is {asked!r}, but the model's classes are {listing(list(classes))}.")
 
 
-def _units(objective: Objective) -> tuple[float, float]:
+def _units(objective: LabelObjective) -> tuple[float, float]:
     """What a score of 0 is to the user, and how much 1 more is. Probabilities are shown as they are."""
     if objective.target.classes:
         return 0.0, 1.0

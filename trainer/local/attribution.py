@@ -1,7 +1,8 @@
 """Integrated gradients (Sundararajan, Taly and Yan 2017) over one node's neighbourhood.
 
-Every input moves in a straight line from that of an average node to its own value, while the edges stay. An input's
-effect is the integral of its gradient along the way, and the effects add up to the whole change in the score.
+Every input moves in a straight line from that of an average node to its own value, while the edges and any
+learned vectors stay. An input's effect is the integral of its gradient along the way, and the effects add up to the
+whole change in the score.
 """
 
 import math
@@ -16,6 +17,8 @@ from torch import Tensor
 from halograph.storage.errors import RunError
 from halograph.trainer.cost.scoring import EDGE_BYTES
 from halograph.trainer.local.neighbourhoods import Neighbourhoods, Nodes
+from halograph.trainer.local.scoring import stored_vectors
+from halograph.trainer.model.edge_inputs import EdgeInputs
 from halograph.trainer.model.model import Model
 from halograph.trainer.sampled.sampler import Block
 from halograph.trainer.streams import stream
@@ -45,7 +48,9 @@ class Attribution:
 def attribute(model: Model, around: Neighbourhoods, node: int, column: int) -> Attribution:
     """What moves one column of a node's scores away from its value among average nodes."""
     blocks = bounded_blocks(model, around, node)
-    nodes, graphs = blocks[0].nodes, [around.graph(block) for block in blocks]
+    edges = EdgeInputs.for_messages(model.card, around.stored)
+    nodes, graphs = blocks[0].nodes, [around.graph(block, edges) for block in blocks]
+    vectors = stored_vectors(model, around.keys[nodes])
     # Keys are hashes of the ids, so the smallest are a fair sample, and the same one in every run.
     count = min(REFERENCE_NODES, len(around.keys))
     typical = np.sort(np.argpartition(around.keys, count - 1)[:count]).astype(np.int32)
@@ -58,10 +63,11 @@ def attribute(model: Model, around: Neighbourhoods, node: int, column: int) -> A
         starts.append(average.labels.mean(dim=0))
 
     def score(x: Tensor, labels: Tensor | None = None) -> Tensor:
+        x = model.first_rows(x, vectors, graphs[0].keys, around.backend, None)
         for index, graph in enumerate(graphs):
             x = model.layer(index, x, graph)
         embedding = model.embeddings(x, own and replace(own, labels=labels), around.backend)
-        return model.objective.scores(model.head.eval()(embedding))[0, column]
+        return model.labelled.scores(model.head.eval()(embedding))[0, column]
 
     model.module.requires_grad_(False)
     reference, (effects, *of_labels) = integrated_gradients(score, starts, ends)

@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ from halograph.flows.pyfunc import _load_pyfunc, package_model
 from halograph.flows.run.result import Evaluation
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.steps.champion import fetch_champion, warn_if_unscored
+from halograph.flows.steps.drift import guard_training
 from halograph.flows.steps.ingest import _last_good_counts
 from halograph.flows.steps.model import draft_model
 from halograph.flows.steps.register import register, remember_counts
@@ -27,6 +29,7 @@ from halograph.storage.settings.site import Site
 from halograph.trainer.objectives import objective_of
 from support.damage import DAMAGES, flip_a_bit
 from support.jobs import account_here, assign, change_nodes, write_job
+from support.pair_jobs import write_link_job
 
 pytestmark = pytest.mark.slow
 
@@ -39,9 +42,9 @@ def workspace(tmp_path_factory):
 class Nightly:
     """A job with a champion."""
 
-    def __init__(self, workspace, folder):
+    def __init__(self, workspace, folder, write=write_job, **options):
         self.workspace, self.name = workspace, folder.name
-        self.job = write_job(folder, name=self.name, classes=2)
+        self.job = write(folder, name=self.name, **options)
         self.client = mlflow_client(workspace, workspace.tracking_uri)
         self.experiment = self.client.create_experiment(self.name, (folder / "artifacts").as_uri())
         self.assignment = assign(self.job, 1)
@@ -87,7 +90,7 @@ class Nightly:
 
 @pytest.fixture
 def nightly(workspace, tmp_path):
-    return Nightly(workspace, tmp_path)
+    return Nightly(workspace, tmp_path, classes=2)
 
 
 def test_each_damaged_file_of_the_champion_is_named_and_the_alias_stays(nightly):
@@ -112,6 +115,26 @@ def test_each_damaged_file_of_the_champion_is_named_and_the_alias_stays(nightly)
     assert nightly.verdict({"registry.unscorable_champion": "replace"}).promote
     with pytest.raises(InputError, match=r"train\.warm_start: .*weights\.safetensors has changed"):
         nightly.verdict({"train.warm_start": f"{nightly.name}@champion"})
+
+
+def test_a_champions_vectors_are_checked_and_their_loss_does_not_break_the_run(workspace, tmp_path):
+    nightly = Nightly(workspace, tmp_path, write_link_job, features=False)
+    assert "for version 1 on the same links" in nightly.verdict().reason
+    [vectors] = nightly.stored.glob("data/model/vectors/*")
+    for damage, fault in ((flip_a_bit, "has changed"), (Path.unlink, "is missing")):
+        damage(vectors)
+        assert not nightly.verdict().promote
+        assert any(f"{vectors.name} {fault}" in warning for warning in nightly.warnings)
+
+
+def test_a_champion_of_a_task_on_nodes_is_no_standard_for_links(nightly):
+    write_link_job(nightly.job.parent, name=nightly.name, drift={"action": "stop"})
+    assert not nightly.verdict().promote
+    assert any("it was trained for node_classification" in warning for warning in nightly.warnings)
+    assert nightly.verdict({"registry.unscorable_champion": "replace"}).promote
+    assignment = assign(nightly.job, 1)
+    assert guard_training(nightly.run(), StoredGraph.open(assignment.graph), assignment.card()).reference is None
+    assert "goes without the check for drift" in nightly.warnings[0]
 
 
 def test_a_champion_whose_files_are_gone_is_never_silent(nightly):

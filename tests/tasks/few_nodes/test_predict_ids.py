@@ -10,6 +10,7 @@ import pytest
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
+from halograph.tasks.few_nodes.explain import explain
 from halograph.tasks.few_nodes.ids import find_nodes, split_ids
 from halograph.tasks.few_nodes.predict import predict_rows
 from halograph.tasks.ingest import features
@@ -53,6 +54,15 @@ def test_the_rows_are_those_of_the_full_prediction(tmp_path, monkeypatch, case):
     trained = train(write_job(tmp_path, train={"epochs": 2}, predict=predict, **CASES[case]))
     assert_same_rows(rows_of(trained, IDS), trained.predictions, IDS)
     assert_same_rows(rows_of(trained, ["n239"]), trained.predictions, ["n239"])
+
+
+@pytest.mark.parametrize("model", [{"type": "gatv2"}, {"layers": 0}])
+def test_learned_vectors_and_edge_features_count_for_a_few_nodes_too(tmp_path, model):
+    job = write_job(tmp_path, model=model, train={"epochs": 2}, predict={"embeddings": True})
+    trained = train(job, {"data.nodes.embedding": 4, "data.edges.features": ["w"] if "type" in model else []})
+    assert_same_rows(rows_of(trained, IDS), trained.predictions, IDS)
+    explained = explain(trained.graph, trained.model, "n3")
+    assert abs(explained.totals.unexplained) < 0.05 * abs(explained.score - explained.reference_score)
 
 
 def test_small_chunks_change_nothing_and_only_the_pieces_of_the_neighbourhood_are_read(tmp_path, monkeypatch):

@@ -1,0 +1,39 @@
+"""The rows that the predictions of a task on links or edges have for a few nodes.
+
+A source's best links are found among all nodes, so the whole graph is scored, and the other rows are dropped.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from halograph.storage.errors import InputError
+from halograph.storage.graph import StoredGraph
+from halograph.storage.pairs import LINKS
+from halograph.storage.settings.job import Job
+from halograph.tasks.few_nodes.ids import find_nodes
+from halograph.tasks.ingest.names import listing
+from halograph.tasks.predict_columns import check_columns
+from halograph.tasks.predict_here import predict_here
+
+
+def pair_rows(job: Job, graph: StoredGraph, folder: Path, version: int, ids: Sequence[str]) -> pa.Table:
+    """The links from these ids, or the edges from and to them, in the order of the full predictions."""
+    check_columns(job.predict.columns, graph)
+    wanted = graph.ids().take(find_nodes(graph, ids))
+    named = pc.field("src").isin(wanted)
+    if graph.unit != LINKS:
+        named |= pc.field("dst").isin(wanted)
+    with tempfile.TemporaryDirectory(prefix="halograph-") as scratch, ThreadPoolExecutor(1) as pool:
+        path = predict_here(graph, folder, job.predict, Path(scratch), pool, version)
+        with pq.ParquetFile(path) as file:
+            rows = pa.Table.from_batches((batch.filter(named) for batch in file.iter_batches()), file.schema_arrow)
+    if not len(rows):
+        how = "start at" if graph.unit == LINKS else "start or end at"
+        raise InputError(f"None of the predicted {graph.unit} {how} {listing(list(ids))}. Give other --ids.")
+    return rows
