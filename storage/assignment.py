@@ -23,6 +23,7 @@ class Assignment:
     embeddings: bool = False
     top_k: int = PredictSettings.top_k
     search: str = PredictSettings.search
+    only: tuple[int, ...] = ()  # links: the stored indices of the only sources that get new ones. Nothing is ranked
     train: TrainSettings | None = None
     cache: Path | None = None  # the cache stage
     routes: Routes | None = None  # None sends every row directly
@@ -44,6 +45,7 @@ class Assignment:
         paths = {each.name for each in fields(cls) if each.type in (Path, Path | None)}
         values: dict[str, Any] = {name: Path(v) if name in paths and v else v for name, v in stored.items()}
         values["memory_bytes"] = tuple(stored.get("memory_bytes", ()))
+        values["only"] = tuple(stored.get("only", ()))
         values["routes"] = stored.get("routes") and Routes.from_json(stored["routes"])
         return cls(**{**values, "train": stored.get("train") and TrainSettings(**stored["train"])})
 
@@ -51,6 +53,8 @@ class Assignment:
 Metrics = dict[str, float]
 HELD_OUT = {"val": VAL, "test": TEST}
 CONSTANT, TREES, TREES_WITH_NEIGHBOURS = "constant", "trees", "trees_with_neighbours"  # the baselines
+POPULARITY, ADAMIC_ADAR = "popularity", "adamic_adar"  # those of links
+ENDS = "ends"  # and one more for edges
 
 
 class Curves(TypedDict):

@@ -14,12 +14,12 @@ from halograph.storage.assignment import Account, Assignment, Metrics
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.examples.base import Batch, Embeddings, Examples, Schedule
+from halograph.trainer.examples.link_scoring import LinkScoring
 from halograph.trainer.examples.pairs import PairBatch, ShuffledPairs, owned_among, wanted_rows
 from halograph.trainer.links.heads import Dot
 from halograph.trainer.links.link_set import LinkSet
 from halograph.trainer.links.losses import LOSSES, Piece, chunked_loss
 from halograph.trainer.links.negatives import Negatives
-from halograph.trainer.links.scoring import LinkScoring
 from halograph.trainer.model.model import Model
 from halograph.trainer.objectives._links import LinkRecipe, chunk_size
 from halograph.trainer.objectives.base import Objective

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from halograph.storage.pairs import DESTINATION, Pairs
+from halograph.storage.pairs import DESTINATION, SOURCE, Pairs
 from halograph.trainer.distributed.part import Part
 
 
@@ -38,8 +38,20 @@ class LinkSet:
         """One number for each distinct query."""
         return queries.src.astype(np.int64) * self.num_relations + queries.relation
 
+    def decoded(self, codes: NDArray[np.int64]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        """Each query's node and relation."""
+        return (codes // self.num_relations).astype(np.int32), codes % self.num_relations
+
+    @cached_property
+    def is_source(self) -> NDArray[np.bool_]:
+        """For each node, whether new links are found for it."""
+        return self._is_on(SOURCE)
+
     @cached_property
     def is_candidate(self) -> NDArray[np.bool_]:
         """For each node, whether it may be an answer."""
+        return self._is_on(DESTINATION)
+
+    def _is_on(self, side: int) -> NDArray[np.bool_]:
         graph = self._part.stored
-        return (graph.sides() == DESTINATION)[self._part.nodes] if graph.two_sided else np.ones(graph.num_nodes, bool)
+        return (graph.sides() == side)[self._part.nodes] if graph.two_sided else np.ones(graph.num_nodes, bool)

@@ -1,0 +1,95 @@
+"""An approximate search for new links: a FAISS index proposes candidates, and the model scores those exactly."""
+
+import math
+
+import faiss
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halograph.trainer.links.candidates import Codes
+from halograph.trainer.links.top_k import ExactSearch, NewLinks, best_offers, count_found, from_offers, no_offers
+
+LEAST_CANDIDATES = 256  # fewer cannot train the codes, and take no time to search exactly
+LIST_SIZE, TRAINING_ROWS = 512, 1 << 16
+WANTED_RECALL = 0.97
+# Each effort is the share of the lists that a query reads, and how many proposals it takes for each link wanted.
+EFFORTS = ((1 / 64, 4), (1 / 32, 6), (1 / 16, 8), (1 / 8, 12), (1 / 4, 16))
+LEAST_PROBES, LEAST_PROPOSALS = 4, 32
+MOST_PROPOSED_SHARE = 1 / 4  # of the candidates. A query that needs more is quicker searched exactly
+PROPOSALS_AT_ONCE = 1 << 21
+
+
+class IndexSearch:
+    """Over one rank's candidates, by inner product. They are clustered into lists, and coded in 2 bits a channel."""
+
+    NAME = "FAISS IVF-PQ"
+
+    def __init__(self, exact: ExactSearch, codes: Codes, queries: Tensor) -> None:
+        """It takes the least effort that reaches `WANTED_RECALL` on these queries, or else the most."""
+        self._exact, self._places = exact, exact.places.cpu()
+        self._index: faiss.IndexIVF | None = None
+        if len(self._places) < LEAST_CANDIDATES:
+            return
+        faiss.omp_set_num_threads(torch.get_num_threads())
+        rows = exact.scorer.rows.cpu()
+        # Any channel may carry most of the variance, and a rotation spreads it over all the codes.
+        width = rows.shape[1] + -rows.shape[1] % 2
+        self._rotation = torch.from_numpy(np.linalg.qr(np.random.default_rng(0).normal(size=(width, width)))[0])
+        self._index = self._build(self._rotated(rows - rows.mean(0)))  # a shift changes no query's order
+        best = NewLinks(*from_offers(exact.best(codes, queries)))
+        for share, factor in EFFORTS:
+            self._index.nprobe = max(math.ceil(share * self._index.nlist), LEAST_PROBES)
+            self._proposals = max(factor * exact.count, LEAST_PROPOSALS)
+            found, wanted = count_found(NewLinks(*from_offers(self.best(codes, queries))), best)
+            if found >= WANTED_RECALL * wanted:
+                break
+
+    def best(self, codes: Codes, queries: Tensor) -> Tensor:
+        exact = self._exact
+        best = no_offers(len(codes), exact.count)
+        if self._index is not None:
+            # A query's known answers are likely to score best, so it takes that many more proposals, rounded up.
+            needed = self._proposals + 2 ** np.ceil(np.log2(np.maximum(exact.known.counts(codes), 16))).astype(int)
+            for count in np.unique(needed[needed <= MOST_PROPOSED_SHARE * len(self._places)]).tolist():
+                rows = np.flatnonzero(needed == count)
+                for some in np.array_split(rows, min(len(rows) * count // PROPOSALS_AT_ONCE + 1, len(rows))):
+                    best[some] = self._best_proposed(codes[some], _rows(exact, queries, some), count)
+                    exact.part.transport.events.advance()
+        short = np.flatnonzero(from_offers(best[:, -1])[0] == -np.inf)
+        best[short] = exact.best(codes[short], _rows(exact, queries, short))
+        return best
+
+    def _build(self, rows: NDArray[np.float32]) -> faiss.IndexIVF:
+        width, lists = rows.shape[1], max(1, min(len(rows) // LIST_SIZE, 2 * math.isqrt(len(rows))))
+        centres = faiss.IndexFlat(width, faiss.METRIC_L2)
+        index = faiss.IndexIVFPQFastScan(centres, width, lists, width // 2, 4, faiss.METRIC_INNER_PRODUCT)
+        index.by_residual, index.cp.spherical = True, False
+        index.cp.min_points_per_centroid = index.pq.cp.min_points_per_centroid = 1  # or it prints warnings
+        index.train(rows[: max(TRAINING_ROWS, 32 * lists)])  # a random sample, as they are in the order of their keys
+        self._exact.part.transport.events.advance()
+        index.add(rows)
+        # A row joins the nearest centre, so that little is left to code. A query reads those that it scores best.
+        centres.metric_type = faiss.METRIC_INNER_PRODUCT
+        return index
+
+    def _best_proposed(self, codes: Codes, queries: Tensor, count: int) -> Tensor:
+        assert self._index is not None
+        exact, width = self._exact, len(self._places)
+        proposed = np.sort(self._index.search(self._rotated(queries.cpu()), count)[1])  # -1 where there are too few
+        columns = np.maximum(proposed, 0)
+        scores = exact.scorer.against(queries, columns).cpu()
+        cells = (proposed + (width + 1) * np.arange(len(codes))[:, None]).ravel()  # ascending
+        known_rows, known_columns = exact.known.among(codes)
+        known = known_columns + (width + 1) * known_rows
+        at = np.minimum(np.searchsorted(cells, known), len(cells) - 1)
+        scores.numpy().ravel()[at[cells[at] == known]] = scores.numpy()[proposed < 0] = -np.inf
+        return best_offers(scores, self._places[columns], exact.count)
+
+    def _rotated(self, rows: Tensor) -> NDArray[np.float32]:
+        return (rows.float() @ self._rotation[: rows.shape[1]].float()).numpy()
+
+
+def _rows(exact: ExactSearch, queries: Tensor, rows: NDArray[np.intp]) -> Tensor:
+    return queries.index_select(0, exact.part.tensor(rows))
