@@ -69,9 +69,12 @@ def expected_names(settings: EdgeSettings | NodeSettings | TargetSettings) -> fr
     else:
         given = [settings.id, settings.label, settings.split, settings.split_time, *_listed(settings.features)]
         given += [*settings.text, *settings.tags, *settings.dates]
-    return frozenset(names.plain(name) for name in given if isinstance(name, str) and re.search(r"[^\W\d]", name)) - {
-        AUTO
-    }
+    return header_names(given) - {AUTO}
+
+
+def header_names(given: Sequence[object]) -> frozenset[str]:
+    """Those with a letter, as a number in a first row may well be data."""
+    return frozenset(names.plain(name) for name in given if isinstance(name, str) and re.search(r"[^\W\d]", name))
 
 
 def edge_columns(table: Table, settings: EdgeSettings) -> EdgeColumns:

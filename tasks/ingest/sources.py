@@ -16,6 +16,8 @@ from halograph.tasks.ingest.work import run_all
 
 _FILES_A_CALL = 16
 _NEGATIVES_COLUMNS = frozenset({"possrc", "posdst", "relation"})
+Names = frozenset[str]  # of columns, as `names.plain` gives them
+_NO_NAMES: Names = frozenset()
 State = tuple[str, str]  # a file's version and the hash of its content
 
 
@@ -25,6 +27,7 @@ class Sources:
     target: TargetSettings | None
     files: dict[str, list[InputFile]]  # under EDGES, and perhaps NODES, TARGET and NEGATIVES
     for_pairs: bool = False  # whether the examples are edges or links
+    passed_over: tuple[str, ...] = ()  # columns that the edge table may have, and that play no part
 
     @classmethod
     def find(
@@ -76,13 +79,15 @@ class Sources:
             tables[NODES] = open_tables(self.files[NODES], NODES, nodes, expected_names(nodes), scratch, pool)[NODES]
         return tables[EDGES], tables.get(NODES)
 
-    def open_target(self, target: TargetSettings, scratch: Path, pool: Executor) -> Table:
-        return open_tables(self.files[TARGET], TARGET, target, expected_names(target), scratch, pool)[TARGET]
+    def open_target(self, target: TargetSettings, scratch: Path, pool: Executor, of_edges: Names = _NO_NAMES) -> Table:
+        """`of_edges` are names in the edge table, which in a first row show it to be a header."""
+        expected = expected_names(target) | of_edges
+        return open_tables(self.files[TARGET], TARGET, target, expected, scratch, pool)[TARGET]
 
-    def open_negatives(self, target: TargetSettings, scratch: Path, pool: Executor) -> Table:
+    def open_negatives(self, target: TargetSettings, scratch: Path, pool: Executor, of_edges: Names) -> Table:
         """They are read as the `target` section says, and so messages name its keys."""
-        settings = replace(target, path=target.negatives)
-        return open_tables(self.files[NEGATIVES], TARGET, settings, _NEGATIVES_COLUMNS, scratch, pool)[TARGET]
+        settings, expected = replace(target, path=target.negatives), _NEGATIVES_COLUMNS | of_edges
+        return open_tables(self.files[NEGATIVES], TARGET, settings, expected, scratch, pool)[TARGET]
 
 
 def _states(files: list[InputFile]) -> list[State]:

@@ -28,17 +28,17 @@ _LARGE_CLASS = 10_000  # a hash gives a larger class its share of even a 1% spli
 _SPLIT_SALT = np.uint64(int.from_bytes(b"split", "little"))
 
 
-def read_splits(values: pa.Array, origin: Origin) -> NDArray[np.int8]:
+def read_splits(values: pa.Array, origin: Origin, advice: str | None = None) -> NDArray[np.int8]:
+    """`advice` says what to do about a wrong value, where the rows are not nodes."""
     if pa.types.is_nested(values.type):
-        raise InputError(f"{origin} holds {values.type} values, not splits. Name another column in {origin.key}.split.")
+        advice = advice or f"Name another column in {origin.key}.split."
+        raise InputError(f"{origin} holds {values.type} values, not splits. {advice}")
+    advice = advice or f"Correct it, or set {origin.key}.split to null to split by a hash of the id."
     encoded = to_text(values, origin).dictionary_encode()
     codes = []
     for text in encoded.dictionary.to_pylist():
         if text.strip().casefold() not in _SPLITS:
-            raise InputError(
-                f"{origin} holds {text!r}, but a split is train, val, test or empty. Correct it, or set "
-                f"{origin.key}.split to null to split by a hash of the id."
-            )
+            raise InputError(f"{origin} holds {text!r}, but a split is train, val, test or empty. {advice}")
         codes.append(_SPLITS[text.strip().casefold()])
     return recode(encoded, codes, NO_SPLIT).astype(np.int8)
 

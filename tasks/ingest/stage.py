@@ -17,7 +17,7 @@ from halograph.storage.settings.fields import identifying
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.ingest import limits
-from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns, raw_width
+from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, header_names, node_columns, raw_width
 from halograph.tasks.ingest.edges import named_ids, store_edges
 from halograph.tasks.ingest.embedding import embedded_column, model_identity
 from halograph.tasks.ingest.features import FeatureOwners, store_degree_features, store_features
@@ -43,25 +43,22 @@ def ingest_job(job: Job, store: StageStore, pool: Executor) -> Stage:
     return ingest(job.data, store, pool, job.task, job.target)
 
 
-def ingest(
-    data: DataSettings, store: StageStore, pool: Executor, task: str = Job.task, target: TargetSettings | None = None
-) -> Stage:
-    """Store the job's graph, or find it stored. The pool's workers must reach the files and the workspace."""
-    return ingest_as(example_unit(task), label_kinds(task), data, target, store, pool)
-
-
 @hiding_secrets()
-def ingest_as(
-    unit: Unit,
-    kinds: Sequence[str],
+def ingest(
     data: DataSettings,
-    target: TargetSettings | None,
     store: StageStore,
     pool: Executor,
+    task: str = Job.task,
+    target: TargetSettings | None = None,
+    passed_over: tuple[str, ...] = (),
 ) -> Stage:
-    """All that ingestion knows of a task is what an example is, and which readers of labels serve it."""
-    as_read = pair_columns.settings_for(unit, data.edges, target)
-    sources = Sources.find(data, store, target, for_pairs=unit != NODES)
+    """Store the job's graph, or find it stored. The pool's workers must reach the files and the workspace.
+
+    `passed_over` names the edge columns that had a role in training, and are not to be taken for ends in scoring.
+    """
+    unit, kinds = example_unit(task), label_kinds(task)  # all that ingestion knows of a task
+    as_read = pair_columns.settings_for(unit, data, target)
+    sources = replace(Sources.find(data, store, target, for_pairs=unit != NODES), passed_over=passed_over)
     states = sources.states(pool)
 
     def write(folder: Path) -> dict[str, Any]:
@@ -87,6 +84,7 @@ def ingest_as(
     inputs |= {"labels": kinds} if kinds != label_kinds(Job.task) else {}
     inputs |= {"unit": unit} if unit != NODES else {}
     inputs |= {"target": _without_paths(target)} if target else {}
+    inputs |= {"passed_over": passed_over} if passed_over else {}
     inputs |= {"degrees": True} if data.degrees else {}
     inputs |= {"finds_dates": True} if _finds_dates(sources) else {}
     stage = store.build("ingest", inputs, write, lambda folder: is_read_right(folder, sources))
@@ -173,13 +171,14 @@ def _write_graph(
 def _pair_tables(
     sources: Sources, edges: Table, settings: EdgeSettings, unit: Unit, scratch: Path, pool: Executor
 ) -> PairTables:
-    columns, target = pair_columns.edge_row_columns(edges, settings), sources.target
+    columns, target = pair_columns.edge_row_columns(edges, settings, sources.passed_over), sources.target
     examples = negatives = None
+    of_edges = header_names([columns.src, columns.dst] if edges.named else [])
     if target and target.path and unit != NODES:
-        table = sources.open_target(target, scratch, pool)
+        table = sources.open_target(target, scratch, pool, of_edges)
         examples = table, pair_columns.target_row_columns(table, target, unit, columns)
     if target and target.negatives:
-        table = sources.open_negatives(target, scratch, pool)
+        table = sources.open_negatives(target, scratch, pool, of_edges)
         negatives = table, pair_columns.negative_columns(table, target, columns)
     return PairTables((edges, columns), examples, negatives)
 

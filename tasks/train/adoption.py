@@ -12,11 +12,12 @@ from halograph.storage.feature_rows import RELATION_COLUMN
 from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, StoredGraph
 from halograph.storage.inputs.column import CATEGORIES, DATES, EMBEDDED, TAGS, TEXT
 from halograph.storage.model import ModelCard
-from halograph.storage.pairs import LINKS, NODES
-from halograph.storage.settings.data import DataSettings, EdgeSettings, TargetSettings
+from halograph.storage.pairs import EDGES, LINKS, NODES
+from halograph.storage.settings.data import AUTO, DataSettings, EdgeSettings, NodeSettings, TargetSettings
 from halograph.storage.settings.job import AutoJob, Job, ModelSettings, TrainSettings
 from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.ingest import ingest, ingest_job
+from halograph.tasks.ingest.pairs.columns import NODE_EXAMPLE_KEYS
 from halograph.trainer.objectives import example_unit
 
 _NAMED = 5  # columns in a warning
@@ -47,7 +48,7 @@ def ingest_to_score(job: Job, card: ModelCard, store: StageStore, pool: Executor
         if example_unit(card.target.task) == NODES and not (job.data.node_table or job.target):
             raise
         target = replace(job.target, label=None, split=None, negatives=None) if job.target and job.target.path else None
-        stage = ingest_job(replace(job, data=without_labels(job.data, card), target=target), store, pool)
+        stage = _ingest_without_labels(job.data, card, store, pool, target)
         warn(f"Scoring without labels, and so without metrics, because: {error}")
         return stage
 
@@ -55,12 +56,31 @@ def ingest_to_score(job: Job, card: ModelCard, store: StageStore, pool: Executor
 def ingest_new_tables(
     data: DataSettings, card: ModelCard, store: StageStore, pool: Executor, target: TargetSettings | None = None
 ) -> Stage:
-    """For scoring alone. Links keep their split if the table has it, as the degrees among the features go by it."""
-    task, bare = card.target.task, without_labels(data, card)
-    if example_unit(task) == LINKS:
+    """For scoring alone, with the pairs of `target` if given.
+
+    An edge table keeps its labels and split if it has them, as a run of `predict` does. Labels are inputs to other
+    edges' scores, and the degrees among a link model's features go by the split.
+    """
+    if example_unit(card.target.task) != NODES:
         with contextlib.suppress(InputError):
-            return ingest(replace(bare, edges=_edges_as_in_training(data.edges, card)), store, pool, task, target)
-    return ingest(bare, store, pool, task, target)
+            whole = replace(without_labels(data, card), edges=_edges_as_in_training(data.edges, card))
+            return ingest(whole, store, pool, card.target.task, target)
+    return _ingest_without_labels(data, card, store, pool, target)
+
+
+def _ingest_without_labels(
+    data: DataSettings, card: ModelCard, store: StageStore, pool: Executor, target: TargetSettings | None
+) -> Stage:
+    task, bare = card.target.task, without_labels(data, card)
+    if example_unit(task) == NODES:
+        return ingest(bare, store, pool, task, target)
+    named = [each.get(role) for each in (vars(data.edges), card.data["edges"]) for role in ("label", "split", "time")]
+    passed_over = tuple(sorted({name for name in named if isinstance(name, str)} - {AUTO}))
+    if data.edges.time is not None:  # times keep repeats apart, and say which labels came earlier
+        with contextlib.suppress(InputError):
+            timed = replace(bare, edges=replace(bare.edges, time=data.edges.time))
+            return ingest(timed, store, pool, task, target, passed_over)
+    return ingest(bare, store, pool, task, target, passed_over)
 
 
 def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
@@ -74,8 +94,11 @@ def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
         data = replace(data, nodes=replace(nodes, label=None, split=None, split_time=None, features=features))
     if unit == NODES:
         return data
-    edges = replace(data.edges, label=None, split=None, time=None)
-    return replace(data, edges=replace(edges, split_shares=(1.0, 0.0, 0.0)) if unit == LINKS else edges)
+    shares = (1.0, 0.0, 0.0) if unit == LINKS else EdgeSettings.split_shares
+    edges = replace(data.edges, label=None, label_separator=None, unlabelled=(), split=None, time=None)
+    defaults = {key: getattr(NodeSettings, key) for key in NODE_EXAMPLE_KEYS}
+    nodes = data.nodes and replace(data.nodes, **defaults)
+    return replace(data, edges=replace(edges, split_shares=shares), nodes=nodes)
 
 
 def _edges_as_in_training(edges: EdgeSettings, card: ModelCard) -> EdgeSettings:
@@ -128,12 +151,22 @@ def setting_warnings(card: ModelCard, job: Job) -> list[str]:
     edges, undirected = _edges_as_in_training(job.data.edges, card), card.data["edges"]["undirected"]
     if ignored := [key for key in _EDGE_INPUTS if key in job.data.edges.keys_set() and key not in edges.keys_set()]:
         warnings.append(f"The model was trained without data.edges.{ignored[0]}, and ignores it.")
+    if card.data["edges"].get("time") is not None and edges.time is None and not _asks_for_edges(job, card):
+        warnings.append(
+            "The model was trained with data.edges.time, and this job has none. Splits, and what the model sees of "
+            "repeated or later edges, may differ from its training."
+        )
     if undirected != edges.undirected:
         warnings.append(
             f"The model was trained with data.edges.undirected: {str(undirected).lower()}, and this job differs. "
             "Unless the table has every edge both ways, the model sees other neighbours than it learned from."
         )
     return warnings
+
+
+def _asks_for_edges(job: Job, card: ModelCard) -> bool:
+    """Then the times are those of the target table."""
+    return example_unit(card.target.task) == EDGES and job.target is not None
 
 
 def column_warnings(card: ModelCard, graph: StoredGraph) -> list[str]:

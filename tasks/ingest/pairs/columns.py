@@ -1,11 +1,12 @@
 """Which column plays which role in a table of pairs, and which keys a task has a use for."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from halograph.storage.errors import InputError
 from halograph.storage.pairs import EDGES, LINKS, NODES, Unit
-from halograph.storage.settings.data import AUTO, EdgeSettings, TargetSettings
+from halograph.storage.settings.data import AUTO, DataSettings, EdgeSettings, TableSettings, TargetSettings
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.columns import (
     EdgeColumns,
@@ -19,6 +20,8 @@ from halograph.tasks.ingest.readers.tables import Table
 
 _LABEL_KEYS = ("label", "label_separator", "unlabelled")
 _SPLIT_KEYS = ("split", "split_shares")
+# Not `label` and `split`, which still keep a column of the node table out of the features.
+NODE_EXAMPLE_KEYS = ("label_separator", "unlabelled", "split_time", "split_shares", "stratify")
 _NAMED_ROLES = ("weight", "time", "relation")  # which are never guessed
 _LINK_ENDS = (("possrc",), ("posdst",))
 
@@ -31,6 +34,7 @@ class RowColumns(EdgeColumns):
     relation: str | None = None
     features: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()  # among the features
+    of_negatives: bool = False
     link_ends: tuple[str, ...] = ()  # of given negatives: the source and destination of the link that each is for
 
     @property
@@ -43,10 +47,14 @@ def goes_by_rows(settings: EdgeSettings, unit: Unit) -> bool:
     return unit != NODES or bool(settings.features or settings.categories) or settings.relation is not None
 
 
-def settings_for(unit: Unit, edges: EdgeSettings, target: TargetSettings | None) -> EdgeSettings:
-    """`edges` without the roles that this task does not read. A key that it would ignore is refused."""
+def settings_for(unit: Unit, data: DataSettings, target: TargetSettings | None) -> EdgeSettings:
+    """`data.edges` without the roles that this task does not read. A key that it would ignore is refused."""
+    edges = data.edges
     if target:
         _check_target(unit, target)
+    if unit != NODES and data.nodes:
+        where = "target" if unit == EDGES and target else "data.edges"
+        _refuse(data.nodes, "data.nodes", NODE_EXAMPLE_KEYS, f"this task is about {unit}, whose keys are under {where}")
     if unit == LINKS:
         _refuse(edges, "data.edges", _LABEL_KEYS, "links have no labels: every row is a link that exists")
         return replace(edges, label=None)
@@ -69,13 +77,13 @@ def _check_target(unit: Unit, target: TargetSettings) -> None:
         _refuse(target, "target", ("negatives",), "this task ranks no links")
 
 
-def _refuse(settings: EdgeSettings | TargetSettings, section: str, keys: tuple[str, ...], reason: str) -> None:
+def _refuse(settings: TableSettings, section: str, keys: tuple[str, ...], reason: str) -> None:
     if given := [key for key in settings.keys_set() if key in keys]:
         raise InputError(f"{section}.{given[0]} is set, but {reason}. Leave it out, or change task.")
 
 
-def edge_row_columns(table: Table, settings: EdgeSettings) -> RowColumns:
-    """`settings` come from `settings_for`."""
+def edge_row_columns(table: Table, settings: EdgeSettings, passed_over: Sequence[str] = ()) -> RowColumns:
+    """`settings` come from `settings_for`. The table need not have the columns in `passed_over`."""
     free = _beside_ends(table, settings)
     weight, time, relation = (optional_column(table, (), getattr(settings, key), key, ()) for key in _NAMED_ROLES)
     label = optional_column(table, free, settings.label, "label", names.LABELS)
@@ -94,10 +102,13 @@ def edge_row_columns(table: Table, settings: EdgeSettings) -> RowColumns:
                 f"The column {name!r} of {table.name} is both the {role} and {use}, so scores would be too good. "
                 f"Give it one role: see data.edges.{role}."
             )
-    src, dst = end_columns(table, settings, [weight, time, relation, label, split, *outright])
+    # A label or split that this job does not read is no end, and no pattern makes it a feature.
+    unread = [optional_column(table, free, AUTO, "", known) for known in (names.LABELS, names.SPLITS)]
+    unread += [table.columns[at] for name in passed_over for at in names.matches(table.columns, name)]
+    src, dst = end_columns(table, settings, [weight, time, relation, label, split, *outright, *unread])
     _check_distinct(table, src=src, dst=dst, label=label, split=split, time=time, relation=relation)
     # A pattern or a range passes over the columns that have another role.
-    taken = (src, dst, weight, time, relation, label, split)
+    taken = (src, dst, weight, time, relation, label, split, *unread)
     features = tuple(name for name in matched if name in outright or name not in taken)
     if matched and not features:
         raise InputError(f"data.edges.features matches only columns of {table.name} with another role. Correct it.")
@@ -138,7 +149,7 @@ def negative_columns(table: Table, settings: TargetSettings, edges: RowColumns) 
             f"{table.name} has the columns {names.listing(table.columns)}, and it is unclear which hold a pair's ends. "
             "In target.negatives, call them src and dst."
         ) from None
-    return RowColumns(src, dst, None, split=split, relation=relation, link_ends=link_ends)
+    return RowColumns(src, dst, None, split=split, relation=relation, of_negatives=True, link_ends=link_ends)
 
 
 def _named_as_edges(table: Table, settings: TargetSettings, edges: RowColumns) -> TargetSettings:

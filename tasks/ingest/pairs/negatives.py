@@ -23,15 +23,29 @@ def match_negatives(rows: Rows, links: PairExamples, *, undirected: bool) -> tup
         used = places >= 0
         columns["link"] = np.append(held_out, 0)[places]
         columns["split"] = links.splits[columns["link"]]
-        _check_each_has_some(rows, links, np.setdiff1d(held_out, columns["link"][used]))
+        _check_each_has_some(rows, links, held_out[np.bincount(places[used], minlength=len(held_out)) == 0])
     else:
         columns["split"] = np.zeros(len(rows), np.int8) if rows.splits is None else rows.splits
         used = columns["split"] != TRAIN
         for name, split in SPLITS.items():
             if split in links.splits[held_out] and not np.isin(columns["split"], (split, NO_SPLIT)).any():
                 raise InputError(f"{rows.table.name} has no negatives for the {name} split. Add some.")
+    known = _count_links(rows, used, links, undirected=undirected)
     report = rows.report | {"per_link": bool(rows.columns.link_ends), "unused": int(np.count_nonzero(~used))}
+    report["known"] = known
     return {name: values[used] for name, values in columns.items()}, report
+
+
+def _count_links(rows: Rows, used: NDArray[np.bool_], links: PairExamples, *, undirected: bool) -> int:
+    """A few links among the negatives stay, as a published protocol has them. Nothing but links is the wrong table."""
+    known = np.flatnonzero(used & (_places(rows.pairs, links.pairs, undirected=undirected) >= 0))
+    if 0 < len(known) == used.sum():
+        src, dst = rows.name_of(int(known[0]))
+        raise InputError(
+            f"Every pair in {rows.table.name} is a link in the edge table, such as that from {src!r} to {dst!r}. "
+            "Name a table of pairs that are not linked in target.negatives."
+        )
+    return len(known)
 
 
 def _places(wanted: Pairs, among: Pairs, *, undirected: bool) -> NDArray[np.int64]:

@@ -154,7 +154,10 @@ def _spill(
     if columns.label:
         small["label"] = batch[columns.label]
     if columns.split:
-        small["split"] = read_splits(batch[columns.split], part.origin(columns.split))
+        origin = part.origin(columns.split)
+        otherwise = f"set {origin.key}.split to null to split by time or by a hash of the pair"
+        advice = f"Correct it, or {'remove the column' if columns.of_negatives else otherwise}."
+        small["split"] = read_splits(batch[columns.split], origin, advice)
     if columns.time:
         small["written_time"] = batch[columns.time]
     read = [read_column(batch[x], part.origin(x), ids[0], x in columns.categories) for x in columns.features]

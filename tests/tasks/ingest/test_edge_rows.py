@@ -122,6 +122,16 @@ def test_with_a_target_table_the_edges_only_carry_messages(load):
     assert graph.edge_table().feature_splits().tolist() == [TRAIN] * 4
 
 
+def test_a_label_or_split_that_the_job_does_not_read_is_no_end_and_matches_no_pattern(load):
+    graph = load("payer,payee,late,label,split\na,b,1,0,2\n", edge={"features": ("late", "l*", "s*")}, target=PAIRS)
+    assert [column["name"] for column in graph.edge_table().columns] == ["late"]
+
+
+def test_zeros_and_gaps_of_either_sign_give_one_key(load):
+    tables = [{"src": [1, 2], "dst": [2, 3], "x": np.copysign([0, np.nan], sign)} for sign in (1, -1)]
+    assert len({tuple(load(table, edge={"features": ("x",)}).pair_keys()) for table in tables}) == 1
+
+
 def test_dropped_rows_leave_the_others_aligned(load):
     graph = load(PAYMENTS.replace("a,b,3", "a,zz,3"), "id\na\nb\nc\n", edge=FEATURES, dangling="drop")
     assert graph.edge_table().rows()[:, 0].tolist() == [1, 90, 2]

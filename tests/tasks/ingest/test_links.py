@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from halograph.storage.graph import NO_SPLIT, TEST, TRAIN, VAL
+from halograph.storage.graph import NO_SPLIT, TEST, TRAIN, VAL, StoredGraph
 from halograph.storage.pairs import DESTINATION, EITHER, SOURCE
+from halograph.storage.transform import FeatureTransform
 from halograph.tasks.ingest.guard import row_counts
 from support.ingesting import Ingester, edges_of, features_of, pairs_of
 
@@ -126,6 +127,46 @@ def test_links_keep_their_split_and_key_as_the_table_grows(load):
     assert np.allclose(np.bincount(graph.splits())[1:] / graph.num_pairs, [0.8, 0.1, 0.1], atol=0.03)
 
 
+@pytest.mark.parametrize("edge", [{}, {"weight": "w"}, {"features": ("w",)}, {"time": "w"}])
+@pytest.mark.parametrize("split", ["train", "test", ""])
+def test_splits_may_be_empty(load, edge, split):
+    graph = load(f"src,dst,w,split\na,b,1,{split}\nb,c,2,{split}\n", edge=edge)
+    sizes = {name: 2 * (name == split) for name in ("train", "val", "test")}
+    assert graph.report["labels"]["split_sizes"] == sizes
+    assert (graph.topology().num_edges, graph.topology(all_edges=True).num_edges) == (2 * sizes["train"], 4)
+
+
+@pytest.mark.parametrize("normalize", ["standard", "piecewise"])
+def test_other_held_out_links_change_nothing_that_training_sees(load, normalize):
+    """`rare` is constant among the nodes with a training link, so it is fitted on others too."""
+    nodes = {"id": range(30), "age": np.arange(30.0) ** 2, "rare": [0.0] * 22 + list(range(50, 850, 100))}
+    training = {name: values[:80].tolist() for name, values in crowded_rows(0).items()} | {"fold": ["train"] * 80}
+    edge, seen = {"split": "fold", "relation": "kind", "features": ("w",)}, []
+    for end, kind, amount in ((22, "x", 1.0), (29, "new", 1e6)):
+        row = {"src": 0, "dst": end, "kind": kind, "fold": "test", "at": 0, "w": amount}
+        table = {name: [*values, row[name]] for name, values in training.items()}
+        data = load.settings(table, nodes, edge=edge, normalize=normalize, degrees=True)
+        graph = StoredGraph.open(load.stage(data).folder)
+        transforms = [FeatureTransform.fit(rows, data).to_json() for rows in (graph, graph.edge_table())]
+        keys = graph.pair_keys()[graph.splits() == TRAIN], graph.edge_table().keys()[graph.topology().ids >> 1]
+        seen.append([transforms, features_of(graph).tolist(), graph.topology().sources.tolist(), *map(list, keys)])
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("rule", [{"split": "fold"}, {"time": "at"}, {}], ids=["column", "time", "hash"])
+def test_links_do_not_depend_on_row_order_or_files(load, small_chunks, rule):
+    table = crowded_rows(1)
+    for at, rows in enumerate(np.array_split(np.random.default_rng(1).permutation(300), 3)):
+        load.write(f"parts/{at}.parquet", {name: values[rows] for name, values in table.items()})
+
+    def stored(edges):
+        graph = load(edges, edge={**rule, "undirected": True, "weight": "w"})
+        topologies = graph.topology(), graph.topology(all_edges=True)
+        return graph.fingerprints.labels, [(each.sources.tolist(), each.weights.tolist()) for each in topologies]
+
+    assert stored(table) == stored(load.folder / "parts")
+
+
 def test_sides_come_from_all_rows(load):
     nodes = "id\nann\nbob\nink\nnew\npen\n"
     graph = load("user,item,split\nann,pen,train\nbob,ink,test\n", nodes)
@@ -153,11 +194,12 @@ LINKS = "src,dst,split\na,b,train\nb,c,val\nc,d,test\na,d,test\n"
 
 
 def test_shared_negatives_serve_their_split_or_both(load):
-    graph = load(LINKS, target={"negatives": "src,dst,split\na,c,val\nb,d,test\nc,a,\nd,b,train\n"})
+    graph = load(LINKS, target={"negatives": "src,dst,split\na,c,val\na,b,test\nc,a,\nd,b,train\n"})
     found = {split: graph.given_negatives(split) for split in (VAL, TEST)}
     assert pairs_of(graph, found[VAL].pairs) == [("a", "c"), ("c", "a")] and found[VAL].link is None
-    assert pairs_of(graph, found[TEST].pairs) == [("b", "d"), ("c", "a")]
-    assert graph.asked_pairs() is None and graph.report["pairs"]["negatives"]["unused"] == 1
+    assert pairs_of(graph, found[TEST].pairs) == [("a", "b"), ("c", "a")]
+    report = graph.report["pairs"]["negatives"]
+    assert graph.asked_pairs() is None and (report["unused"], report["known"]) == (1, 1)
 
 
 def test_a_links_own_negatives_find_it_either_way_round(load):
@@ -197,7 +239,11 @@ KINDS = "src,dst,kind\na,b,x\nb,c,y\n"
         (LINKS, {"target": {"negatives": "src,dst,split\na,c,val\n"}}, "no negatives for the test split"),
         (LINKS, {"target": {"negatives": "pos_src,pos_dst,src,dst\nb,c,b,d\n"}}, "for 2 held-out links"),
         (LINKS, {"target": {"negatives": "pos_src,src,dst\nb,b,d\n"}}, "pos_src and pos_dst. Give both"),
-        (LINKS, {"target": {"negatives": "src,dst,split\na,c,maybe\n"}}, "holds 'maybe'"),
+        (LINKS, {"target": {"negatives": "src,dst,split\na,c,maybe\n"}}, "Correct it, or remove the column"),
+        (LINKS, {"target": {"negatives": LINKS}}, "is a link in the edge table, such as that from 'b' to 'c'"),
+        (LINKS.replace("val", "maybe"), {}, "holds 'maybe', but a split is train, val, test or empty"),
+        (LINKS, {"nodes": "id,at\na,1\n", "node": {"split_time": "at"}}, "data.nodes.split_time is set"),
+        (LINKS, {"nodes": "id\na\n", "node": {"split_shares": (1, 0, 0)}}, "whose keys are under data.edges"),
         (LINKS, {"edge": {"features": ("split",)}}, "both the split and a feature"),
         ("src,dst,at\na,b,1\nb,c,\n", {"edge": {"time": "at"}}, "no time for 1 examples, such as that from 'b' to 'c'"),
         ("src,dst,at\na,b,1\n", {"edge": {"time": "at", "weight": "at"}}, "both the time and the weight"),
