@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from halograph.flows.config.job_file import load_job
+from halograph.storage.pairs import NODES
+from halograph.trainer.objectives import example_unit
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -24,7 +26,8 @@ def test_mlflows_registry_goes_by_the_name_in_its_menu(guide):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
 def test_each_example_is_a_valid_job(path):
-    assert load_job(path).data.nodes is not None
+    job = load_job(path)
+    assert job.data.nodes is not None or example_unit(job.task) != NODES
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

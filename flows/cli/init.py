@@ -7,11 +7,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 _FILES = "The edge table, and any tables of nodes and of labels: files, folders, patterns or URLs."
+_TASK = (
+    "What to learn, such as link_prediction, edge_classification or edge_regression. "
+    "Default: what the nodes' labels suggest."
+)
 
 
 def init(
     files: Annotated[list[str], Argument(metavar="FILE...", help=_FILES)],
-    task: Annotated[str | None, Option(metavar="T", help="What to learn. Default: what the labels suggest.")] = None,
+    task: Annotated[str | None, Option(metavar="T", help=_TASK)] = None,
     node_id: Annotated[str | None, Option("--id", metavar="C", help="The column of node ids.")] = None,
     label: Annotated[str | None, Option(metavar="C", help="The column to predict.")] = None,
     output: Annotated[Path, Option(metavar="FILE", help="The job file to write.")] = Path("job.yaml"),

@@ -9,14 +9,19 @@ from typing import Any
 import yaml
 
 from halograph.flows.config.settings_file import located
+from halograph.storage import pairs
 from halograph.storage.errors import InputError
 from halograph.storage.secrets import without_secrets
 from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET
 from halograph.tasks.ingest.survey import survey
 from halograph.tasks.ingest.survey.proposal import Choices, NeedsSetting, Proposal
+from halograph.trainer.objectives import example_unit
 
 # The other keys follow as they were found.
 _KEY_ORDER = ("path", "header", "id", "src", "dst", "features", "categories", "text", "tags", "dates")
+_EDGES_ALONE = (
+    "  # To learn from the edges alone, give `init` --task link_prediction, edge_classification or edge_regression."
+)
 _MODEL = """\
 model:
   type: auto  # sized from the data, with its training settings; any `model` or `train` key that you add is kept
@@ -50,8 +55,9 @@ def _write(proposal: Proposal, destination: Path) -> Path:
     ]
     if proposal.section(NODES):
         lines += ["  nodes:", *section(NODES)]
-    elif not proposal.section(TARGET):
+    elif not proposal.section(TARGET) and example_unit(proposal.task) == pairs.NODES:
         lines.append("  # nodes: {path: nodes.csv, id: id, label: label}  # `run` needs labels, and `plan` does not")
+        lines.append(_EDGES_ALONE)
     lines += section("data")
     if proposal.section(TARGET):
         lines += ["target:", *section(TARGET)]
@@ -68,7 +74,7 @@ def _write(proposal: Proposal, destination: Path) -> Path:
 def _section(proposal: Proposal, name: str, folder: Path) -> Iterator[str]:
     entries, prefix = proposal.section(name), f"{name}." if name else ""
     for key in sorted(entries, key=lambda key: _KEY_ORDER.index(key) if key in _KEY_ORDER else len(_KEY_ORDER)):
-        value = _seen_from(folder, entries[key]) if key == "path" else entries[key]
+        value = _seen_from(folder, entries[key]) if key in ("path", "negatives") else entries[key]
         remark = proposal.remarks.get(prefix + key)
         yield f"{'  ' * prefix.count('.')}{key}: {_scalar(value)}" + (f"  # {remark}" if remark else "")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from halograph.storage import pairs
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.secrets import without_secrets
@@ -17,30 +18,38 @@ from halograph.tasks.ingest import ingest, names
 from halograph.tasks.ingest.ids import join_ids
 from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET
 from halograph.tasks.ingest.survey.edge_settings import propose_edges
+from halograph.tasks.ingest.survey.giveaways import edge_giveaways
 from halograph.tasks.ingest.survey.links import Link, best_id, find_link, id_candidates, mismatch
 from halograph.tasks.ingest.survey.node_settings import may_have_gaps, propose_features, propose_label
+from halograph.tasks.ingest.survey.pair_roles import assign_pair_roles
+from halograph.tasks.ingest.survey.pair_settings import propose_pairs
 from halograph.tasks.ingest.survey.proposal import GUESS, Choices, NeedsSetting, Proposal
 from halograph.tasks.ingest.survey.roles import Opener, assign_roles, holds_only_labels, tables_in
 from halograph.tasks.ingest.survey.samples import Sample, found_in, share
-from halograph.trainer.objectives import label_kinds
+from halograph.trainer.objectives import example_unit
 
 _TRIAL_BYTES = 500_000_000  # decoded; ingesting this much on one thread takes seconds
+_FOR_EDGES = "To predict a column of the edges, give --task edge_classification or --task edge_regression."
 
 
 def survey(paths: Sequence[str], choices: Choices) -> Proposal:
     """Small inputs are ingested on trial, and large ones judged by samples."""
     proposal = Proposal()
     if choices.task is not None:
-        label_kinds(choices.task)  # refuses an unknown one
         proposal.set("task", choices.task)
+    unit = example_unit(proposal.task)  # refuses an unknown one
     with tempfile.TemporaryDirectory() as scratch, StageStore(Path(scratch)) as store, ThreadPoolExecutor(1) as pool:
         opener = Opener(choices, store, Path(scratch), pool)
         try:
-            paths = tables_in(paths[0], opener) if len(paths) == 1 else paths
-            samples = _propose(proposal, assign_roles(paths, opener), opener)
-            if sum(part.size for sample in samples.values() for part in sample.table.parts) <= _TRIAL_BYTES:
+            if unit == pairs.NODES:
+                paths = tables_in(paths[0], opener) if len(paths) == 1 else paths
+                samples = list(_propose(proposal, assign_roles(paths, opener), opener).values())
+            else:
+                samples = propose_pairs(proposal, assign_pair_roles(paths, opener, unit), choices, unit)
+            with_features = [NODES, EDGES] if proposal.values.get(f"{EDGES}.features") else [NODES]
+            if sum(part.size for sample in samples for part in sample.table.parts) <= _TRIAL_BYTES:
                 _try(proposal, store, pool)
-            elif NODES in samples and may_have_gaps(samples[NODES]):
+            elif any(may_have_gaps(sample) for sample in samples if sample.table.key in with_features):
                 proposal.set("data.fill", "mean", "for any missing feature values")
         except InputError as error:
             message = without_secrets(str(error))
@@ -56,7 +65,14 @@ def survey(paths: Sequence[str], choices: Choices) -> Proposal:
 def _propose(proposal: Proposal, samples: dict[str, Sample], opener: Opener) -> dict[str, Sample]:
     choices, edges, nodes = opener.choices, samples[EDGES], samples.get(NODES)
     if nodes is None and (choices.id or choices.label):
-        raise InputError(f"--id and --label name columns of a node table, and {edges.table.name} holds only edges.")
+        advice = f" {_FOR_EDGES}" if choices.label else ""
+        raise InputError(
+            f"--id and --label name columns of a node table, and {edges.table.name} holds only edges.{advice}"
+        )
+    if choices.label and [key for key, x in samples.items() if names.matches(x.table.columns, choices.label)] == [
+        EDGES
+    ]:
+        raise InputError(f"--label names {choices.label!r}, a column of the edges in {edges.table.name}. {_FOR_EDGES}")
     link = find_link(edges, nodes, choices.id)
     if nodes and link.checked and link.kept < 1 and _labels_some_nodes(samples, link, choices):
         samples = {EDGES: edges, TARGET: opener.open(nodes.path, TARGET)[TARGET]}
@@ -65,9 +81,7 @@ def _propose(proposal: Proposal, samples: dict[str, Sample], opener: Opener) -> 
         raise mismatch(edges, nodes, link)
 
     for key, sample in samples.items():
-        proposal.set(f"{key}.path", sample.path)
-        if sample.guessed_header:
-            proposal.set(f"{key}.header", True, f"{GUESS}; false if the first row is data")
+        proposal.set_table(key, sample)
     propose_edges(proposal, edges, link)
     if nodes and link.id:
         remark = "the edges' ends are in this column" if link.checked else GUESS
@@ -133,11 +147,17 @@ def _try(proposal: Proposal, store: StageStore, pool: Executor) -> None:
             raise InputError(f"{losses[0]}{examples}, so no job was written. Check that both exports are whole.")
     if target and target["dangling"]:
         losses.append(f"{target['dangling']:,} of {target['rows']:,} labels name an unknown node")
+    for key, noun in (("asked", "pairs to score"), ("negatives", "negatives")):
+        if (table := graph.report.get("pairs", {}).get(key)) and (lost := table["dangling"] + table["without_id"]):
+            losses.append(f"{lost:,} of {table['rows']:,} {noun} name an unknown node, or none")
     if losses:
         proposal.set("data.dangling", "drop", "; ".join(losses))
-    if gaps := sum(column["gaps"] for column in graph.columns):
+    edge_table = graph.edge_table()
+    if gaps := sum(column["gaps"] for column in graph.columns + (edge_table.columns if edge_table else [])):
         proposal.set("data.fill", "mean", f"missing feature values: {gaps:,}")
-    if edges["symmetric"] and not edges["reverses_added"] and GUESS in proposal.remarks[f"{EDGES}.undirected"]:
+    if graph.unit != pairs.NODES:
+        _remark_on_pairs(proposal, graph)
+    elif edges["symmetric"] and not edges["reverses_added"] and GUESS in proposal.remarks[f"{EDGES}.undirected"]:
         proposal.set(f"{EDGES}.undirected", False, "every edge has its reverse already")
     if more := edges.get("more_ids_in"):
         proposal.remarks[f"{EDGES}.dst"] = (
@@ -145,3 +165,13 @@ def _try(proposal: Proposal, store: StageStore, pool: Executor) -> None:
         )
     if copies := graph.report["features"]["equal_to_label"]:
         proposal.remarks[f"{NODES}.features"] = f"remove {names.listing(copies)}, which gives the label away"
+
+
+def _remark_on_pairs(proposal: Proposal, graph: StoredGraph) -> None:
+    labels = graph.report["labels"]
+    if labels["split_by"] == "column" and not labels["split_sizes"]["val"]:
+        proposal.remarks[f"{TARGET if labels.get('own_table') else EDGES}.split"] = (
+            "no row is `val`, so the last epoch is kept and `tune` cannot run; null makes a split that has some"
+        )
+    if leaks := edge_giveaways(graph):  # that the sample did not show
+        proposal.remarks[f"{EDGES}.features"] = f"remove {names.listing(leaks)}, which gives the label away"

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -12,10 +13,13 @@ from halograph.storage.settings.data import EdgeSettings
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.columns import edge_columns, id_column, is_square, one_column
 from halograph.tasks.ingest.ids import TEXT, as_whole_numbers
+from halograph.tasks.ingest.survey.column_kinds import DATES, kind_of
 from halograph.tasks.ingest.survey.samples import Sample, found_in, is_unique, share
 from halograph.tasks.ingest.values import fits
 
 _MOST_CANDIDATES = 8
+_FEWEST_ENDS = 6  # different values; fewer make a flag or a category
+_ENDS = names.SOURCES + names.TARGETS
 _NEARLY_ALL = 0.95
 _FRACTION = r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?"
 
@@ -45,6 +49,31 @@ def find_link(edges: Sample, nodes: Sample | None, chosen_id: str | None) -> Lin
         src, dst = _ends_by_value(edges, found, nodes, name) if checked else candidates[:2]
         links.append(Link(src, dst, name, share(pc.and_(found[src], found[dst])), checked))
     return links[best_id([(str(link.id), link.kept) for link in links])]
+
+
+def possible_ends(edges: Sample, taken: Collection[str], *, by_values: bool) -> Sample:
+    """The table without the columns that are unlikely ends, for logs such as `id, day, amount, payer, payee`.
+
+    Without a node table to check them against, their own values must tell. Each rule yields if it would leave no pair.
+    """
+
+    def share_their_words(name: str) -> bool:
+        words = {other: ids.unique() for other in kept if (ids := edges.ids(other)) is not None and ids.type == TEXT}
+        return name in words and any(share(found_in(words[name], words[x])) > 0.5 for x in words if x != name)
+
+    rules: list[Callable[[str], bool]] = [lambda name: name not in taken or names.plain(name) in _ENDS]
+    if by_values and edges.table.named:
+        rules += [
+            lambda name: _may_be_ids(edges, name) and kind_of(edges, name) != DATES,
+            lambda name: _FEWEST_ENDS <= len(edges.values[name].unique()) < len(edges.values[name]),
+            names.is_identifier,
+            share_their_words,
+        ]
+    kept = list(edges.values)
+    for rule in rules:
+        passing = [name for name in kept if rule(name)]
+        kept = passing if len(passing) > 1 else kept
+    return edges.without(set(edges.values).difference(kept))
 
 
 def id_candidates(sample: Sample, chosen: str | None) -> list[str]:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.storage.errors import InputError
+from halograph.storage.pairs import Unit
 from halograph.storage.settings.data import TEXT_WIDTH, NodeSettings
 from halograph.storage.settings.job import Job
 from halograph.tasks.ingest import names
@@ -14,10 +15,10 @@ from halograph.tasks.ingest.columns import looks_numeric, node_columns, one_colu
 from halograph.tasks.ingest.labels.guess import LabelGuess, are_too_many, guess_labels
 from halograph.tasks.ingest.readers.tables import NODES, TARGET
 from halograph.tasks.ingest.survey.column_kinds import DATES, TAGS, TEXT, UNCLEAR_DATES, kind_of
-from halograph.tasks.ingest.survey.proposal import GUESS, Choices, Proposal
+from halograph.tasks.ingest.survey.proposal import GUESS, SCALING, Choices, Proposal
 from halograph.tasks.ingest.survey.samples import Sample, is_unique, share
 from halograph.tasks.ingest.values import NUMBER, fits, is_list, is_text, without_gaps
-from halograph.trainer.objectives import label_kinds, objective_types
+from halograph.trainer.objectives import example_unit, label_kinds, objective_types
 
 _FEW_VALUES = 100
 _FEW_CODES = 10
@@ -33,28 +34,40 @@ _KIND_REMARKS = {
     TAGS: "any number of values a node",
     DATES: "as a trend, and a time of year, week and day",
 }
+_WITHOUT_LABELS = "None suits this task. To learn which links are missing, give --task link_prediction."
 _MASKS = tuple(name for known in names.MASKS for name in known)
 
 
 def propose_label(proposal: Proposal, sample: Sample, node_id: str, choices: Choices) -> str | None:
     """Set the label of the node or target table, with its task and split, and return its column."""
+    label, guess = choose_label(proposal, sample, node_id, choices)
+    if label is not None:
+        _propose_split(proposal, sample, label, has_classes=guess is None or guess.classes > 0)
+    return label
+
+
+def choose_label(
+    proposal: Proposal, sample: Sample, node_id: str | None, choices: Choices
+) -> tuple[str | None, LabelGuess | None]:
+    """Set the label, and the task if none was chosen. A table of pairs has no `node_id`, and must have a label."""
     key, table = sample.table.key, sample.table
     kinds = label_kinds(choices.task) if choices.task else None
     free = [name for name in sample.values if name != node_id and names.plain(name) not in (*names.SPLITS, *_MASKS)]
     if choices.label is not None:
         label: str | None = one_column(table, choices.label, "label", "Correct --label.")
-        guess = _check_chosen(sample, str(label), node_id, kinds)
+        guess = _check_chosen(sample, str(label), node_id, choices)
     else:
         label, guess = _find_label(sample, free, kinds)
     if label is None:
         possible = [name for name in _data_columns(sample, free)[-50:] if _guess(sample, name, kinds)]
         others = names.listing([sample.reference(name) for name in possible], 5)
-        if key == TARGET or (choices.task and others):
-            advice = f"Name one with --label, such as {others}." if others else "Check the order of the files."
+        if key != NODES or (choices.task and others):
+            advice = "Check the order of the files." if key == TARGET else _WITHOUT_LABELS
+            advice = f"Name one with --label, such as {others}." if others else advice
             raise InputError(f"It is unclear which column of {table.name} holds the labels. {advice}")
         advice = f"; it could be {others}" if others else ""
         proposal.set(f"{key}.label", None, f"none was found: `run` needs one, and `plan` does not{advice}")
-        return None
+        return None, None
 
     sure = choices.label is not None or names.plain(label) in names.LABELS
     remarks = [] if sure else [GUESS]
@@ -64,10 +77,13 @@ def propose_label(proposal: Proposal, sample: Sample, node_id: str, choices: Cho
         for setting, value in guess.settings.items():
             proposal.set(f"{key}.{setting}", value, GUESS)
         if choices.task is None and guess.kind not in label_kinds(Job.task):
-            task = next(kind.task for kind in objective_types() if kind.label_kind == guess.kind)
+            task = task_for(guess.kind, example_unit(Job.task))
             proposal.set("task", task, f"{GUESS}; {label!r} holds {guess.holds}")
-    _propose_split(proposal, sample, label, has_classes=guess is None or guess.classes > 0)
-    return label
+    return label, guess
+
+
+def task_for(label_kind: str, unit: Unit) -> str:
+    return next(kind.task for kind in objective_types() if (kind.label_kind, kind.unit) == (label_kind, unit))
 
 
 def _propose_split(proposal: Proposal, sample: Sample, label: str, has_classes: bool) -> None:
@@ -88,10 +104,13 @@ def _guess(sample: Sample, name: str, kinds: tuple[str, ...] | None) -> LabelGue
     return next((guess for guess in guess_labels(sample.piece(name)) if kinds is None or guess.kind in kinds), None)
 
 
-def _check_chosen(sample: Sample, label: str, node_id: str, kinds: tuple[str, ...] | None) -> LabelGuess | None:
+def _check_chosen(sample: Sample, label: str, node_id: str | None, choices: Choices) -> LabelGuess | None:
+    kinds = label_kinds(choices.task) if choices.task else None
     where = f"--label names {label!r} of {sample.table.name}"
     if label == node_id:
         raise InputError(f"{where}, which holds the node ids. Name another column.")
+    if label not in sample.values:
+        raise InputError(f"{where}, which is an edge's end. Name another column.")
     guess = _guess(sample, label, kinds)
     if guess and not (guess.classes == 0 and kinds is None and _is_identifier(sample, label)):
         return guess
@@ -101,12 +120,12 @@ def _check_chosen(sample: Sample, label: str, node_id: str, kinds: tuple[str, ..
     shown = names.listing([str(value)[:40] for value in values[:3].to_pylist()])
     other = None if guess else _guess(sample, label, None)
     if other:
-        raise InputError(
-            f"{where}, which holds {other.holds}, such as {shown}. That does not suit --task. Leave it out."
-        )
+        advice = "Leave it out." if node_id else f"Give --task {task_for(other.kind, example_unit(str(choices.task)))}."
+        raise InputError(f"{where}, which holds {other.holds}, such as {shown}. That does not suit --task. {advice}")
     raise InputError(
-        f"{where}, which holds {shown or 'nothing'}. These are neither classes that several nodes share nor amounts "
-        "that vary, so there is nothing to learn. Name another column."
+        f"{where}, which holds {shown or 'nothing'}. These are neither classes that several "
+        f"{'nodes' if node_id else 'edges'} share nor amounts that vary, so there is nothing to learn. "
+        "Name another column."
     )
 
 
@@ -150,7 +169,16 @@ def _find_label(sample: Sample, free: list[str], kinds: tuple[str, ...] | None) 
     return None, None
 
 
-def propose_features(proposal: Proposal, sample: Sample, node_id: str, label: str | None) -> None:
+def propose_features(
+    proposal: Proposal,
+    sample: Sample,
+    node_id: str,
+    label: str | None,
+    *,
+    otherwise: str = "each node's degrees are used",
+    degrees: bool = True,
+) -> None:
+    """`otherwise` says what happens where there are none, and `degrees` whether to add those to any that there are."""
     table = sample.table
     roles = node_columns(table, NodeSettings(path=table.name, id=node_id, label=label))
     taken = (*names.SPLITS, *_MASKS, *names.LABELS)
@@ -171,19 +199,35 @@ def propose_features(proposal: Proposal, sample: Sample, node_id: str, label: st
     unclear = [name for name, kind in kinds.items() if kind == UNCLEAR_DATES]
     has_inputs = bool(features) or len(kinds) > len(unclear)
 
-    remarks = [] if has_inputs else ["none were found, so each node's degrees are used"]
+    remarks = [] if has_inputs else [f"none were found, so {otherwise}"]
     remarks += [f"left out as identifiers: {names.listing(identifiers)}"] if identifiers else []
     remarks += [f"left out until written like 2024-01-31: {names.listing(unclear)}"] if unclear else []
-    proposal.set(f"{NODES}.features", _as_ranges(sample, features), "; ".join(remarks))
+    proposal.set(f"{NODES}.features", as_ranges(sample, features), "; ".join(remarks))
     if categories:
         proposal.set(f"{NODES}.categories", [sample.reference(name) for name in categories], "codes, not amounts")
     for key, remark in _KIND_REMARKS.items():
         if found := [sample.reference(name) for name, kind in kinds.items() if kind == key]:
             proposal.set(f"{NODES}.{key}", found, remark)
     if has_inputs:
-        proposal.set("data.normalize", "piecewise", "numbers go by their rank, so units and long tails do no harm")
-        proposal.set("data.degrees", True, "each node's counts of edges are features too")
+        proposal.set("data.normalize", *SCALING)
+        if degrees:
+            proposal.set("data.degrees", True, "each node's counts of edges are features too")
         _propose_text_width(proposal, table.rows * list(kinds.values()).count(TEXT))
+
+
+def plain_columns(sample: Sample) -> tuple[list[str], list[str]]:
+    """Those of numbers, lists of numbers or categories, and among them the categories that could pass for numbers."""
+    usable, categories = [], []
+    for name in sample.free:
+        values = sample.values[name]
+        if _is_empty(sample, name) or _is_identifier(sample, name) or kind_of(sample, name):
+            continue
+        if looks_numeric(values) and not _is_code(sample, name):
+            usable.append(name)
+        elif _repeats(values):
+            usable.append(name)
+            categories += [name] if looks_numeric(values) or _has_numbers(sample, name) else []
+    return usable, categories
 
 
 def may_have_gaps(sample: Sample) -> bool:
@@ -258,7 +302,7 @@ def _is_identifier(sample: Sample, name: str) -> bool:
     return bool(np.ptp(numbers) < max(len(numbers), sample.table.rows) or np.abs(numbers).min() >= 1e9)
 
 
-def _as_ranges(sample: Sample, features: list[str]) -> list[str | int]:
+def as_ranges(sample: Sample, features: list[str]) -> list[str | int]:
     """Four or more neighbouring columns become `first..last`."""
     position = {name: at for at, name in enumerate(sample.table.columns)}
     runs: list[list[str]] = []

@@ -7,8 +7,10 @@ from halograph.storage.errors import InputError
 from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings, TargetSettings
 from halograph.storage.settings.job import Job
 from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET
+from halograph.tasks.ingest.survey.samples import Sample
 
 GUESS = "a guess: check it"
+SCALING = "piecewise", "numbers go by their rank, so units and long tails do no harm"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Proposal:
         self.values[key] = value
         if remark:
             self.remarks[key] = remark
+
+    def set_table(self, key: str, sample: Sample) -> None:
+        self.set(f"{key}.path", sample.path)
+        if sample.guessed_header:
+            self.set(f"{key}.header", True, f"{GUESS}; false if the first row is data")
 
     def section(self, name: str) -> dict[str, Any]:
         """The settings directly under `name`."""

@@ -44,14 +44,24 @@ class Opener:
 
 
 def tables_in(path: str, opener: Opener) -> list[str]:
+    """For a task on nodes. A folder with too many tables is refused before any is opened."""
+    data = data_entries(path)
+    _check_count(data if len({_stem(entry) for entry in data}) > 3 else [])
+    return separate_tables(path, opener)
+
+
+def data_entries(path: str) -> list[str]:
+    """The files in a folder that may each be a table. None where they can only be the parts of one."""
+    data = [entry for entry in folder_entries(path) if not _NO_DATA.fullmatch(posixpath.basename(entry))]
+    are_parts = len(data) > _MOST_ENTRIES or any(_PART.fullmatch(posixpath.basename(entry)) for entry in data)
+    return [] if are_parts else data
+
+
+def separate_tables(path: str, opener: Opener) -> list[str]:
     """The separate tables in a folder, or else the path itself: files with the same columns are parts of one."""
-    entries = folder_entries(path)
-    data = [entry for entry in entries if not _NO_DATA.fullmatch(posixpath.basename(entry))]
-    if not data or len(data) > _MOST_ENTRIES or any(_PART.fullmatch(posixpath.basename(entry)) for entry in data):
-        return [path]
-    if len(data) == 1:
-        return data if len(entries) > 1 else [path]
-    _check_count(data if len(data) > 3 and len({_stem(entry) for entry in data}) > 3 else [])
+    data = data_entries(path)
+    if len(data) < 2:
+        return data if data and len(folder_entries(path)) > 1 else [path]
     first, *others = (opener.open(entry, EDGES)[EDGES].table for entry in data)
     mine = set(map(names.plain, first.columns))
     for other in others:
@@ -67,7 +77,7 @@ def assign_roles(paths: Sequence[str], opener: Opener) -> dict[str, Sample]:
     keys = (EDGES, NODES, TARGET)[: len(paths)]
     opened = [opener.open(path, key) for path, key in zip(paths, keys, strict=True)]
     samples = [tables[key] for tables, key in zip(opened, keys, strict=True)]
-    edges = max(range(len(paths)), key=lambda at: _like_edges(samples[at]))
+    edges = max(range(len(paths)), key=lambda at: like_edges(samples[at]))
     others = [at for at in range(len(paths)) if at != edges]
     others.sort(key=lambda at: _like_labels(samples[at], opener.choices))
     found: dict[str, Sample] = {}
@@ -99,7 +109,7 @@ def _stem(path: str) -> str:
     return re.split(r"[\W\d_]", posixpath.basename(path))[0]
 
 
-def _like_edges(sample: Sample) -> tuple[bool, bool, bool]:
+def like_edges(sample: Sample) -> tuple[bool, bool, bool]:
     has_ends = bool(sample.named(names.SOURCES) and sample.named(names.TARGETS))
     called_so = _EDGE_FILE.search(posixpath.basename(sample.table.name.rstrip("/"))) is not None
     return has_ends, called_so, not sample.named(names.LABELS + names.FEATURES) or len(sample.table.columns) < 2

@@ -1,8 +1,9 @@
 """Some rows of a table, by which guesses about its columns are checked."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -53,6 +54,12 @@ class Sample:
     def free(self) -> list[str]:
         """The columns that hold data, rather than row numbers."""
         return [name for name in self.values if not is_bookkeeping(self.table, name)]
+
+    def without(self, taken: Collection[str | None]) -> Self:
+        """The same rows, less the columns that have their role already."""
+        rest = replace(self)
+        rest.values = {name: values for name, values in self.values.items() if name not in taken}
+        return rest
 
     def piece(self, name: str) -> Piece:
         part = self.table.parts[0]

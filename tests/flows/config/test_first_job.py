@@ -233,7 +233,7 @@ def test_the_labels_values_decide_the_task(load, column, choices, task, kind, cl
         ({"label": "teem"}, "Did you mean 'team'? Correct --label."),
         ({"id": "key"}, "Correct --id."),
         ({"label": "id"}, "holds the node ids"),
-        ({"task": "regression"}, "one of node_classification, node_regression"),
+        ({"task": "regression"}, "node_classification, node_regression"),
         ({"task": "node_regression"}, "Name one with --label, such as 'size', 'views'"),
         ({"task": "node_regression", "label": "team"}, "holds 2 classes"),
         ({"task": "node_classification", "label": "views"}, "holds numbers from 0 to 5,018"),
