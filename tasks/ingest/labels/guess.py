@@ -56,18 +56,18 @@ def guess_labels(piece: Piece) -> list[LabelGuess]:
     return classes + amounts if named_as_class or not _look_like_amounts(distinct) else amounts + classes
 
 
-def doubt_about_classes(classes: Sequence[Any], counts: Sequence[int], key: str) -> str | None:
+def doubt_about_classes(classes: Sequence[Any], counts: Sequence[int], key: str, noun: str = "node") -> str | None:
     """A warning, if what a job reads as classes seems to be amounts or names. `key` is the labels' section."""
     if len(classes) <= _FEW_CLASSES // 2:
         return None
     if all(type(value) in (int, float) for value in classes) and _look_like_amounts(np.array(classes)):
         return (
             f"The labels are {len(classes):,} different numbers from {classes[0]:,} to {classes[-1]:,}, and each "
-            "counts as a class. If they are amounts, set task to node_regression."
+            f"counts as a class. If they are amounts, set task to {noun}_regression."
         )
     if are_too_many(len(classes), sum(counts)):
         return (
-            f"Nearly every node has a class of its own, such as {names.listing(classes[:2])}, so there is nothing to "
+            f"Nearly every {noun} has a class of its own, such as {names.listing(classes[:2])}, so there is nothing to "
             f"learn. Name a column of classes in {key}.label."
         )
     return None
