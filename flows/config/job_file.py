@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from halograph.flows.config.settings_file import build, flatten, located, read_mapping, with_overrides
+from halograph.flows.config.task_keys import check_task_keys
 from halograph.storage.errors import InputError
 from halograph.storage.settings.data import AUTO
 from halograph.storage.settings.fields import require
@@ -33,6 +34,10 @@ def load_job(path: str | Path, overrides: Mapping[str, Any] | None = None, date:
         tree = with_overrides(tree, before_reading(given))
     job = build(Job, tree, path.name, lambda value: located(path.parent, value.replace("{date}", day)))
     require(job.task in task_names(), f"{path.name}: task", job.task, f"one of {', '.join(task_names())}")
+    try:
+        check_task_keys(job)
+    except InputError as error:
+        raise InputError(f"{path.name}: {error}") from None
     return AutoJob(**vars(job), given=frozenset(given)) if job.model.type == AUTO else job
 
 

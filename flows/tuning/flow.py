@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from halograph.flows.run.context import Run
@@ -19,16 +20,18 @@ from halograph.flows.tuning.preparation import Preparation
 from halograph.flows.tuning.report import Findings
 from halograph.flows.tuning.space import Space
 from halograph.flows.tuning.study import Study, Trial, open_study
+from halograph.flows.tuning.trial_card import trial_card
 from halograph.flows.tuning.trials import Trials
 from halograph.flows.tuning.tuned_file import TunedFile
+from halograph.flows.tuning.usual_space import Traits
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.graph import StoredGraph
+from halograph.storage.pairs import LINKS, NODES
 from halograph.storage.quoting import for_markdown
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import fingerprint
 from halograph.tasks.train import model_card
 from halograph.tasks.train.stage import training_identity
-from halograph.trainer.model.narrow_inputs import narrow_inputs
 from halograph.trainer.objectives import objective_of, objective_type
 from halograph.trainer.objectives.base import labels_key
 
@@ -70,9 +73,10 @@ class _Search:
         run, chosen = settle(run, graph)
         check_validation(run.job, graph)
         draft = draft_model(run, graph, to_train=True)
-        is_wide = len(narrow_inputs(draft.card.transform)) < draft.card.transform.width
-        space = Space.of(run.job, weighted=graph.weighted, is_wide=is_wide, held=_held(self._tuned.given, chosen))
-        name = fingerprint([VERSION, training_identity(run.job, graph, draft.card, draft.warm_start), space.dimensions])
+        traits, held = Traits.of(graph, draft.card), _held(self._tuned.given, chosen)
+        space = Space.of(run.job, traits, held=held, check=partial(trial_card, draft.card, graph))
+        identity = [VERSION, training_identity(run.job, graph, draft.card, draft.warm_start), space.dimensions]
+        name = fingerprint(identity + [run.job.predict.top_k] * (graph.unit == LINKS))  # the K of the scores
         run.tracker.tags({"study": name})
         if warning := self._tuned.warning():
             run.monitor.warn(warning)
@@ -117,9 +121,12 @@ def check_validation(job: Job, graph: StoredGraph) -> None:
     model_card.check_trainable(job, graph)
     if reason := objective_type(job.task, graph.label_kind).why_validation_cannot_tell(graph):
         key = labels_key(job)
+        advice = f"If a hash draws the split, {key}.stratify: true brings small classes into it."
+        if graph.unit != NODES:
+            advice = f"Mark some training rows `val`, or set {key}.split to null for a split that has some."
         raise InputError(
             f"Settings are chosen by their validation scores, but {reason}. Check {key}.split and {key}.split_shares. "
-            f"If a hash draws the split, {key}.stratify: true brings small classes into it."
+            + advice
         )
 
 

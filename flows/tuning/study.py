@@ -42,7 +42,7 @@ class Study:
     def ranking(self) -> list[Trial]:
         """Those that finished, the best first. Where scores tie the loss decides, as it does between epochs."""
         finished = [trial for trial in self.trials if trial.state == "finished"]
-        return sorted(finished, key=lambda trial: (-max(trial.curve), trial.val["loss"]))
+        return sorted(finished, key=lambda trial: (-max(trial.curve), trial.val.get("loss", 0.0)))
 
     def checkpoints(self, trial: Trial) -> Path:
         return self.folder / f"checkpoints-{trial.number}"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from halograph.flows.run.context import Run
+from halograph.flows.tuning.trial_card import trial_card
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.settings.declared import DeclaredProfile
@@ -11,8 +12,8 @@ from halograph.tasks.cluster.connection import Member
 from halograph.tasks.feasibility import device_memory
 from halograph.tasks.map.alone import estimate_alone
 from halograph.tasks.map.stage import Problem
+from halograph.tasks.workload import workload_of
 from halograph.trainer.cost.costs import Estimate
-from halograph.trainer.cost.workload import Workload
 from halograph.trainer.objectives import objective_of
 
 GPU_SHARE = 0.8  # of a GPU's whole memory; its context and the allocator's gaps take the rest
@@ -22,7 +23,7 @@ GPU_SHARE = 0.8  # of a GPU's whole memory; its context and the allocator's gaps
 class Workers:
     run: Run
     graph: StoredGraph
-    card: ModelCard  # of the job's own model, whose inputs and outputs every trial shares
+    card: ModelCard  # of the job's own model
 
     def memory_of(self, member: Member) -> int:
         site = self.run.site
@@ -49,8 +50,8 @@ class Workers:
 
     def _estimate(self, job: Job, worker: DeclaredProfile) -> Estimate:
         objective = objective_of(self.card.target)
-        workload = Workload.of(job, self.card.transform.width, objective.width)
-        batches = (job.fanouts, job.train.batch_size, 0) if job.train.mode == "sampled" else None
+        workload = workload_of(job, trial_card(self.card, self.graph, job), self.graph)
+        batches = (job.fanouts, job.train.batch_size, 0) if job.mode == "sampled" else None
         problem = Problem(self.graph, type(objective), workload, worker.cluster(), batches, ())
         return self.run.cluster.pool.submit(estimate_alone, problem).result()
 

@@ -6,6 +6,7 @@ from halograph.flows.tuning.dimensions import Choice, Range
 from halograph.flows.tuning.search import next_settings
 from halograph.flows.tuning.space import Space
 from halograph.flows.tuning.study import Trial
+from halograph.flows.tuning.usual_space import Traits
 from halograph.storage.errors import InputError
 
 SHAPE = {"model.hidden", "model.layers", "model.type", "model.label_inputs"}
@@ -16,7 +17,7 @@ RATES = {"train.lr", "train.weight_decay", "model.dropout", "model.input_dropout
 def space_of(tmp_path):
     def make(weighted=False, held=(), overrides=None, **sections):
         (tmp_path / "job.yaml").write_text(yaml.safe_dump({"data": {"edges": {"path": "e.csv"}}, **sections}))
-        return Space.of(load_job(tmp_path / "job.yaml", overrides), weighted=weighted, held=held)
+        return Space.of(load_job(tmp_path / "job.yaml", overrides), Traits(weighted=weighted), held=held)
 
     return make
 
@@ -93,7 +94,7 @@ def test_a_mistake_in_the_tune_section_is_named(space_of, tune, message):
 @pytest.mark.parametrize("model", [{}, {"input_dropout": 0.3}])
 def test_the_first_trial_is_the_job_itself_and_input_dropout_is_searched_where_it_matters(space_of, model, is_wide):
     job = space_of(model=model).job
-    space = Space.of(job, weighted=False, is_wide=is_wide)
+    space = Space.of(job, Traits(is_wide=is_wide))
     assert space.job_with(next_settings(space, [], lambda settings: True)) == job
     expected = Range(0.0, 0.9) if is_wide else None if model else Choice([None, 0.0])
     assert space.dimensions.get("model.input_dropout") == expected
