@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from halograph.storage.files import replacing
 from halograph.storage.formats import format_version
-from halograph.storage.graph import EXAMPLES_FILE, NODES_FILE, StoredGraph
+from halograph.storage.graph import EXAMPLES_FILE, NODES_FILE, PAIRS_FILE, StoredGraph
+from halograph.storage.pairs import EDGES, NODES, Unit
 from halograph.storage.partition import PartitionedGraph
 
 ROW_GROUP_BYTES = 64 << 20
@@ -19,21 +20,24 @@ WINDOW_BYTES = 64 << 20  # of a file that are mapped at once, as every page that
 
 
 Rows = NDArray[np.floating]
-Extras = Callable[[NDArray[np.integer], dict[str, pa.Array]], dict[str, pa.Array]]  # from nodes and their columns
+Extras = Callable[[NDArray[np.integer], dict[str, pa.Array]], dict[str, pa.Array]]  # from examples and their columns
 
 
 class Output(Protocol):
     """What an objective says about its predictions."""
 
     def columns(self, scores: Rows) -> dict[str, pa.Array]:
-        """The columns that follow the id, from the scores that the ranks left."""
+        """The columns that follow the ids, from the scores that the ranks left."""
 
     def metadata(self) -> dict[str, str]:
         """For the Parquet file's schema."""
 
 
 def save_scores(folder: Path, name: str, rank: int, count: int, chunks: Iterable[Rows]) -> None:
-    """Leave one rank's `count` rows of `scores` or `embedding`, in the order of its part, from one chunk or more."""
+    """Leave one rank's `count` rows of `scores` or `embedding`, from one chunk or more.
+
+    Nodes are in the order of its part. Edges are a run of the graph's pairs that follows that of the rank before.
+    """
     with replacing(folder / f"{name}-{rank}.npy") as scratch, scratch.open("wb") as handle:
         for rows in chunks:
             if not handle.tell():
@@ -45,8 +49,8 @@ def save_scores(folder: Path, name: str, rank: int, count: int, chunks: Iterable
 def write_predictions(
     graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, path: Path, extras: Extras | None = None
 ) -> None:
-    """One row a node in id order, or one for each row of the target table in its order, whatever the partition."""
-    groups = _row_groups(graph, parts, output, scores, extras)
+    """One row a node in id order, or one for each row of the edge or target table in its order, on any partition."""
+    groups = (_edge_groups if graph.unit == EDGES else _node_groups)(graph, parts, output, scores, extras)
     first = next(groups)
     metadata = {**output.metadata(), "format_version": str(format_version("predictions"))}
     with replacing(path) as scratch, pq.ParquetWriter(scratch, first.schema.with_metadata(metadata)) as writer:
@@ -58,14 +62,25 @@ def write_predictions(
 def key_fields(graph: StoredGraph) -> list[pa.Field]:
     """The columns that the predictions start with."""
     fields = [pq.read_schema(graph.folder / NODES_FILE).field("id")]
-    if (graph.folder / EXAMPLES_FILE).exists():
-        fields += [field for field in pq.read_schema(graph.folder / EXAMPLES_FILE) if field.name == "time"]
+    examples = graph.folder / (PAIRS_FILE if graph.unit == EDGES else EXAMPLES_FILE)
+    if graph.unit == EDGES:
+        fields = [fields[0].with_name("src"), fields[0].with_name("dst")]
+    if examples.exists() and not graph.pairs_are_edge_rows:
+        fields += [field for field in pq.read_schema(examples) if field.name == "time"]
     return fields
 
 
-def scores_of(nodes: NDArray[np.int64], parts: PartitionedGraph, scores: Path) -> Rows:
-    """These nodes' rows, of those that the ranks left."""
-    return _take(_by_rank(scores, "scores", parts), parts.bounds, _positions(parts)[nodes])
+def scores_of(examples: NDArray[np.int64], parts: PartitionedGraph, scores: Path, unit: Unit = NODES) -> Rows:
+    """Of the rows that the ranks left, those of these nodes, or of these places among the graph's pairs."""
+    if unit != EDGES:
+        return node_rows("scores", examples, parts, scores)
+    by_rank = _by_rank(scores, "scores", parts)
+    return _take(by_rank, np.cumsum([0, *map(len, by_rank)]), examples)
+
+
+def node_rows(name: str, nodes: NDArray[np.int64], parts: PartitionedGraph, scores: Path) -> Rows:
+    """These nodes' rows, of the `scores` or `embedding` that the ranks left."""
+    return _take(_by_rank(scores, name, parts), parts.bounds, _positions(parts)[nodes])
 
 
 def list_column(rows: NDArray[Any]) -> pa.Array:
@@ -82,7 +97,21 @@ def _positions(parts: PartitionedGraph) -> NDArray[np.int64]:
     return positions
 
 
-def _row_groups(
+def _edge_groups(
+    graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, extras: Extras | None
+) -> Iterator[pa.Table]:
+    ids, pairs, times = graph.ids(), graph.pairs(), None if graph.pairs_are_edge_rows else graph.pair_times()
+    first_rank = _by_rank(scores, "scores", parts)[0]
+    step = max(1, ROW_GROUP_BYTES // (first_rank.shape[1] * first_rank.itemsize + 2 * ids.nbytes // len(ids)))
+    for start in range(0, len(pairs), step):
+        span, examples = slice(start, start + step), np.arange(start, min(start + step, len(pairs)))
+        columns = {"src": ids.take(pairs.src[span]), "dst": ids.take(pairs.dst[span])}
+        columns |= {} if times is None else {"time": times[span]}
+        columns |= output.columns(scores_of(examples, parts, scores, EDGES))
+        yield pa.table(columns | (extras(examples, columns) if extras else {}))
+
+
+def _node_groups(
     graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, extras: Extras | None
 ) -> Iterator[pa.Table]:
     left = {

@@ -18,6 +18,8 @@ from halograph.trainer.model.model import Model
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.objectives.base import Floats, LabelObjective, with_labels
 
+NOT_FINITE = "the model gives scores that are not finite. Lower train.lr, or set data.normalize"
+
 
 def score(
     assignment: Assignment, model: Model, part: Part, embeddings: Iterator[Tensor], last_inputs: RowTable
@@ -29,22 +31,24 @@ def score(
         start = part.start
         for outputs in map(model.outputs, embeddings):
             if not outputs.isfinite().all():
-                raise FloatingPointError(
-                    "the model gives scores that are not finite. Lower train.lr, or set data.normalize"
-                )
+                raise FloatingPointError(NOT_FINITE)
             for split, tally in tallies.items():
                 first, last = np.searchsorted(part.seeds[split], [start, start + len(outputs)])
                 tally.add(outputs.index_select(0, part.tensor(part.seeds[split][first:last] - start)))
             start += len(outputs)
             yield model.labelled.scores(outputs).cpu().numpy()
 
-    rank, count = part.transport.rank, len(part.owned)
-    save_scores(assignment.scores, "scores", rank, count, scores())
+    save_scores(assignment.scores, "scores", part.transport.rank, len(part.owned), scores())
     if assignment.embeddings:
-        chunks = part.chunks(count, last_inputs.width * torch.float64.itemsize)
-        rows = (last_inputs.owned[chunk].cpu().to(model.exact_dtype).numpy() for chunk in chunks)
-        save_scores(assignment.scores, "embedding", rank, count, rows)
+        save_embeddings(assignment, model, part, last_inputs)
     return account_of(assignment, model, part, tallies[VAL].gathered(), tallies[TEST].gathered())
+
+
+def save_embeddings(assignment: Assignment, model: Model, part: Part, table: RowTable) -> None:
+    """Leave the rows of the nodes that this rank owns."""
+    chunks = part.chunks(len(part.owned), table.width * torch.float64.itemsize)
+    rows = (table.owned[chunk].cpu().to(model.exact_dtype).numpy() for chunk in chunks)
+    save_scores(assignment.scores, "embedding", part.transport.rank, len(part.owned), rows)
 
 
 def account_of(assignment: Assignment, model: Model, part: Part, val: Floats, test: Floats) -> Account:

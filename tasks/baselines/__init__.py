@@ -1,1 +1,1 @@
-"""The baselines stage: boosted trees on the node table, without and with what each node's neighbours add."""
+"""The baselines stage: boosted trees on each example's features, without and with what the graph adds."""

@@ -15,7 +15,7 @@ Keys = NDArray[np.int64]
 class Limits:
     """How much of the data the trees learn from: all that they take from a job."""
 
-    rows: int  # training nodes
+    rows: int  # training examples
     text_width: int  # terms of each text column, as for the model
 
 

@@ -11,10 +11,13 @@ from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.baselines.sampling import Limits
 from halograph.tasks.ingest.work import run_all
 from halograph.tasks.map.limits import require_memory
+from halograph.trainer.boosting import MOST_CLASSES
 from halograph.trainer.objectives import objective_of
+from halograph.trainer.objectives.base import with_labels
 
 VERSION = 1
 BYTES_PER_NODE = 128  # keys, labels, degrees, folds and the held-out rows' tallies
+BYTES_PER_EDGE, BYTES_PER_EDGE_LABEL = 256, 80  # the same, and the running sums of the labels at the ends
 BYTES_PER_ROW = 11_000  # of the sample: scikit-learn copies up to 490 inputs as float64, with half as many to validate
 
 
@@ -25,7 +28,7 @@ def baselines(job: Job, graph: StoredGraph, target: Target, store: StageStore, p
         "version": VERSION,
         "graph": graph.fingerprints,
         "task": target.task,
-        "judged_by": objective_of(target).judged_by(),
+        "judged_by": with_labels(objective_of(target)).judged_by(),
         "limits": limits,
     }
     return store.build("baselines", inputs, lambda to: run_all(pool, _write, [(graph, target, limits, to)])[0])
@@ -35,5 +38,7 @@ def _write(graph: StoredGraph, target: Target, limits: Limits, folder: Path) -> 
     from halograph.tasks.baselines.trees import evaluate  # only a worker pays for importing scikit-learn
 
     needed = BYTES_PER_NODE * graph.num_nodes + BYTES_PER_ROW * min(limits.rows, graph.num_labelled)
+    label_width = min(max(len(graph.classes), 1), MOST_CLASSES + 1)
+    needed += graph.num_pairs * (BYTES_PER_EDGE + BYTES_PER_EDGE_LABEL * label_width)
     require_memory("Fitting trees", graph, needed)
-    return {"version": VERSION, "metrics": evaluate(graph, objective_of(target), limits, folder)}
+    return {"version": VERSION, "metrics": evaluate(graph, with_labels(objective_of(target)), limits, folder)}

@@ -1,4 +1,4 @@
-"""Each node's own inputs for the trees, at a bounded width. They are kept in files, as a graph may exceed memory."""
+"""Each node's or edge's own inputs for the trees, at a bounded width. They are kept in files, which may be large."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from halograph.storage.feature_rows import FeatureRows
 from halograph.storage.graph import DEGREE_COLUMNS, StoredGraph
 from halograph.storage.settings.data import DataSettings, EdgeSettings
 from halograph.storage.transform import FeatureTransform
-from halograph.tasks.baselines.sampling import Keys, Nodes, draw
+from halograph.tasks.baselines.sampling import Nodes, draw
 from halograph.tasks.baselines.summary import COMPONENTS, FOLDS, SELECTED, Rows, Summary
 from halograph.tasks.ingest.features import DEGREE_COLUMN
 from halograph.tasks.map.limits import require_disk
@@ -27,7 +28,7 @@ Chunks = Callable[[], Iterator[tuple[int, Rows]]]  # all nodes' inputs, as (firs
 
 @dataclass(frozen=True)
 class Table:
-    """A row for each node."""
+    """A row for each node, or for each row of the edge table."""
 
     features: Rows
     scores: Rows  # made with other training nodes' labels, so no neighbour may see them
@@ -37,27 +38,33 @@ class Table:
 
 
 def write_table(
-    graph: StoredGraph, keys: Keys, training: Nodes, labels: sparse.csr_array, text_width: int, folder: Path
+    graph: StoredGraph, source: FeatureRows, training: Nodes, labels: sparse.csr_array, text_width: int, folder: Path
 ) -> Table:
-    """`training` is a sample of the training nodes, and `labels` has a row for every node."""
-    transform = _transform(graph, text_width)
+    """`source` is `graph` or its edge table. `training` is a sample of its training rows, and `labels` has all rows."""
+    transform, count = _transform(source, text_width), source.feature_pieces[-1][1]
+
+    def new_matrix(name: str, width: int) -> Rows:
+        # A mapped file on a full disk would kill the worker rather than raise.
+        require_disk("The trees' table", graph, folder, count * int(width) * 4)
+        return np.lib.format.open_memmap(folder / f"{source.noun}-{name}.npy", "w+", np.float32, (count, int(width)))
+
     if not transform.width:
-        return Table(*np.zeros((2, graph.num_nodes, 0), np.float32))
-    chunks, plain = _chunks(graph, transform), _plain_inputs(transform)
+        return Table(*np.zeros((2, count, 0), np.float32))
+    chunks, plain = _chunks(source, transform), _plain_inputs(transform)
     if plain.all():
-        features = _new_matrix(graph, folder / "features.npy", transform.width)
+        features = new_matrix("features", transform.width)
         for start, rows in chunks():
             features[start : start + len(rows)] = rows
         return Table(features, features[:, :0])
 
-    folds = np.full(graph.num_nodes, -1)
-    folds[training] = draw(keys[training]) % FOLDS
+    folds = np.full(count, -1)
+    folds[training] = draw(source.keys()[training]) % FOLDS
     most_values = min(SUMMARY_VALUES, SUMMARY_WORK // labels.shape[1])
     nodes, wide = _wide_rows(chunks, ~plain, training, most_values)
     summary = Summary.fit(wide, labels[nodes].toarray(), folds[nodes])
     width = plain.sum() + len(summary.selected) + summary.components.shape[1]
-    features = _new_matrix(graph, folder / "features.npy", width)
-    scores = _new_matrix(graph, folder / "scores.npy", labels.shape[1])
+    features = new_matrix("features", width)
+    scores = new_matrix("scores", labels.shape[1])
     for start, rows in chunks():
         span, rest = slice(start, start + len(rows)), rows.compress(~plain, axis=1)
         features[span] = np.hstack([rows[:, plain], summary.features(rest)])
@@ -65,7 +72,7 @@ def write_table(
     return Table(features, scores)
 
 
-def _transform(graph: StoredGraph, text_width: int) -> FeatureTransform:
+def _transform(graph: FeatureRows, text_width: int) -> FeatureTransform:
     """Trees need no scaling, and can single out the mean that fills a gap. So the job's rules do not apply."""
     fitted = FeatureTransform.fit(graph, DataSettings(edges=EdgeSettings(path=""), fill="zero", text_width=text_width))
     own = tuple(column for column in fitted.columns if column.name not in _FROM_EDGES)
@@ -73,7 +80,7 @@ def _transform(graph: StoredGraph, text_width: int) -> FeatureTransform:
     return replace(fitted, columns=own).filling(graph, "mean" if has_gaps else "zero")
 
 
-def _chunks(graph: StoredGraph, transform: FeatureTransform) -> Chunks:
+def _chunks(graph: FeatureRows, transform: FeatureTransform) -> Chunks:
     apply, step = transform.bind(graph), max(1, VALUES_AT_ONCE // max(transform.width, 1))
 
     def chunks() -> Iterator[tuple[int, Rows]]:
@@ -112,9 +119,3 @@ def _wide_rows(
             blocks = [block[at < size] for block, at in zip(blocks, places, strict=True)]
             places = [at[at < size] for at in places]
     return sample[np.concatenate(places)], sparse.vstack(blocks, format="csr")
-
-
-def _new_matrix(graph: StoredGraph, path: Path, width: int) -> Rows:
-    # A mapped file on a full disk would kill the worker rather than raise.
-    require_disk("The trees' table", graph, path.parent, graph.num_nodes * int(width) * 4)
-    return np.lib.format.open_memmap(path, "w+", np.float32, (graph.num_nodes, int(width)))

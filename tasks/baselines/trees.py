@@ -11,12 +11,14 @@ from threadpoolctl import threadpool_limits
 
 from halograph.storage.assignment import HELD_OUT, TREES, TREES_WITH_NEIGHBOURS, Metrics
 from halograph.storage.graph import TRAIN, VAL, StoredGraph
+from halograph.storage.pairs import EDGES
+from halograph.tasks.baselines.edges import EdgeRows
 from halograph.tasks.baselines.neighbours import Neighbourhoods
 from halograph.tasks.baselines.sampling import Limits, Nodes, sample
 from halograph.tasks.baselines.summary import Rows
-from halograph.tasks.baselines.table import VALUES_AT_ONCE, write_table
+from halograph.tasks.baselines.table import VALUES_AT_ONCE, Table, write_table
 from halograph.trainer.boosting import MOST_CLASSES, Examples, commonest
-from halograph.trainer.objectives.base import Floats, Labels, Objective
+from halograph.trainer.objectives.base import Floats, LabelObjective, Labels
 
 ROWS_AT_ONCE = 1 << 15
 MOST_TREES = 2000
@@ -24,15 +26,17 @@ FITTING_WORK = 1 << 32  # trees times the training rows' values
 SCORING_WORK = 1 << 28  # trees times held-out rows
 
 
-def evaluate(graph: StoredGraph, objective: Objective, limits: Limits, folder: Path) -> dict[str, dict[str, Metrics]]:
+def evaluate(
+    graph: StoredGraph, objective: LabelObjective, limits: Limits, folder: Path
+) -> dict[str, dict[str, Metrics]]:
     """By baseline and then by split. `folder` takes scratch files."""
     labels = objective.labels(graph)
     tallies: dict[str, dict[str, list[Floats]]] = {}
     # One thread gives the same sums on every worker. Several also slow to a crawl on a machine that is busy.
     with threadpool_limits(1), tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for name, split, nodes, outputs in held_out_outputs(graph, objective, limits, Path(scratch)):
+        for name, split, examples, outputs in held_out_outputs(graph, objective, limits, Path(scratch)):
             by_split = tallies.setdefault(name, {title: [] for title in HELD_OUT})
-            by_split[split].append(objective.tally(outputs, labels[nodes], graph))
+            by_split[split].append(objective.tally(outputs, labels[examples], graph))
     return {
         name: {split: objective.metrics(np.concatenate(x), graph) if x else {} for split, x in by_split.items()}
         for name, by_split in tallies.items()
@@ -40,43 +44,50 @@ def evaluate(graph: StoredGraph, objective: Objective, limits: Limits, folder: P
 
 
 def held_out_outputs(
-    graph: StoredGraph, objective: Objective, limits: Limits, scratch: Path
+    graph: StoredGraph, objective: LabelObjective, limits: Limits, scratch: Path
 ) -> Iterator[tuple[str, str, Nodes, Floats]]:
-    """Each baseline's outputs for every validation and test node, as chunks of (baseline, split, nodes, outputs)."""
-    keys, labels = graph.keys(), objective.labels(graph)
-    held_out = {title: np.flatnonzero(objective.seeds(graph, split)) for title, split in HELD_OUT.items()}
+    """Each baseline's outputs for every held-out example, as chunks of (baseline, split, examples, outputs)."""
+    keys, labels = graph.pair_keys() if graph.unit == EDGES else graph.keys(), objective.labels(graph)
+    held_out = {title: np.flatnonzero(objective.members(graph, split)) for title, split in HELD_OUT.items()}
     if not (scored := sum(map(len, held_out.values()))):
         return
-    known = objective.seeds(graph, TRAIN)
+    known = objective.members(graph, TRAIN)
     training = sample(np.flatnonzero(known), keys, limits.rows)
-    validation = sample(np.flatnonzero(objective.seeds(graph, VAL)), keys, limits.rows // 2)
+    validation = sample(np.flatnonzero(objective.members(graph, VAL)), keys, limits.rows // 2)
     all_labels = _label_table(graph, objective, labels, np.flatnonzero(known))
     overall = all_labels.sum(axis=0, dtype=np.float64) / known.sum()
     known_labels = _narrowed(all_labels)
-    table = write_table(graph, keys, training, known_labels, limits.text_width, scratch)
-    around = Neighbourhoods(graph.topology(), keys, table.features, known_labels, known)
-
-    inputs: dict[str, Callable[[Nodes], Rows]] = {TREES: table.rows} if table.features.shape[1] else {}
-    inputs[TREES_WITH_NEIGHBOURS] = lambda nodes: np.hstack([table.rows(nodes), around.rows(nodes)])
+    around: Neighbourhoods | None = None
+    if graph.unit == EDGES:
+        inputs = EdgeRows(graph, objective, training, known_labels, limits, scratch).by_baseline()
+    else:
+        table = write_table(graph, graph, training, known_labels, limits.text_width, scratch)
+        around = Neighbourhoods(graph.topology(), keys, table.features, known_labels, known)
+        inputs = _node_inputs(table, around)
     step = max(1, min(ROWS_AT_ONCE, VALUES_AT_ONCE // objective.width))
     for name, rows_of in inputs.items():
-        to_learn, to_stop = (Examples(rows_of(nodes), labels[nodes]) for nodes in (training, validation))
+        to_learn, to_stop = (Examples(rows_of(some), labels[some]) for some in (training, validation))
         trees = min(MOST_TREES, FITTING_WORK // to_learn.inputs.size, SCORING_WORK // scored)
         predict = objective.fit_trees(to_learn, to_stop, trees)
-        for split, nodes in held_out.items():
-            for chunk in _chunks(nodes, step):
+        for split, examples in held_out.items():
+            for chunk in _chunks(examples, step):
                 guesses = np.tile(overall, (len(chunk), 1))
-                if name == TREES_WITH_NEIGHBOURS and objective.width > MOST_CLASSES:
+                if around and name == TREES_WITH_NEIGHBOURS and objective.width > MOST_CLASSES:
                     guesses = around.label_means(chunk, all_labels, overall)
                 yield name, split, chunk, predict(rows_of(chunk), guesses)
 
 
-def _label_table(graph: StoredGraph, objective: Objective, labels: Labels, training: Nodes) -> sparse.csr_array:
-    """[all nodes, labels]: the training nodes' labels as numbers."""
+def _node_inputs(table: Table, around: Neighbourhoods) -> dict[str, Callable[[Nodes], Rows]]:
+    alone: dict[str, Callable[[Nodes], Rows]] = {TREES: table.rows} if table.features.shape[1] else {}
+    return alone | {TREES_WITH_NEIGHBOURS: lambda nodes: np.hstack([table.rows(nodes), around.rows(nodes)])}
+
+
+def _label_table(graph: StoredGraph, objective: LabelObjective, labels: Labels, training: Nodes) -> sparse.csr_array:
+    """[all examples, labels]: the training examples' labels as numbers."""
     chunks = _chunks(training, max(1, VALUES_AT_ONCE // objective.width))
     blocks = [sparse.coo_array(objective.label_rows(labels[chunk], graph).astype(np.float32)) for chunk in chunks]
     rows = sparse.vstack(blocks, format="coo")
-    return sparse.csr_array((rows.data, (training[rows.row], rows.col)), (graph.num_nodes, objective.width))
+    return sparse.csr_array((rows.data, (training[rows.row], rows.col)), (len(labels), objective.width))
 
 
 def _narrowed(labels: sparse.csr_array) -> sparse.csr_array:

@@ -16,6 +16,7 @@ from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import ATTENTION_TYPES, MODEL_TYPES, Job, ModelSettings
 from halograph.storage.transform import FeatureTransform
 from halograph.trainer.objectives import objective_of, objective_type
+from halograph.trainer.objectives._edges import EdgeRecipe
 from halograph.trainer.objectives.base import labels_key
 
 HEEDS_WEIGHTS = ("gcn", "lightgcn")
@@ -33,7 +34,7 @@ def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | N
             f"The edges have weights, which {job.model.type} would ignore. Use gcn, or leave out data.edges.weight."
         )
     kind = objective_type(job.task, graph.label_kind)
-    _check_settings_suit(job, kind.unit)
+    check_settings_suit(job, kind.unit)
     if warm:
         _check_warm_start(job, graph, warm)
     transform = pool.submit(warm.transform.extended if warm else FeatureTransform.fit, graph, job.data).result()
@@ -43,6 +44,8 @@ def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | N
     edge_transform, inputs = _edge_transform(job, graph, kind.unit, pool, warm), kind.inputs(job, graph)
     if edge_transform and _passes_edge_features(job.model):
         inputs = replace(inputs, edge_width=edge_transform.width + 1)  # and the direction
+    if kind.unit == EDGES:
+        target = _with_own_features(job, graph, target, edge_transform, warm)
     if warm and warm.inputs != inputs:
         raise InputError(
             f"train.warm_start: {job.train.warm_start} takes {_inputs_text(warm.inputs)}, and this job gives "
@@ -53,7 +56,7 @@ def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | N
     return card
 
 
-def _check_settings_suit(job: Job, unit: Unit) -> None:
+def check_settings_suit(job: Job, unit: Unit) -> None:
     """A key that the task would ignore is refused, as its author expects something of it."""
     for units, keys in KEYS_OF_UNITS.items():
         for key in keys if unit not in units else ():
@@ -91,6 +94,20 @@ def _edge_transform(
     return pool.submit(FeatureTransform.fit, table, job.data).result()
 
 
+def _with_own_features(
+    job: Job, graph: StoredGraph, target: Target, transform: FeatureTransform | None, warm: ModelCard | None
+) -> Target:
+    """An edge model's head takes the features of each example, if that is a row of the edge table."""
+    recipe, width = EdgeRecipe.of(target), transform.width if transform and graph.pairs_are_edge_rows else 0
+    if warm and (recipe.features, recipe.undirected) != (width, graph.undirected):
+        raise InputError(
+            f"train.warm_start: {job.train.warm_start} scores {'un' * recipe.undirected}directed edges "
+            f"{'with' if recipe.features else 'without'} features of their own, and this job differs. Match "
+            "data.edges.undirected, data.edges.features and target.path, or start afresh."
+        )
+    return replace(recipe, features=width).stored_in(target)
+
+
 def _inputs_text(inputs: Inputs) -> str:
     vectors = f"vectors of {inputs.vector_width}" if inputs.vector_width else "no vectors"
     of_nodes, of_edges = ("" if has else "no " for has in (inputs.features, inputs.edge_width))
@@ -118,6 +135,12 @@ def check_scorable(card: ModelCard, graph: StoredGraph) -> None:
             raise InputError(f"The model was trained with the edges' columns {names}. Set data.edges.features.")
         card.edge_transform.bind(table)
         card.edge_transform.check_precision(table, card.precision)
+    takes_own = objective_of(card.target).unit == EDGES and EdgeRecipe.of(card.target).features
+    if takes_own and not graph.pairs_are_edge_rows:
+        raise InputError(
+            "The model scores an edge by its own features, which the rows of target.path lack. Add those rows to the "
+            "edge table with a null label, and leave out target.path."
+        )
 
 
 def ready_to_score(model: Path, graph: StoredGraph, fill: str) -> None:

@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 from halograph.storage.files import replacing
 from halograph.storage.graph import NO_SPLIT, TRAIN, StoredGraph
 from halograph.storage.model import KNOWN_LABELS, ModelCard
+from halograph.storage.pairs import EDGES
 from halograph.storage.topology import Topology
 from halograph.trainer.cost.workload import label_input_width
+from halograph.trainer.edges import end_labels
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.objectives.base import Floats, LabelObjective, with_labels
 
@@ -57,12 +59,16 @@ class KnownLabels:
 def store_known_labels(model: Path, graph: StoredGraph) -> None:
     """Add the training labels to the folder that holds a card, if its model has label inputs."""
     card = ModelCard.open(model)
-    if objective_of(card.target).encoder(card.settings).label_inputs:
-        objective = with_labels(objective_of(card.target))
+    if not card.settings.label_inputs:
+        return
+    objective = with_labels(objective_of(card.target))
+    if objective.unit == EDGES:
+        arrays = end_labels.to_store(objective, graph)
+    else:
         training = objective.members(graph, TRAIN)
         arrays = {"keys": graph.keys()[training], "labels": objective.labels(graph)[training]}
-        with replacing(model / KNOWN_LABELS) as scratch:
-            scratch.write_bytes(safetensors.numpy.save(arrays))
+    with replacing(model / KNOWN_LABELS) as scratch:
+        scratch.write_bytes(safetensors.numpy.save(arrays))
 
 
 def label_inputs(topology: Topology, known: KnownLabels, targets: Nodes) -> NDArray[np.float32]:

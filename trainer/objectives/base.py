@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 Labels = NDArray[Any]  # a value or a row for each example, as the task's reader stored them
 Floats = NDArray[np.float64]
 
+LEAST_SHARE = 1e-9  # of a class, where a rule would give it none and so have an infinite loss
 # Predictions are nearly one value where they vary by less than this share of what the labels do.
 NEARLY_CONSTANT = 0.05
 
@@ -79,6 +80,7 @@ class Objective(ABC):
     task: ClassVar[str]  # as a job names it
     label_kind: ClassVar[str]  # its reader, a module of `tasks/ingest/labels/`
     unit: ClassVar[Unit] = NODES  # what one example is
+    noun: ClassVar[str] = "node"  # and what messages call it
     shown: ClassVar[tuple[Score, ...]]  # in the order of reports
     losses: ClassVar[tuple[str, ...]] = ()  # what `train.loss` may choose from
 
@@ -147,6 +149,10 @@ class Objective(ABC):
 
     # Choosing among models
 
+    def shown_among(self, metrics: Metrics) -> tuple[Score, ...]:
+        """The scores that people are shown, of these metrics."""
+        return tuple(score for score in self.shown if score.name in metrics)
+
     @abstractmethod
     def selects_by(self, metrics: Metrics) -> Score:
         """The one of these validation metrics that chooses the epoch to keep, and the champion."""
@@ -190,9 +196,9 @@ class LabelObjective(Objective):
     def check_trainable(cls, job: Job, graph: StoredGraph) -> None:
         key = labels_key(job)
         if not graph.num_labelled:
-            raise InputError(f"No node has a label. Set {key}.path and {key}.label.")
+            raise InputError(f"No {cls.noun} has a label. Set {key}.path and {key}.label.")
         if not cls.members(graph, TRAIN).any():
-            raise InputError(f"No labelled node is in the split `train`. Check {key}.split.")
+            raise InputError(f"No labelled {cls.noun} is in the split `train`. Check {key}.split.")
         choices = f"one of {', '.join(cls.losses)}" if cls.losses else f"left out, as {cls.task} has only one"
         require(job.train.loss in (None, *cls.losses), "train.loss", job.train.loss, choices)
         if job.predict.threshold is not None:
@@ -201,7 +207,7 @@ class LabelObjective(Objective):
     @classmethod
     def check_threshold(cls, job: Job, graph: StoredGraph) -> None:
         """Refuse a `predict.threshold` that cannot be applied."""
-        expected = "left out, as it is only for jobs in which each node has one of two classes"
+        expected = f"left out, as it is only for jobs in which each {cls.noun} has one of two classes"
         require(False, "predict.threshold", job.predict.threshold, expected)
 
     @classmethod
@@ -209,12 +215,16 @@ class LabelObjective(Objective):
         """Where all examples have one label, a model that always gives that answer scores best."""
         labels = cls.labels(graph)[cls.members(graph, VAL)]
         if not len(labels):
-            return "there are no validation nodes to compare on"
-        return "every validation node has the same label" if (labels == labels[0]).all() else None
+            return f"there are no validation {cls.noun}s to compare on"
+        return f"every validation {cls.noun} has the same label" if (labels == labels[0]).all() else None
 
     @abstractmethod
     def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
         """`graph`'s labels as inputs: `width` numbers for each, of about unit size, whose means say something."""
+
+    @abstractmethod
+    def outputs_for(self, means: Floats) -> Floats:
+        """The outputs that predict these means of `label_rows`."""
 
     def fit_on_validation(self, tallies: Floats, graph: StoredGraph) -> dict[str, Any]:
         """`target.fitted` again, with what the trained model takes from its validation tallies. There may be none."""

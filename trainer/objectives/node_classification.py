@@ -21,6 +21,7 @@ from halograph.trainer.objectives._classes import check_named_weights, named_wei
 from halograph.trainer.objectives._metrics import average_precision, log_softmax, macro_f1, roc_auc
 from halograph.trainer.objectives._two_classes import best_threshold, curves_of, threshold_metrics
 from halograph.trainer.objectives.base import (
+    LEAST_SHARE,
     NEARLY_CONSTANT,
     Floats,
     LabelObjective,
@@ -66,8 +67,8 @@ class NodeClassification(LabelObjective):
             require(0 < rule < 1, "predict.threshold", rule, "above 0 and below 1, or f1 or balanced_accuracy")
         elif len(np.unique(cls.labels(graph)[cls.members(graph, VAL)])) < 2:
             raise InputError(
-                f"predict.threshold: {rule} needs validation nodes of both classes. Give a number instead, or check "
-                f"{labels_key(job)}.split."
+                f"predict.threshold: {rule} needs validation {cls.noun}s of both classes. Give a number instead, or "
+                f"check {labels_key(job)}.split."
             )
 
     @classmethod
@@ -94,6 +95,9 @@ class NodeClassification(LabelObjective):
         column, rows = places_among(graph.classes, self.target.classes)[labels], np.zeros((len(labels), self.width))
         rows[column >= 0, column[column >= 0]] = 1
         return rows
+
+    def outputs_for(self, means: Floats) -> Floats:
+        return np.log(means.clip(LEAST_SHARE))
 
     @property
     def width(self) -> int:
@@ -147,13 +151,15 @@ class NodeClassification(LabelObjective):
             return None
         finding = (
             f"it predicts {graph.classes[usual]!r} for {np.sum(predicted == usual):,} of {len(truth):,} validation "
-            f"nodes, though {np.sum(truth != usual):,} have another class"
+            f"{self.noun}s, though {np.sum(truth != usual):,} have another class"
         )
         area = self.metrics(tallies, graph).get(ROC_AUC.name, 0.0)
         if area < USEFUL_ROC_AUC:
             return {"finding": finding, "advice": "", "still_ranks": False}
         remedy = "try another predict.threshold, such as f1" if self.threshold else "set predict.threshold to f1"
-        advice = f"Its probabilities do rank the nodes (ROC AUC {ROC_AUC.text(area)}), so use those, or {remedy}."
+        advice = (
+            f"Its probabilities do rank the {self.noun}s (ROC AUC {ROC_AUC.text(area)}), so use those, or {remedy}."
+        )
         return {"finding": finding, "advice": advice, "still_ranks": True}
 
     def curves(self, tallies: Floats, graph: StoredGraph) -> Curves | None:

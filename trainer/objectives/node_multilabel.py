@@ -17,7 +17,15 @@ from halograph.storage.predictions import list_column
 from halograph.storage.settings.job import Job
 from halograph.trainer.boosting import Examples, Predictor, fit_flags
 from halograph.trainer.objectives._classes import check_named_weights, named_weights, places_among
-from halograph.trainer.objectives.base import NEARLY_CONSTANT, Floats, LabelObjective, Labels, Score, labels_key
+from halograph.trainer.objectives.base import (
+    LEAST_SHARE,
+    NEARLY_CONSTANT,
+    Floats,
+    LabelObjective,
+    Labels,
+    Score,
+    labels_key,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -39,7 +47,7 @@ class NodeMultilabel(LabelObjective):
     def check_trainable(cls, job: Job, graph: StoredGraph) -> None:
         super().check_trainable(job, graph)
         if not any(graph.report["labels"]["splits"]["train"]):
-            raise InputError(f"Every training node's list of classes is empty. Check {labels_key(job)}.label.")
+            raise InputError(f"Every training {cls.noun}'s list of classes is empty. Check {labels_key(job)}.label.")
         check_named_weights(job.train, graph.classes)
 
     @classmethod
@@ -55,6 +63,9 @@ class NodeMultilabel(LabelObjective):
         places, rows = places_among(self.target.classes, graph.classes), np.zeros((len(labels), self.width))
         rows[:, np.flatnonzero(places >= 0)] = np.unpackbits(labels, axis=1)[:, places[places >= 0]]
         return rows
+
+    def outputs_for(self, means: Floats) -> Floats:
+        return np.log(means.clip(LEAST_SHARE) / (1 - means).clip(LEAST_SHARE))
 
     @property
     def width(self) -> int:
@@ -108,7 +119,7 @@ class NodeMultilabel(LabelObjective):
         in_labels, in_predictions = (np.minimum(members, examples - members).sum() for members in (true, predicted))
         if in_predictions >= NEARLY_CONSTANT * in_labels:
             return None
-        finding = "it predicts the same list of classes for nearly every validation node"
+        finding = f"it predicts the same list of classes for nearly every validation {self.noun}"
         return {"finding": finding, "advice": "", "still_ranks": False}
 
     def baselines(self, training_labels: Labels) -> dict[str, Floats]:

@@ -60,6 +60,9 @@ class NodeRegression(LabelObjective):
     def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
         return self.truth(labels)[:, None]
 
+    def outputs_for(self, means: Floats) -> Floats:
+        return means
+
     @property
     def width(self) -> int:
         return 1
@@ -93,7 +96,7 @@ class NodeRegression(LabelObjective):
         if predicted >= NEARLY_CONSTANT * truth:
             return None
         finding = (
-            f"it predicts about {np.median(tallies[:, 1]):.6g} for every validation node, give or take "
+            f"it predicts about {np.median(tallies[:, 1]):.6g} for every validation {self.noun}, give or take "
             f"{predicted:.2g}, where the labels vary by {truth:.2g}"
         )
         return {"finding": finding, "advice": "", "still_ranks": False}
