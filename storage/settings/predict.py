@@ -49,7 +49,7 @@ class PredictSettings:
     top_k: int = setting(10, doc="Links: how many new ones each source gets, and the K of the metrics.", added=True)
     search: Literal["auto", "exact", "approximate"] = setting(
         "auto",
-        doc="Links: how the best are found. `auto` is exact up to [a size](../guides/links.md#large-graphs), and "
+        doc="Links: how the best are found. `auto` is exact up to [a size](../guides/ranking.md#large-graphs), and "
         "beyond it uses an approximate index and reports its recall.",
         added=True,
     )

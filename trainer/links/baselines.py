@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
+from halograph.kernels import Graph
+from halograph.kernels.functional import aggregate
 from halograph.storage.graph import TRAIN
 from halograph.storage.pairs import Pairs
+from halograph.trainer.cost.scoring import BLOCK_SCORES
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.links.candidates import BLOCK_SCORES, Candidates, Codes
+from halograph.trainer.links.candidates import Candidates, Codes
 from halograph.trainer.links.link_set import LinkSet
 from halograph.trainer.sampled.hidden_edges import spans
 
@@ -87,18 +90,19 @@ class Paths:
     def table(self, codes: Codes) -> Tensor:
         part = self._part
         sources = part.nodes[self._links.decoded(codes)[0]]
-        scores = torch.zeros((len(codes), len(self._candidates.owned)), dtype=torch.float32)
+        scores = torch.from_numpy(np.zeros((len(codes), len(self._candidates.owned)), np.float32))
         step = max(1, BLOCK_SCORES // len(self._degrees))
         step = min(step, MOST_DENSE_COLUMNS) if self._three_hops else step
         for start in range(0, len(codes), step):
             reached, rows = self._last_inner_nodes(sources[start : start + step]), scores[start : start + step]
             if self._three_hops:  # they reach so much of the graph that a dense product is the faster
-                dense = reached.astype(np.float32).T.toarray(order="C")
-                rows.copy_(torch.from_numpy(self._into_candidates @ dense).T)
+                dense = torch.from_numpy(_dense_transpose(reached))
+                rows.copy_(aggregate(self._into_candidates, dense, "sum").T)
             else:
                 found = (reached @ self._edges).tocoo()
                 columns = self._candidates.column_of[part.positions[found.col]]
                 rows.numpy()[found.row[columns >= 0], columns[columns >= 0]] = found.data[columns >= 0]
+            part.transport.events.advance()
         return scores
 
     def pairs(self, pairs: Pairs) -> NDArray[np.float32]:
@@ -128,5 +132,14 @@ class Paths:
         return reached
 
     @cached_property
-    def _into_candidates(self) -> sparse.csr_array:
-        return self._edges[self._part.nodes[self._candidates.owned]].astype(np.float32)
+    def _into_candidates(self) -> Graph:
+        rows = self._edges[self._part.nodes[self._candidates.owned]]
+        graph = Graph.from_csr(torch.from_numpy(rows.indptr), torch.from_numpy(rows.indices), len(self._degrees))
+        return graph.with_backend(self._part.backend)
+
+
+def _dense_transpose(matrix: sparse.csr_array) -> NDArray[np.float32]:
+    """SciPy's own conversions would first sort each row."""
+    dense, entries = np.zeros(matrix.shape[::-1], np.float32), matrix.tocoo()
+    dense[entries.col, entries.row] = entries.data
+    return dense

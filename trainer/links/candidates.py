@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.trainer.cost.scoring import BLOCK_SCORES, LEAST_BLOCK_ROWS
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.links.link_set import LinkSet
 from halograph.trainer.sampled.hidden_edges import spans
@@ -12,8 +13,6 @@ from halograph.trainer.sampled.hidden_edges import spans
 Codes = NDArray[np.int64]  # queries, as `LinkSet.codes` numbers them
 Cells = tuple[NDArray[np.integer], NDArray[np.integer]]  # the rows and columns of some entries of a table
 
-BLOCK_SCORES = 1 << 23  # about what a processor's last cache holds
-LEAST_BLOCK_ROWS = 96  # a matrix product repacks all candidates, which with fewer rows takes most of its time
 LINKS_AT_ONCE = 1 << 20
 
 

@@ -15,10 +15,11 @@ LEAST_CANDIDATES = 256  # fewer cannot train the codes, and take no time to sear
 LIST_SIZE, TRAINING_ROWS = 512, 1 << 16
 WANTED_RECALL = 0.97
 # Each effort is the share of the lists that a query reads, and how many proposals it takes for each link wanted.
-EFFORTS = ((1 / 64, 4), (1 / 32, 6), (1 / 16, 8), (1 / 8, 12), (1 / 4, 16))
+EFFORTS = ((1 / 256, 4), (1 / 64, 6), (1 / 32, 8), (1 / 16, 8), (1 / 8, 12), (1 / 4, 16), (1 / 2, 16), (1, 16))
+MOST_READ = 125_000  # candidates for one query, which keeps the time in proportion to the sources
 LEAST_PROBES, LEAST_PROPOSALS = 4, 32
 MOST_PROPOSED_SHARE = 1 / 4  # of the candidates. A query that needs more is quicker searched exactly
-PROPOSALS_AT_ONCE = 1 << 21
+PROPOSALS_AT_ONCE, PROPOSAL_BYTES = 1 << 20, 96
 
 
 class IndexSearch:
@@ -40,7 +41,8 @@ class IndexSearch:
         self._index = self._build(self._rotated(rows - rows.mean(0)))  # a shift changes no query's order
         best = NewLinks(*from_offers(exact.best(codes, queries)))
         for share, factor in EFFORTS:
-            self._index.nprobe = max(math.ceil(share * self._index.nlist), LEAST_PROBES)
+            probes = math.ceil(min(share, MOST_READ / len(rows)) * self._index.nlist)
+            self._index.nprobe = max(probes, LEAST_PROBES)
             self._proposals = max(factor * exact.count, LEAST_PROPOSALS)
             found, wanted = count_found(NewLinks(*from_offers(self.best(codes, queries))), best)
             if found >= WANTED_RECALL * wanted:
@@ -50,11 +52,12 @@ class IndexSearch:
         exact = self._exact
         best = no_offers(len(codes), exact.count)
         if self._index is not None:
+            at_once = min(PROPOSALS_AT_ONCE, exact.part.chunk_bytes // PROPOSAL_BYTES)
             # A query's known answers are likely to score best, so it takes that many more proposals, rounded up.
             needed = self._proposals + 2 ** np.ceil(np.log2(np.maximum(exact.known.counts(codes), 16))).astype(int)
             for count in np.unique(needed[needed <= MOST_PROPOSED_SHARE * len(self._places)]).tolist():
                 rows = np.flatnonzero(needed == count)
-                for some in np.array_split(rows, min(len(rows) * count // PROPOSALS_AT_ONCE + 1, len(rows))):
+                for some in np.array_split(rows, min(len(rows) * count // at_once + 1, len(rows))):
                     best[some] = self._best_proposed(codes[some], _rows(exact, queries, some), count)
                     exact.part.transport.events.advance()
         short = np.flatnonzero(from_offers(best[:, -1])[0] == -np.inf)

@@ -16,6 +16,7 @@ from halograph.trainer.links.link_set import LinkSet
 from halograph.trainer.links.scorers import ModelScorer
 
 GROUP = 64  # columns whose maximum is taken first, since a maximum is far cheaper than a selection
+SCORES_PER_OFFER = 12  # the memory that making an offer takes, in float32 scores
 QUERIES_AT_ONCE, OFFERS_AT_ONCE = 1 << 14, 1 << 21
 _PLACE_BITS, _SIZE_BITS = 0xFFFFFFFF, 0x7FFFFFFF
 
@@ -58,7 +59,8 @@ class ExactSearch:
 
     def best(self, codes: Codes, queries: Tensor) -> Tensor:
         best = no_offers(len(codes), self.count)
-        for block in blocks(len(codes), len(self.places), self.part.chunk_bytes):
+        shortlisted = min(len(self.places), (self.count + 1) * GROUP)
+        for block in blocks(len(codes), len(self.places) + SCORES_PER_OFFER * shortlisted, self.part.chunk_bytes):
             scores = self.scorer.against_all(queries[block])
             self.known.strike_out(scores, codes[block])
             best[block] = best_offers(*self._shortlist(scores), self.count)
