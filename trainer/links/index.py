@@ -42,7 +42,8 @@ class IndexSearch:
         best = NewLinks(*from_offers(exact.best(codes, queries)))
         for share, factor in EFFORTS:
             probes = math.ceil(min(share, MOST_READ / len(rows)) * self._index.nlist)
-            self._index.nprobe = max(probes, LEAST_PROBES)
+            # Asked for more lists than it has, FAISS scores all candidates alike.
+            self._index.nprobe = min(max(probes, LEAST_PROBES), self._index.nlist)
             self._proposals = max(factor * exact.count, LEAST_PROPOSALS)
             found, wanted = count_found(NewLinks(*from_offers(self.best(codes, queries))), best)
             if found >= WANTED_RECALL * wanted:

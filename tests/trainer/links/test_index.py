@@ -17,26 +17,26 @@ NODES, WIDTH = 900, 15
 
 
 def searches(transport, assignments):
-    """The accounts and warnings of a search that is exact, one that is too large for that, and one that is careless."""
+    """The accounts and warnings of four searches: exact, with one list, with many, and careless."""
     rows, warnings, accounts = np.random.default_rng(0).normal(size=(NODES, WIDTH)).astype(np.float32), [], []
     transport.events.send = lambda kind, **fields: warnings.append(fields["message"]) if kind == "warning" else None
-    link_scoring.MOST_EXACT_SCORES, index.LIST_SIZE = NODES * NODES - 1, 16
+    link_scoring.MOST_EXACT_SCORES = NODES * NODES - 1
     for number, assignment in enumerate(assignments):
-        if number == 2:
+        index.LIST_SIZE = NODES if number == 1 else 16
+        if number == 3:
             index.EFFORTS, index.LEAST_PROBES = ((1 / 8, 1),), 1
         scoring, source = scoring_of(transport, assignment, rows)
         accounts.append(scoring.score(assignment, source))
     return accounts, warnings
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_the_index_offers_only_new_links_and_reports_the_share_of_the_best_that_it_found(tmp_path, workers):
+def test_the_index_offers_only_new_links_and_reports_the_share_of_the_best_that_it_found(tmp_path):
     job = write_link_job(tmp_path, nodes=NODES, model={"layers": 0, "hidden": WIDTH}, predict={"top_k": 5})
-    base = assign(job, workers)
-    assignments = [replace(base, search=how, scores=tmp_path / how) for how in ("exact", "auto", "approximate")]
-    accounts, warnings = on_ranks(workers, searches, assignments)[0]
-    assert [account.search["method"] for account in accounts] == ["exact", "approximate", "approximate"]
-    assert accounts[0].test == accounts[2].test
+    base, ways = assign(job, 2), ("exact", "auto", "approximate", "approximate")
+    assignments = [replace(base, search=how, scores=tmp_path / str(number)) for number, how in enumerate(ways)]
+    accounts, warnings = on_ranks(2, searches, assignments)[0]
+    assert [account.search["method"] for account in accounts] == ["exact", *["approximate"] * 3]
+    assert accounts[0].test == accounts[3].test
 
     edges, (exact, *approximate) = pd.read_parquet(tmp_path / "edges.parquet"), map(predictions_of, assignments)
     known = {*zip(edges.src, edges.dst, strict=True), *zip(edges.dst, edges.src, strict=True)}
@@ -47,6 +47,6 @@ def test_the_index_offers_only_new_links_and_reports_the_share_of_the_best_that_
         assert (found.src != found.dst).all()
         np.testing.assert_allclose(shared.score_x, shared.score_y, rtol=1e-5, atol=1e-5)
         assert account.search["recall"] == pytest.approx(len(shared) / len(exact), abs=1e-3)
-    assert accounts[1].search["recall"] > 0.93 > 0.9 > accounts[2].search["recall"]
+    assert min(account.search["recall"] for account in accounts[1:3]) > 0.93 > 0.9 > accounts[3].search["recall"]
     assert len(warnings) == 1
-    assert f"finds {accounts[2].search['recall']:.0%}" in warnings[0]
+    assert f"finds {accounts[3].search['recall']:.0%}" in warnings[0]

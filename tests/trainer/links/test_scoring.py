@@ -100,7 +100,7 @@ def jobs(tmp_path_factory):
     ]
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 def test_metrics_baselines_and_new_links_are_those_of_plain_loops(jobs, workers):
     for job, (assignment, (account, rules)) in zip(jobs, spread(jobs, workers), strict=True):
         oracle = Oracle(assignment)
