@@ -105,7 +105,7 @@ def pyg_blocks(part, train, name, epoch, ahead):
 
     def sample(step):
         drawn = batches.sample(step)
-        tensors = [torch.from_numpy(drawn.blocks[0].nodes), torch.from_numpy(drawn.seeds)]
+        tensors = [torch.from_numpy(drawn.blocks[0].nodes), torch.from_numpy(drawn.batch.seeds)]
         tensors += [edge_index_of(block, name == "gat") for block in drawn.blocks]
         return [x.pin_memory() if part.device.type == "cuda" else x for x in tensors], [b.num_dst for b in drawn.blocks]
 

@@ -7,14 +7,19 @@ from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.pairs import LINKS, NODES
 from halograph.storage.settings.job import Job
+from halograph.trainer.cost.memory import LOSS_COPIES
+from halograph.trainer.cost.scoring import BLOCK_SCORES, LEAST_BLOCK_ROWS
 from halograph.trainer.cost.workload import PASS, PairWork, Workload
 from halograph.trainer.objectives import objective_of
+from halograph.trainer.objectives._edges import EdgeRecipe
 from halograph.trainer.objectives._links import LinkRecipe, chunk_size
 
 # By head: how many rows it makes of a query, with their gradients, beside the source's own.
 QUERY_ROWS = {"dot": 0, "cosine": 2, "distmult": 3, "complex": 5, "mlp": 3}
 TAKEN_COPIES = 3  # of a row that a batch takes: itself, its gradient, and that again when the gradients are joined
 PENALTY_ROWS = 7
+END_ROWS = 7  # that an edge's head makes of its two ends, with their gradients
+SHORTLIST_COPIES = 4  # of a score, in a graph so small that the search for the best sorts them all
 SCORE_PASSES = 4  # over a score, from the product to its gradient
 
 
@@ -29,7 +34,7 @@ def workload_of(job: Job, card: ModelCard, graph: StoredGraph) -> Workload:
     examples = math.ceil(job.train.edge_share * training / steps)
     if objective.unit == LINKS:
         return replace(workload, pairs=_link_work(job, LinkRecipe.of(card.target), graph, steps, examples))
-    return replace(workload, pairs=_edge_work(card, workload.outputs, objective.width, steps, examples))
+    return replace(workload, pairs=_edge_work(EdgeRecipe.of(card.target), graph, objective.width, steps, examples))
 
 
 def _link_work(job: Job, recipe: LinkRecipe, graph: StoredGraph, steps: int, examples: int) -> PairWork:
@@ -41,6 +46,8 @@ def _link_work(job: Job, recipe: LinkRecipe, graph: StoredGraph, steps: int, exa
     score_work = 6 * width * (width + 4 * PASS) if is_mlp else 6 * width + SCORE_PASSES * PASS
     score_elements = 6 * width if is_mlp else 1
     relations = 0 if recipe.head in ("dot", "cosine") else recipe.num_relation_rows * width
+    all_scores = SHORTLIST_COPIES * graph.num_nodes**2 * recipe.num_relation_rows
+    block = max(BLOCK_SCORES, LEAST_BLOCK_ROWS * graph.num_nodes)
     return PairWork(
         steps=steps,
         examples=examples,
@@ -53,17 +60,21 @@ def _link_work(job: Job, recipe: LinkRecipe, graph: StoredGraph, steps: int, exa
         by_popularity=job.train.negatives_by == "popularity",
         score_elements=ways * negatives * score_elements,
         chunks=chunks,
+        scoring_elements=all_scores * score_elements if is_mlp else min(all_scores, block),
+        embedding_tables=2 if job.predict.search == "exact" else 4,  # the candidates' too, and an index is built of two
     )
 
 
-def _edge_work(card: ModelCard, width: int, outputs: int, steps: int, examples: int) -> PairWork:
-    inputs = 3 * width + (card.edge_transform.width if card.edge_transform else 0)
-    parameters = (inputs + 1) * (width + outputs) + width * outputs
-    elements = 3 * inputs + 4 * width + 6 * outputs
+def _edge_work(recipe: EdgeRecipe, graph: StoredGraph, outputs: int, steps: int, examples: int) -> PairWork:
+    end, ways = recipe.width + recipe.label_width, 2 if recipe.undirected else 1
+    inputs = 3 * end + recipe.features
+    parameters = (inputs + 1) * (recipe.hidden + outputs) + recipe.hidden * outputs
+    elements = END_ROWS * end + ways * (2 * inputs + 3 * recipe.hidden) + LOSS_COPIES * outputs
     return PairWork(
         steps=steps,
         examples=examples,
         parameters=parameters,
-        example_work=6 * parameters + 2 * PASS * elements,
+        example_work=6 * ways * parameters + 2 * PASS * elements,
         example_elements=elements,
+        scoring_elements=graph.num_pairs * elements,
     )

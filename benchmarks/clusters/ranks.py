@@ -56,6 +56,11 @@ def peak_tensor_bytes(assignment: Assignment, transport: Transport) -> int:
         training.epochs(WARM_EPOCHS)
         training.score()
 
+    return peak_during(work)
+
+
+def peak_during(work: Callable[[], object]) -> int:
+    """Of the bytes in tensors."""
     # The kernels' pool of large results is turned off, as the profiler would not see what comes from it.
     with patch.object(buffers, "LARGEST_BYTES", 0), torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()

@@ -48,7 +48,7 @@ class Rank:
         embeddings = torch.cat(list(self._mode.embed(np.concatenate([val, test]))))
         outputs = self._model.outputs(embeddings).split([len(val), len(test)])
         splits = zip(("val", "test"), (VAL, TEST), outputs, strict=True)
-        return {name: evaluate(self._model.objective, self._part, split, [rows]) for name, split, rows in splits}
+        return {name: evaluate(self._model.labelled, self._part, split, [rows]) for name, split, rows in splits}
 
 
 def serve(request: dict[str, Any], transport: Transport) -> dict[str, Any]:

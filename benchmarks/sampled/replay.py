@@ -21,6 +21,7 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.sampled.optimum import least_cost
+from halograph.storage.assignment import Assignment
 from halograph.storage.cache_plan import CachePlan
 from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
@@ -34,6 +35,7 @@ from halograph.tasks.ingest import ingest
 from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
+from halograph.tasks.train.model_card import draft_card
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
@@ -83,11 +85,11 @@ def tables_of(folder: Path, scratch: Path) -> DataSettings:
     return DataSettings(edges=edges, nodes=NodeSettings(path=str(scratch / "nodes.parquet")))
 
 
-def trace(graph: StoredGraph, parts: PartitionedGraph, rank: int, count: int) -> tuple[Steps, int]:
+def trace(assignment: Assignment, ranks: int, rank: int, count: int) -> tuple[Steps, int]:
     """A rank's remote rows in each step, and how far it would look ahead."""
     transport = Transport(torch.device("cpu"), Events())
-    transport.rank, transport.size = rank, parts.num_parts  # sampling involves no other rank
-    batches = Batches(Part(graph, parts, transport, "native"), TRAIN, 3)
+    transport.rank, transport.size = rank, ranks  # sampling involves no other rank
+    batches = Batches(Part(assignment, transport), TRAIN, 3)
     return [batches.sample(step).remote_nodes for step in range(count)], window_for(batches.sample(0))
 
 
@@ -98,7 +100,9 @@ def replay(folder: Path, count: int, cluster: ClusterProfile, scratch: Path) -> 
         mapping = map_nodes(graph, dict.fromkeys(cluster.names, 1.0), "equal", store, pool, balance=NodeClassification)
         stage = partition(graph, mapping, reorder(graph, ["none"], store, pool), "none", store, pool)
         parts = PartitionedGraph.open(stage.folder)
-        bounds, traces = np.asarray(parts.bounds), [trace(graph, parts, rank, count) for rank in range(4)]
+        draft_card(job, graph, pool).save(scratch / "model")
+        assignment = Assignment(graph=graph.folder, partition=stage.folder, model=scratch / "model", scores=scratch)
+        bounds, traces = np.asarray(parts.bounds), [trace(assignment, 4, rank, count) for rank in range(4)]
         for size in SIZES:
             costs, late_rows = {}, {}
             for policy in POLICIES:

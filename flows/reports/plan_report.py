@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from halograph.flows.reports import markdown
 from halograph.flows.reports.terminal import print_table
-from halograph.flows.run.plan_summary import PlanSummary, TreeBranch
+from halograph.flows.run.plan_summary import PairSteps, PlanSummary, TreeBranch
 from halograph.flows.run.result import GraphCounts, TrainingSummary
 from halograph.storage.quoting import for_line
 from halograph.storage.settings.fields import size_text
@@ -80,6 +80,8 @@ def _facts(graph: GraphCounts, plan: PlanSummary) -> dict[str, str]:
     hit_rate = plan.predicted_hit_rate
     facts = {
         "Graph": str(graph),
+        "Epoch": _steps(plan.steps) if plan.steps else "",
+        "Vectors": f"{size_text(plan.vector_bytes)} with optimiser state, held by owner" if plan.vector_bytes else "",
         "Profile": plan.profile,
         "Ordering": plan.ordering + (f" (one layer: {timings})" if timings else ""),
         "Mapping": f"{plan.strategy}: {plan.edge_cut:.1%} of edges cut, {plan.halo_rows:,} halo rows",
@@ -93,6 +95,12 @@ def _facts(graph: GraphCounts, plan: PlanSummary) -> dict[str, str]:
         "Bottleneck": plan.bottleneck,
     }
     return {title: text for title, text in facts.items() if text}
+
+
+def _steps(steps: PairSteps) -> str:
+    text = f"{steps.count:,} step{'s' * (steps.count > 1)} of {steps.examples:,} {steps.unit}"
+    text += f" and {steps.negatives:,} shared negatives" * (steps.negatives > 0)
+    return text + "; a step's own links carry no messages" * steps.masked
 
 
 def _tables(plan: PlanSummary) -> list[Table]:

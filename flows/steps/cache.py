@@ -8,13 +8,11 @@ from halograph.storage.profile import ClusterProfile
 from halograph.storage.stages import Stage
 from halograph.tasks.cache import plan_cache, rooms_left
 from halograph.tasks.map.stage import Placement
-from halograph.trainer.cost.workload import Workload
 
 
-def cache(
-    run: Run, graph: StoredGraph, workload: Workload, parts: Stage, cluster: ClusterProfile, placement: Placement
-) -> CachePlan:
-    used, width = cluster.subset(placement.ranks), workload.feature_width
+def cache(run: Run, graph: StoredGraph, parts: Stage, cluster: ClusterProfile, placement: Placement) -> CachePlan:
+    used, workload = cluster.subset(placement.ranks), placement.workload
+    width = workload.feature_width
     hosts = {member.name: member.memory_bytes for member in run.cluster.members if member.worker.device != "cpu"}
 
     def work() -> Stage:

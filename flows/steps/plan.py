@@ -5,7 +5,7 @@ from pathlib import Path
 
 from halograph.flows.reports import presentation
 from halograph.flows.run.context import Run
-from halograph.flows.run.plan_summary import PlanSummary, TreeBranch, WorkerPlan
+from halograph.flows.run.plan_summary import PairSteps, PlanSummary, TreeBranch, WorkerPlan
 from halograph.flows.run.result import GraphCounts
 from halograph.flows.steps.cache import cache
 from halograph.flows.steps.map import map_nodes
@@ -24,8 +24,8 @@ from halograph.tasks.cluster.connection import Member
 from halograph.tasks.map.stage import Placement
 from halograph.tasks.profile import Measurements
 from halograph.tasks.workload import workload_of
+from halograph.trainer.cost.memory import VECTOR_COPIES
 from halograph.trainer.cost.resource_tree import Branch, resource_tree
-from halograph.trainer.cost.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -69,25 +69,25 @@ def fit_to_cluster(run: Run, graph: StoredGraph, card: ModelCard, orderings: Sta
     measured = profile(run, graph, workload, orderings)
     placement = map_nodes(run, graph, workload, measured.cluster)
     parts = partition(run, graph, placement.mapping, orderings, measured.ordering)
-    cached = cache(run, graph, workload, parts, measured.cluster, placement)
-    summary = _summary(run, workload, measured, placement, PartitionedGraph.open(parts.folder), cached)
+    cached = cache(run, graph, parts, measured.cluster, placement)
+    summary = _summary(run, graph, measured, placement, PartitionedGraph.open(parts.folder), cached)
     presentation.show_plan(run, GraphCounts.of(graph), summary)
     return Plan(summary, run.cluster.members, placement.forecast.routes, parts.folder, cached.folder)
 
 
 def _summary(
     run: Run,
-    workload: Workload,
+    graph: StoredGraph,
     measured: Measurements,
     placement: Placement,
     parts: PartitionedGraph,
     cached: CachePlan,
 ) -> PlanSummary:
-    cluster, forecast, model = measured.cluster, placement.forecast, workload.model
+    cluster, forecast, workload = measured.cluster, placement.forecast, placement.workload
 
     def worker(index: int, rank: int) -> WorkerPlan:
         counts, held = parts.quality["parts"][index], cached.ranks[index] if cached.ranks else None
-        elements = held.device_elements(workload.feature_width, model.width) if held else 0
+        elements = held.device_elements(workload.feature_width, workload.model.width) if held else 0
         return WorkerPlan(
             name=cluster.workers[rank].name,
             speed=placement.speeds[rank],
@@ -100,7 +100,7 @@ def _summary(
             host_cached_rows=held.rows - held.device_rows if held else None,
         )
 
-    workers = {rank: worker(index, rank) for index, rank in enumerate(placement.ranks)}
+    workers, pairs = {rank: worker(index, rank) for index, rank in enumerate(placement.ranks)}, workload.pairs
     return PlanSummary(
         workers=list(workers.values()),
         profile="declared" if run.site.profile else "measured",
@@ -122,6 +122,8 @@ def _summary(
         cache_by_size=list(cached.by_size),
         cached_embeddings=sum(rank.embedding_rows for rank in cached.ranks),
         lossy_links=sum(sum(rank.rounded) for rank in cached.ranks) // 2,
+        steps=pairs and PairSteps(graph.unit, pairs.steps, pairs.examples, pairs.draws, pairs.hides),
+        vector_bytes=parts.num_nodes * VECTOR_COPIES * workload.vector_bytes or None,
     )
 
 

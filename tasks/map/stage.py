@@ -12,7 +12,6 @@ import numpy as np
 from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.mapping import OWNER
-from halograph.storage.pairs import NODES
 from halograph.storage.profile import ClusterProfile
 from halograph.storage.settings.fields import size_text
 from halograph.storage.settings.job import Job
@@ -47,6 +46,7 @@ class Placement:
     speeds: list[float]  # of all the profile's workers on this job, the fastest being 1
     forecast: Forecast
     reused: bool
+    workload: Workload
 
     def left_out(self, cluster: ClusterProfile) -> list[str]:
         return [name for rank, name in enumerate(cluster.names) if rank not in self.ranks]
@@ -120,7 +120,7 @@ def place(
 
     def placement(name: str, mapping: Stage, ranks: tuple[int, ...], reused: bool) -> Placement:
         forecast = _forecast(problem, mapping, ranks, plains, store, pool)
-        return Placement(mapping, ranks, name, speeds, forecast, reused)
+        return Placement(mapping, ranks, name, speeds, forecast, reused, workload)
 
     if strategy != "auto":
         return placement(strategy, plains[strategy], everyone, plains[strategy].reused)
@@ -147,11 +147,11 @@ def check_fit(job: Job, placement: Placement, cluster: ClusterProfile) -> None:
     workers = [cluster.workers[rank] for rank in placement.ranks]
     needs = placement.forecast.memory_bytes
     need, worst = max(zip(needs, workers, strict=True), key=lambda pair: pair[0] / pair[1].memory_bytes)
-    has_pairs = any(kind.task == job.task and kind.unit != NODES for kind in Objective.known)
+    workload = placement.workload
     advice = ["add workers or memory", *(["set mapping.strategy to auto"] * (job.mapping.strategy != "auto"))]
-    advice += ["raise train.steps_per_epoch"] * (job.mode == "full" and has_pairs)
+    advice += ["raise train.steps_per_epoch"] * (job.mode == "full" and workload.pairs is not None)
     advice += ["set train.mode to sampled" if job.mode == "full" else "lower train.batch_size"]
-    advice += ["lower data.nodes.embedding"] * bool(job.vector_width)
+    advice += ["lower data.nodes.embedding"] * (workload.inputs.vector_width > 0)
     raise InputError(
         f"The graph does not fit. The {'best' if job.mapping.strategy == 'auto' else placement.strategy} mapping "
         f"needs {size_text(sum(needs))} in all, and the workers have "

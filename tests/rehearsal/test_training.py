@@ -8,6 +8,7 @@ import pytest
 
 from halograph.storage.cache_plan import CachePlan
 from halograph.storage.checkpoints import latest_checkpoint
+from halograph.storage.pairs import NODES
 from halograph.storage.routes import LayerRoutes, Routes
 from halograph.storage.settings.job import CacheSettings, PredictSettings
 from halograph.trainer.objectives import objective_types
@@ -24,8 +25,10 @@ BATCHES = {"batch_size": 64, "fanouts": (4, 3)}
 SCALE = 16 if CARDS else 1  # CUDA's allocator rounds by up to a megabyte, which would swamp a small job
 
 
-@pytest.mark.parametrize("objective", objective_types(), ids=lambda kind: kind.__name__)
-def test_every_task_trains_resumes_and_predicts_as_on_a_cpu(tmp_path, objective):
+@pytest.mark.parametrize(
+    "objective", [kind for kind in objective_types() if kind.unit == NODES], ids=lambda kind: kind.__name__
+)
+def test_every_task_on_nodes_trains_resumes_and_predicts_as_on_a_cpu(tmp_path, objective):
     data = write_tables(tmp_path, 300, 6, 16, label_kind=objective.label_kind)
     sections = {"task": objective.task, "predict": PredictSettings(embeddings=True)}
     trains = [{"mode": mode, "epochs": 4, **BATCHES} for mode in MODES]

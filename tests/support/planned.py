@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import yaml
 
 from halograph.storage.assignment import Assignment
 from halograph.storage.cache_plan import CachePlan
 from halograph.storage.graph import StoredGraph
 from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings
 from halograph.storage.settings.declared import DeclaredProfile
-from halograph.storage.settings.job import Job, MappingSettings, ModelSettings, TrainSettings
+from halograph.storage.settings.job import CacheSettings, Job, MappingSettings, ModelSettings, TrainSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.cache import plan_cache, rooms_left
 from halograph.tasks.ingest import ingest_job
@@ -54,6 +55,17 @@ def write_tables(folder, nodes, degree, width, classes=3, label_kind="classes", 
     return DataSettings(edges=edges, nodes=NodeSettings(path=str(folder / "nodes.parquet")))
 
 
+def pair_job(write, folder, model=None, train=None, vectors=None, cache=None, **tables):
+    """The job of `write_link_job` or `write_edge_job`, with any of their `tables`' options."""
+    written = yaml.safe_load(write(folder, **tables).read_text())
+    keys = {key: tuple(x) if isinstance(x, list) else x for key, x in written["data"]["edges"].items()}
+    edges = EdgeSettings(**keys | {"path": str(folder / "edges.parquet")})
+    nodes = NodeSettings(path=str(folder / "nodes.parquet"), embedding=vectors)
+    return job_on(
+        DataSettings(edges=edges, nodes=nodes), model, train, task=written["task"], cache=cache or CacheSettings()
+    )
+
+
 def job_on(data, model=None, train=None, **sections):
     settings = {"model": ModelSettings(**model or {}), "train": TrainSettings(**train or {})}
     return Job(name="generated", data=data, mapping=MappingSettings(strategy="random"), **settings, **sections)
@@ -68,6 +80,7 @@ class Planned:
         """The assignment with folders of its own for what it writes."""
         out = self.assignment.model.parent.parent / uuid.uuid4().hex
         self.assignment.card().save(out / "model")
+        store_known_labels(out / "model", StoredGraph.open(self.assignment.graph))
         return replace(self.assignment, **{"model": out / "model", "scores": out / "scores", **changes})
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from halograph.kernels.backend import is_gpu
 from halograph.storage.assignment import Account, Assignment, Metrics
 from halograph.storage.settings.job import TrainSettings
+from halograph.trainer.cost.memory import PIECE_ELEMENTS
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.examples.base import Batch, Embeddings, Examples, Schedule
 from halograph.trainer.examples.link_scoring import LinkScoring
@@ -24,8 +25,6 @@ from halograph.trainer.model.model import Model
 from halograph.trainer.objectives._links import LinkRecipe, chunk_size
 from halograph.trainer.objectives.base import Objective
 from halograph.trainer.sampled.hidden_edges import HiddenEdges
-
-PIECE_ELEMENTS = 1 << 19  # scored at once on a CPU, so that they stay in its cache
 
 
 @dataclass(frozen=True, eq=False)

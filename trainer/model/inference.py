@@ -8,13 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.trainer.cost.scoring import EDGE_BYTES, chunk_row_bytes
+from halograph.trainer.cost.scoring import EDGE_BYTES, EDGE_FEATURE_COPIES, chunk_row_bytes
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.model.model import HeadRows, Model
 from halograph.trainer.sampled.sampler import ALL_NEIGHBOURS
-
-EDGE_FEATURE_COPIES = 3  # raw, coded, and beside their direction
 
 
 class Embedder:

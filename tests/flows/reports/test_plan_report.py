@@ -5,7 +5,7 @@ import pytest
 
 from halograph.flows.reports.plan_picture import plan_svg
 from halograph.flows.reports.plan_report import epoch_bars, label_of, outcome_markdown, plan_markdown, print_plan
-from halograph.flows.run.plan_summary import TreeBranch
+from halograph.flows.run.plan_summary import PairSteps, TreeBranch
 from halograph.flows.run.result import GraphCounts, TrainingSummary
 from halograph.storage.quoting import for_line
 from halograph.tasks.map.forecast import Rival
@@ -32,6 +32,15 @@ def test_a_plan_is_never_listed_as_slower_than_itself():
     assert rivals("ab") == ["proportional", "one worker"]
     assert rivals("ab", ["relay"]) == ["equal, without migration", "proportional, without migration", "one worker"]
     assert rivals("a") == []
+
+
+def test_only_a_plan_for_pairs_has_steps_and_vectors():
+    nodes = plan_for("ab")
+    links = replace(nodes, steps=PairSteps("links", 8, 1500, 256, True), vector_bytes=10**6)
+    assert links.to_json().keys() - nodes.to_json().keys() == {"steps", "vector_bytes"}
+    text = plan_markdown(GRAPH, links)
+    assert "8 steps of 1,500 links and 256 shared negatives" in text and "1.00 MB with optimiser state" in text
+    assert "steps of" not in plan_markdown(GRAPH, nodes)
 
 
 def test_a_faster_rival_is_explained():

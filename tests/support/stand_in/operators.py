@@ -17,6 +17,7 @@ _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SYNCING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique", "_unique2", "unique_dim"}
 _SYNCING |= {"unique_consecutive", "unique_dim_consecutive"}
 _INDEXING = {"index", "_index_put_impl_"}  # these upload an index that is on the host, and sync on a mask
+_TAKING_NUMBERS = {"remainder", "bitwise_xor", "bitwise_and", "bitwise_or"}
 _ALLOCATING = {"empty", "empty_strided", "resize_"}
 _libraries = []  # a registration lasts as long as its library
 
@@ -85,7 +86,7 @@ def _run(operator, name, written, *arguments, **options):
     host_arguments = [_mapped(partial(unwrap, place in written), value) for place, value in enumerate(arguments)]
     host_options = {key: _mapped(partial(unwrap, key in written), value) for key, value in options.items()}
     # A number that torch wrapped as a tensor arrives as a number again, which another overload takes.
-    result = (operator.overloadpacket if name == "remainder" else operator)(*host_arguments, **host_options)
+    result = (operator.overloadpacket if name in _TAKING_NUMBERS else operator)(*host_arguments, **host_options)
     if name in _SYNCING or (name == "repeat_interleave" and options.get("output_size") is None):
         card.synchronize()
     return tuple(map(wrap, result)) if isinstance(result, tuple) else _mapped(wrap, result)
