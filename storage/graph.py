@@ -14,7 +14,7 @@ Edges with labels, times, features or a relation each have an `id` too (see `Top
 
 In a pair task the nodes have no labels, and their splits only say what transforms are fitted on. There are:
 
-    pairs.parquet       src, dst, relation, key, label, split and perhaps time, one row an example
+    pairs.parquet       src, dst, relation, key, label, split, and perhaps time and moment, one row an example
     pair_arrays/        the same again, for memory mapping
     all_edges/          if links are held out: `edges/` and `arrays/` again, with every known edge
     asked.parquet       links: the pairs of `target.path`

@@ -18,8 +18,8 @@ def test_a_later_version_of_one_format_is_refused_and_leaves_the_others_alone(tm
 
 
 def test_an_added_key_counts_in_a_hash_only_where_it_is_set():
-    added = ("loss", "schedule", "steps_per_epoch", "edge_share", "negatives", "negatives_by", "mask_batch")
-    added += ("temperature", "embedding_penalty")
-    without_it = {key: value for key, value in vars(TrainSettings()).items() if key not in added}
+    released = ("mode", "epochs", "patience", "lr", "weight_decay", "seed", "batch_size", "fanouts", "class_weights")
+    released += ("warm_start", "backend", "precision", "timeout", "restarts", "checkpoint_seconds")
+    without_it = {key: getattr(TrainSettings(), key) for key in released}
     assert fingerprint(TrainSettings()) == fingerprint(without_it)
     assert fingerprint(replace(TrainSettings(), loss="l1")) != fingerprint(without_it)
