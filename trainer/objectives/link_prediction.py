@@ -35,7 +35,8 @@ class LinkPrediction(Objective):
         if not cls.members(graph, TRAIN).any():
             raise InputError("No link is left to train on. Check data.edges.split and data.edges.split_shares.")
         require(job.train.loss in (None, *LOSSES), "train.loss", job.train.loss, f"one of {', '.join(LOSSES)}")
-        unused = {"train.class_weights": job.train.class_weights != "none" and job.train.class_weights}
+        weights = job.train.class_weights
+        unused: dict[str, object] = {"train.class_weights": weights != "none" and weights}
         unused |= {"predict.threshold": job.predict.threshold, "model.label_inputs": job.model.label_inputs}
         for key, value in unused.items():
             require(not value, key, value, "left out, as links have no labels")
