@@ -1,5 +1,6 @@
 """A whole graph's predictions, made in this process on the CPU: for the MLflow model, and for a few nodes' pairs."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -25,8 +26,12 @@ def predict_here(
     scratch: Path,
     pool: Executor,
     version: int | None = None,
+    sources: Sequence[int] = (),
 ) -> Path:
-    """The file of predictions. It lies in `scratch`, with the stages that it took."""
+    """The file of predictions. It lies in `scratch`, with the stages that it took.
+
+    With `sources`, new links are sought for those nodes only.
+    """
     with StageStore(scratch) as store:
         mapping = map_nodes(graph, {"here": 1.0}, "equal", store, pool)
         parts = partition(graph, mapping, reorder(graph, ["none"], store, pool), "none", store, pool)
@@ -38,6 +43,7 @@ def predict_here(
             embeddings=settings.embeddings,
             top_k=settings.top_k,
             search=settings.search,
+            only=tuple(sources),
         )
         carry_out(assignment, Transport(torch.device("cpu"), Events()))
         gather_predictions(assignment, scratch / "predictions.parquet", pool, settings.columns, version)

@@ -34,6 +34,9 @@ class _Champion(Model):
         super().__init__(ModelCard.open(folder), transport.device)
         self.load_weights(folder)
         self._transport = transport
+        # A head joins two nodes outside `outputs`, and a link whose score is NaN would have no rank.
+        if not all(weight.isfinite().all() for weight in self.task_head.parameters()):
+            raise _Unscorable("the weights of its head are not finite")
 
     def layer(self, *arguments: Any, **options: Any) -> Tensor:
         return _on_all_ranks(self._transport, partial(super().layer, *arguments, **options))

@@ -69,10 +69,11 @@ def show_scores(run: Run, evaluation: Evaluation) -> None:
     if asked is not None and asked != (stored and stored.rule):
         had = repr(stored.rule) if stored else "none"
         run.monitor.warn(f"predict.threshold is {asked!r}, but the model was trained with {had}, and keeps to that.")
-    if text := score_list(evaluation):
+    if evaluation.shown:
         found = evaluation.model.flat()
         names = [f"{split}_{score.name}" for score in evaluation.shown for split in ("val", "test")]
         records.log_scores(run.tracker, {name: found[name] for name in names if name in found})
+    if text := score_list(evaluation):
         records.describe(run.tracker, text)
     if evaluation.ranking:
         records.log_json(run.tracker, run.folder / "ranking.json", evaluation.ranking)

@@ -18,6 +18,7 @@ from halograph.storage.data_profile import Categories, Columns, Distribution, Nu
 from halograph.storage.feature_rows import FeatureRows
 from halograph.storage.graph import StoredGraph
 from halograph.storage.keys import mix
+from halograph.storage.link_predictions import best_scores
 from halograph.storage.model import FEATURES_ALONE, Inputs
 from halograph.storage.pairs import LINKS, NODES
 from halograph.storage.partition import PartitionedGraph
@@ -137,8 +138,8 @@ def _measure_links(graph: StoredGraph, parts: PartitionedGraph, assignment: Assi
     """Each source's best score, which `predict.top_k` does not move. Pairs that were asked for can be any at all."""
     if graph.asked_pairs() is not None:
         return {}
-    best = scores_of(_sample(graph.keys(), 2 * assignment.top_k), parts, assignment.scores)[:, :1]
-    best = best[np.isfinite(best[:, 0])].astype(np.float32)
+    best = best_scores(_sample(graph.keys(), 2 * assignment.top_k), parts, assignment.scores)
+    best = best[np.isfinite(best), None].astype(np.float32)
     return {"score": {"at rank 1": numbers(best)}} if len(best) else {}
 
 

@@ -1,11 +1,12 @@
 """The rows that the predictions of a task on links or edges have for a few nodes.
 
-A source's best links are found among all nodes, so the whole graph is scored, and the other rows are dropped.
+A source's best links are found among all nodes, so the whole graph is embedded, and not only a neighbourhood.
 """
 
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -25,12 +26,13 @@ from halograph.tasks.predict_here import predict_here
 def pair_rows(job: Job, graph: StoredGraph, folder: Path, version: int, ids: Sequence[str]) -> pa.Table:
     """The links from these ids, or the edges from and to them, in the order of the full predictions."""
     check_columns(job.predict.columns, graph)
-    wanted = graph.ids().take(find_nodes(graph, ids))
+    nodes = find_nodes(graph, ids)
+    wanted, settings = graph.ids().take(nodes), replace(job.predict, embeddings=False)
     named = pc.field("src").isin(wanted)
     if graph.unit != LINKS:
         named |= pc.field("dst").isin(wanted)
     with tempfile.TemporaryDirectory(prefix="halograph-") as scratch, ThreadPoolExecutor(1) as pool:
-        path = predict_here(graph, folder, job.predict, Path(scratch), pool, version)
+        path = predict_here(graph, folder, settings, Path(scratch), pool, version, nodes.tolist())
         with pq.ParquetFile(path) as file:
             rows = pa.Table.from_batches((batch.filter(named) for batch in file.iter_batches()), file.schema_arrow)
     if not len(rows):

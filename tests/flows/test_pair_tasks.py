@@ -47,7 +47,7 @@ def test_two_nights_of_a_link_job_with_learned_vectors(tmp_path, prefect):
     predict = {"top_k": TOP_K, "embeddings": True, "path": "links.csv", "columns": ["model_version"]}
     settings = {
         "model": {"type": "lightgcn", "hidden": 16},
-        "train": {"epochs": 15, "lr": 0.05, "warm_start": "tiny@champion"},
+        "train": {"epochs": 4, "lr": 0.05, "warm_start": "tiny@champion"},
         "predict": predict | {"from": "champion"},
         "drift": {"action": "stop"},
     }
@@ -75,13 +75,13 @@ def test_two_nights_of_a_link_job_with_learned_vectors(tmp_path, prefect):
     assert {"Scores/val_recall_at_5", "epoch/val_mrr", "baseline/adamic_adar/test_mrr"} <= logged.keys()
     assert "plots/learning-curves.png" in [each.path for each in client.list_artifacts(run_id, "plots")]
 
-    # The second night is scheduled, on one worker. It barely learns, so it is good only if it starts from the vectors.
+    # The second night is scheduled, on one worker. It barely learns, so after a warm start it ties with the champion.
     arrived = pd.DataFrame({"src": NEW, "dst": ["n1", "n2", "n4"], "split": "test"})
     edges = pd.concat([edges[~(edges.src.isin(GONE) | edges.dst.isin(GONE))], arrived])
     edges.to_parquet(tmp_path / "edges.parquet", index=False)
     server = Prefect(prefect.url.removesuffix("/api"))
     with Service("schedule", job, "--cron", "0 2 1 * *", "--name", "links", "--workers", 1, cwd=tmp_path) as service:
-        service.says("next run")
+        service.says("Serving links")
         flow_run = server.start(server.deployment("halograph-run/links"), epochs="1", lr="1e-9")
         ended = service.until(lambda: server.ended(flow_run))
         assert ended["state_type"] == "COMPLETED", ended["state"]["message"]

@@ -1,5 +1,6 @@
 """Only a score that can tell chooses an epoch, and a champion that cannot be scored fails no run."""
 
+import shutil
 from dataclasses import replace
 
 import pyarrow as pa
@@ -10,10 +11,13 @@ import safetensors.torch
 from halograph.flows.config.job_file import load_job
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import WEIGHTS
+from halograph.storage.vectors import VECTORS
 from halograph.tasks.train.model_card import validation_warnings
 from halograph.trainer.model.encoders import HiddenLayer
+from halograph.trainer.model.model import HEAD
 from halograph.trainer.work import carry_out
-from support.jobs import account_here, assign, change_nodes, write_job
+from support.jobs import account_here, account_of, assign, change_nodes, write_job
+from support.pair_jobs import write_link_job
 from support.ranks import on_ranks
 
 
@@ -75,3 +79,26 @@ def test_a_champion_is_compared_only_where_its_score_means_something(tmp_path):
     weights = safetensors.torch.load_file(champion.model / WEIGHTS)
     safetensors.torch.save_file({name: w * float("nan") for name, w in weights.items()}, champion.model / WEIGHTS)
     assert "not finite" in rescored(codes).champion_error
+
+
+@pytest.mark.slow
+def test_a_link_champion_is_ranked_on_the_challengers_candidates_or_says_why_not(tmp_path):
+    job = write_link_job(tmp_path, features=False, relations=2, train={"epochs": 2})
+    account_here(champion := assign(job, 1))
+    # Tomorrow has more nodes to rank against and another K, so the champion's own figures no longer compare.
+    write_link_job(tmp_path, nodes=150, features=False, relations=2, train={"epochs": 1}, predict={"top_k": 3})
+    alone = assign(job, 1)
+    expected = account_here(alone, model=champion.model, train=None).val
+    challenged = account_of(assign(job, 2, champion=champion.model), 2)
+    assert challenged.champion_val == pytest.approx(expected) and expected != pytest.approx(challenged.val)
+    assert expected.keys() == challenged.val.keys() >= {"recall_at_3"}
+
+    sound = (champion.model / WEIGHTS).read_bytes()
+    weights = {
+        name: w * float("nan") if name.startswith(HEAD) else w for name, w in safetensors.torch.load(sound).items()
+    }
+    safetensors.torch.save_file(weights, champion.model / WEIGHTS)
+    assert "not finite" in account_here(alone, champion=champion.model).champion_error
+    (champion.model / WEIGHTS).write_bytes(sound)
+    shutil.rmtree(champion.model / VECTORS)
+    assert "learned vectors are missing" in account_here(alone, champion=champion.model).champion_error
