@@ -184,7 +184,8 @@ def test_columns_that_are_read_otherwise_than_in_training_are_refused(load, node
 def test_a_job_that_scores_reads_its_columns_as_the_model_did(load):
     node = {"features": ("views", "joined"), **KINDS}
     graph, transform = fit(load, MIXED, node, normalize="piecewise", fill="mean", degrees=True)
-    card = SimpleNamespace(transform=transform)
+    target, data = SimpleNamespace(task="node_classification"), {"edges": {"undirected": False}}
+    card = SimpleNamespace(transform=transform, edge_transform=None, target=target, data=data)
     table = {name: MIXED[name] for name in ("kinds", "id", "bio", "views")} | {"joined": MIXED["joined"].cast("string")}
     asked = load.settings(EDGE, table, node={"label": "label", "categories": ("bio",), "text": ("views",)})
     scored = StoredGraph.open(load.stage(without_labels(asked, card)).folder)

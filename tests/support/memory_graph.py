@@ -31,7 +31,7 @@ class MemoryGraph:
 
     label_kind = "classes"
     unit = "nodes"
-    holds_out_edges = False
+    holds_out_edges = has_edge_ids = False
     num_edges = property(lambda self: len(self.src))
     num_all_edges = num_edges
     weighted = property(lambda self: self.weights is not None)
