@@ -81,16 +81,16 @@ def _edge_transform(
     if table is None:
         return None
     if not (_passes_edge_features(job.model) or (unit == EDGES and not (job.target and job.target.path))):
-        edges, is_for_head = job.data.edges, unit == LINKS and not job.data.edges.features
-        if is_for_head:  # relations, which make the scores
+        given = [name for name in ("features", "categories") if getattr(job.data.edges, name)]
+        if unit == LINKS and not given:  # relations, which make the scores
             return None
         what = job.model.type if job.model.layers else "a model without layers"
-        key = "data.edges.features" if edges.features else "data.edges.relation"
+        key = f"data.edges.{given[0] if given else 'relation'}"
         raise InputError(
             f"{key} is set, but {what} would ignore it. Use layers of {', '.join(ATTENTION_TYPES)}, or leave out {key}."
         )
     if warm and warm.edge_transform:
-        return warm.edge_transform
+        return pool.submit(warm.edge_transform.filling, table, job.data.fill).result()
     return pool.submit(FeatureTransform.fit, table, job.data).result()
 
 
@@ -147,7 +147,9 @@ def ready_to_score(model: Path, graph: StoredGraph, fill: str) -> None:
     """Refuse a graph that the downloaded copy in `model` cannot score. If it has no rule for gaps, it takes `fill`."""
     card = ModelCard.open(model)
     if card.transform.fill == "error" and fill != "error":
-        card = replace(card, transform=card.transform.filling(graph, fill))
+        of_edges, table = card.edge_transform, graph.edge_table()
+        of_edges = of_edges.filling(table, fill) if of_edges and table else of_edges
+        card = replace(card, transform=card.transform.filling(graph, fill), edge_transform=of_edges)
         card.save(model)
     check_scorable(card, graph)
 

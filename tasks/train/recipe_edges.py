@@ -5,12 +5,12 @@ from typing import Any
 
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.settings.job import AutoJob
+from halograph.trainer.objectives._edges import MOST_LABEL_VALUES
 
 Choices = dict[str, Any]
 
 # An epoch takes the whole graph several times, so mini-batches win on a smaller graph than they do for nodes.
 MOST_FULL_EDGES, MOST_FULL_NODES = 500_000, 100_000
-MOST_LABEL_VALUES = 30_000_000  # training edges x outputs: each worker holds six running sums of that size
 FULL_EPOCHS = 40
 SAMPLED_STEPS = 1000  # aimed at, within these numbers of epochs:
 LEAST_EPOCHS, MOST_EPOCHS = 5, 30
@@ -41,8 +41,7 @@ def _model(job: AutoJob, graph: StoredGraph, examples: int) -> Choices:
         "layer_norm": True,
         "head": True,
         "label_inputs": has_head and examples * outputs <= MOST_LABEL_VALUES,
-        # Dropout shifts the scale of what a layer normalises, which a predicted number feels and a class does not.
-        "dropout": 0.3 if graph.classes else 0.1,
+        "dropout": 0.1,
     }
 
 

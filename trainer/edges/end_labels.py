@@ -5,7 +5,8 @@ that are strictly earlier.
 
 Leaving out only its own would not do for learning. A node's mean without one label is lower where that label is high,
 so a model that can recognise the node would read the label from the mean. So edges without times are learned from in
-a random order of their pairs, each seeing only those before it, as in CatBoost (Prokhorenkova et al. 2018).
+a random order of their pairs, each seeing only those before it, as CatBoost does. A mean then no longer gives the label
+away. A trace remains at nodes with few edges, which can mislead learning but reaches no held-out score.
 """
 
 from dataclasses import dataclass, replace

@@ -28,7 +28,7 @@ from halograph.trainer.examples.base import Batch, Embeddings, Examples, Schedul
 from halograph.trainer.examples.pairs import PairBatch, ShuffledPairs, finished_table, owned_among, wanted_rows
 from halograph.trainer.model.edge_inputs import EdgeInputs
 from halograph.trainer.model.model import Model
-from halograph.trainer.objectives._edges import EdgeRecipe
+from halograph.trainer.objectives._edges import MOST_LABEL_VALUES, EdgeRecipe
 from halograph.trainer.objectives.base import Floats
 from halograph.trainer.scoring import NOT_FINITE, account_of, save_embeddings
 from halograph.trainer.streams import stream
@@ -109,13 +109,11 @@ class EdgeExamples(Examples):
     def baselines(self, splits: Mapping[str, int]) -> dict[str, dict[str, Metrics]]:
         part, objective = self.part, self.model.labelled
         training = part.labels[objective.members(part.stored, TRAIN)]
-        overall = objective.label_rows(training, part.stored).mean(axis=0)
-        known = self._known or _KnownLabels(self.model, part, TimedEdges.of(part.stored))
 
         def constant(row: Floats, examples: Places) -> Floats:
             return np.tile(row, (len(examples), 1))
 
-        def of_ends(examples: Places) -> Floats:
+        def of_ends(known: _KnownLabels, overall: Floats, examples: Places) -> Floats:
             return objective.outputs_for(mean_of_ends(known.around(examples), overall))
 
         def metrics(rule: Callable[[Places], Floats], split: int) -> Metrics:
@@ -125,7 +123,9 @@ class EdgeExamples(Examples):
 
         rules: dict[str, Callable[[Places], Floats]]
         rules = {name: partial(constant, row) for name, row in objective.baselines(training).items()}
-        rules[ENDS] = of_ends
+        if self._known or len(training) * objective.width <= MOST_LABEL_VALUES:
+            known = self._known or _KnownLabels(self.model, part, TimedEdges.of(part.stored))
+            rules[ENDS] = partial(of_ends, known, objective.label_rows(training, part.stored).mean(axis=0))
         return {name: {title: metrics(rule, split) for title, split in splits.items()} for name, rule in rules.items()}
 
     def score(self, assignment: Assignment, source: Embeddings) -> Account:

@@ -20,6 +20,8 @@ RECIPE = "edges"  # its key in `Target.fitted`
 LEAST_HIDDEN = 64  # of the head
 # A mean of few labels is drawn towards the mean of all, as if so many average labels had joined them.
 PRIOR_COUNTS = (1, 8)
+# Training edges x outputs, beyond which the labels around the ends are summed only where a job asks for label inputs.
+MOST_LABEL_VALUES = 20_000_000
 _VALUES_AT_ONCE = 1 << 22
 
 

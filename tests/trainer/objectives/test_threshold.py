@@ -14,6 +14,7 @@ from halograph.flows.reports.plots import save_figures
 from halograph.flows.reports.two_class_plots import two_class_figures
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
+from halograph.storage.settings.predict import PredictSettings
 from halograph.tasks.predict import gather_predictions
 from halograph.tasks.train.model_card import check_trainable
 from halograph.trainer.objectives import objective_of
@@ -73,7 +74,8 @@ def test_it_is_stored_and_decides_the_predictions_that_are_reported(tmp_path, ru
     assert account_here(assignment, train=None).val == pytest.approx(account.val, rel=1e-5)
     if rule == "f1":
         tables = {name: tmp_path / f"{name}.parquet" for name in ("edges", "nodes")}
-        assert Scorer(assignment.model).predict(tables)["prediction"].tolist() == table["prediction"].to_pylist()
+        scorer = Scorer(assignment.model, PredictSettings())
+        assert scorer.predict(tables)["prediction"].tolist() == table["prediction"].to_pylist()
 
 
 @pytest.mark.slow

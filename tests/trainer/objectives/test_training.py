@@ -112,7 +112,7 @@ def test_a_champion_of_another_task_is_not_compared(tmp_path):
         ("5 6 9", "task: node_regression\ntrain: {class_weights: balanced}", "regression has no classes"),
         ("NA NA NA", "task: node_regression", "No node has a label"),
         ("a b a", "train: {loss: l1}", "train.loss is 'l1', but must be left out"),
-        ("a b a", "task: regression", "one of node_classification, node_regression"),
+        ("a b a", "task: regression", "one of edge_classification, .*, node_classification, node_regression"),
     ],
 )
 def test_what_cannot_be_learned_is_refused_before_training(tmp_path, labels, settings, message):
