@@ -269,7 +269,7 @@ class Job:
     def __post_init__(self) -> None:
         plain = re.fullmatch(r"\w[\w -]{0,99}", self.name) is not None
         require(plain, "name", self.name, "up to 100 letters, digits, spaces, dashes and underscores")
-        if self.target and self.data.nodes:
+        if self.target and self.target.path and self.data.nodes:
             label = self.data.nodes.label
             require(label in (AUTO, None), "data.nodes.label", label, "left out, as the labels come from target.path")
         fanouts = self.train.fanouts

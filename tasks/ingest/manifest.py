@@ -60,7 +60,7 @@ def _fingerprints(
     # By their text, so that the integer 7 and the text `7` are one class, as they are one id.
     classes = [str(int(value) if isinstance(value, float) else value) for value in examples.labels.classes]
     topology = [digest(nodes.keys), stored.edges.digest, *([stored.all_edges.digest] if stored.all_edges else [])]
-    labels = [classes, digest(examples.labels.values), digest(examples.splits)]
+    labels: list[Any] = [classes, digest(examples.labels.values), digest(examples.splits)]
     if stored.digests:
         labels += [stored.digests, pairs, list(map(str, stored.relations)), examples.report["split_by"]]
     return {

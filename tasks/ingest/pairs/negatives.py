@@ -16,7 +16,7 @@ from halograph.tasks.ingest.pairs.rows import Rows
 def match_negatives(rows: Rows, links: PairExamples, *, undirected: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """The columns to store, and entries for the report. A negative in NO_SPLIT is for both held-out splits."""
     held_out = np.flatnonzero(links.splits >= VAL)
-    columns = {"src": rows.pairs.src, "dst": rows.pairs.dst, "relation": rows.pairs.relation}
+    columns: dict[str, NDArray[Any]] = dict(vars(rows.pairs))
     if rows.columns.link_ends:
         named = Pairs(rows.column("link_src"), rows.column("link_dst"), rows.pairs.relation)
         places = _places(named, links.pairs[held_out], undirected=undirected)

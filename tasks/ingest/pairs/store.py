@@ -167,7 +167,7 @@ class RowStore:
         return store_features(rows.feature_names, rows.chunks, [], in_order, owners, scratch, folder, self._reader.pool)
 
     def _hashes(self, rows: Rows, features: StoredFeatures | None) -> Keys:
-        table = features and EdgeTable(self._folder / EDGE_TABLE, features.columns, tuple(features.pieces))
+        table = EdgeTable(self._folder / EDGE_TABLE, features.columns, tuple(features.pieces)) if features else None
         return row_hashes(rows, self._node_keys, table)
 
     def _row_keys(self, rows: Rows, features: StoredFeatures | None, splits: NDArray[np.int8]) -> Keys:

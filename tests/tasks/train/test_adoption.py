@@ -149,3 +149,14 @@ def test_a_fault_that_scoring_cannot_do_without_is_named(scoring, read, change, 
     scoring.write(**change)
     with pytest.raises(InputError, match=said):
         read(scoring, job)
+
+
+def test_categories_that_no_layer_would_read_are_refused(scoring):
+    with pytest.raises(InputError, match=r"data\.edges\.categories is set, but gcn would ignore it"):
+        scoring.train("link_prediction", {"src": "payer", "dst": "payee", "categories": ["shop"]})
+
+
+def test_given_negatives_leave_the_nodes_label_column_free(scoring):
+    nodes, target = {"path": "nodes.csv", "label": "group"}, {"negatives": "negatives.csv"}
+    job = scoring.job({}, nodes, task="link_prediction", target=target)
+    assert job.data.nodes.label == "group"
