@@ -50,6 +50,7 @@ def test_without_features_they_learn_from_the_ends_labels_and_never_from_test_la
     assert metrics_of(job)["trees_with_neighbours"]["val"]["loss"] == found["trees_with_neighbours"]["val"]["loss"]
 
 
+@pytest.mark.slow
 def test_wide_tables_of_nodes_and_edges_are_summarised(tmp_path):
     job = write_edge_job(tmp_path, labels="list", data={"edges": {"features": ["wide"]}})
     draw, amount = np.random.default_rng(0), edges_of(job).amount

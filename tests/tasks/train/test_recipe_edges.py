@@ -10,6 +10,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest_job
 from halograph.tasks.train.recipe_edges import choices
+from support.jobs import account_here, assign
 from support.pair_jobs import write_edge_job
 
 
@@ -37,3 +38,11 @@ def test_the_choices_suit_the_data_and_make_a_valid_job_with_the_keys_given(smal
     chosen = choices(load_job(path, given), replace(graph, **graph_changes))
     assert {key: chosen[key] for key in expected} == expected
     assert load_job(path, chosen | given).model.type == chosen["model.type"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("given", [{"train.epochs": 10}, {"train.mode": "sampled", "train.precision": "bfloat16"}])
+def test_they_learn_more_than_the_ends_labels_say(small, given):
+    path, graph = small
+    account = account_here(assign(path, 1, choices(load_job(path, given), graph) | given))
+    assert account.test["roc_auc"] > 0.95 > account.baselines["ends"]["test"]["roc_auc"]

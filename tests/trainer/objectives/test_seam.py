@@ -19,7 +19,7 @@ TASKS_OWN = ("trainer/objectives/", "tasks/ingest/labels/")
 def knowledge_of_tasks(source):
     """The lines that compare something with, or look it up by, the name of a task, a kind of label or a score."""
     names = {name for kind in objective_types() for name in (kind.task, kind.label_kind, *(x.name for x in kind.shown))}
-    names -= {"classes", "numbers"}  # ordinary words, which are found by what they are compared with
+    names -= {"classes", "numbers", "links"}  # ordinary words, which are found by what they are compared with
     modules = {kind.__module__ for kind in objective_types()}
 
     def constants(node):
@@ -57,6 +57,7 @@ def test_no_other_module_branches_on_the_task():
     [
         "x = 1 if job.task == 'node_regression' else 2",
         "x = graph.label_kind in ('classes',)",
+        "x = graph.label_kind == 'links'",
         "match job.task:\n case _: pass",
         "best = metrics['accuracy']",
         "width = {'node_regression': 1}.get(task)",
