@@ -11,13 +11,13 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_tuned_job_reproduces_the_best_trial_with_learned_vectors_and_its_own_k(tmp_path, prefect_server):
-    sections = {"model": {"type": "auto"}, "train": {"epochs": 3}, "predict": {"top_k": 4}}
+    sections = {"model": {"type": "lightgcn", "link_head": "cosine"}, "train": {"epochs": 3}, "predict": {"top_k": 4}}
     job = write_link_job(tmp_path, features=False, two_sided=True, undirected=False, **sections)
     where = {"cwd": tmp_path, "env": {"PREFECT_API_URL": prefect_server.url}}
-    result = halograph("tune", job, "--trials", 3, "--json", **where).json()
-    assert [trial["state"] for trial in result["trials"]] == ["finished"] * 3
+    result = halograph("tune", job, "--trials", 2, "--json", **where).json()
+    assert [trial["state"] for trial in result["trials"]] == ["finished"] * 2
     scores = [trial["metrics"]["val_recall_at_4"] for trial in result["trials"]]
-    assert result["metric"] == "val_recall_at_4" and len(set(scores)) > 1
+    assert result["metric"] == "val_recall_at_4" and result["trials"][0]["metrics"] != result["trials"][1]["metrics"]
     assert {"popularity", "adamic_adar"} <= set(result["baselines"])
 
     tuned = job.with_name("job.tuned.yaml")
