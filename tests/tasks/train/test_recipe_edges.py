@@ -41,7 +41,7 @@ def test_the_choices_suit_the_data_and_make_a_valid_job_with_the_keys_given(smal
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("given", [{"train.epochs": 10}, {"train.mode": "sampled", "train.precision": "bfloat16"}])
+@pytest.mark.parametrize("given", [{}, {"train.mode": "sampled", "train.epochs": 30, "train.precision": "bfloat16"}])
 def test_they_learn_more_than_the_ends_labels_say(small, given):
     path, graph = small
     account = account_here(assign(path, 1, choices(load_job(path, given), graph) | given))
