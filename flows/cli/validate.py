@@ -54,4 +54,5 @@ def validate(
         warnings = [*report_warnings(graph), *more]
         print(for_json({**result, "warnings": warnings}) if as_json else report_markdown(graph, more))
         # After the report, which shows what this refuses.
-        cluster.pool.submit(FeatureTransform.fit, graph, settings.data).result()
+        for rows in filter(None, (graph, graph.edge_table())):
+            cluster.pool.submit(FeatureTransform.fit, rows, settings.data).result()

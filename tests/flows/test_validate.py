@@ -34,3 +34,13 @@ def test_a_damaged_stage_is_named_and_made_again(job, first):
     flip_a_bit(damaged := next(job.parent.glob(".halograph/stages/ingest/*/**/*.parquet")))
     again = halograph("validate", job, cwd=job.parent)
     assert f"Warning: {damaged} has changed" in again.stderr and again.stdout == first.stdout
+
+
+@pytest.mark.slow
+def test_gaps_in_the_edges_features_are_shown_and_then_refused(tmp_path):
+    (tmp_path / "edges.csv").write_text("src,dst,amount,label\na,b,1,ok\nb,c,,bad\nc,a,3,ok\n")
+    (tmp_path / "job.yaml").write_text(
+        "task: edge_classification\ndata: {edges: {path: edges.csv, features: [amount]}}"
+    )
+    refused = halograph("validate", "job.yaml", cwd=tmp_path, status=2)
+    assert "at edge 'b' to 'c'" in refused.stdout and "data.fill" in refused.stderr

@@ -61,7 +61,7 @@ def _counts_apart(shorter: NDArray[np.integer], longer: NDArray[np.integer]) -> 
     """Among nodes of one kind, those that stand in only one column lie all over the range, and not just at its top."""
     low, high = int(shorter.min()), int(shorter.max())
     is_unbroken = low in (0, 1) and len(shorter) >= max(_UNBROKEN * (high - low + 1), _LEAST_IDS)
-    return is_unbroken and np.count_nonzero(longer > high) >= _BEYOND * len(longer)
+    return is_unbroken and bool(np.mean(longer > high) >= _BEYOND)
 
 
 def _are_returned(src: NDArray[np.integer], dst: NDArray[np.integer], is_shared: NDArray[np.bool_]) -> bool:

@@ -126,8 +126,10 @@ def _with_some_ends(edges: Sample, nodes: Sample, link: Link, collision: Collisi
 
 def _propose_ends(proposal: Proposal, edges: Sample, link: Link, collision: Collision | None) -> None:
     proposal.set(f"{EDGES}.src", edges.reference(link.src), None if names.plain(link.src) in names.SOURCES else GUESS)
-    shared = collision and f"{collision.shared:,} ids are in src too; if these are other things, {collision.advice}"
-    proposal.set(f"{EDGES}.dst", edges.reference(link.dst), shared)
+    proposal.set(f"{EDGES}.dst", edges.reference(link.dst))
+    if collision:
+        shared = f"{collision.shared:,} ids are in src too"
+        proposal.remarks[f"{EDGES}.dst"] = f"{shared}; if these are other things, {collision.advice}"
 
 
 def _propose_nodes(proposal: Proposal, nodes: Sample, link: Link, unit: Unit) -> None:
