@@ -20,6 +20,7 @@ TAKEN_COPIES = 3  # of a row that a batch takes: itself, its gradient, and that 
 PENALTY_ROWS = 7
 END_ROWS = 7  # that an edge's head makes of its two ends, with their gradients
 SHORTLIST_COPIES = 4  # of a score, in a graph so small that the search for the best sorts them all
+RANKING_BLOCKS = 2.5  # a block of scores, the one before it, and flags. A network's rows take another
 SCORE_PASSES = 4  # over a score, from the product to its gradient
 
 
@@ -61,6 +62,7 @@ def _link_work(job: Job, recipe: LinkRecipe, graph: StoredGraph, steps: int, exa
         score_elements=ways * negatives * score_elements,
         chunks=chunks,
         scoring_elements=all_scores * score_elements if is_mlp else min(all_scores, block),
+        scoring_chunks=RANKING_BLOCKS + is_mlp,
         embedding_tables=2 if job.predict.search == "exact" else 4,  # the candidates' too, and an index is built of two
     )
 

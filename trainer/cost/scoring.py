@@ -16,7 +16,6 @@ EDGE_FEATURE_COPIES = 3  # raw, coded, and beside their direction
 ROW_INDEX_BYTES = 64  # offsets both ways, key, degree, scales and dropout words
 TALLY_BYTES = 40  # for each output, in the float64 copies that metrics are computed from
 OUTPUT_COPIES = 3  # two terms and their sum
-PAIR_CHUNKS = 3  # a block of scores of pairs, the block before it, and what makes or ranks them
 BLOCK_SCORES = 1 << 23  # of links, at once: about what a processor's last cache holds
 LEAST_BLOCK_ROWS = 96  # a matrix product repacks all candidates, which with fewer rows takes most of its time
 
@@ -68,7 +67,7 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
         embedding = workload.outputs * workload.parameter_bytes
         tables = max(tables + embedding, workload.pairs.embedding_tables * embedding)
         at_once = float(workload.pairs.scoring_elements * workload.parameter_bytes)
-        most = np.maximum(most, PAIR_CHUNKS * np.minimum(at_once, chunk))
+        most = np.maximum(most, workload.pairs.scoring_chunks * np.minimum(at_once, chunk))
     return most, load.nodes * tables
 
 

@@ -65,6 +65,7 @@ class PairWork:
     example_work: int  # dense
     example_elements: int  # the most that one holds at once
     scoring_elements: int  # that validation and prediction take at once, if a chunk holds so many
+    scoring_chunks: float = 1.0  # how many such chunks they hold
     embedding_tables: int = 1  # the most copies of all nodes' embeddings that those make
     hides: bool = False  # whether the step's own edges are left out of its graph
     draws: int = 0  # the step's negatives, of which every rank takes all

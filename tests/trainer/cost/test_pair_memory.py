@@ -34,5 +34,4 @@ def test_predicted_memory_covers_the_measured_peak(tmp_path, name):
 
     measured = np.transpose(on_ranks(2, peaks, [each.assignment for each in plans]))
     ratios = measured / [each.memory_bytes for each in plans]
-    print(name, measured[:, 0] / 1e6, ratios.round(2).tolist())
     assert (ratios > 0.33).all() and (ratios <= 1).all(), ratios
