@@ -182,7 +182,7 @@ class TrainSettings:
     loss: str | None = setting(
         None,
         doc="For regression: `mse` (the default), or `l1` or `huber`, which heed outliers less. For links: `softmax` "
-        "(the default), `bpr` or `binary`.",
+        "(the default), `listwise`, `bpr` or `binary`.",
         added=True,
     )
     steps_per_epoch: int = setting(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -16,13 +17,13 @@ from halograph.trainer.cost.memory import PIECE_ELEMENTS
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.examples.base import Batch, Embeddings, Examples, Schedule
 from halograph.trainer.examples.link_scoring import LinkScoring
-from halograph.trainer.examples.pairs import PairBatch, ShuffledPairs, owned_among, wanted_rows
+from halograph.trainer.examples.pairs import PairBatch, ShuffledPairs, distinct, owned_among, wanted_rows
 from halograph.trainer.links.heads import Dot
 from halograph.trainer.links.link_set import LinkSet
-from halograph.trainer.links.losses import LOSSES, Piece, chunked_loss
+from halograph.trainer.links.losses import Piece, chunked_loss
 from halograph.trainer.links.negatives import Negatives
 from halograph.trainer.model.model import Model
-from halograph.trainer.objectives._links import LinkRecipe, chunk_size
+from halograph.trainer.objectives._links import LISTWISE, LinkRecipe, chunk_size
 from halograph.trainer.objectives.base import Objective
 from halograph.trainer.sampled.hidden_edges import HiddenEdges
 
@@ -38,6 +39,11 @@ class LinkBatch(PairBatch):
     negatives: NDArray[np.int64]  # [chunks, count]
     left_out: NDArray[np.int64]  # ascending places in the flat [chunks, queries, count] of those that are true
     log_odds: NDArray[np.float64] | None  # of `wanted`, where they are drawn by popularity
+
+    def is_own_source(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """For these places like `left_out`, whether the draw is the node that asks."""
+        chunks, queries, draws = np.unravel_index(places, (*self.sources.shape, self.negatives.shape[1]))
+        return self.negatives[chunks, draws] == self.sources[chunks, queries]
 
 
 class _LinkSchedule:
@@ -59,8 +65,8 @@ class _LinkSchedule:
         slots = np.arange(chunks * size).reshape(chunks, size)[:, first:last]
         mine, drawn = queries[slots.ravel() % len(queries)], self._negatives.draw(step, chunks)
 
-        wanted = np.unique(np.concatenate([mine.src, mine.dst, drawn.ravel()]))
-        needed = wanted if part.transport.size == 1 else np.unique(np.concatenate([links.src, links.dst, *drawn]))
+        wanted = distinct(mine.src, mine.dst, drawn.ravel())
+        needed = wanted if part.transport.size == 1 else distinct(links.src, links.dst, drawn.ravel())
         self._place_of[wanted] = np.arange(len(wanted))
         log_odds = self._negatives.log_odds
         return LinkBatch(
@@ -102,7 +108,7 @@ class LinkExamples(Examples):
             flat.view(*x.shape, rows.shape[1])
             for flat, x in zip((head.queries(sources, relations), answers, negatives), places, strict=True)
         )
-        loss = chunked_loss(head, LOSSES[recipe.loss], *by_chunk, self._pieces(batch, weights))
+        loss = chunked_loss(head, recipe.loss, *by_chunk, self._pieces(batch, weights))
         if recipe.penalty:
             cubes = head.cubes(sources) + head.cubes(answers) + head.relation_cubes(relations)
             loss = loss + recipe.penalty * (cubes * weights.flatten()).sum()
@@ -123,16 +129,26 @@ class LinkExamples(Examples):
         elements = part.chunk_bytes // weights.element_size() if is_gpu(part.device) else PIECE_ELEMENTS
         step = max(1, elements // max(scores_a_chunk * self._head.elements_per_score(), 1))
         shifts = None
-        if batch.log_odds is not None and self._recipe.loss == "softmax":
+        if batch.log_odds is not None and self._recipe.loss in ("softmax", LISTWISE):
             # Without this correction, the softmax would learn to hold a node's popularity against it.
             shifts = [part.tensor(-batch.log_odds[x]).to(weights.dtype) for x in (batch.answers, batch.negatives)]
+        left_out, right = batch.left_out, None
+        if self._recipe.loss == LISTWISE:
+            is_answer = np.ones(len(left_out), bool) if part.stored.relations else ~batch.is_own_source(left_out)
+            left_out, right = left_out[~is_answer], left_out[is_answer]
         pieces = []
         for start in range(0, chunks, step):
             span, base = slice(start, start + step), start * scores_a_chunk
-            first, last = np.searchsorted(batch.left_out, [base, base + step * scores_a_chunk])
-            left_out = part.tensor(batch.left_out[first:last] - base)
-            pieces.append(Piece(span, weights[span], left_out, shifts and (shifts[0][span], shifts[1][span, None])))
+            among = partial(self._places_among, base, base + step * scores_a_chunk)
+            own_shifts = shifts and (shifts[0][span], shifts[1][span, None])
+            pieces.append(
+                Piece(span, weights[span], among(left_out), None if right is None else among(right), own_shifts)
+            )
         return pieces
+
+    def _places_among(self, start: int, stop: int, places: NDArray[np.int64]) -> Tensor:
+        first, last = np.searchsorted(places, [start, stop])
+        return self.part.tensor(places[first:last] - start)
 
 
 def _recipe(objective: Objective) -> LinkRecipe:

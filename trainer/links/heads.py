@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from halograph.kernels import dense
+
 
 class Dot(nn.Module):
     """Calling a head finishes each node's embedding. Its other methods take finished ones."""
@@ -22,6 +24,8 @@ class Dot(nn.Module):
 
     def table(self, queries: Tensor, candidates: Tensor) -> Tensor:
         """[..., queries, candidates]: each query's score of every candidate."""
+        if queries.dim() == 3 and len(queries) == 1:  # a large chunk, which our own kernel multiplies faster
+            return dense.linear(queries.squeeze(0), candidates.squeeze(0)).unsqueeze(0)
         return queries @ candidates.mT
 
     def elements_per_score(self) -> int:

@@ -6,6 +6,7 @@ the processor's cache, and only the gradients of the embeddings are kept.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +44,18 @@ def binary(positive: Tensor, negative: Tensor, weight: Tensor) -> tuple[Tensor, 
     return loss * weight, -(-positive).sigmoid() * weight, slopes
 
 
+def listwise(positive: Tensor, negative: Tensor, weight: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A softmax in which the known answers among the draws, at the flat places `right`, share the link's target."""
+    links = right.div(negative.shape[-1], rounding_mode="floor")
+    leads = negative.view(-1).index_select(0, right) - positive.reshape(-1).index_select(0, links)
+    counts = torch.ones_like(positive).view(-1).index_add_(0, links, torch.ones_like(leads))
+    share = weight.reshape(-1) / counts
+    shares = share.index_select(0, links)
+    loss, of_positive, of_negative = softmax(positive, negative, weight)
+    of_negative.view(-1).index_add_(0, right, -shares)
+    return loss.view(-1).index_add(0, links, -leads * shares), of_positive + weight - share.view_as(weight), of_negative
+
+
 LOSSES: dict[str, Loss] = {"softmax": softmax, "bpr": bpr, "binary": binary}
 
 
@@ -53,11 +66,12 @@ class Piece:
     chunks: slice
     weights: Tensor  # [chunks, links]
     left_out: Tensor  # places in the flat [chunks, links, negatives]
+    right: Tensor | None  # likewise, for `listwise`
     shifts: tuple[Tensor, Tensor] | None  # added to the scores: [chunks, links] and [chunks, 1, negatives]
 
 
 def chunked_loss(
-    head: Dot, loss: Loss, queries: Tensor, answers: Tensor, negatives: Tensor, pieces: Sequence[Piece]
+    head: Dot, loss: str, queries: Tensor, answers: Tensor, negatives: Tensor, pieces: Sequence[Piece]
 ) -> Tensor:
     """The weighted sum. `queries` and `answers` are [chunks, links, width], and `negatives` [chunks, count, width]."""
     return _ChunkedLoss.apply(head, loss, pieces, queries, answers, negatives, *head.parameters())
@@ -65,7 +79,7 @@ def chunked_loss(
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, head: Dot, loss: Loss, pieces: Sequence[Piece], *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, head: Dot, loss: str, pieces: Sequence[Piece], *tensors: Tensor) -> Tensor:
         rows, parameters = tensors[:3], list(head.parameters())
         by_row, by_parameter = [torch.empty_like(x) for x in rows], [torch.zeros_like(x) for x in parameters]
         total = rows[0].new_zeros(())
@@ -77,7 +91,8 @@ class _ChunkedLoss(torch.autograd.Function):
             if piece.shifts:
                 positive, negative = positive + piece.shifts[0], negative.add_(piece.shifts[1])
             negative.view(-1).index_fill_(0, piece.left_out, LEFT_OUT)
-            losses, *slopes = loss(positive, negative, piece.weights)
+            function = LOSSES[loss] if piece.right is None else partial(listwise, right=piece.right)
+            losses, *slopes = function(positive, negative, piece.weights)
             total += losses.sum()
             found = torch.autograd.grad(scores, [*leaves, *parameters], slopes, allow_unused=True)
             for gradient, more in zip(by_row, found, strict=False):

@@ -12,7 +12,8 @@ from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job
 from halograph.trainer.objectives._classes import places_among
 
-LOSSES = ("softmax", "bpr", "binary")
+LISTWISE = "listwise"
+LOSSES = ("softmax", LISTWISE, "bpr", "binary")
 NEGATIVES, NEGATIVES_FOR_MLP = 256, 8  # the network runs once for each
 MOST_SHARING, MOST_CHUNK_SCORES = 4096, 1 << 22
 POPULARITY_POWER = 0.75  # as for words in word2vec: the most popular nodes would otherwise be nearly all that is drawn

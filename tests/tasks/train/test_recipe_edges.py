@@ -9,7 +9,7 @@ from halograph.flows.config.job_file import load_job
 from halograph.storage.graph import StoredGraph
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest_job
-from halograph.tasks.train.recipe_edges import choices
+from halograph.tasks.train.recipe.edges import choices
 from support.jobs import account_here, assign
 from support.pair_jobs import write_edge_job
 

@@ -1,13 +1,11 @@
-"""What `model.type: auto` chooses for the tasks on edges. As for nodes, it never goes by the workers."""
+"""What `model.type: auto` chooses for the tasks on edges."""
 
 import math
-from typing import Any
 
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.settings.job import AutoJob
+from halograph.tasks.train.recipe.choices import Choices, by_dotted_key, fanouts, given, schedule
 from halograph.trainer.objectives._edges import MOST_LABEL_VALUES
-
-Choices = dict[str, Any]
 
 # An epoch takes the whole graph several times, so mini-batches win on a smaller graph than they do for nodes.
 MOST_FULL_EDGES, MOST_FULL_NODES = 500_000, 100_000
@@ -15,17 +13,15 @@ FULL_EPOCHS = 40
 SAMPLED_STEPS = 1000  # aimed at, within these numbers of epochs:
 LEAST_EPOCHS, MOST_EPOCHS = 5, 30
 MOST_EPOCH_EDGES = 1_000_000  # of more, an epoch draws a share, so that validation gets to choose among epochs
-FANOUTS = (10, 5)  # from the ends outwards; further hops take the last
+FANOUTS = (10, 5)
 
 
 def choices(job: AutoJob, graph: StoredGraph) -> Choices:
-    """By dotted key. Those that the job gives are heeded here, and are the caller's to leave out."""
     examples = int((graph.splits() == TRAIN).sum())
     is_small = graph.num_edges <= MOST_FULL_EDGES and graph.num_nodes <= MOST_FULL_NODES
-    mode = job.train.mode if "train.mode" in job.given else "full" if is_small and job.model.layers else "sampled"
-    train = _full(job) if mode == "full" and job.model.layers else _sampled(job, examples)
-    sections = {"model": _model(job, graph, examples), "train": {"mode": mode, **train}}
-    return {f"{section}.{key}": value for section, chosen in sections.items() for key, value in chosen.items()}
+    mode = given(job, "train.mode", "full" if is_small and job.model.layers else "sampled")
+    train = schedule(job, FULL_EPOCHS) if mode == "full" and job.model.layers else _sampled(job, examples)
+    return by_dotted_key(model=_model(job, graph, examples), train={"mode": mode, "lr": 0.005, **train})
 
 
 def _model(job: AutoJob, graph: StoredGraph, examples: int) -> Choices:
@@ -55,19 +51,9 @@ def _layer_type(job: AutoJob, graph: StoredGraph) -> str:
     return "gat" if job.model.heads > 1 else "sage"
 
 
-def _full(job: AutoJob) -> Choices:
-    return {"lr": 0.005, **_schedule(job.train.epochs if "train.epochs" in job.given else FULL_EPOCHS)}
-
-
 def _sampled(job: AutoJob, examples: int) -> Choices:
-    train, given = job.train, job.given
-    batch_size = train.batch_size if "train.batch_size" in given else 1024 if examples > 20_000 else 256
-    share = train.edge_share if "train.edge_share" in given else min(MOST_EPOCH_EDGES / max(examples, 1), 1.0)
+    batch_size = given(job, "train.batch_size", 1024 if examples > 20_000 else 256)
+    share = given(job, "train.edge_share", min(MOST_EPOCH_EDGES / max(examples, 1), 1.0))
     epochs = round(SAMPLED_STEPS / max(math.ceil(share * examples / batch_size), 1))
-    epochs = train.epochs if "train.epochs" in given else min(max(epochs, LEAST_EPOCHS), MOST_EPOCHS)
-    fanouts = tuple(FANOUTS[min(hop, len(FANOUTS) - 1)] for hop in range(job.model.layers))
-    return {"lr": 0.005, "batch_size": batch_size, "edge_share": share, "fanouts": fanouts, **_schedule(epochs)}
-
-
-def _schedule(epochs: int) -> Choices:
-    return {"schedule": "cosine", "weight_decay": 0.0, "epochs": epochs, "patience": max(epochs * 2 // 5, 3)}
+    train = {"batch_size": batch_size, "edge_share": share, "fanouts": fanouts(job.model.layers, FANOUTS)}
+    return train | schedule(job, min(max(epochs, LEAST_EPOCHS), MOST_EPOCHS))

@@ -1,24 +1,16 @@
-"""What `model.type: auto` chooses.
-
-It goes by the size of the graph, the kinds of its columns and the number of training examples. It never goes by the
-workers, so that a job gives the same model on any cluster. All mappings here go by dotted key.
-"""
+"""What `model.type: auto` chooses for the tasks on nodes."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.inputs.terms import OWN_PLACES
-from halograph.storage.model import ModelCard
 from halograph.storage.settings.job import AutoJob, Job, ModelSettings
+from halograph.tasks.train.recipe.choices import Choices, by_dotted_key, fanouts, given, schedule
 from halograph.trainer.model.narrow_inputs import MOST_NARROW, WIDEST_NARROW
 from halograph.trainer.objectives import objective_type
 
-Choices = dict[str, Any]
-
-INPUTS: Choices = {"data.normalize": "piecewise", "data.degrees": True}
 # Beyond either, mini-batches learn sooner than steps on the whole graph, and take less memory.
 MOST_FULL_EDGES, MOST_FULL_VALUES = 5_000_000, 150_000_000
 ROWS_KEPT = 10  # hidden rows that a step on the whole graph holds for each node
@@ -26,7 +18,7 @@ MOST_LABEL_VALUES = 100_000_000  # nodes x outputs, which each worker holds whil
 FULL_EPOCHS = 200
 SAMPLED_STEPS = 1000  # aimed at, within these numbers of epochs:
 LEAST_EPOCHS, MOST_EPOCHS = 5, 30
-FANOUTS = (15, 10, 5)  # from the seeds outwards; further hops take the last
+FANOUTS = (15, 10, 5)
 
 
 @dataclass(frozen=True)
@@ -60,30 +52,11 @@ class Sizes:
         return self.examples < self.inputs
 
 
-def before_reading(given: Mapping[str, Any]) -> Choices:
-    """The choices that cannot wait for the data: how it is read, and what the job must agree with to be valid."""
-    fanouts = given.get("train.fanouts")
-    chosen = INPUTS | ({"model.layers": len(fanouts)} if isinstance(fanouts, list | tuple) and fanouts else {})
-    return {key: value for key, value in chosen.items() if key not in given}
-
-
-def settled(job: Job, graph: StoredGraph, warm: ModelCard | None = None) -> tuple[Job, Choices]:
-    """The job with nothing left open, and what was chosen for it. A model to start from keeps its shape."""
-    if not isinstance(job, AutoJob):
-        return job, {}
-    sizes, given = Sizes.of(job, graph), job.given - {"model.type"}
-
-    def left_open(section: str, wanted: Choices) -> Choices:
-        return {key: value for key, value in wanted.items() if f"{section}.{key}" not in given}
-
-    mode = job.train.mode if "train.mode" in given else _mode(sizes)
-    model = left_open("model", asdict(warm.settings) if warm else _model(job, sizes, mode))
-    settings = replace(job.model, **model)
-    train = left_open("train", _full(job, sizes) if mode == "full" else _sampled(job, sizes, settings.layers))
-    chosen = {key: value for key, value in INPUTS.items() if key not in given}
-    chosen |= {f"model.{key}": value for key, value in model.items()}
-    chosen |= {f"train.{key}": list(value) if isinstance(value, tuple) else value for key, value in train.items()}
-    return replace(job.plain(), model=settings, train=replace(job.train, **train)), chosen
+def choices(job: AutoJob, graph: StoredGraph) -> Choices:
+    sizes = Sizes.of(job, graph)
+    mode = given(job, "train.mode", _mode(sizes))
+    train = _full(job, sizes) if mode == "full" else _sampled(job, sizes)
+    return by_dotted_key(model=_model(job, sizes, mode), train=train)
 
 
 def _mode(sizes: Sizes) -> str:
@@ -119,19 +92,12 @@ def _layer_type(asked: ModelSettings, sizes: Sizes, mode: str) -> str:
 
 
 def _full(job: AutoJob, sizes: Sizes) -> Choices:
-    epochs = job.train.epochs if "train.epochs" in job.given else FULL_EPOCHS
     rate = 0.02 if not sizes.is_wide else 0.005 if sizes.can_memorise and sizes.classes else 0.01
-    return {"mode": "full", "lr": rate, **_schedule(epochs)}
+    return {"mode": "full", "lr": rate, **schedule(job, FULL_EPOCHS)}
 
 
-def _sampled(job: AutoJob, sizes: Sizes, layers: int) -> Choices:
-    batch_size = job.train.batch_size if "train.batch_size" in job.given else 1024 if sizes.examples > 20_000 else 256
+def _sampled(job: AutoJob, sizes: Sizes) -> Choices:
+    batch_size = given(job, "train.batch_size", 1024 if sizes.examples > 20_000 else 256)
     epochs = round(SAMPLED_STEPS / max(math.ceil(sizes.examples / batch_size), 1))
-    epochs = job.train.epochs if "train.epochs" in job.given else min(max(epochs, LEAST_EPOCHS), MOST_EPOCHS)
-    fanouts = tuple(FANOUTS[min(hop, len(FANOUTS) - 1)] for hop in range(layers))
-    return {"mode": "sampled", "lr": 0.005, "batch_size": batch_size, "fanouts": fanouts, **_schedule(epochs)}
-
-
-def _schedule(epochs: int) -> Choices:
-    """Patience is long, as the best epochs come once the rate has fallen."""
-    return {"schedule": "cosine", "weight_decay": 0.0, "epochs": epochs, "patience": max(epochs * 2 // 5, 3)}
+    train = {"mode": "sampled", "lr": 0.005, "batch_size": batch_size, "fanouts": fanouts(job.model.layers, FANOUTS)}
+    return train | schedule(job, min(max(epochs, LEAST_EPOCHS), MOST_EPOCHS))
