@@ -181,7 +181,7 @@ def _plan_rank(
 
     simulation, rule = Simulation(need.astype(np.float32), value.astype(np.float32), bounds), first_rule(task.policy)
     hits = simulation.hits(rule, costs, plan.rows, plan.device_rows)
-    by_size = []
+    by_size: list[tuple[float, float]] = []
     for share in SHARES:
         found = simulation.hits(rule, costs, int(share * len(need)), 0).by_owner
         by_size.append((found.sum(), steps * np.sum((simulation.needed - found) * np.add(most.row_bytes, ID_BYTES))))

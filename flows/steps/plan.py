@@ -122,7 +122,7 @@ def _summary(
         cache_by_size=list(cached.by_size),
         cached_embeddings=sum(rank.embedding_rows for rank in cached.ranks),
         lossy_links=sum(sum(rank.rounded) for rank in cached.ranks) // 2,
-        steps=pairs and PairSteps(graph.unit, pairs.steps, pairs.examples, pairs.draws, pairs.hides),
+        steps=PairSteps(graph.unit, pairs.steps, pairs.examples, pairs.draws, pairs.hides) if pairs else None,
         vector_bytes=parts.num_nodes * VECTOR_COPIES * workload.vector_bytes or None,
     )
 

@@ -52,7 +52,7 @@ class PairDraws:
             taker = owner[edges.dst]
             shares = np.bincount(taker, minlength=ranks) / max(len(edges), 1)
             taken = (edges[taker == rank] for rank in range(ranks))
-            chances = (1 - (1 - self.in_step) ** sum(_count_ends(mine, len(owner))) for mine in taken)
+            chances = (1 - (1 - self.in_step) ** np.add(*_count_ends(mine, len(owner))) for mine in taken)
         wanted = [np.bincount(owner, chance, ranks) for chance in chances]
         return PairLoad(self.work.examples * shares, np.stack(wanted, axis=1))
 

@@ -127,7 +127,7 @@ class CostModel:
     def _make_batch(self, step: "_Step", load: Load) -> None:
         """A batch of pairs, the layers without its edges in full mode, and who wants which vectors in sampled mode."""
         if pairs := self.workload.pairs:
-            edges = pairs.examples * (PAIR_EDGES + pairs.hides * HIDDEN_PAIR_EDGES)
+            edges: Counts | float = pairs.examples * (PAIR_EDGES + pairs.hides * HIDDEN_PAIR_EDGES)
             if pairs.hides and load.fetches is None:
                 edges += REBUILT_EDGES * sum(counts.edges + counts.summed_edges for counts in load.distinct_layers)
             step.compute(edges / self.sampling)
