@@ -27,6 +27,7 @@ class Traits:
     passes_edge_features: bool = False
     has_features: bool = True  # and not only learned vectors
     links: LinkRecipe | None = None
+    nodes: int = 0
 
     @classmethod
     def of(cls, graph: StoredGraph, card: ModelCard) -> Self:
@@ -36,12 +37,13 @@ class Traits:
             passes_edge_features=card.inputs.edge_width > 0,
             has_features=card.inputs.features,
             links=LinkRecipe.of(card.target) if graph.unit == LINKS else None,
+            nodes=graph.num_nodes,
         )
 
 
 def usual_space(job: Job, traits: Traits) -> Dimensions:
     """By dotted key, around the job's own settings."""
-    space = _rates(job, traits) | (_link_training(traits.links) if traits.links else {})
+    space = _rates(job, traits) | (_link_training(traits.links, traits.nodes) if traits.links else {})
     if job.train.warm_start:  # its weights fix the shape
         return space
     return space | _shape(job, traits)
@@ -59,9 +61,10 @@ def _rates(job: Job, traits: Traits) -> Dimensions:
     space: Dimensions = {"train.lr": Range(rate / 5, rate * 5, log=True)}
     if not only_vectors:
         space["train.weight_decay"] = Range(1e-6, 3e-3, log=True)
-    if model.type == "lightgcn":  # it drops nothing
+    is_light = model.type == "lightgcn" and model.layers > 0  # which drops nothing but features
+    if is_light and only_vectors:
         return space
-    if not only_vectors:
+    if not (is_light or only_vectors):
         space["model.dropout"] = Range(0.0, 0.5)
     if traits.is_wide:
         space["model.input_dropout"] = Range(0.0, 0.9 if traits.has_features else 0.5)
@@ -70,10 +73,12 @@ def _rates(job: Job, traits: Traits) -> Dimensions:
     return space
 
 
-def _link_training(links: LinkRecipe) -> Dimensions:
+def _link_training(links: LinkRecipe, nodes: int) -> Dimensions:
     """`Space` keeps the temperature for trials with the cosine head, and the penalty for the others."""
+    drawn = min(links.negatives, nodes)  # asking for more changes nothing
+    counts = {max(drawn // 4, 1), links.negatives, drawn * 4 if drawn < nodes else links.negatives}
     return {
-        "train.negatives": Choice(sorted({max(links.negatives // 4, 1), links.negatives, links.negatives * 4})),
+        "train.negatives": Choice(sorted(counts)),
         "train.negatives_by": Choice(["uniform", "popularity"]),
         "train.temperature": Range(min(links.temperature, 0.04), max(links.temperature, 0.5), log=True),
         "train.embedding_penalty": Range(1e-5, max(links.penalty * 3, 0.1), log=True),

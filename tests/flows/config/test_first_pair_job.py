@@ -98,7 +98,8 @@ def test_tables_of_bare_user_and_item_ids_are_left_out(folder):
     tables = {"item": {"id": range(150)}, "user": {"id": range(40)}, "visited": VISITS | {"split": split}}
     job, graph = folder.init(LINKS, as_folder=True, **tables)
     assert job.data.nodes is None and graph.report["edges"]["dangling"] == 0
-    assert "40 ids are in src too" in folder.line("dst") and "no row is `val`" in folder.line("split")
+    shared = len(np.intersect1d(VISITS["src"], VISITS["dst"]))
+    assert f"{shared} ids are in src too" in folder.line("dst") and "no row is `val`" in folder.line("split")
 
 
 @pytest.mark.parametrize("nodes", [{}, {"paper": NODES}])

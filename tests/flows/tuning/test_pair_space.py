@@ -44,6 +44,11 @@ def prepared(path, pool, held=()):
     [
         (LIGHT, (), ALWAYS | COSINE | {"model.layers", "train.embedding_penalty"}),
         (LIGHT, ["model.link_head"], ALWAYS - {"model.link_head"} | COSINE | {"model.layers"}),
+        (
+            LIGHT | {"features": True},
+            ["model.link_head", "model.layers", *COSINE],
+            ALWAYS - {"model.link_head"} | {"train.weight_decay", "model.input_dropout"},
+        ),
         (TRIPLES, (), ALWAYS | {"model.input_dropout", "train.embedding_penalty"}),
         (
             TRIPLES | {"data": {"nodes": {"embedding": 6}}},
