@@ -56,12 +56,16 @@ def add_graph_options(parser):
     parser.add_argument("--folder", type=Path, help="keep the generated graphs here, and reuse those that are there")
 
 
-def report(edges, run):
+def print_stages(edges, run):
     print(f"\n{edges:,} edges, {run.result['graph']['nodes']:,} nodes\n{'':16}{'seconds':>9}{'peak GB':>9}")
     rows = [(stage, stage, stage) for stage in run.spans]
     for name, first, last in [*rows, ("before training", BEFORE_TRAINING[0], BEFORE_TRAINING[-1])]:
         print(f"{name:16}{run.seconds(first, last):9.1f}{run.peak(first, last) / 1e9:9.2f}")
     print(f"{'whole command':16}{run.watched.seconds:9.1f}{run.watched.peak() / 1e9:9.2f}")
+
+
+def report(edges, run):
+    print_stages(edges, run)
     quality = run.partition["quality"]
     print(
         f"order {run.partition['order']}, halo rows {quality['halo_rows']:,}, edge cut {quality['edge_cut']:.1%}, "

@@ -18,9 +18,12 @@ from benchmarks.quality.examples import examples
 from benchmarks.quality.first_model import TUNED, first_model, tuned
 from benchmarks.quality.honesty import LEAKY, explanations, leaks
 from benchmarks.quality.newcomer import TABLES
+from benchmarks.quality.pairs import PAIR_CASES, pairs
+from benchmarks.quality.race import RACED, race
 from halograph.flows.reports.markdown import table
 
 CASES_BY_STUDY = {"first": TABLES, "leaks": LEAKY, "explain": ("planted",), "tune": TUNED, "examples": CASES}
+CASES_BY_STUDY |= {"pairs": PAIR_CASES, "race": RACED}
 
 
 def main() -> None:
@@ -43,6 +46,7 @@ def main() -> None:
 
     search = partial(tuned, minutes=options.tune_minutes)
     studies = {"first": first_model, "leaks": leaks, "explain": explanations, "tune": search, "examples": examples}
+    studies |= {"pairs": pairs, "race": race}
     print(summary("torch", "scikit-learn"))
     missed = []
     for study, names in chosen.items():

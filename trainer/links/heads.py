@@ -41,7 +41,7 @@ class Dot(nn.Module):
 
 
 class Cosine(Dot):
-    """Learns from angles alone. A length that grows with a node's links still says something, so ranking may heed it."""
+    """Learns from angles alone. Ranking may heed lengths too, as they can grow with the number of links."""
 
     def __init__(self, temperature: float, length_power: float) -> None:
         super().__init__()

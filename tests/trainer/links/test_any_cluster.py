@@ -45,7 +45,7 @@ def vectors_of(assignment):
     return dict(zip(table.id, table.vector, strict=True))
 
 
-@pytest.mark.parametrize("mode", ["full", "sampled"])
+@pytest.mark.parametrize("mode", ["full", pytest.param("sampled", marks=pytest.mark.slow)])
 def test_losses_metrics_and_vectors_agree(tmp_path, mode):
     train = {"mode": mode, "precision": "float64", "epochs": 2, "steps_per_epoch": 3, "batch_size": 200, "negatives": 9}
     jobs = [write_link_job(tmp_path / name, **job | {"train": train | job["train"]}) for name, job in JOBS.items()]

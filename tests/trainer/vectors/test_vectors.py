@@ -50,7 +50,7 @@ def test_a_step_moves_the_vectors_that_it_read_and_no_others(tmp_path):
     assert sum(parameter.numel() for parameter in model.module.parameters()) == 2 * 8  # the fallback alone is summed
 
 
-@pytest.mark.parametrize("mode", ["full", "sampled"])
+@pytest.mark.parametrize("mode", [pytest.param("full", marks=pytest.mark.slow), "sampled"])
 def test_a_run_resumes_on_other_workers_as_if_never_stopped(tmp_path, mode):
     """Pitfall 10."""
     job = write_link_job(tmp_path, features=False, model={"type": "lightgcn"}, train=TRAIN | {"mode": mode})
