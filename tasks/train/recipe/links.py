@@ -45,7 +45,7 @@ def choices(job: AutoJob, graph: StoredGraph) -> Choices:
         model["length_power"] = 0.5 if has_vectors and kind == "lightgcn" and layers else 0.0
         train["temperature"] = 0.1 if has_vectors else 0.3
     elif head != "mlp" and graph.relations:
-        train |= {"loss": LISTWISE, "negatives": MOST_NEGATIVES, "embedding_penalty": 0.01}
+        train |= {"loss": LISTWISE, "negatives": MOST_NEGATIVES, "embedding_penalty": 0.02}
     vectors = {"data.nodes.embedding": hidden * heads} if has_vectors and has_features(graph) else {}
     return vectors | by_dotted_key(model=model, train=train)
 
@@ -55,6 +55,8 @@ def _layer_type(job: AutoJob) -> str:
     asked = job.model
     if asked.type != AUTO:  # that of a model to start from
         return asked.type
+    if job.data.edges.features:
+        return "transformer"  # its messages hold the edges' features, where the others only attend by them
     if asked.heads > 1:
         return "gat"
     if asked.aggr:
