@@ -26,6 +26,8 @@ SQLITE_CACHE_KB = 256_000  # until the new rows outgrow this, SQLite lets others
 POSTGRES_NAME_BYTES = 63  # it cuts a longer name short without a word
 # A table that lacks one of these keys, or the first of these values that the predictions have, holds something else.
 TELLTALE_KEYS, TELLTALE_VALUES = ("id", "src", "dst", "rank"), ("prediction", "score", "embedding")
+# Without one of these, the columns are also those of a user's ratings or vectors. Such a table gets an index as a mark.
+SURE_SIGNS, MARK = ("prediction", "rank"), "halograph_"
 
 _NUMBERS = (sql.Float, sql.Numeric)
 _TIMES = (sql.DateTime, sql.Date)
@@ -119,6 +121,7 @@ def _prepared_table(connection: sql.Connection, full_name: str, schema: pa.Schem
     inspector = sql.inspect(connection)
     if not inspector.has_table(name, table.schema):
         table.create(connection)
+        _claim(connection, table)
         return table
     if name in inspector.get_view_names(table.schema):
         raise InputError(f"predict.table: {full_name} is a view. Name a table.")
@@ -149,7 +152,23 @@ def _prepared_table(connection: sql.Connection, full_name: str, schema: pa.Schem
                 f"predict.table: the column {other['name']!r} of {full_name} is NOT NULL, and the predictions have "
                 "nothing for it. Give it a default, or drop it."
             )
+    _claim(connection, table)
     return table
+
+
+def _claim(connection: sql.Connection, table: sql.Table) -> None:
+    """Where its columns cannot tell that a table holds predictions, take it only if it is marked or empty."""
+    if any(column.name in SURE_SIGNS for column in table.columns):
+        return
+    indexes = sql.inspect(connection).get_indexes(table.name, table.schema)
+    if any((index["name"] or "").startswith(MARK) for index in indexes):
+        return
+    if connection.execute(sql.select(sql.literal(1)).select_from(table).limit(1)).first():
+        raise InputError(
+            f"predict.table: {table.fullname} has rows that Halograph did not write, and they would be lost. Name "
+            "another table, or empty this one."
+        )
+    sql.Index(MARK + uuid.uuid4().hex[:12], table.columns[0]).create(connection)
 
 
 def _telltale_columns(schema: pa.Schema) -> list[str]:

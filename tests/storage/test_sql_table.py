@@ -164,3 +164,27 @@ def test_grants_stay_and_a_login_that_may_not_write_is_refused_without_its_passw
     reader.check("ml.scores", id=[3], prediction=[0.5])
     reader.publish("ml.scores", id=[3], prediction=[0.5])
     assert reader("SELECT id FROM ml.scores") == [(3,)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"),
+    [
+        ("src TEXT, dst TEXT, score FLOAT", {"src": ["a"], "dst": ["b"], "score": [0.5]}),
+        ("id TEXT, embedding TEXT", {"id": ["a"], "embedding": [[0.5]]}),
+    ],
+)
+def test_a_users_own_table_with_the_same_columns_keeps_its_rows(database, columns, rows):
+    key = next(iter(rows))
+    database(f"CREATE TABLE mine ({columns})")
+    database(f"INSERT INTO mine ({key}) VALUES ('kept')")
+    with pytest.raises(InputError, match="mine has rows that Halograph did not write"):
+        database.check("mine", **rows)
+    with pytest.raises(RunError, match="did not write"):
+        database.publish("mine", **rows)
+    assert database(f"SELECT {key} FROM mine") == [("kept",)]
+
+    database("DELETE FROM mine")
+    for table in ("mine", "fresh") * 2:
+        database.check(table, **rows)
+        database.publish(table, **rows)
+        assert database(f"SELECT {key} FROM {table}") == [("a",)]
