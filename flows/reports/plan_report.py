@@ -6,6 +6,7 @@ from halograph.flows.reports import markdown
 from halograph.flows.reports.terminal import print_table
 from halograph.flows.run.plan_summary import PairSteps, PlanSummary, TreeBranch
 from halograph.flows.run.result import GraphCounts, TrainingSummary
+from halograph.storage.pairs import LINKS
 from halograph.storage.quoting import for_line
 from halograph.storage.settings.fields import size_text
 
@@ -80,6 +81,7 @@ def _facts(graph: GraphCounts, plan: PlanSummary) -> dict[str, str]:
     hit_rate = plan.predicted_hit_rate
     facts = {
         "Graph": str(graph),
+        "Messages": _messages(plan, plan.steps) if plan.steps else "",
         "Epoch": _steps(plan.steps) if plan.steps else "",
         "Vectors": f"{size_text(plan.vector_bytes)} with optimiser state, held by owner" if plan.vector_bytes else "",
         "Profile": plan.profile,
@@ -95,6 +97,12 @@ def _facts(graph: GraphCounts, plan: PlanSummary) -> dict[str, str]:
         "Bottleneck": plan.bottleneck,
     }
     return {title: text for title, text in facts.items() if text}
+
+
+def _messages(plan: PlanSummary, steps: PairSteps) -> str:
+    """The workers' table counts these, where the graph's line counts the user's rows."""
+    edges, rows = sum(worker.edges for worker in plan.workers), "training rows" if steps.unit == LINKS else "rows"
+    return f"both ways along the {rows}, which gives the workers {edges:,} edges"
 
 
 def _steps(steps: PairSteps) -> str:

@@ -15,7 +15,7 @@ from halograph.storage.quoting import finite
 from halograph.trainer.objectives.base import Objective, Score, Threshold
 
 _TO_IMPROVE = "More feature columns or `halograph tune` may give a better one."
-_TO_IMPROVE_LINKS = "More epochs, `model.type: auto` or `halograph tune` may give a better one."
+_TO_IMPROVE_LINKS = "`halograph tune` may give a better one, or `model.type: auto` if the job names another type."
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from halograph.flows.config.task_keys import check_task_keys
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import ModelOutcome
 from halograph.flows.run.workspace import DOWNLOADS
@@ -43,6 +44,7 @@ def settle(run: Run, graph: StoredGraph) -> tuple[Run, dict[str, Any]]:
         return run, {}
     warm = _warm_start(run)
     job, chosen = recipe.settled(run.job, graph, ModelCard.open(warm) if warm else None)
+    check_task_keys(job)  # again, now that the head is known
     records.log_job(run.tracker, job, run.folder)
     return replace(run, job=job), chosen
 
