@@ -29,10 +29,7 @@ KEYS_OF_UNITS: dict[tuple[Unit, ...], tuple[str, ...]] = {
 
 def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | None = None) -> ModelCard:
     """The card of the model that the job will train. A warm start keeps its transform, and adds what is new."""
-    if graph.weighted and job.model.type in MODEL_TYPES and job.model.type not in HEEDS_WEIGHTS and job.model.layers:
-        raise InputError(
-            f"The edges have weights, which {job.model.type} would ignore. Use gcn, or leave out data.edges.weight."
-        )
+    _check_weights(job, graph)
     kind = objective_type(job.task, graph.label_kind)
     check_settings_suit(job, kind.unit)
     if warm:
@@ -66,6 +63,16 @@ def check_settings_suit(job: Job, unit: Unit) -> None:
             require(value == getattr(type(settings), name), key, value, f"left out, as {job.task} has no use for it")
     for_links = job.model.type != "lightgcn" or unit == LINKS
     require(for_links, "model.type", job.model.type, "another type, as that one is for predicting links")
+
+
+def _check_weights(job: Job, graph: StoredGraph) -> None:
+    """No built-in layer takes both weights and edge features, so sending such a job to gcn would not help it."""
+    model, edges = job.model, job.data.edges
+    if graph.weighted and model.type in MODEL_TYPES and model.type not in HEEDS_WEIGHTS and model.layers:
+        advice = "Use gcn, or leave out data.edges.weight"
+        if model.attends and (edges.features or edges.categories):
+            advice = "Name that column in data.edges.features instead of data.edges.weight"
+        raise InputError(f"The edges have weights, which {model.type} would ignore. {advice}.")
 
 
 def _passes_edge_features(settings: ModelSettings) -> bool:
@@ -115,6 +122,8 @@ def _inputs_text(inputs: Inputs) -> str:
 
 
 def input_warnings(card: ModelCard) -> list[str]:
+    if card.weighted and not card.settings.layers:
+        return ["data.edges.weight weighs only messages, and a model without layers passes none."]
     if card.edge_transform is None or card.inputs.edge_width or not card.settings.layers:
         return []
     return [

@@ -66,6 +66,17 @@ def test_edge_features_that_nothing_would_read_are_refused(tmp_path):
             card_of(job, overrides)
 
 
+def test_weights_that_nothing_would_read_get_advice_that_works(tmp_path):
+    job = write_link_job(tmp_path, edge_features=True)
+    change_edges(job, visits=[2.0] * len(edges_of(job)))
+    weighted = {"data.edges.weight": "visits", "model.type": "transformer"}
+    with pytest.raises(InputError, match=r"Name that column in data\.edges\.features instead"):
+        card_of(job, weighted)
+    assert card_of(job, {"model.type": "transformer", "data.edges.features": ["amount", "visits"]}).inputs.edge_width
+    [warning] = input_warnings(card_of(job, weighted | {"data.edges.features": [], "model.layers": 0}))
+    assert "a model without layers passes none" in warning
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
