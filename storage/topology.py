@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+Index = TypeVar("Index", bound=np.signedinteger)
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,18 @@ class Topology:
             np.load(weights, mmap_mode="r") if weights.exists() else None,
             np.load(ids, mmap_mode="r") if ids.exists() else None,
         )
+
+
+def spans(starts: NDArray[np.integer], counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    """`counts[i]` consecutive numbers from each `starts[i]`, end to end: the places of some rows' entries."""
+    ends = np.cumsum(counts, dtype=np.int64)
+    return np.repeat(starts - (ends - counts), counts) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def distinct(*indices: NDArray[Index]) -> NDArray[Index]:
+    """Ascending. Sorting is several times quicker than the hash table in `np.unique`."""
+    rising = np.concatenate(indices)
+    rising.sort()
+    is_first = np.ones(len(rising), bool)
+    is_first[1:] = rising[1:] != rising[:-1]
+    return rising[is_first]

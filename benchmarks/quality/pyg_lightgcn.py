@@ -1,6 +1,6 @@
 """PyG's LightGCN, trained until it reaches a recall or its time is up.
 
-python -m benchmarks.quality.pyg_lightgcn LINKS.parquet [--split val] [--layers 2] [--batch-size 65536] [--lr 0.05]
+python -m benchmarks.quality.pyg_lightgcn LINKS.parquet [--split val] [--layers N] [--batch-size N] [--lr RATE]
 
 The table has `src`, `dst` and `split`. Only the training steps are timed.
 """
@@ -31,10 +31,10 @@ class Settings:
 
     layers: int = 2
     width: int = 64
-    batch_size: int = 65536
-    lr: float = 0.05
-    penalty: float = 1e-4
-    steps_per_check: int = 10
+    batch_size: int = 262144
+    lr: float = 0.08
+    penalty: float = 1e-3
+    steps_per_check: int = 5
 
 
 @dataclass(frozen=True)

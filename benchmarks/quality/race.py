@@ -13,7 +13,7 @@ from benchmarks.quality.report import Report
 RACED = ("gowalla",)
 RECALL, LEAD, MOST_EPOCHS = 0.15, 5, 8
 # For an early score rather than the best one. They were chosen on validation links, as were the peer's.
-QUICK = {"schedule": "constant", "steps_per_epoch": 8, "lr": 0.08}
+QUICK = {"schedule": "constant", "steps_per_epoch": 8, "lr": 0.08, "negatives": 96}
 
 
 def race(names: Sequence[str], data: Path, folder: Path) -> Report:

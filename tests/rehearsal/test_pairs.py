@@ -26,6 +26,7 @@ JOBS = {
         "relations": 3,
         "undirected": False,
     },
+    "listwise": {**LINKS, "model": {"layers": 0}, "train": {"loss": "listwise", "negatives": 32}},
     "edge classes": {**EDGES, "model": {"type": "gatv2", "head": True, "label_inputs": True}, "edge_features": True},
     "edge numbers": {**EDGES, "model": {"type": "sage"}, "labels": "number", "vectors": 4},
 }

@@ -19,6 +19,7 @@ from halograph.storage.assignment import ENDS, Account, Assignment, Metrics
 from halograph.storage.graph import TEST, TRAIN, VAL
 from halograph.storage.predictions import save_scores
 from halograph.storage.settings.job import TrainSettings
+from halograph.storage.topology import distinct
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.edges.end_labels import EndLabels, TimedEdges, head_inputs, mean_of_ends
@@ -57,7 +58,7 @@ class _EdgeSchedule:
         edges = part.pairs[examples]
         is_mine = part.owns(edges.dst)
         wanted, ends = np.unique(np.concatenate([edges.src[is_mine], edges.dst[is_mine]]), return_inverse=True)
-        needed = wanted if part.transport.size == 1 else np.unique(np.concatenate([edges.src, edges.dst]))
+        needed = wanted if part.transport.size == 1 else distinct(edges.src, edges.dst)
         return EdgeBatch(examples, owned_among(part, needed), None, wanted, examples[is_mine], ends, self._seed, step)
 
 

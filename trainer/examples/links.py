@@ -13,11 +13,12 @@ from torch import Tensor
 from halograph.kernels.backend import is_gpu
 from halograph.storage.assignment import Account, Assignment, Metrics
 from halograph.storage.settings.job import TrainSettings
+from halograph.storage.topology import distinct
 from halograph.trainer.cost.memory import PIECE_ELEMENTS
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.examples.base import Batch, Embeddings, Examples, Schedule
 from halograph.trainer.examples.link_scoring import LinkScoring
-from halograph.trainer.examples.pairs import PairBatch, ShuffledPairs, distinct, owned_among, wanted_rows
+from halograph.trainer.examples.pairs import PairBatch, ShuffledPairs, owned_among, wanted_rows
 from halograph.trainer.links.heads import Dot
 from halograph.trainer.links.link_set import LinkSet
 from halograph.trainer.links.losses import Piece, chunked_loss
@@ -104,11 +105,9 @@ class LinkExamples(Examples):
         sources, answers, negatives = taken.split([x.size for x in places])
         relations = part.tensor(self._relation_rows[batch.relations.ravel()])
         weights = part.tensor(batch.weights).to(rows.dtype)
-        by_chunk = (
-            flat.view(*x.shape, rows.shape[1])
-            for flat, x in zip((head.queries(sources, relations), answers, negatives), places, strict=True)
-        )
-        loss = chunked_loss(head, recipe.loss, *by_chunk, self._pieces(batch, weights))
+        by_link, by_draw = (*batch.sources.shape, rows.shape[1]), (*batch.negatives.shape, rows.shape[1])
+        queries, pieces = head.queries(sources, relations).view(by_link), self._pieces(batch, weights)
+        loss = chunked_loss(head, recipe.loss, queries, answers.view(by_link), negatives.view(by_draw), pieces)
         if recipe.penalty:
             cubes = head.cubes(sources) + head.cubes(answers) + head.relation_cubes(relations)
             loss = loss + recipe.penalty * (cubes * weights.flatten()).sum()
@@ -140,7 +139,7 @@ class LinkExamples(Examples):
         for start in range(0, chunks, step):
             span, base = slice(start, start + step), start * scores_a_chunk
             among = partial(self._places_among, base, base + step * scores_a_chunk)
-            own_shifts = shifts and (shifts[0][span], shifts[1][span, None])
+            own_shifts = (shifts[0][span], shifts[1][span, None]) if shifts else None
             pieces.append(
                 Piece(span, weights[span], among(left_out), None if right is None else among(right), own_shifts)
             )

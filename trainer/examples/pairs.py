@@ -44,12 +44,6 @@ class ShuffledPairs:
         return self._batches[number]
 
 
-def distinct(*nodes: NDArray[np.int32]) -> NDArray[np.int32]:
-    """Ascending. Sorting is several times quicker than the hash table in `np.unique`."""
-    rising = np.sort(np.concatenate(nodes))
-    return rising[np.diff(rising, prepend=-1) != 0]
-
-
 def owned_among(part: Part, ascending: NDArray[np.int32]) -> NDArray[np.int32]:
     first, last = np.searchsorted(ascending, [part.start, part.stop])
     return ascending[first:last]

@@ -16,11 +16,11 @@ from halograph.kernels import Graph
 from halograph.kernels.functional import aggregate
 from halograph.storage.graph import TRAIN
 from halograph.storage.pairs import Pairs
+from halograph.storage.topology import spans
 from halograph.trainer.cost.scoring import BLOCK_SCORES
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.links.candidates import Candidates, Codes
 from halograph.trainer.links.link_set import LinkSet
-from halograph.trainer.sampled.hidden_edges import spans
 
 Floats = NDArray[np.float64]
 PATHS_AT_ONCE = 1 << 21

@@ -5,10 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.storage.topology import spans
 from halograph.trainer.cost.scoring import BLOCK_SCORES, LEAST_BLOCK_ROWS
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.links.link_set import LinkSet
-from halograph.trainer.sampled.hidden_edges import spans
 
 Codes = NDArray[np.int64]  # queries, as `LinkSet.codes` numbers them
 Cells = tuple[NDArray[np.integer], NDArray[np.integer]]  # the rows and columns of some entries of a table

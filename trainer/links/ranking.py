@@ -11,8 +11,9 @@ from torch import Tensor
 from halograph.storage.graph import TRAIN
 from halograph.storage.keys import GOLDEN
 from halograph.storage.pairs import GivenNegatives, Pairs
+from halograph.storage.topology import distinct
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.links.candidates import Candidates, Codes, KnownAnswers, blocks, flat_places
+from halograph.trainer.links.candidates import Candidates, KnownAnswers, blocks, flat_places
 from halograph.trainer.links.link_set import LinkSet
 from halograph.trainer.links.scorers import Scorer, scores_of_pairs
 from halograph.trainer.objectives._ranks import Ranks, Standing
@@ -49,7 +50,7 @@ class AgainstAll:
     def __init__(self, part: Part, links: LinkSet, candidates: Candidates, split: int, budget: Budget) -> None:
         self._part, self._candidates = part, candidates
         held_out = part.pairs[links.in_split(split)]
-        codes = _distinct(links.codes(links.as_queries(held_out)))
+        codes = distinct(links.codes(links.as_queries(held_out)))
         nodes, relations = links.decoded(codes)
         keys = (part.keys[nodes].view(np.uint64) + GOLDEN * relations.astype(np.uint64)).view(np.int64)
         scores_each = max(len(candidates.everyone), part.stored.two_sided * len(part.pairs) / LINKS_PER_SCORE)
@@ -73,7 +74,7 @@ class AgainstAll:
         queries = links.as_queries(pairs)
         codes = links.codes(queries)
         numbers = np.minimum(np.searchsorted(self._codes, codes), len(self._codes) - 1)
-        return _distinct((numbers * len(self._part.keys) + queries.dst)[self._codes[numbers] == codes])
+        return distinct((numbers * len(self._part.keys) + queries.dst)[self._codes[numbers] == codes])
 
     def ranks(self, scorer: Scorer) -> Ranks:
         transport, values, counts = self._part.transport, [], []
@@ -130,7 +131,8 @@ def count_around(scores: Tensor, rows: NDArray[np.int64], values: NDArray[np.flo
     """[values, 2]: how many scores in each value's row are higher, and how many lower. `rows` ascend."""
     if not scores.is_cpu:
         return count_on_device(scores, rows, values)
-    table, flags, counts = scores.numpy(), np.empty(scores.shape[1], bool), []
+    table, flags = scores.numpy(), np.empty(scores.shape[1], bool)
+    counts: list[tuple[int | np.integer, int | np.integer]] = []
     bounds = np.searchsorted(rows, np.arange(len(table) + 1)).tolist()
     # Row by row, as a row stays in the cache for all its answers. That is several times faster than whole blocks.
     for row, first, last in zip(table, bounds, bounds[1:], strict=False):
@@ -166,12 +168,6 @@ def _standing(query: NDArray[np.int64], scores: NDArray[np.float32], chosen: NDA
     ascending, own = np.sort(entries), entries[chosen]
     start, first = np.searchsorted(ascending, query[chosen] * len(levels)), np.searchsorted(ascending, own)
     return Standing(first - start, np.searchsorted(ascending, own, "right") - first - 1)
-
-
-def _distinct(codes: Codes) -> Codes:
-    """Ascending. `np.unique` would hash them, which is many times slower."""
-    codes = np.sort(codes)
-    return codes[np.diff(codes, prepend=-1) > 0]
 
 
 def _nan_last(scores: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -63,7 +63,7 @@ class OnEdges(LabelObjective):
     @classmethod
     def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:
         """A model to start from keeps its recipe, as its weights expect."""
-        fitted = super().fit(job, graph, warm)  # type: ignore[safe-super]
+        fitted = super().fit(job, graph, warm)
         target = Target(cls.task, cls.label_kind, graph.classes, graph.label_type, fitted)
         if warm:
             return EdgeRecipe.of(warm).stored_in(target).fitted

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.pairs import unordered_codes
-from halograph.storage.topology import Topology
+from halograph.storage.topology import Topology, distinct, spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,18 +23,17 @@ class HiddenEdges:
         cls, topology: Topology, keys: NDArray[np.int64], first: NDArray[np.int32], second: NDArray[np.int32]
     ) -> Self:
         """Every edge that joins one of these pairs of nodes, either way. Each row lists its sources in key order."""
-        codes = np.unique(unordered_codes(first[first != second], second[first != second]))
+        codes = distinct(unordered_codes(first[first != second], second[first != second]))
         lower, upper = codes >> 32, codes & 0xFFFFFFFF
         both = np.sort(np.concatenate([codes, upper << 32 | lower]))
         targets, sources = both >> 32, both & 0xFFFFFFFF
         start, stop = topology.offsets[targets], topology.offsets[targets + 1]
         start = _bisect(topology, keys, start, stop, keys[sources], np.less)
         if topology.ids is None:  # no edge has a parallel one
-            counts = start < stop
-            counts[counts] = topology.sources[start[counts]] == sources[counts]
+            inside, counts = start < stop, np.zeros(len(start), np.int64)
+            counts[inside] = topology.sources[start[inside]] == sources[inside]
         else:
             counts = _bisect(topology, keys, start, stop, keys[sources], np.less_equal) - start
-        counts = counts.astype(np.int64)
         places, rows = spans(start, counts), np.repeat(targets, counts)
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         weights = np.ones(len(places)) if topology.weights is None else topology.weights[places].astype(np.float64)
@@ -56,12 +55,6 @@ class HiddenEdges:
             return np.zeros(len(nodes))
         at = np.minimum(np.searchsorted(self.nodes, nodes), len(self.nodes) - 1)
         return np.where(self.nodes[at] == nodes, self.lost[at], 0.0)
-
-
-def spans(starts: NDArray[np.integer], counts: NDArray[np.integer]) -> NDArray[np.int64]:
-    """`counts[i]` consecutive numbers from each `starts[i]`, end to end."""
-    ends = np.cumsum(counts, dtype=np.int64)
-    return np.repeat(starts - (ends - counts), counts) + np.arange(ends[-1] if len(ends) else 0)
 
 
 def _bisect(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -12,6 +13,9 @@ from torch.optim.adam import adam
 from halograph.storage.vectors import ROWS_AT_ONCE, KeyIndex
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.vectors.table import NodeVectors
+
+ADAM_DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+ADAM_DEFAULTS |= {"amsgrad": False, "maximize": False}
 
 
 class SparseAdam:
@@ -34,19 +38,7 @@ class SparseAdam:
         index = lookup.index
         taken = tables if index is None else (rows.detach(), *(table.index_select(0, index) for table in tables[1:]))
         values, first, second = taken
-        settings = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": rate}
-        adam(
-            [values],
-            [gradient],
-            [first],
-            [second],
-            [],
-            [self._steps],
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-            **settings,
-        )  # type: ignore[arg-type]
+        adam([values], [gradient], [first], [second], [], [self._steps], lr=rate, fused=True, **ADAM_DEFAULTS)
         if index is not None:
             for table, changed in zip(tables, taken, strict=True):
                 table.index_copy_(0, index, changed)

@@ -34,6 +34,7 @@ JOBS = {
         "model": {"layers": 0},
         "train": {"embedding_penalty": 0.01},
     },
+    "listwise": {"model": {"layers": 0}, "train": {"loss": "listwise", "negatives_by": "popularity"}},
 }
 CLUSTERS = {2: {"mapping.strategy": "random", "reorder": "rcm"}, 3: {"reorder": "degree", "cache.size": "10%"}}
 
@@ -51,7 +52,7 @@ def test_losses_metrics_and_vectors_agree(tmp_path, mode):
     jobs = [write_link_job(tmp_path / name, **job | {"train": train | job["train"]}) for name, job in JOBS.items()]
     alone = [assign(job, 1) for job in jobs]
     expected = [account_here(assignment) for assignment in alone]
-    assert [len(vectors_of(assignment)) > 100 for assignment in alone] == [True, True, False, True]
+    assert [len(vectors_of(assignment)) > 100 for assignment in alone] == [True, True, False, True, False]
 
     for workers, overrides in CLUSTERS.items():
         spread = [assign(job, workers, overrides) for job in jobs]

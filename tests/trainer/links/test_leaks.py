@@ -9,6 +9,7 @@ from halograph.storage.graph import TRAIN
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
+from halograph.trainer.links import negatives
 from halograph.trainer.work import prepare
 from support.jobs import account_here, assign, losses
 from support.pair_jobs import write_link_job
@@ -88,11 +89,15 @@ def test_training_is_the_same_with_and_without_the_held_out_pairs(tmp_path, mode
     np.testing.assert_allclose(with_them, losses(account_here(assign(job, 1))), rtol=1e-9)
 
 
-@pytest.mark.parametrize("by", ["uniform", "popularity"])
+@pytest.mark.parametrize(("by", "from_queries"), [("uniform", False), ("popularity", False), ("popularity", True)])
 @pytest.mark.parametrize("options", [{}, {"undirected": False}, {"relations": 3, "undirected": False}], ids=str)
-def test_exactly_the_training_links_among_the_draws_are_left_out(tmp_path, by, options):
+def test_exactly_the_training_links_among_the_draws_are_left_out(tmp_path, monkeypatch, by, from_queries, options):
     """Pitfall 3."""
-    job = write_link_job(tmp_path, train={"negatives": 12, "negatives_by": by}, **options)
+    monkeypatch.setattr(negatives, "LINKS_AT_ONCE", 200)
+    monkeypatch.setattr(negatives, "MOST_LINKS_PER_QUERY", 0 if from_queries else np.inf)
+    # With more draws than queries in a chunk, the queries have the fewer links.
+    train = {"negatives": 60, "steps_per_epoch": 40} if from_queries else {"negatives": 12}
+    job = write_link_job(tmp_path, train=train | {"negatives_by": by}, **options)
     part, _, mode = prepared(assign(job, 1))
     links, relations = part.pairs[part.stored.splits() == TRAIN], len(part.stored.relations)
     true = set(zip(links.src, links.relation, links.dst, strict=True))
