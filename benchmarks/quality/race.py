@@ -13,13 +13,16 @@ from benchmarks.quality.report import Report
 RACED = ("gowalla",)
 RECALL, LEAD, MOST_EPOCHS = 0.15, 5, 8
 # For an early score rather than the best one. They were chosen on validation links, as were the peer's.
-QUICK = {"schedule": "constant", "steps_per_epoch": 8, "lr": 0.08, "negatives": 96}
+QUICK = {
+    "model": {"type": "auto", "layers": 3, "hidden": 64},
+    "train": {"schedule": "constant", "steps_per_epoch": 8, "lr": 0.08, "negatives": 96},
+}
 
 
 def race(names: Sequence[str], data: Path, folder: Path) -> Report:
     report = Report(("case", "trainer", "Recall@20", "training (s)", "times Halograph's", "whole command (s)"))
     for name in names:
-        job = PAIR_CASES[name].write_job(data, folder / name, train=QUICK)
+        job = PAIR_CASES[name].write_job(data, folder / name, **QUICK)
         recall, ours, whole = _halograph(job)
         report.rows.append([name, "Halograph", f"{recall:.4f}", f"{ours:.1f}", "", f"{whole:.0f}"])
         checks = _peer(Path(yaml.safe_load(job.read_text())["data"]["edges"]["path"]), LEAD * ours)

@@ -10,7 +10,7 @@ from halograph.trainer.objectives._links import LISTWISE, has_features
 
 # With fewer training links a node, vectors beside the features would learn those links by heart.
 LEAST_LINKS_FOR_VECTORS = 4
-MOST_WIDE_NODES = 20_000  # above it, embeddings are narrow
+MOST_NODES_AT_256, MOST_NODES_AT_128 = 20_000, 200_000  # for embeddings of those widths
 # Beyond either, mini-batches take less memory than steps on the whole graph.
 MOST_FULL_EDGES, MOST_FULL_VALUES = 30_000_000, 64_000_000
 MANY_LINKS = 200_000  # from here, an epoch on the whole graph takes twice the steps
@@ -23,26 +23,27 @@ MOST_NEGATIVES = 4096  # with relations, where each link is held against all nod
 
 def choices(job: AutoJob, graph: StoredGraph) -> Choices:
     links = int((graph.splits() == TRAIN).sum())
-    layers = given(job, "model.layers", job.model.layers if job.train.fanouts or not graph.relations else 0)
+    wants_messages = job.train.fanouts or _has_edge_features(job) or not graph.relations
+    layers = given(job, "model.layers", job.model.layers if wants_messages else 0)
     kind, heads = _layer_type(job), job.model.heads
+    is_light = kind == "lightgcn" or layers == 0
     head = given(job, "model.link_head", None) or ("complex" if graph.relations else "cosine")
     wants_vectors = (
         not has_features(graph) or bool(graph.relations) or links >= LEAST_LINKS_FOR_VECTORS * graph.num_nodes
     )
     has_vectors = wants_vectors if job.vector_width is None else job.vector_width > 0
-    is_wide = graph.num_nodes <= MOST_WIDE_NODES and (bool(graph.relations) or not has_vectors)
-    hidden = given(job, "model.hidden", max((256 if is_wide else 64) // heads, 8))
+    hidden = given(job, "model.hidden", max(_width(graph, has_vectors, is_light) // heads, 8))
 
     model: Choices = {"type": kind, "layers": layers, "hidden": hidden, "link_head": head, "dropout": 0.0}
     train = _steps(job, graph, links, layers, hidden * heads, has_vectors)
-    is_light = kind == "lightgcn" or layers == 0
     train["lr"] = 0.1 if graph.relations and layers == 0 else 0.05 if is_light and has_vectors else 0.005
     # LightGCN has no weights by which to pick out a link's own message, and learns faster from the whole graph.
     train["mask_batch"] = kind != "lightgcn" or bool(graph.relations)
     if has_features(graph):
         model["input_dropout"] = 0.5
     if head == "cosine":
-        model["length_power"] = 0.5 if has_vectors and kind == "lightgcn" and layers else 0.0
+        power = 0.35 if graph.two_sided else 0.5  # popularity tells less among items than among people
+        model["length_power"] = power if has_vectors and kind == "lightgcn" and layers else 0.0
         train["temperature"] = 0.1 if has_vectors else 0.3
     elif head != "mlp" and graph.relations:
         train |= {"loss": LISTWISE, "negatives": MOST_NEGATIVES, "embedding_penalty": 0.02}
@@ -50,12 +51,22 @@ def choices(job: AutoJob, graph: StoredGraph) -> Choices:
     return vectors | by_dotted_key(model=model, train=train)
 
 
+def _width(graph: StoredGraph, has_vectors: bool, is_light: bool) -> int:
+    if graph.num_nodes <= MOST_NODES_AT_256 and (graph.relations or not has_vectors):
+        return 256
+    return 128 if graph.num_nodes <= MOST_NODES_AT_128 and is_light else 64
+
+
+def _has_edge_features(job: AutoJob) -> bool:
+    return bool(job.data.edges.features or job.data.edges.categories)
+
+
 def _layer_type(job: AutoJob) -> str:
     """LightGCN, unless the job has a setting that it lacks."""
     asked = job.model
     if asked.type != AUTO:  # that of a model to start from
         return asked.type
-    if job.data.edges.features:
+    if _has_edge_features(job):
         return "transformer"  # its messages hold the edges' features, where the others only attend by them
     if asked.heads > 1:
         return "gat"

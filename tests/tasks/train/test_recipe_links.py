@@ -19,6 +19,7 @@ KINDS = {
     "edge features": {"edge_features": True},
     "two sides": {"features": False, "two_sided": True},
     "relations": {"features": False, "relations": 3, "undirected": False},
+    "relations and edge features": {"relations": 3, "undirected": False, "edge_features": True},
 }
 
 
@@ -66,7 +67,7 @@ def test_the_choices_follow_what_the_job_gives(jobs, kind, given, follows):
 def test_vectors_join_the_features_only_where_nodes_have_many_links(jobs):
     path, graph = jobs["features"]
     by_nodes = [settled(load_job(path), replace(graph, num_nodes=nodes))[0].vector_width for nodes in (50, 500)]
-    assert by_nodes == [64, None]
+    assert by_nodes == [128, None]
 
 
 def test_a_model_to_start_from_keeps_its_shape_and_gets_settings_that_suit_it(jobs):
