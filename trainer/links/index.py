@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from halograph.trainer.links.candidates import Codes
 from halograph.trainer.links.top_k import ExactSearch, NewLinks, best_offers, count_found, from_offers, no_offers
@@ -22,31 +23,86 @@ MOST_PROPOSED_SHARE = 1 / 4  # of the candidates. A query that needs more is qui
 PROPOSALS_AT_ONCE, PROPOSAL_BYTES = 1 << 20, 96
 
 
+class _ByProduct:
+    """Rows clustered into lists, and coded in 2 bits a channel. It suits rows whose lengths differ widely."""
+
+    METRIC = faiss.METRIC_INNER_PRODUCT
+
+    def __init__(self, rows: Tensor) -> None:
+        # Any channel may carry most of the variance, and a rotation spreads it over all the codes.
+        width = rows.shape[1] + -rows.shape[1] % 2
+        self._rotation = torch.from_numpy(np.linalg.qr(np.random.default_rng(0).normal(size=(width, width)))[0])
+        self._mean = rows.mean(0)
+        centred = self._rotated(rows - self._mean)  # a shift changes no query's order
+        lists = max(1, min(len(rows) // LIST_SIZE, 2 * math.isqrt(len(rows))))
+        centres = faiss.IndexFlat(width, faiss.METRIC_L2)
+        index = self._index = faiss.IndexIVFPQFastScan(centres, width, lists, width // 2, 4, self.METRIC)
+        index.by_residual, index.cp.spherical = True, False
+        index.cp.min_points_per_centroid = index.pq.cp.min_points_per_centroid = 1  # or it prints warnings
+        index.train(centred[: max(TRAINING_ROWS, 32 * lists)])  # a random sample, as they are in their keys' order
+        index.add(centred)
+        # A row joins the nearest centre, so that little is left to code. A query reads those that it scores best.
+        centres.metric_type = self.METRIC
+
+    def read_share(self, share: float) -> None:
+        """Of the lists, for each query."""
+        index = self._index
+        probes = math.ceil(min(share, MOST_READ / index.ntotal) * index.nlist)
+        # Asked for more lists than it has, FAISS scores all candidates alike.
+        index.nprobe = min(max(probes, LEAST_PROBES), index.nlist)
+
+    def propose(self, queries: Tensor, count: int) -> NDArray[np.int64]:
+        """For each query, the places of so many rows, with -1 where there are too few."""
+        return self._index.search(self._rotated(queries), count)[1]
+
+    def _rotated(self, rows: Tensor) -> NDArray[np.float32]:
+        return (rows.float() @ self._rotation[: rows.shape[1]].float()).numpy()
+
+
+class _ByDistance(_ByProduct):
+    """One more channel makes all rows equally long, so that the nearest has the best product (Bachrach et al. 2014).
+
+    It suits rows that lie close together. Their products differ by less than the codes' error, but not their distances.
+    """
+
+    METRIC = faiss.METRIC_L2
+
+    def __init__(self, rows: Tensor) -> None:
+        squares = rows.square().sum(1, keepdim=True)
+        self._length = squares.max().sqrt()
+        super().__init__(torch.cat([rows, (squares.max() - squares).sqrt()], dim=1))
+
+    def propose(self, queries: Tensor, count: int) -> NDArray[np.int64]:
+        as_long = pad(normalize(queries, dim=1) * self._length, (0, 1))
+        return super().propose(as_long - self._mean, count)
+
+
 class IndexSearch:
-    """Over one rank's candidates, by inner product. They are clustered into lists, and coded in 2 bits a channel."""
+    """Over one rank's candidates."""
 
     NAME = "FAISS IVF-PQ"
 
     def __init__(self, exact: ExactSearch, codes: Codes, queries: Tensor) -> None:
-        """It takes the least effort that reaches `WANTED_RECALL` on these queries, or else the most."""
+        """It takes the index and the least effort that reach `WANTED_RECALL` on these queries, or else the most."""
         self._exact, self._places = exact, exact.places.cpu()
-        self._index: faiss.IndexIVF | None = None
+        self._index: _ByProduct | None = None
         if len(self._places) < LEAST_CANDIDATES:
             return
         faiss.omp_set_num_threads(torch.get_num_threads())
-        rows = exact.scorer.rows.cpu()
-        # Any channel may carry most of the variance, and a rotation spreads it over all the codes.
-        width = rows.shape[1] + -rows.shape[1] % 2
-        self._rotation = torch.from_numpy(np.linalg.qr(np.random.default_rng(0).normal(size=(width, width)))[0])
-        self._index = self._build(self._rotated(rows - rows.mean(0)))  # a shift changes no query's order
+        rows, indexes = exact.scorer.rows.cpu(), []
+        for kind in (_ByProduct, _ByDistance):
+            indexes.append(kind(rows))
+            exact.part.transport.events.advance()
         best = NewLinks(*from_offers(exact.best(codes, queries)))
         for share, factor in EFFORTS:
-            probes = math.ceil(min(share, MOST_READ / len(rows)) * self._index.nlist)
-            # Asked for more lists than it has, FAISS scores all candidates alike.
-            self._index.nprobe = min(max(probes, LEAST_PROBES), self._index.nlist)
-            self._proposals = max(factor * exact.count, LEAST_PROPOSALS)
-            found, wanted = count_found(NewLinks(*from_offers(self.best(codes, queries))), best)
-            if found >= WANTED_RECALL * wanted:
+            self._proposals, recalls = max(factor * exact.count, LEAST_PROPOSALS), []
+            for index in indexes:
+                index.read_share(share)
+                self._index = index
+                found, wanted = count_found(NewLinks(*from_offers(self.best(codes, queries))), best)
+                recalls.append(found / wanted if wanted else 1.0)
+            self._index = indexes[int(np.argmax(recalls))]
+            if max(recalls) >= WANTED_RECALL:
                 break
 
     def best(self, codes: Codes, queries: Tensor) -> Tensor:
@@ -65,23 +121,10 @@ class IndexSearch:
         best[short] = exact.best(codes[short], _rows(exact, queries, short))
         return best
 
-    def _build(self, rows: NDArray[np.float32]) -> faiss.IndexIVF:
-        width, lists = rows.shape[1], max(1, min(len(rows) // LIST_SIZE, 2 * math.isqrt(len(rows))))
-        centres = faiss.IndexFlat(width, faiss.METRIC_L2)
-        index = faiss.IndexIVFPQFastScan(centres, width, lists, width // 2, 4, faiss.METRIC_INNER_PRODUCT)
-        index.by_residual, index.cp.spherical = True, False
-        index.cp.min_points_per_centroid = index.pq.cp.min_points_per_centroid = 1  # or it prints warnings
-        index.train(rows[: max(TRAINING_ROWS, 32 * lists)])  # a random sample, as they are in the order of their keys
-        self._exact.part.transport.events.advance()
-        index.add(rows)
-        # A row joins the nearest centre, so that little is left to code. A query reads those that it scores best.
-        centres.metric_type = faiss.METRIC_INNER_PRODUCT
-        return index
-
     def _best_proposed(self, codes: Codes, queries: Tensor, count: int) -> Tensor:
         assert self._index is not None
         exact, width = self._exact, len(self._places)
-        proposed = np.sort(self._index.search(self._rotated(queries.cpu()), count)[1])  # -1 where there are too few
+        proposed = np.sort(self._index.propose(queries.cpu(), count))
         columns = np.maximum(proposed, 0)
         scores = exact.scorer.against(queries, columns).cpu()
         cells = (proposed + (width + 1) * np.arange(len(codes))[:, None]).ravel()  # ascending
@@ -90,9 +133,6 @@ class IndexSearch:
         at = np.minimum(np.searchsorted(cells, known), len(cells) - 1)
         scores.numpy().ravel()[at[cells[at] == known]] = scores.numpy()[proposed < 0] = -np.inf
         return best_offers(scores, self._places[columns], exact.count)
-
-    def _rotated(self, rows: Tensor) -> NDArray[np.float32]:
-        return (rows.float() @ self._rotation[: rows.shape[1]].float()).numpy()
 
 
 def _rows(exact: ExactSearch, queries: Tensor, rows: NDArray[np.intp]) -> Tensor:

@@ -13,7 +13,7 @@ from support.link_oracle import predictions_of, scoring_of
 from support.pair_jobs import write_link_job
 from support.ranks import on_ranks
 
-NODES, WIDTH = 900, 15
+NODES, CROWD, WIDTH = 900, 3000, 15
 
 
 def searches(transport, assignments):
@@ -50,3 +50,18 @@ def test_the_index_offers_only_new_links_and_reports_the_share_of_the_best_that_
     assert min(account.search["recall"] for account in accounts[1:3]) > 0.93 > 0.9 > accounts[3].search["recall"]
     assert len(warnings) == 1
     assert f"finds {accounts[3].search['recall']:.0%}" in warnings[0]
+
+
+def recall_of_crowded_rows(transport, assignment):
+    """Unit rows on a small patch of a sphere, as a cosine head gives after little training."""
+    rows = np.zeros((CROWD, WIDTH), np.float32)
+    rows[:, 0], rows[:, 1:4] = 1, np.random.default_rng(0).normal(scale=0.05, size=(CROWD, 3))
+    index.LIST_SIZE, index.EFFORTS = 64, index.EFFORTS[:4]
+    scoring, source = scoring_of(transport, assignment, rows / np.linalg.norm(rows, axis=1, keepdims=True))
+    return scoring.score(assignment, source).search["recall"]
+
+
+def test_the_index_tells_apart_embeddings_that_lie_close_together(tmp_path):
+    predict = {"top_k": 5, "search": "approximate"}
+    job = write_link_job(tmp_path, nodes=CROWD, model={"layers": 0, "hidden": WIDTH}, predict=predict)
+    assert on_ranks(1, recall_of_crowded_rows, assign(job, 1))[0] > 0.95
