@@ -13,7 +13,8 @@ LEAST_LINKS_FOR_VECTORS = 4
 MOST_NODES_AT_256, MOST_NODES_AT_128 = 20_000, 200_000  # for embeddings of those widths
 # Beyond either, mini-batches take less memory than steps on the whole graph.
 MOST_FULL_EDGES, MOST_FULL_VALUES = 30_000_000, 64_000_000
-MANY_LINKS = 200_000  # from here, an epoch on the whole graph takes twice the steps
+MANY_LINKS = 200_000  # from here, an epoch on the whole graph takes twice the steps, and more negatives
+MANY_NEGATIVES = 1024
 FULL_STEPS = 256  # aimed at, with vectors. Features alone need a third of that.
 SAMPLED_STEPS, LEAST_EPOCHS, MOST_EPOCHS = 600, 5, 40
 MOST_EPOCH_LINKS = 2_000_000  # of more, an epoch draws a share, so that validation gets to choose among epochs
@@ -45,6 +46,8 @@ def choices(job: AutoJob, graph: StoredGraph) -> Choices:
         power = 0.35 if graph.two_sided else 0.5  # popularity tells less among items than among people
         model["length_power"] = power if has_vectors and kind == "lightgcn" and layers else 0.0
         train["temperature"] = 0.1 if has_vectors else 0.3
+        if train["mode"] == "full" and layers and links >= MANY_LINKS:  # all nodes are embedded there anyway
+            train["negatives"] = MANY_NEGATIVES
     elif head != "mlp" and graph.relations:
         train |= {"loss": LISTWISE, "negatives": MOST_NEGATIVES, "embedding_penalty": 0.02}
     vectors = {"data.nodes.embedding": hidden * heads} if has_vectors and has_features(graph) else {}

@@ -10,7 +10,7 @@ from halograph.flows.config.job_file import load_job
 from halograph.storage.graph import StoredGraph
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import ingest_job
-from halograph.tasks.train.recipe import settled
+from halograph.tasks.train.recipe import links, settled
 from support.jobs import account_here, assign
 from support.pair_jobs import write_link_job
 
@@ -68,6 +68,17 @@ def test_vectors_join_the_features_only_where_nodes_have_many_links(jobs):
     path, graph = jobs["features"]
     by_nodes = [settled(load_job(path), replace(graph, num_nodes=nodes))[0].vector_width for nodes in (50, 500)]
     assert by_nodes == [128, None]
+
+
+def test_many_links_get_more_negatives_only_on_the_whole_graph(jobs, monkeypatch):
+    path, graph = jobs["two sides"]
+
+    def negatives(mode):
+        return settled(load_job(path, {"train.mode": mode}), graph)[0].train.negatives
+
+    assert negatives("full") is None
+    monkeypatch.setattr(links, "MANY_LINKS", 10)
+    assert (negatives("full"), negatives("sampled")) == (1024, None)
 
 
 def test_a_model_to_start_from_keeps_its_shape_and_gets_settings_that_suit_it(jobs):
