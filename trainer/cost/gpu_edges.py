@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-SUMS = ("gcn", "sum", "mean")
+BY_DEGREES = ("gcn", "lightgcn")
+SUMS = (*BY_DEGREES, "sum", "mean")
 EXTREMES = ("min", "max")
 PIECE_EDGES = 128  # as in `kernels.gpu.hubs`
 CHUNK_EDGES = 1 << 21  # as in `kernels.indexing`
@@ -28,13 +29,13 @@ SCRATCH = 100  # for each edge of the one chunk that is being sorted
 def kept_bytes(aggregation: str, edges: Any, weighted: bool = False, lean: bool = False) -> Any:
     """What a graph keeps once a layer has run forward and backward. `edges` is a count, or an array of counts."""
     size = 2 * (PATTERN + HUBS) + WEIGHTS * weighted
-    if aggregation not in ("sum", "mean", "transformer"):
+    if aggregation not in ("lightgcn", "sum", "mean", "transformer"):
         size += PATTERN  # a second one: with its self loops replaced, or in key order
     if aggregation in EXTREMES:
         size += POSITIONS
-    uses_weights = weighted and aggregation == "gcn"
+    uses_weights = weighted and aggregation in BY_DEGREES
     if uses_weights:
-        size += 2 * WEIGHTS + SLOTS
+        size += WEIGHTS + SLOTS + WEIGHTS * (aggregation == "gcn")  # of the transpose, and of the second pattern
     if not lean and aggregation in SUMS:
         size += 2 * max(CUSPARSE, TILES + TILE_WEIGHTS * uses_weights)  # a pattern gets one or the other
     if not lean and aggregation == "transformer":
@@ -48,5 +49,5 @@ def passing_bytes(aggregation: str, edges: Any, width: int, lean: bool = False) 
     partials = 2 * edges / PIECE_EDGES * width * 4 * (1 if aggregation in SUMS else 2)
     if lean:
         return partials
-    building = SCRATCH * np.minimum(edges, CHUNK_EDGES) + SLOTS * edges * (aggregation in ("gcn", *EXTREMES))
+    building = SCRATCH * np.minimum(edges, CHUNK_EDGES) + SLOTS * edges * (aggregation in (*BY_DEGREES, *EXTREMES))
     return partials + building

@@ -7,19 +7,29 @@ import torch
 from halograph.kernels import Graph, indexing, nn
 from halograph.kernels.gpu import backend, hubs, memory, tiles
 from halograph.trainer.cost import gpu_edges
+from halograph.trainer.model.encoders import LightConv
 
 WIDTH = 8
 DEGREE = hubs.PIECE_EDGES + 1  # the most pieces for the fewest edges
 NODE_BYTES = 64
+
+
+class Light(torch.nn.Module):
+    def forward(self, x, graph):
+        return LightConv()((x, x), graph)
+
+
 LAYERS = {
     "gcn": lambda: nn.GCNConv(WIDTH, WIDTH),
+    "lightgcn": Light,
     "mean": lambda: nn.SAGEConv(WIDTH, WIDTH),
     "max": lambda: nn.SAGEConv(WIDTH, WIDTH, aggr="max"),
     "gat": lambda: nn.GATConv(WIDTH, WIDTH),
     "transformer": lambda: nn.TransformerConv(WIDTH, WIDTH),
 }
 CASES = pytest.mark.parametrize(
-    ("aggregation", "weighted"), [*((name, False) for name in LAYERS), ("gcn", True), ("mean", True)]
+    ("aggregation", "weighted"),
+    [*((name, False) for name in LAYERS), ("gcn", True), ("lightgcn", True), ("mean", True)],
 )
 
 
