@@ -36,7 +36,7 @@ def crowded_rows(seed, rows=300, nodes=22):
 @pytest.mark.parametrize("relation", [None, "kind"])
 @pytest.mark.parametrize("undirected", [False, True])
 def test_nothing_on_a_held_out_pair_is_a_message_or_counts_in_a_degree(load, rule, relation, undirected):
-    """Pitfall 2: neither a held-out link's reverse, nor a repeat, nor a twin in another relation gives it away."""
+    """Neither a held-out link's reverse, nor a repeat, nor a twin in another relation gives it away."""
     table = crowded_rows(seed=len(str(rule)) + undirected)
     graph = load(table, edge={**rule, "relation": relation, "undirected": undirected, "weight": "w"})
     splits = splits_of(graph)

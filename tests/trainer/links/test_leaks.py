@@ -33,7 +33,7 @@ def prepared(assignment):
 
 
 def test_links_of_a_random_graph_score_at_chance_and_only_masked_training_knows_it(tmp_path):
-    """Pitfall 1. Random features mark each node, so a model can find a link's own message among its inputs."""
+    """Random features mark each node, so a model can find a link's own message among its inputs."""
     model, train = {"hidden": 32, "dropout": 0.0}, {"epochs": 12, "negatives": 1000, "weight_decay": 0.0}
     job = write_link_job(tmp_path, nodes=400, random=True, model=model, train=train)
     marks = list(np.random.default_rng(0).normal(size=(400, 16)))
@@ -51,7 +51,7 @@ def test_links_of_a_random_graph_score_at_chance_and_only_masked_training_knows_
     ("model", "options"), [("gcn", {}), ("lightgcn", {}), ("sage", {"relations": 3}), ("gat", {"edge_features": True})]
 )
 def test_a_masked_step_sees_the_graph_without_its_links(tmp_path, mode, model, options):
-    """Pitfall 1, exactly: neither their messages, nor those of reverses and repeats, nor their part in a degree."""
+    """Neither their messages, nor those of reverses and repeats, nor their part in a degree."""
     sections = {"model": {"type": model, "dropout": 0.0}, "train": EXACT | {"mode": mode, "fanouts": [-1, -1]}}
     job = write_link_job(tmp_path, **options, **sections)
     part, trained, steps = prepared(assign(job, 1))
@@ -74,7 +74,7 @@ def test_a_masked_step_sees_the_graph_without_its_links(tmp_path, mode, model, o
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("options", [{"features": False}, {"edge_features": True}, {"two_sided": True}], ids=str)
 def test_training_is_the_same_with_and_without_the_held_out_pairs(tmp_path, mode, options):
-    """Pitfalls 2 and 3: not through reverses and repeats, degrees, transforms, or the choice of negatives."""
+    """Not through reverses and repeats, degrees, transforms, or the choice of negatives."""
     sections = {"model": {"type": "gat"}, "train": EXACT | {"mode": mode, "negatives": 9, "negatives_by": "popularity"}}
     job = write_link_job(tmp_path, data={"degrees": True, "normalize": "standard"}, **options, **sections)
 
@@ -92,7 +92,6 @@ def test_training_is_the_same_with_and_without_the_held_out_pairs(tmp_path, mode
 @pytest.mark.parametrize(("by", "from_queries"), [("uniform", False), ("popularity", False), ("popularity", True)])
 @pytest.mark.parametrize("options", [{}, {"undirected": False}, {"relations": 3, "undirected": False}], ids=str)
 def test_exactly_the_training_links_among_the_draws_are_left_out(tmp_path, monkeypatch, by, from_queries, options):
-    """Pitfall 3."""
     monkeypatch.setattr(negatives, "LINKS_AT_ONCE", 200)
     monkeypatch.setattr(negatives, "MOST_LINKS_PER_QUERY", 0 if from_queries else np.inf)
     # With more draws than queries in a chunk, the queries have the fewer links.
@@ -114,14 +113,12 @@ def test_exactly_the_training_links_among_the_draws_are_left_out(tmp_path, monke
 
 
 def test_only_destinations_are_drawn_where_the_graph_has_two_sides(tmp_path):
-    """Pitfall 3."""
     part, _, mode = prepared(assign(write_link_job(tmp_path, two_sided=True, train={"negatives": 12}), 1))
     drawn = {node for step in mode.steps(0) for node in step.batch.wanted[step.batch.negatives].ravel()}
     assert len(drawn) > 40 and drawn <= set(part.pairs.dst[part.stored.splits() == TRAIN])
 
 
 def test_nodes_that_first_appear_in_the_held_out_period_are_never_drawn(tmp_path):
-    """Pitfall 3."""
     job = write_link_job(tmp_path, data={"edges": {"time": "day", "split": None}}, train={"negatives": 12})
     rewrite_edges(
         job, lambda edges: edges.assign(day=np.maximum(*(edges[x].str[1:].astype(int) for x in ("src", "dst"))))

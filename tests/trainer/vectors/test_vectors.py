@@ -52,7 +52,6 @@ def test_a_step_moves_the_vectors_that_it_read_and_no_others(tmp_path):
 
 @pytest.mark.parametrize("mode", [pytest.param("full", marks=pytest.mark.slow), "sampled"])
 def test_a_run_resumes_on_other_workers_as_if_never_stopped(tmp_path, mode):
-    """Pitfall 10."""
     job = write_link_job(tmp_path, features=False, model={"type": "lightgcn"}, train=TRAIN | {"mode": mode})
     whole = assign(job, 1)
     expected = account_here(whole)
@@ -79,7 +78,6 @@ def two_days(tmp_path_factory):
 
 
 def test_a_warm_start_finds_each_nodes_vector_on_tomorrows_graph_and_other_workers(two_days):
-    """Pitfall 10."""
 
     def first_vectors(transport, assignment):
         part = Part(assignment, transport)
@@ -94,7 +92,7 @@ def test_a_warm_start_finds_each_nodes_vector_on_tomorrows_graph_and_other_worke
 
 
 def test_new_nodes_are_scored_with_a_fallback_that_was_trained(two_days):
-    """Pitfall 7. `n119` has never had a link."""
+    """`n119` has never had a link."""
     today, tomorrow = two_days
     part = Part(replace(assign(tomorrow, 1), model=today.model, train=None), here())
     model = Model.load(today.model, part.device)
