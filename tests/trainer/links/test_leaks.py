@@ -51,7 +51,7 @@ def test_links_of_a_random_graph_score_at_chance_and_only_masked_training_knows_
     ("model", "options"), [("gcn", {}), ("lightgcn", {}), ("sage", {"relations": 3}), ("gat", {"edge_features": True})]
 )
 def test_a_masked_step_sees_the_graph_without_its_links(tmp_path, mode, model, options):
-    """Neither their messages, nor those of reverses and repeats, nor their part in a degree."""
+    """It lacks their messages, those of their reverses and repeats, and their part in a degree."""
     sections = {"model": {"type": model, "dropout": 0.0}, "train": EXACT | {"mode": mode, "fanouts": [-1, -1]}}
     job = write_link_job(tmp_path, **options, **sections)
     part, trained, steps = prepared(assign(job, 1))
@@ -74,7 +74,7 @@ def test_a_masked_step_sees_the_graph_without_its_links(tmp_path, mode, model, o
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("options", [{"features": False}, {"edge_features": True}, {"two_sided": True}], ids=str)
 def test_training_is_the_same_with_and_without_the_held_out_pairs(tmp_path, mode, options):
-    """Not through reverses and repeats, degrees, transforms, or the choice of negatives."""
+    """They leak neither through reverses and repeats, nor through degrees, transforms or the choice of negatives."""
     sections = {"model": {"type": "gat"}, "train": EXACT | {"mode": mode, "negatives": 9, "negatives_by": "popularity"}}
     job = write_link_job(tmp_path, data={"degrees": True, "normalize": "standard"}, **options, **sections)
 
