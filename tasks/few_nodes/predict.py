@@ -12,7 +12,6 @@ from halograph.storage.pairs import NODES
 from halograph.storage.predictions import list_column
 from halograph.storage.settings.job import Job
 from halograph.tasks.few_nodes.ids import find_nodes
-from halograph.tasks.few_nodes.pairs import pair_rows
 from halograph.tasks.predict_columns import ExtraColumns
 from halograph.trainer.device import HOST
 from halograph.trainer.local.neighbourhoods import Neighbourhoods
@@ -23,6 +22,8 @@ from halograph.trainer.model.model import Model
 def predict_rows(job: Job, graph: StoredGraph, folder: Path, version: int, ids: Sequence[str]) -> pa.Table:
     """A row for each of these distinct ids, in their order, by the model in `folder`. Or else their pairs."""
     if graph.unit != NODES:
+        from halograph.tasks.few_nodes.pairs import pair_rows  # here, as it loads Dask, which nodes can do without
+
         return pair_rows(job, graph, folder, version, ids)
     nodes, model = find_nodes(graph, ids), Model.load(folder, HOST)
     rows = score_nodes(model, Neighbourhoods(graph, job.train.backend), nodes)
