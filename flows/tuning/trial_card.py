@@ -5,7 +5,8 @@ from dataclasses import replace
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.pairs import EDGES, NODES
-from halograph.storage.settings.job import MODEL_TYPES, Job
+from halograph.storage.settings.job import Job
+from halograph.tasks.train.model_card import edge_width
 from halograph.trainer.objectives import objective_type
 from halograph.trainer.objectives._edges import EdgeRecipe
 
@@ -17,6 +18,5 @@ def trial_card(own: ModelCard, graph: StoredGraph, job: Job) -> ModelCard:
         target = replace(target, fitted=kind.fit(job, graph, None))
     if kind.unit == EDGES:
         target = replace(EdgeRecipe.of(target), features=EdgeRecipe.of(own.target).features).stored_in(target)
-    passes = model.attends or model.type not in MODEL_TYPES
-    edge_width = own.edge_transform.width + 1 if own.edge_transform and passes else 0
-    return replace(own, settings=model, target=target, inputs=replace(kind.inputs(job, graph), edge_width=edge_width))
+    inputs = replace(kind.inputs(job, graph), edge_width=edge_width(model, own.edge_transform))
+    return replace(own, settings=model, target=target, inputs=inputs)

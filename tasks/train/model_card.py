@@ -38,9 +38,8 @@ def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | N
     fitted = kind.fit(job, graph, warm.target if warm else None)
     target = Target(job.task, graph.label_kind, graph.classes, graph.label_type, fitted)
     data = without_secrets(asdict(job.data))
-    edge_transform, inputs = _edge_transform(job, graph, kind.unit, pool, warm), kind.inputs(job, graph)
-    if edge_transform and _passes_edge_features(job.model):
-        inputs = replace(inputs, edge_width=edge_transform.width + 1)  # and the direction
+    edge_transform = _edge_transform(job, graph, kind.unit, pool, warm)
+    inputs = replace(kind.inputs(job, graph), edge_width=edge_width(job.model, edge_transform))
     if kind.unit == EDGES:
         target = _with_own_features(job, graph, target, edge_transform, warm)
     if warm and warm.inputs != inputs:
@@ -73,6 +72,11 @@ def _check_weights(job: Job, graph: StoredGraph) -> None:
         if model.attends and (edges.features or edges.categories):
             advice = "Name that column in data.edges.features instead of data.edges.weight"
         raise InputError(f"The edges have weights, which {model.type} would ignore. {advice}.")
+
+
+def edge_width(settings: ModelSettings, transform: FeatureTransform | None) -> int:
+    """Of what each message carries of its edge: the coded features, and the direction."""
+    return transform.width + 1 if transform and _passes_edge_features(settings) else 0
 
 
 def _passes_edge_features(settings: ModelSettings) -> bool:

@@ -69,9 +69,8 @@ def _propose(proposal: Proposal, samples: dict[str, Sample], opener: Opener) -> 
         raise InputError(
             f"--id and --label name columns of a node table, and {edges.table.name} holds only edges.{advice}"
         )
-    if choices.label and [key for key, x in samples.items() if names.matches(x.table.columns, choices.label)] == [
-        EDGES
-    ]:
+    with_label = [key for key, x in samples.items() if choices.label and names.matches(x.table.columns, choices.label)]
+    if with_label == [EDGES]:
         raise InputError(f"--label names {choices.label!r}, a column of the edges in {edges.table.name}. {_FOR_EDGES}")
     link = find_link(edges, nodes, choices.id)
     if nodes and link.checked and link.kept < 1 and _labels_some_nodes(samples, link, choices):

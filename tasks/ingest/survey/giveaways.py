@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from halograph.storage.errors import InputError
 from halograph.storage.feature_rows import RELATION_COLUMN
 from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.inputs.passes import with_spans
 from halograph.tasks.ingest.columns import looks_numeric
 from halograph.tasks.ingest.labels.column import Piece
 from halograph.tasks.ingest.values import to_numbers
@@ -63,13 +64,12 @@ def edge_giveaways(graph: StoredGraph) -> list[str]:
     chosen = training[:: len(training) // min(_MOST_ROWS, max(_MOST_VALUES // table.raw_width, 1000)) + 1]
     labels = graph.labels()[chosen]
     if labels.ndim == 1:
-        label, rows, start = Series(labels, not graph.classes), table.rows()[chosen], 0
-        for column in table.columns:
+        label, rows = Series(labels, not graph.classes), table.rows()[chosen]
+        for span, column in with_spans(table):
             name, kind = column["name"], column["kind"]
             for at in range(column["width"] if kind in ("number", "list", "category") else 0):
-                if gives_away(Series(rows[:, start + at], kind != "category"), label):
+                if gives_away(Series(rows[:, span.start + at], kind != "category"), label):
                     found.append(f"{name}[{at}]" if kind == "list" else name)
-            start += column["width"]
     relation = graph.report["edges"]["columns"]["relation"]
     return [relation if name == RELATION_COLUMN else name for name in dict.fromkeys(found)]
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from halograph.storage.topology import distinct
 from halograph.tasks.ingest import names
 
 _PEOPLE = re.compile(r"(user|customer|client|member|visitor|shopper|reader|viewer|student|patient)s?(id|idx|no)?")
@@ -74,7 +75,6 @@ def _are_returned(src: NDArray[np.integer], dst: NDArray[np.integer], is_shared:
 
 def count_returned(src: NDArray[np.integer], dst: NDArray[np.integer]) -> tuple[int, int]:
     """The distinct ordered pairs, and how many of them have their reverse."""
-    codes = np.sort(src.astype(np.int64) << 32 | dst)
-    codes = codes[np.diff(codes, prepend=-1) != 0]
+    codes = distinct(src.astype(np.int64) << 32 | dst)
     both_ways = np.sort(np.append(codes, (codes & 0xFFFFFFFF) << 32 | codes >> 32))
     return len(codes), int(np.count_nonzero(both_ways[1:] == both_ways[:-1]))
