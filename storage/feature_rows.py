@@ -1,6 +1,7 @@
 """Stored rows of raw features: a graph's nodes, or the rows of its edge table."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -62,6 +63,11 @@ class EdgeTable(FeatureRows):
     folder: Path
     columns: list[dict[str, Any]] = field(repr=False)  # as those of `StoredGraph`; a relation comes last
     feature_pieces: tuple[tuple[int, int], ...] = field(repr=False)
+    key: str = "data.edges"  # its section of the job file
+
+    @property
+    def section(self) -> str:
+        return self.key
 
     @property
     def num_rows(self) -> int:
@@ -87,6 +93,10 @@ class EdgeTable(FeatureRows):
         with start_npy(draft / "rows.npy", np.float32, self.num_rows, self.raw_width) as file:
             for piece in range(len(self.feature_pieces)):
                 file.write(self.read_features(piece).data)
+
+
+def as_ranges(pieces: Iterable[Iterable[int]]) -> tuple[tuple[int, int], ...]:
+    return tuple((start, stop) for start, stop in pieces)
 
 
 def feature_file(folder: Path, piece: int) -> Path:

@@ -19,6 +19,15 @@ In a pair task the nodes have no labels, and their splits only say what transfor
     all_edges/          if links are held out: `edges/` and `arrays/` again, with every known edge
     asked.parquet       links: the pairs of `target.path`
     negatives.parquet   links: the pairs of `target.negatives`, each with its split and perhaps its link
+
+A typed graph, and any graph with times, has a `Schema`. Its ids, features and times are kept by type:
+
+    node_types/N/       rows.parquet (id, key, the split that its features count as, perhaps moment) and features/
+    edge_types/N/       as edge_table/, for a type whose rows have features
+
+Its nodes.parquet has no ids, and its edges have a `type` and perhaps a `moment`, in the order that `Topology` describes.
+Where examples have times, those of every task are in pairs.parquet: a node's is a pair of that node with itself, and
+each event of a link is a row of its own.
 """
 
 from collections.abc import Iterable, Iterator
@@ -34,8 +43,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from halograph.storage.derived import derived, mapped, start_npy
-from halograph.storage.feature_rows import EdgeTable, FeatureRows, read_column
+from halograph.storage.feature_rows import EdgeTable, FeatureRows, as_ranges, read_column
 from halograph.storage.pairs import EDGES, NODES, GivenNegatives, Pairs, Unit
+from halograph.storage.schema import Moments, NodeType, Schema
 from halograph.storage.stages import read_manifest
 from halograph.storage.topology import Topology
 
@@ -61,6 +71,18 @@ class Fingerprints:
     topology: str  # ids, edges and weights
     features: str  # of nodes and edges
     labels: str  # labels and splits, and all that is stored of pairs
+
+
+@dataclass(frozen=True)
+class Ids:
+    """The user's ids of consecutive nodes, in the user's type."""
+
+    values: pa.Array
+    start: int
+
+    def take(self, nodes: NDArray[np.integer]) -> pa.Array:
+        """Of these stored indices."""
+        return self.values.take(nodes - self.start)
 
 
 @dataclass(frozen=True)
@@ -91,6 +113,7 @@ class StoredGraph(FeatureRows):
     all_edges: tuple[int, int] | None = field(default=None, repr=False)
     edge_rows: EdgeTable | None = field(default=None, repr=False)
     has_edge_ids: bool = False  # whether `topology()` has `ids`, and so may have parallel edges
+    schema: Schema | None = field(default=None, repr=False)  # with one, `columns` and `feature_pieces` are empty
 
     @classmethod
     def open(cls, folder: Path | str) -> Self:
@@ -100,6 +123,10 @@ class StoredGraph(FeatureRows):
             nodes["label_kind"], labels = "classes", manifest["report"]["labels"]
             labels["split_sizes"] = {split: sum(counts) for split, counts in labels["splits"].items()}
         pairs, table = manifest.get("pairs", {}), edges.get("table")
+        rows = table and EdgeTable(Path(folder) / EDGE_TABLE, table["columns"], as_ranges(table["pieces"]))
+        schema = Schema.from_json(manifest["schema"], Path(folder)) if "schema" in manifest else None
+        if schema and pairs.get("unit") == EDGES:
+            rows = schema.edges[schema.target].table
         return cls(
             folder=Path(folder),
             num_nodes=nodes["count"],
@@ -110,7 +137,7 @@ class StoredGraph(FeatureRows):
             classes=tuple(nodes["classes"]),
             label_type=pa.type_for_alias(nodes["label_type"]),
             columns=nodes["columns"],
-            feature_pieces=_ranges(nodes["feature_pieces"]),
+            feature_pieces=as_ranges(nodes["feature_pieces"]),
             edge_pieces=edges["pieces"],
             report=manifest["report"],
             unit=pairs.get("unit", NODES),
@@ -119,9 +146,35 @@ class StoredGraph(FeatureRows):
             undirected=pairs.get("undirected", False),
             two_sided=pairs.get("two_sided", False),
             all_edges=(edges["all"]["count"], edges["all"]["pieces"]) if "all" in edges else None,
-            edge_rows=table and EdgeTable(Path(folder) / EDGE_TABLE, table["columns"], _ranges(table["pieces"])),
+            edge_rows=rows,
             has_edge_ids=edges.get("identified", table is not None),
+            schema=schema,
         )
+
+    @property
+    def timed(self) -> bool:
+        """Whether each example has a time, and sees only what came strictly before it."""
+        return self.schema is not None and self.schema.times is not None
+
+    @property
+    def examples_are_nodes(self) -> bool:
+        """Whether example i is node i. Otherwise the examples are `pairs()`."""
+        return self.unit == NODES and not self.timed
+
+    @property
+    def node_tables(self) -> tuple[FeatureRows, ...]:
+        """What holds the nodes' features: each node type, or the plain graph itself."""
+        return self.schema.nodes if self.schema else (self,)
+
+    @property
+    def end_types(self) -> tuple[NodeType, NodeType] | None:
+        """In a typed graph, the types of the examples' sources and destinations. For nodes, the target's twice."""
+        if self.schema is None:
+            return None
+        nodes, target = self.schema.nodes, self.schema.target
+        if self.unit == NODES:
+            return nodes[target], nodes[target]
+        return nodes[self.schema.edges[target].src_type], nodes[self.schema.edges[target].dst_type]
 
     @property
     def num_labelled(self) -> int:
@@ -147,30 +200,51 @@ class StoredGraph(FeatureRows):
         return self.unit == EDGES and not self.report["labels"].get("own_table")
 
     def ids(self) -> pa.Array:
-        """The user's ids, in the user's type."""
-        return self._node_column("id")
+        """The user's ids, in the user's type. Where there are several node types they are text, and may repeat."""
+        if self.schema is None:
+            return self._node_column("id")
+        by_type = [each.ids() for each in self.schema.nodes]
+        return by_type[0] if len(by_type) == 1 else pa.concat_arrays([x.cast(pa.large_string()) for x in by_type])
+
+    def end_ids(self) -> tuple[Ids, Ids]:
+        """For the examples' sources and for their destinations."""
+        if self.end_types is None:
+            return (Ids(self.ids(), 0),) * 2
+        first, second = self.end_types
+        of_first = Ids(first.ids(), first.start)
+        return of_first, of_first if second is first else Ids(second.ids(), second.start)
+
+    def node_moments(self) -> Moments:
+        """When each node of a typed graph came to exist."""
+        assert self.schema is not None
+        return np.concatenate([each.moments() for each in self.schema.nodes])
 
     def keys(self) -> NDArray[np.int64]:
         return np.array(self._node_column("key"))
 
     def labels(self) -> NDArray[Any]:
         """A value or a row for each example, as the reader that `label_kind` names describes them."""
-        if self.unit == NODES:
+        if self.examples_are_nodes:
             return _as_array(self._node_column("label"))
         return np.array(mapped(self._pair_arrays, "label"))
 
     def splits(self) -> NDArray[np.int8]:
         """TRAIN, VAL, TEST or NO_SPLIT for each example: a node, or one of `pairs()`. An unlabelled one is in none."""
-        return self.feature_splits() if self.unit == NODES else np.array(mapped(self._pair_arrays, "split"))
+        return self.feature_splits() if self.examples_are_nodes else np.array(mapped(self._pair_arrays, "split"))
 
     def feature_splits(self) -> NDArray[np.int8]:
         return np.array(self._node_column("split"))
 
     def examples(self) -> pa.Table | None:
-        """In a node task: the `node` index, and perhaps the `time`, of each row of the job's target table, if any."""
-        if self.unit != NODES or not self.report["labels"].get("own_table"):
+        """Where examples are nodes: the `node` index, and perhaps the `time`, of each prediction. None for all nodes.
+
+        They are the rows of the job's target table, or else the nodes of the target type.
+        """
+        if not self.examples_are_nodes:
             return None
-        return self._table(EXAMPLES_FILE)
+        if self.report["labels"].get("own_table"):
+            return self._table(EXAMPLES_FILE)
+        return self.end_types and pa.table({"node": np.arange(self.end_types[0].start, self.end_types[0].stop)})
 
     def pairs(self) -> Pairs:
         """The examples of a pair task, memory-mapped: each row of their table, or each distinct link."""
@@ -185,8 +259,8 @@ class StoredGraph(FeatureRows):
         return self._times(PAIRS_FILE)
 
     def pair_moments(self) -> NDArray[np.float64] | None:
-        """Edges: their times as numbers that sort as they do, and NaN for none."""
-        has_times = self.unit == EDGES and "moment" in pq.read_schema(self.folder / PAIRS_FILE).names
+        """The examples' times as numbers that sort as they do. Unless the graph is `timed`, NaN stands for none."""
+        has_times = not self.examples_are_nodes and "moment" in pq.read_schema(self.folder / PAIRS_FILE).names
         return np.array(read_column(self.folder / PAIRS_FILE, "moment")) if has_times else None
 
     def sides(self) -> NDArray[np.int8]:
@@ -200,6 +274,10 @@ class StoredGraph(FeatureRows):
     def asked_times(self) -> pa.Array | None:
         return self._times(ASKED_FILE) if self._has("asked") else None
 
+    def asked_moments(self) -> Moments:
+        """Of `asked_pairs`, in a `timed` graph."""
+        return np.array(read_column(self.folder / ASKED_FILE, "moment"))
+
     def given_negatives(self, split: int) -> GivenNegatives | None:
         """Links: what `target.negatives` has for VAL or TEST."""
         if not self._has("negatives"):
@@ -210,13 +288,14 @@ class StoredGraph(FeatureRows):
         return GivenNegatives(_pairs_in(table)[chosen], link)
 
     def edge_table(self) -> EdgeTable | None:
-        """None unless the edges have features or a relation."""
+        """None unless the edges have features or a relation. In a typed graph: that of an edge task's target."""
         return self.edge_rows
 
     def topology(self, all_edges: bool = False) -> Topology:
         """The in-edges that training may see, or all that are known, memory-mapped.
 
-        Each node's are in the order of their sources, and parallel ones in that of their keys and then directions.
+        In a plain graph each node's are in the order of their sources, and parallel ones in that of their keys and
+        then directions.
         """
         folder, size = self.folder, (self.num_edges, self.edge_pieces)
         if all_edges and self.all_edges:
@@ -250,6 +329,8 @@ class StoredGraph(FeatureRows):
         arrays: dict[str, tuple[str, type]] = {"src": ("sources", np.int32)}
         arrays |= {"weight": ("weights", np.float32)} if self.weighted else {}
         arrays |= {"id": ("ids", np.int64)} if self.has_edge_ids else {}
+        arrays |= {"type": ("types", np.int16)} if self.schema else {}
+        arrays |= {"moment": ("moments", np.float64)} if self.timed else {}
         offsets = np.zeros(self.num_nodes + 1, np.int64)
         with ExitStack() as stack:
             files = {
@@ -261,10 +342,6 @@ class StoredGraph(FeatureRows):
                 for column, file in files.items():
                     file.write(edges[column].data)
         np.save(draft / "offsets.npy", np.cumsum(offsets))
-
-
-def _ranges(pieces: Iterable[Iterable[int]]) -> tuple[tuple[int, int], ...]:
-    return tuple((start, stop) for start, stop in pieces)
 
 
 def _as_array(column: pa.Array) -> NDArray[Any]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from halograph.storage.checksums import CHECKSUMS, record_checksums, verify_recorded
 from halograph.storage.files import read_json, write_json
 from halograph.storage.formats import check_format, format_version
+from halograph.storage.model_types import ModelTypes
 from halograph.storage.settings.job import ModelSettings
 from halograph.storage.transform import FeatureTransform
 
@@ -35,6 +36,15 @@ class Inputs:
     vector_width: int = 0  # of the vector that it learns for each node
     features: bool = True  # false where the nodes have none, and the vectors stand alone
     edge_width: int = 0  # of what each message carries of its edge; 0 where the layers cannot use that
+    type_widths: tuple[int, ...] = ()  # in a typed graph: of each node type's coded features, which may be 0
+    vector_types: tuple[bool, ...] = ()  # and whether its nodes get vectors
+    message_types: int = 0  # how many the layers tell apart, with one for those not seen in training; or 0
+    degrees: bool = False  # whether the layers take each node's number of neighbours of each message type
+    timed: bool = False
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()})  # type: ignore[arg-type]
 
     def width(self, features: int) -> int:
         """Of a node's row, given that of its coded features."""
@@ -54,6 +64,12 @@ class ModelCard:
     data: dict[str, Any]  # the job's `data` section, by which new tables are read the same way
     inputs: Inputs = FEATURES_ALONE
     edge_transform: FeatureTransform | None = None  # fitted on the training edges, if edges have features or relations
+    types: ModelTypes | None = None  # of a typed graph, whose `transform` has no columns
+
+    @property
+    def node_transforms(self) -> tuple[FeatureTransform, ...]:
+        """One for each of the graph's `node_tables`."""
+        return tuple(self.types.nodes.values()) if self.types else (self.transform,)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -70,6 +86,7 @@ class ModelCard:
             "data": self.data,
             "inputs": asdict(self.inputs),
             "edge_transform": self.edge_transform and self.edge_transform.to_json(),
+            "types": self.types and self.types.to_json(),
         }
 
     @classmethod
@@ -84,8 +101,9 @@ class ModelCard:
             Target(stored["task"], stored["label_kind"], tuple(stored["classes"]), label_type, stored["fitted"]),
             stored["weighted"],
             stored["data"],
-            Inputs(**stored.get("inputs", {})),
+            Inputs.from_json(stored.get("inputs", {})),
             FeatureTransform.from_json(stored["edge_transform"]) if stored.get("edge_transform") else None,
+            ModelTypes.from_json(stored["types"]) if stored.get("types") else None,
         )
 
     def save(self, folder: Path) -> None:

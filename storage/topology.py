@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Index = TypeVar("Index", bound=np.signedinteger)
+OPTIONAL_ARRAYS = ("weights", "ids", "types", "moments")  # each with an entry for each edge
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Topology:
     """In-edges in CSR form: node v hears from `sources[offsets[v]:offsets[v + 1]]`.
 
     A source comes once, unless the edges have an identity: then parallel edges stand side by side.
+    In a typed graph each node's edges are in the order of (type, moment, source's key), and a source may repeat.
     """
 
     offsets: NDArray[np.int64]  # [nodes + 1]; 64 bits, as edges may pass 2^31 where nodes do not
@@ -22,7 +24,11 @@ class Topology:
     weights: NDArray[np.float32] | None = None  # [edges]
     # [edges] each edge's identity: twice its row of the edge table, plus 1 if it runs against the row's direction.
     # None where the rows have nothing of their own to pass on, so that repeats have merged.
+    # In a typed graph it is -1 for the edges of a type without features.
     ids: NDArray[np.int64] | None = None
+    types: NDArray[np.int16] | None = None  # [edges] places among a schema's `messages`
+    # [edges] where examples have times: the later of the edge's own and its source's. Only later examples see it.
+    moments: NDArray[np.float64] | None = None
 
     @property
     def num_nodes(self) -> int:
@@ -51,20 +57,18 @@ class Topology:
         folder.mkdir(parents=True, exist_ok=True)
         np.save(folder / "offsets.npy", self.offsets)
         np.save(folder / "sources.npy", self.sources)
-        if self.weights is not None:
-            np.save(folder / "weights.npy", self.weights)
-        if self.ids is not None:
-            np.save(folder / "ids.npy", self.ids)
+        for name in OPTIONAL_ARRAYS:
+            if (values := getattr(self, name)) is not None:
+                np.save(folder / f"{name}.npy", values)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Map the arrays read-only, so that all processes on a machine share one copy."""
-        weights, ids = folder / "weights.npy", folder / "ids.npy"
+        optional = {name: folder / f"{name}.npy" for name in OPTIONAL_ARRAYS}
         return cls(
             np.load(folder / "offsets.npy", mmap_mode="r"),
             np.load(folder / "sources.npy", mmap_mode="r"),
-            np.load(weights, mmap_mode="r") if weights.exists() else None,
-            np.load(ids, mmap_mode="r") if ids.exists() else None,
+            **{name: np.load(path, mmap_mode="r") for name, path in optional.items() if path.exists()},
         )
 
 

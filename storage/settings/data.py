@@ -71,7 +71,14 @@ class EdgeSettings(TableSettings):
         added=True,
     )
     time: str | int | None = setting(
-        None, doc="Edges and links: column of dates or numbers. The oldest train, and the newest test.", added=True
+        None,
+        doc="Column of dates or numbers: [when each edge happened](../guides/time.md). An example sees only earlier ones.",
+        added=True,
+    )
+    split_time: str | int | None = setting(
+        None,
+        doc="Edges and links: a column of dates or numbers that only splits. The oldest train, and the newest test.",
+        added=True,
     )
     split_shares: tuple[float, float, float] = setting(
         (0.8, 0.1, 0.1), doc="Shares for training, validation and test, in a split by hash or time.", added=True
@@ -129,6 +136,9 @@ class NodeSettings(TableSettings):
         "model, where links are predicted between nodes without features.",
         added=True,
     )
+    time: str | int | None = setting(
+        None, doc="Column of dates or numbers: [when each node came to exist](../guides/time.md).", added=True
+    )
     label: str | int | None = setting(
         AUTO,
         doc="Column of labels, or null for none: classes, lists of classes, or numbers to regress. "
@@ -160,7 +170,27 @@ class NodeSettings(TableSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class NodeTypeSettings(NodeSettings):
+    references: dict[str, str] | None = setting(
+        None, doc="Foreign keys, as `{COLUMN: NODE TYPE}`. Each makes an edge type, and is no feature.", added=True
+    )
+    time: str | int | None = setting(
+        AUTO,
+        doc="Column of dates or numbers, or one of `references` whose row's time it takes. `auto` takes the latest "
+        "time among the rows that it refers to, if they have any.",
+        added=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EdgeTypeSettings(EdgeSettings):
+    src_type: str = setting(doc="The node type of the sources.")
+    dst_type: str = setting(doc="The node type of the destinations.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TargetSettings(TableSettings):
+    type: str | None = setting(None, doc="In a typed graph: the node or edge type that is learned.", added=True)
     path: str | None = setting(
         None,
         doc="Examples in a table of their own, or for links the pairs to score: a file, folder, pattern or URL. The "
@@ -185,7 +215,9 @@ class TargetSettings(TableSettings):
     split: str | int | None = setting(
         AUTO, doc="Column of `train`, `val`, `test` or null. Without one, `time` decides, or else a hash of the id."
     )
-    time: str | int | None = setting(AUTO, doc="Column of dates or numbers, which the predictions repeat.")
+    time: str | int | None = setting(
+        AUTO, doc="Column of dates or numbers, which the predictions repeat. Where rows have times, each sees its past."
+    )
     split_shares: tuple[float, float, float] = setting(
         (0.6, 0.2, 0.2), doc="Shares of labelled rows for training, validation and test, in a split by hash or time."
     )
@@ -196,7 +228,8 @@ class TargetSettings(TableSettings):
         _check_labels(self, "target")
         # The keys that say how text is read hold for the negatives too.
         of_negatives = {"negatives", "relation", *(each.name for each in fields(TableSettings))}
-        if self.path is None and (self.negatives is None or set(self.keys_set()) - of_negatives):
+        given = set(self.keys_set()) - {"type"}
+        if self.path is None and (given - of_negatives if self.negatives else given or self.type is None):
             raise InputError("target.path is missing.")
 
 
@@ -209,9 +242,15 @@ def _check_labels(table: EdgeSettings | NodeSettings | TargetSettings, key: str)
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    edges: EdgeSettings = setting(doc="Where the edges are.")
+    edges: EdgeSettings | None = setting(None, doc="Where the edges are. A typed graph has the two `_types` instead.")
     nodes: NodeSettings | None = setting(
         None, doc="Where the nodes are. Default: those that the edge file holds or names."
+    )
+    node_types: dict[str, NodeTypeSettings] | None = setting(
+        None, doc="A [typed graph](../guides/tables.md)'s tables of nodes, by name. Each has its own ids.", added=True
+    )
+    edge_types: dict[str, EdgeTypeSettings] | None = setting(
+        None, doc="A typed graph's tables of edges, by name. Each gets its reverse.", added=True
     )
     normalize: Literal["none", "row", "standard", "quantile", "piecewise"] = setting(
         "none",
@@ -240,6 +279,36 @@ class DataSettings:
         share = self.max_shrink is None or 0 <= self.max_shrink < 1
         require(share, "data.max_shrink", self.max_shrink, "at least 0 and below 1, such as 0.2")
         require(self.text_width >= 1, "data.text_width", self.text_width, "at least 1")
+        if not self.is_typed and self.edges is None:
+            raise InputError("data.edges is missing.")
+
+    @property
+    def is_typed(self) -> bool:
+        return bool(self.node_types or self.edge_types)
+
+    @property
+    def node_entries(self) -> list[NodeSettings]:
+        """`nodes`, or each of `node_types`."""
+        return [*filter(None, [self.nodes]), *(self.node_types or {}).values()]
+
+    @property
+    def edge_entries(self) -> list[EdgeSettings]:
+        return [*filter(None, [self.edges]), *(self.edge_types or {}).values()]
+
+    @property
+    def has_times(self) -> bool:
+        return any(each.time not in (None, AUTO) for each in (*self.node_entries, *self.edge_entries))
+
+    @property
+    def has_schema(self) -> bool:
+        """Whether the graph is stored by type. A plain one with times is, as one type of nodes and one of edges."""
+        return self.is_typed or self.has_times
+
+    @property
+    def edge_table(self) -> EdgeSettings:
+        """`edges`, for code that only plain graphs reach."""
+        assert self.edges is not None
+        return self.edges
 
     @property
     def node_table(self) -> NodeSettings | None:

@@ -174,7 +174,10 @@ class TrainSettings:
     seed: int = setting(0, doc="Decides the initial weights, batches, samples and dropout masks.")
     batch_size: int = setting(1024, doc="Sampled mode: the most examples in a step, over all workers together.")
     fanouts: tuple[int, ...] | None = setting(
-        None, doc="Sampled mode: neighbours per node at each hop, from the seeds outwards; -1 for all. Default 10 each."
+        None, doc="Sampled mode: neighbours per node at each hop, from the seeds outwards; -1 for all. Default 10 each. In a typed graph, of each edge type and direction."
+    )
+    neighbours: Literal["latest", "uniform"] = setting(
+        "latest", doc="Where examples have times: which of a node's earlier neighbours fill the fanout.", added=True
     )
     class_weights: Literal["none", "balanced"] | dict[str | int, float] = setting(
         "none", doc="Weights in the loss: `balanced` by inverse frequency, or a map such as `{fraud: 10}`."

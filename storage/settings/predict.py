@@ -46,6 +46,12 @@ class PredictSettings:
         "to choose it. It is stored with the model. Default: the likelier class is predicted.",
         added=True,
     )
+    as_of: str | int | float | None = setting(
+        None,
+        doc="Where examples have times: score every node of the target type, or find new links, [as of this "
+        'date](../guides/time.md#nightly-scores). A nightly job has `"{date}"`.',
+        added=True,
+    )
     top_k: int = setting(10, doc="Links: how many new ones each source gets, and the K of the metrics.", added=True)
     search: Literal["auto", "exact", "approximate"] = setting(
         "auto",

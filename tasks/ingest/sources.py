@@ -33,9 +33,9 @@ class Sources:
     def find(
         cls, data: DataSettings, store: StageStore, target: TargetSettings | None = None, *, for_pairs: bool = False
     ) -> Self:
-        paths = {EDGES: data.edges.path}
-        if data.node_table or data.edges.path.startswith(SCHEME):
-            paths[NODES] = str((data.node_table or data.edges).path)
+        paths = {EDGES: data.edge_table.path}
+        if data.node_table or data.edge_table.path.startswith(SCHEME):
+            paths[NODES] = str((data.node_table or data.edge_table).path)
         if target:
             given = {TARGET: target.path, NEGATIVES: target.negatives}
             paths |= {key: path for key, path in given.items() if path is not None}
@@ -44,13 +44,13 @@ class Sources:
     @property
     def node_settings(self) -> NodeSettings:
         """How the node table is read, in which learned vectors play no part."""
-        nodes = replace(self.data.node_table or NodeSettings(path=self.data.edges.path), embedding=None)
+        nodes = replace(self.data.node_table or NodeSettings(path=self.data.edge_table.path), embedding=None)
         return replace(nodes, label=None) if self.target and not self.for_pairs else nodes
 
     def settings(self, key: str) -> TableSettings:
         if key in (TARGET, NEGATIVES) and self.target:
             return self.target
-        return self.data.edges if key == EDGES else self.node_settings
+        return self.data.edge_table if key == EDGES else self.node_settings
 
     def states(self, pool: Executor) -> dict[InputFile, State]:
         files = list(dict.fromkeys(file for files in self.files.values() for file in files))
@@ -73,7 +73,7 @@ class Sources:
 
     def open(self, scratch: Path, pool: Executor) -> tuple[Table, Table | None]:
         """The edge table, and the node table if there is one."""
-        edges, nodes = self.data.edges, self.node_settings
+        edges, nodes = self.data.edge_table, self.node_settings
         tables = open_tables(self.files[EDGES], EDGES, edges, expected_names(edges), scratch, pool)
         if NODES in self.files and not (NODES in tables and self.files[NODES] == self.files[EDGES]):
             tables[NODES] = open_tables(self.files[NODES], NODES, nodes, expected_names(nodes), scratch, pool)[NODES]

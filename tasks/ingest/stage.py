@@ -76,7 +76,7 @@ def ingest(
     inputs = {
         "version": ALGORITHM_VERSION,
         "content": sources.content(states),
-        "edges": identifying(data.edges) | {"path": None},
+        "edges": identifying(data.edge_table) | {"path": None},
         "nodes": identifying(nodes) | {"path": None},
         "dangling": data.dangling,
     }
@@ -231,5 +231,5 @@ def _check_size(
         ids = nodes.sample([roles.id], rows=100)[roles.id]
         id_bytes = int(pc.mean(pc.binary_length(ids)).as_py() or 0) if is_text(ids.type) else 0
     name = edges.name if nodes is None or nodes.name == edges.name else f"{nodes.name} with {edges.name}"
-    rows = edges.rows * (2 if data.edges.undirected else 1)
+    rows = edges.rows * (2 if data.edge_table.undirected else 1)
     limits.check_size(name, folder, nodes=count, id_bytes=id_bytes, width=width, edges=rows, weights=bool(ends.weight))

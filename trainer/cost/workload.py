@@ -181,7 +181,7 @@ class Workload:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        model, inputs = ModelSettings(**stored["model"]), Inputs(**stored.get("inputs", {}))
+        model, inputs = ModelSettings(**stored["model"]), Inputs.from_json(stored.get("inputs", {}))
         pairs = PairWork(**stored["pairs"]) if stored.get("pairs") else None
         return cls(**{**stored, "model": model, "inputs": inputs, "pairs": pairs})
 

@@ -49,7 +49,7 @@ def goes_by_rows(settings: EdgeSettings, unit: Unit) -> bool:
 
 def settings_for(unit: Unit, data: DataSettings, target: TargetSettings | None) -> EdgeSettings:
     """`data.edges` without the roles that this task does not read. A key that it would ignore is refused."""
-    edges = data.edges
+    edges = data.edge_table
     if target:
         _check_target(unit, target)
     if unit != NODES and data.nodes:
