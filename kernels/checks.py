@@ -102,6 +102,15 @@ def keys(value: Tensor, size: int, each: str, device: torch.device, name: str = 
     return value
 
 
+def type_numbers(name: str, value: Tensor, size: int, each: str, device: torch.device) -> Tensor:
+    value = index_tensor(name, value)
+    on_device(name, value, device)
+    _one_for_each(name, value, size, each)
+    if size and int(value.min()) < 0:
+        raise ValueError(f"{name} holds the type {int(value.min())}, but types are numbered from 0")
+    return value
+
+
 def backend(name: str) -> str:
     if name not in (*BACKENDS, "gpu"):
         raise ValueError(f"unknown back end {name!r}: choose one of {', '.join(BACKENDS)}")

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from halograph.kernels import checks, indexing
 from halograph.kernels.csr import Csr
-from halograph.kernels.structure import GraphStructure, WholeGraph, handle_of
+from halograph.kernels.structure import GraphStructure, GraphTypes, WholeGraph, handle_of
 from halograph.kernels.tensors import is_pyg_index
 
-__all__ = ["Graph", "WholeGraph"]
+__all__ = ["Graph", "GraphTypes", "WholeGraph"]
 
 
 class Graph:
@@ -44,6 +44,7 @@ class Graph:
         keys: Tensor | None = None,
         edge_features: Tensor | None = None,
         edge_keys: Tensor | None = None,
+        types: GraphTypes | None = None,
     ) -> Graph:
         """From PyG's [2, num_edges] tensor of sources and destinations.
 
@@ -53,6 +54,7 @@ class Graph:
         nodes, for dropout masks and ties that do not depend on the numbering; by default a node's key is its index.
         `edge_keys` int64[num_edges] names the edges, so that parallel edges get dropout masks of their own.
         `edge_features` [num_edges, width] travel with the graph. A layer sees them only if given them as `edge_attr`.
+        `types` gives each node and edge a type, which only layers for typed graphs read.
         """
         if num_nodes is None and is_pyg_index(edge_index) and edge_index.dim() == 2:
             stated = edge_index.sparse_size()  # type: ignore[attr-defined]
@@ -74,7 +76,8 @@ class Graph:
         checks.in_range("edge_index[1]", destinations, num_dst, "destination")
         with torch.inference_mode(False):
             offsets, columns, order = indexing.compress(destinations, sources, num_dst)
-            return cls._assemble(Csr(offsets, columns, num_src), order, weights, keys, None, edge_features, edge_keys)
+            csr = Csr(offsets, columns, num_src)
+            return cls._assemble(csr, order, weights, keys, None, edge_features, edge_keys, types)
 
     @classmethod
     def from_csr(
@@ -88,6 +91,7 @@ class Graph:
         whole: WholeGraph | None = None,
         edge_features: Tensor | None = None,
         edge_keys: Tensor | None = None,
+        types: GraphTypes | None = None,
     ) -> Graph:
         """From edges grouped by destination: those into i come from `sources[offsets[i]:offsets[i + 1]]`."""
         num_src = checks.node_count("num_src", num_src)
@@ -97,7 +101,8 @@ class Graph:
             layout = torch.contiguous_format
             offsets = offsets.to(torch.int64, copy=True, memory_format=layout)
             sources = sources.to(torch.int32, copy=True, memory_format=layout)
-            return cls._assemble(Csr(offsets, sources, num_src), None, weights, keys, whole, edge_features, edge_keys)
+            csr = Csr(offsets, sources, num_src)
+            return cls._assemble(csr, None, weights, keys, whole, edge_features, edge_keys, types)
 
     @classmethod
     def from_dgl(
@@ -134,11 +139,12 @@ class Graph:
         whole: WholeGraph | None,
         edge_features: Tensor | None,
         edge_keys: Tensor | None,
+        types: GraphTypes | None,
     ) -> Graph:
         device, num_src, num_dst = csr.offsets.device, csr.num_columns, csr.num_rows
-        if num_dst > num_src and (keys is not None or whole is not None):
+        if num_dst > num_src and (keys is not None or whole is not None or types is not None):
             raise ValueError(
-                f"keys and whole describe a block, whose destinations are its first sources, "
+                f"types, keys and whole describe a block, whose destinations are its first sources, "
                 f"but this graph has {num_dst} destinations and only {num_src} sources"
             )
         if weights is not None:
@@ -163,8 +169,9 @@ class Graph:
         if edge_keys is not None:
             edge_keys = checks.keys(edge_keys, csr.num_edges, "edge", device, "edge_keys")
             edge_keys = edge_keys.clone(memory_format=torch.contiguous_format)
+        types = None if types is None else _copy_of_types(types, csr)
         num_loops = indexing.count_loops(csr.offsets, csr.columns)
-        return cls(GraphStructure(csr, order, num_loops, keys, weights, whole, edge_features, edge_keys))
+        return cls(GraphStructure(csr, order, num_loops, keys, weights, whole, edge_features, edge_keys, types))
 
     @property
     def num_src(self) -> int:
@@ -203,6 +210,16 @@ class Graph:
         return self._structure.edge_keys
 
     @property
+    def node_types(self) -> Tensor | None:
+        """int64[num_src], of which the first `num_dst` are the destinations'. None on a graph without types."""
+        return None if self._structure.types is None else self._structure.types.nodes
+
+    @property
+    def edge_types(self) -> Tensor | None:
+        """int64[num_edges], in the order in which the edges were given. None on a graph without types."""
+        return None if self._structure.types is None else self._structure.types.edges
+
+    @property
     def whole(self) -> WholeGraph | None:
         return self._structure.whole
 
@@ -222,7 +239,8 @@ class Graph:
             per_edge = (old.order, old.weights, old.edge_features, old.edge_keys)
             order, weights, edge_features, edge_keys = (None if part is None else part.to(target) for part in per_edge)
             whole = None if old.whole is None else old.whole.to(target)
-        moved = GraphStructure(csr, order, old.num_loops, keys, weights, whole, edge_features, edge_keys)
+            types = None if old.types is None else old.types.to(target)
+        moved = GraphStructure(csr, order, old.num_loops, keys, weights, whole, edge_features, edge_keys, types)
         return Graph(moved, self._backend, self._stream)
 
     def with_stream(self, stream: int) -> Graph:
@@ -240,7 +258,7 @@ class Graph:
         arrays = (old.csr.offsets, old.csr.columns, self.num_src)
         return _restore, (
             arrays,
-            (old.order, old.num_loops, old.keys, old.weights, old.whole, old.edge_features, old.edge_keys),
+            (old.order, old.num_loops, old.keys, old.weights, old.whole, old.edge_features, old.edge_keys, old.types),
             self._backend,
             self._stream,
         )
@@ -249,6 +267,17 @@ class Graph:
         return (
             f"Graph(num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges}, device={self.device})"
         )
+
+
+def _copy_of_types(types: GraphTypes, csr: Csr) -> GraphTypes:
+    device, layout = csr.offsets.device, torch.contiguous_format
+    nodes = checks.type_numbers("types.nodes", types.nodes, csr.num_columns, "source", device)
+    edges = checks.type_numbers("types.edges", types.edges, csr.num_edges, "edge", device)
+    nodes, edges = (x.to(torch.int64, copy=True, memory_format=layout) for x in (nodes, edges))
+    if types.degrees is None:
+        return GraphTypes(nodes, edges)
+    degrees = checks.vector("types.degrees", types.degrees, csr.num_edges, "edge", device)
+    return GraphTypes(nodes, edges, degrees.detach().clone(memory_format=layout))
 
 
 def _restore(arrays: tuple[Any, ...], rest: tuple[Any, ...], backend: str, stream: Tensor | None) -> Graph:

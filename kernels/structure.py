@@ -30,6 +30,22 @@ class WholeGraph:
 
 
 @dataclass(frozen=True, eq=False)
+class GraphTypes:
+    """The types of a graph's nodes and edges, each numbered from 0. The edges into a node may come in any order."""
+
+    nodes: Tensor
+    """int64[num_src]"""
+    edges: Tensor
+    """int64[num_edges], by edge id."""
+    degrees: Tensor | None = None
+    """[num_edges]: how many in-edges of each edge's type its destination has before sampling. None: those present."""
+
+    def to(self, device: torch.device | str) -> GraphTypes:
+        degrees = None if self.degrees is None else self.degrees.to(device)
+        return GraphTypes(self.nodes.to(device), self.edges.to(device), degrees)
+
+
+@dataclass(frozen=True, eq=False)
 class GraphStructure:
     """An edge's id is its position in the caller's list. The loop that is added to node i has id `num_edges + i`.
 
@@ -45,6 +61,7 @@ class GraphStructure:
     whole: WholeGraph | None
     edge_features: Tensor | None = None  # [num_edges, width], by edge id
     edge_keys: Tensor | None = None  # int64[num_edges], by edge id
+    types: GraphTypes | None = None
     cache: Cache = field(default_factory=Cache, repr=False)
 
     def _replace_loops(self, loops: str, with_slots: bool) -> tuple[Csr, Tensor]:

@@ -20,11 +20,11 @@ from halograph.kernels.gpu import memory
 from halograph.kernels.gpu.hubs import Hubs, hubs_of
 from halograph.kernels.gpu.positions import positions_of
 from halograph.kernels.graph import Graph
-from halograph.kernels.structure import GraphStructure, WholeGraph
+from halograph.kernels.structure import GraphStructure, GraphTypes, WholeGraph
 
 ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is not a multiple of this
 
-_HOLDERS = (GraphStructure, WholeGraph, Csr, Matrix, Hubs, Cache)  # through which a graph holds tensors
+_HOLDERS = (GraphStructure, GraphTypes, WholeGraph, Csr, Matrix, Hubs, Cache)  # through which a graph holds tensors
 
 
 def _derive_per_edge(structure: GraphStructure, loops: str, backward: bool) -> None:
