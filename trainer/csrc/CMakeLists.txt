@@ -1,4 +1,4 @@
-nanobind_add_module(_sampler NOMINSIZE sampler.cpp)
+nanobind_add_module(_sampler NOMINSIZE sampler.cpp typed_sampler.cpp)
 target_link_libraries(_sampler PRIVATE OpenMP::OpenMP_CXX)
 install(TARGETS _sampler LIBRARY DESTINATION halograph/trainer COMPONENT _sampler)
 

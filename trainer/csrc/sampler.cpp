@@ -1,45 +1,12 @@
 // Neighbour sampling whose every draw is a hash of (stream, the node's key, the draw's number), so that a node gets
 // the same neighbours on any rank, in any batch and with any thread count.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 
-namespace nb = nanobind;
+#include "sampling.h"
 
 namespace {
-
-template <typename T>
-using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-constexpr uint64_t kGoldenGamma = 0x9e3779b97f4a7c15ULL;
-constexpr int64_t kEdgesWorthThreads = 1 << 15;
-constexpr int64_t kPrefetchDistance = 16;
-
-// The output function of SplitMix64.
-inline uint64_t mix(uint64_t z) {
-  z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ULL;
-  z = (z ^ (z >> 27)) * 0x94d049bb133111ebULL;
-  return z ^ (z >> 31);
-}
-
-// Floyd's algorithm: `count` distinct edges of [first, first + degree), uniformly, left in ascending order.
-void choose(int64_t first, int64_t degree, int64_t count, uint64_t state, int64_t* chosen) {
-  for (int64_t held = 0; held < count; ++held) {
-    const int64_t last = degree - count + held;
-    state += kGoldenGamma;
-    const int64_t edge = first + static_cast<int64_t>((static_cast<unsigned __int128>(mix(state)) * (last + 1)) >> 64);
-    int64_t* place = std::lower_bound(chosen, chosen + held, edge);
-    if (place != chosen + held && *place == edge) {
-      chosen[held] = first + last;  // above all that are held
-    } else {
-      std::copy_backward(place, chosen + held, chosen + held + 1);
-      *place = edge;
-    }
-  }
-}
 
 // Fills `edges` with the chosen in-edges of each target; `block_offsets` says how many each one gets.
 void pick_edges(Vector<const int64_t> offsets, Vector<const int64_t> keys, Vector<const int32_t> targets,
@@ -95,4 +62,5 @@ int64_t renumber(Vector<const int32_t> sources, Vector<const int64_t> edges, Vec
 NB_MODULE(_sampler, module) {
   module.def("pick_edges", &pick_edges, nb::call_guard<nb::gil_scoped_release>());
   module.def("renumber", &renumber, nb::call_guard<nb::gil_scoped_release>());
+  define_typed_sampler(module);
 }

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch  # noqa: F401  (first, so that the native module shares torch's OpenMP runtime)
 from numpy.typing import NDArray
 
 from halograph.storage.pairs import unordered_codes
 from halograph.storage.topology import Topology, distinct, spans
+from halograph.trainer import _sampler  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,19 +24,13 @@ class HiddenEdges:
     def between(
         cls, topology: Topology, keys: NDArray[np.int64], first: NDArray[np.int32], second: NDArray[np.int32]
     ) -> Self:
-        """Every edge that joins one of these pairs of nodes, either way. Each row lists its sources in key order."""
+        """Every edge that joins one of these pairs of nodes, either way and of any type."""
         codes = distinct(unordered_codes(first[first != second], second[first != second]))
         lower, upper = codes >> 32, codes & 0xFFFFFFFF
         both = np.sort(np.concatenate([codes, upper << 32 | lower]))
         targets, sources = both >> 32, both & 0xFFFFFFFF
-        start, stop = topology.offsets[targets], topology.offsets[targets + 1]
-        start = _bisect(topology, keys, start, stop, keys[sources], np.less)
-        if topology.ids is None:  # no edge has a parallel one
-            inside, counts = start < stop, np.zeros(len(start), np.int64)
-            counts[inside] = topology.sources[start[inside]] == sources[inside]
-        else:
-            counts = _bisect(topology, keys, start, stop, keys[sources], np.less_equal) - start
-        places, rows = spans(start, counts), np.repeat(targets, counts)
+        find = _plain_edges if topology.types is None else _typed_edges
+        places, rows = find(topology, keys, targets, sources)
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         weights = np.ones(len(places)) if topology.weights is None else topology.weights[places].astype(np.float64)
         lost = np.add.reduceat(weights, firsts) if len(firsts) else weights
@@ -55,6 +51,29 @@ class HiddenEdges:
             return np.zeros(len(nodes))
         at = np.minimum(np.searchsorted(self.nodes, nodes), len(self.nodes) - 1)
         return np.where(self.nodes[at] == nodes, self.lost[at], 0.0)
+
+
+def _plain_edges(
+    topology: Topology, keys: NDArray[np.int64], targets: NDArray[np.int64], sources: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The places of the edges from `sources` to `targets`, and their rows. Each row lists its sources in key order."""
+    start, stop = topology.offsets[targets], topology.offsets[targets + 1]
+    start = _bisect(topology, keys, start, stop, keys[sources], np.less)
+    if topology.ids is None:  # no edge has a parallel one
+        inside, counts = start < stop, np.zeros(len(start), np.int64)
+        counts[inside] = topology.sources[start[inside]] == sources[inside]
+    else:
+        counts = _bisect(topology, keys, start, stop, keys[sources], np.less_equal) - start
+    return spans(start, counts), np.repeat(targets, counts)
+
+
+def _typed_edges(
+    topology: Topology, keys: NDArray[np.int64], targets: NDArray[np.int64], sources: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The same where each row is in the order of (type, moment, source's key). The pairs are in ascending order."""
+    rows = _sampler.TypedRows(topology.offsets, topology.sources, topology.types, topology.moments, keys)
+    places = rows.edges_between(targets, sources)
+    return places, np.searchsorted(topology.offsets, places, "right") - 1
 
 
 def _bisect(
