@@ -8,7 +8,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from halograph.flows.config.settings_file import section_of
+from halograph.flows.config.settings_file import ANY_NAME, section_of, sections_in
 from halograph.storage.settings.fields import key_of
 from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
@@ -26,10 +26,12 @@ def rewritten(page: str) -> str:
     return page
 
 
-def _rows(kind: type, prefix: str) -> Iterator[str]:
+def _rows(kind: type, prefix: str, *, only_own: bool = False) -> Iterator[str]:
     annotations = get_type_hints(kind)
     # A section's own keys come before those that it inherits, its path aside.
     for field in sorted(fields(kind), key=lambda f: f.name != "path" and f.name not in kind.__annotations__):
+        if only_own and field.name not in kind.__annotations__:
+            continue
         if section := section_of(annotations[field.name]):
             yield from _rows(section, f"{prefix}{field.name}.")
             continue
@@ -37,6 +39,8 @@ def _rows(kind: type, prefix: str) -> Iterator[str]:
         default = "" if field.default in (MISSING, None) else f"`{text}`"
         values = _values(annotations[field.name])
         yield f"| `{prefix}{key_of(field.name)}` | {values} | {default} | {field.metadata['description']} |"
+        if entry := sections_in(annotations[field.name]):  # it also takes the keys of a plain graph's table
+            yield from _rows(entry, f"{prefix}{field.name}.{ANY_NAME}.", only_own=True)
 
 
 def _values(annotation: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from halograph.flows.config.settings_file import build, flatten, located, read_mapping, with_overrides
 from halograph.flows.config.task_keys import check_task_keys
+from halograph.flows.config.typed_jobs import as_plain_job, typed_defaults
 from halograph.storage.errors import InputError
 from halograph.storage.settings.data import AUTO
 from halograph.storage.settings.fields import require
@@ -29,7 +30,17 @@ def load_job(path: str | Path, overrides: Mapping[str, Any] | None = None, date:
         tree["name"] = re.sub(r"[^\w -]+", "-", unicodedata.normalize("NFC", path.stem)).strip("- ")[:100] or "job"
     elif isinstance(tree["name"], str):
         tree["name"] = unicodedata.normalize("NFC", tree["name"])  # one model, however its accents were typed
-    day, given = checked_date(date), flatten(tree)
+    day = checked_date(date)
+    if isinstance(as_of := flatten(tree).get("predict.as_of"), str):
+        tree = with_overrides(tree, {"predict.as_of": as_of.replace("{date}", day)})
+    job = _checked_job(tree, path, day)
+    plain = as_plain_job(tree, job)
+    return job if plain is None else _checked_job(plain, path, day)
+
+
+def _checked_job(tree: dict[str, Any], path: Path, day: str) -> Job:
+    given = flatten(tree)
+    tree = with_overrides(tree, typed_defaults(tree))
     if given.get("model.type") == AUTO:
         tree = with_overrides(tree, before_reading(given))
     job = build(Job, tree, path.name, lambda value: located(path.parent, value.replace("{date}", day)))

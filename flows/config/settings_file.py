@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import MISSING, asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -15,12 +15,14 @@ from halograph.storage.errors import InputError
 from halograph.storage.quoting import shortened
 from halograph.storage.secrets import without_secrets
 from halograph.storage.settings.fields import key_of
+from halograph.storage.settings.graph_types import under_key
 from halograph.storage.text import decode_text
 
 T = TypeVar("T")
 MOST_BYTES = 500_000  # PyYAML takes seconds for this much
 _LINE_LENGTH = 600  # of a message, which may quote a value of any size
 _MOST_ERRORS = 20
+ANY_NAME = "NAME"  # in a dotted key, for each entry of a map of sections
 NO_FILE = "<job>"  # stands for the file of a job that is all overrides, as `<string>` does for Python's code
 
 
@@ -156,11 +158,20 @@ def section_of(annotation: Any) -> type | None:
     return next((kind for kind in (annotation, *get_args(annotation)) if is_dataclass(kind)), None)  # type: ignore[return-value]
 
 
+def sections_in(annotation: Any) -> type | None:
+    """The settings dataclass of which a field holds several by name, if it does."""
+    maps = [kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is dict]
+    return section_of(get_args(maps[0])[1]) if maps else None
+
+
 def dotted_keys(kind: type, prefix: str = "") -> Iterator[str]:
     for name, annotation in get_type_hints(kind).items():
         yield prefix + key_of(name)
         if section := section_of(annotation):
             yield from dotted_keys(section, f"{prefix}{name}.")
+        elif section := sections_in(annotation):
+            yield f"{prefix}{name}.{ANY_NAME}"
+            yield from dotted_keys(section, f"{prefix}{name}.{ANY_NAME}.")
 
 
 def as_written(settings: Any) -> dict[str, Any]:
@@ -191,6 +202,10 @@ def _prepared(root: type, kind: type, tree: Any, prefix: str, locate: Callable[[
             continue  # a heading with nothing under it
         if section:
             value = _prepared(root, section, value, f"{prefix}{key}.", locate)
+        elif (entry := sections_in(annotation)) and value is not None:
+            value = _prepared_entries(root, entry, value, f"{prefix}{key}", locate)
+        elif annotation == dict[str, str] | None and isinstance(value, Mapping):
+            value = {str(name): str(x) if type(x) is int else x for name, x in value.items() if x is not None}
         elif known[key].metadata["path"] and isinstance(value, str | os.PathLike):
             value = os.fspath(value)
             is_name = known[key].metadata["or_name"] and value[:1] not in (".", "~")
@@ -205,11 +220,38 @@ def _prepared(root: type, kind: type, tree: Any, prefix: str, locate: Callable[[
     return prepared
 
 
+def _prepared_entries(root: type, kind: type, tree: Any, key: str, locate: Callable[[str], str]) -> dict[str, Any]:
+    """A name with nothing under it has the defaults, or is left out where a key has none."""
+    has_keys = isinstance(tree, Mapping) and "path" in tree and not isinstance(tree["path"], Mapping | None)
+    if not isinstance(tree, Mapping) or has_keys:
+        raise InputError(f"{key} must hold names, each with its keys, as in `{key}: {{NAME: {{path: ...}}}}`.")
+    has_defaults = all(each.default is not MISSING for each in fields(kind))
+    return {
+        str(name): _prepared(root, kind, {} if entry is None else entry, f"{key}.{name}.", locate)
+        for name, entry in tree.items()
+        if entry is not None or has_defaults
+    }
+
+
+def _general(key: str, keys: Collection[str]) -> str:
+    """`data.node_types.user.id` as `data.node_types.NAME.id`."""
+    steps = key.split(".")
+    for at in range(1, len(steps)):
+        if steps[at] and ".".join([*steps[:at], ANY_NAME]) in keys:
+            steps[at] = ANY_NAME
+    return ".".join(steps)
+
+
 def _suggestion(root: type, prefix: str, key: str, siblings: list[str]) -> str:
     close = [prefix + name for name in difflib.get_close_matches(key.lower()[:100], siblings, 1)]
     elsewhere = [dotted for dotted in dotted_keys(root) if dotted.rpartition(".")[2] == key.lower()]
-    if prefix + key in dotted_keys(root):
+    keys = set(dotted_keys(root))
+    if _general(prefix + key, keys) in keys:
         return "Nest the keys in a file; dots are for --set."
+    if _general(prefix, keys) != prefix:  # the keys of a plain graph are no help to a typed one
+        elsewhere = [] if close else [dotted for dotted in elsewhere if not re.match(r"data\.(nodes|edges)\.", dotted)]
+    elif close:
+        elsewhere = [dotted for dotted in elsewhere if ANY_NAME not in dotted]
     return f"Did you mean {(elsewhere or close)[0]}?" if close or elsewhere else f"The keys are: {', '.join(siblings)}."
 
 
@@ -218,15 +260,21 @@ def _explain(kind: type, error: pydantic.ValidationError) -> list[str]:
     lines: dict[str, str] = {}
     for found in error.errors(include_url=False)[:_MOST_ERRORS]:
         # Beyond the key, a location names list items and the members of a union.
-        steps = [key_of(str(step)) for step in found["loc"]]
+        steps = [str(step) for step in found["loc"]]
+        steps = [
+            key_of(step) if ".".join([*steps[:at], key_of(step)]) in keys else step for at, step in enumerate(steps)
+        ]
         prefixes = (".".join(steps[:length]) for length in range(len(steps), 0, -1))
-        key = next((prefix for prefix in prefixes if prefix in keys), "")
+        key = next((prefix for prefix in prefixes if _general(prefix, keys) in keys), "")
         if isinstance(cause := found.get("ctx", {}).get("error"), InputError):
-            lines[key] = str(cause)
+            lines[key] = str(cause) if key in keys or not key else under_key(str(cause), key)
         elif found["type"] == "missing":
             lines[key] = f"{key} is missing."
         else:
             expected = found["msg"].removeprefix("Input should be ").partition(", unable")[0].replace("tuple", "list")
+            expected = (
+                expected.replace("a valid dictionary", "a map, as in {key: value}") if key not in keys else expected
+            )
             lines[key] = (
                 f"{lines[key][:-1]}, or {expected}."
                 if key in lines

@@ -72,7 +72,7 @@ class EdgeSettings(TableSettings):
     )
     time: str | int | None = setting(
         None,
-        doc="Column of dates or numbers: [when each edge happened](../guides/time.md). An example sees only earlier ones.",
+        doc="Column of dates or numbers: [when each edge happened](../guides/time.md). Only later examples see it.",
         added=True,
     )
     split_time: str | int | None = setting(
@@ -99,6 +99,8 @@ class EdgeSettings(TableSettings):
     def __post_init__(self) -> None:
         self.check_text_settings("data.edges")
         _check_labels(self, "data.edges")
+        require(self.time != AUTO, "data.edges.time", self.time, "a column, as an edge's time is never guessed")
+        _check_one_time(self, "data.edges")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +165,7 @@ class NodeSettings(TableSettings):
             raise InputError("data.nodes.path is missing.")
         require((self.embedding or 0) >= 0, "data.nodes.embedding", self.embedding, "a width such as 64, or 0")
         _check_labels(self, "data.nodes")
+        _check_one_time(self, "data.nodes")
         one_rule = self.split_time is None or self.split in (AUTO, None)
         require(one_rule, "data.nodes.split", self.split, "left out, as data.nodes.split_time is set")
         has_use = self.text_model is None or bool(self.text_model and self.text)
@@ -171,6 +174,9 @@ class NodeSettings(TableSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class NodeTypeSettings(NodeSettings):
+    id: str | int | None = setting(  # type: ignore[assignment]
+        AUTO, doc="Column of ids, or null for rows that have none and that nothing refers to."
+    )
     references: dict[str, str] | None = setting(
         None, doc="Foreign keys, as `{COLUMN: NODE TYPE}`. Each makes an edge type, and is no feature.", added=True
     )
@@ -221,6 +227,10 @@ class TargetSettings(TableSettings):
     split_shares: tuple[float, float, float] = setting(
         (0.6, 0.2, 0.2), doc="Shares of labelled rows for training, validation and test, in a split by hash or time."
     )
+    val_from: str | int | float | None = setting(
+        None, doc="Where tables have times: examples from this date on validate, and earlier ones train.", added=True
+    )
+    test_from: str | int | float | None = setting(None, doc="Examples from this date on are the test.", added=True)
     stratify: bool = setting(False, doc=_STRATIFY, added=True)
 
     def __post_init__(self) -> None:
@@ -228,9 +238,17 @@ class TargetSettings(TableSettings):
         _check_labels(self, "target")
         # The keys that say how text is read hold for the negatives too.
         of_negatives = {"negatives", "relation", *(each.name for each in fields(TableSettings))}
-        given = set(self.keys_set()) - {"type"}
-        if self.path is None and (given - of_negatives if self.negatives else given or self.type is None):
+        given = set(self.keys_set()) - {"type", "val_from", "test_from"}
+        if self.path is None and (given - of_negatives if self.negatives else given or not self.keys_set()):
             raise InputError("target.path is missing.")
+
+
+def _check_one_time(table: EdgeSettings | NodeSettings, key: str) -> None:
+    if table.time not in (None, AUTO) and table.split_time is not None:
+        raise InputError(
+            f"{key}.time and {key}.split_time are both set. Keep `time`, which splits too and shows each example "
+            "only its past, or `split_time`, which only splits."
+        )
 
 
 def _check_labels(table: EdgeSettings | NodeSettings | TargetSettings, key: str) -> None:
@@ -247,10 +265,15 @@ class DataSettings:
         None, doc="Where the nodes are. Default: those that the edge file holds or names."
     )
     node_types: dict[str, NodeTypeSettings] | None = setting(
-        None, doc="A [typed graph](../guides/tables.md)'s tables of nodes, by name. Each has its own ids.", added=True
+        None,
+        doc="A [typed graph](../guides/tables.md)'s tables of nodes, by name. Each has its own ids, and takes the keys "
+        "of `data.nodes`.",
+        added=True,
     )
     edge_types: dict[str, EdgeTypeSettings] | None = setting(
-        None, doc="A typed graph's tables of edges, by name. Each gets its reverse.", added=True
+        None,
+        doc="A typed graph's tables of edges, by name. Each gets its reverse, and takes the keys of `data.edges`.",
+        added=True,
     )
     normalize: Literal["none", "row", "standard", "quantile", "piecewise"] = setting(
         "none",
@@ -281,6 +304,14 @@ class DataSettings:
         require(self.text_width >= 1, "data.text_width", self.text_width, "at least 1")
         if not self.is_typed and self.edges is None:
             raise InputError("data.edges is missing.")
+        if self.is_typed and (self.nodes or self.edges):
+            plain, typed = "nodes" if self.nodes else "edges", "node_types" if self.node_types else "edge_types"
+            raise InputError(
+                f"data.{plain} is for a plain graph and data.{typed} for a typed one. Move data.{plain} under "
+                f"data.{plain[:-1]}_types, with a name."
+            )
+        guessed = self.nodes is not None and self.nodes.time == AUTO
+        require(not guessed, "data.nodes.time", AUTO, "a column, as there are no references to take a time from")
 
     @property
     def is_typed(self) -> bool:

@@ -174,7 +174,9 @@ class TrainSettings:
     seed: int = setting(0, doc="Decides the initial weights, batches, samples and dropout masks.")
     batch_size: int = setting(1024, doc="Sampled mode: the most examples in a step, over all workers together.")
     fanouts: tuple[int, ...] | None = setting(
-        None, doc="Sampled mode: neighbours per node at each hop, from the seeds outwards; -1 for all. Default 10 each. In a typed graph, of each edge type and direction."
+        None,
+        doc="Sampled mode: neighbours per node at each hop, from the seeds outwards; -1 for all. Default 10 each. In a "
+        "typed graph, of each edge type and direction.",
     )
     neighbours: Literal["latest", "uniform"] = setting(
         "latest", doc="Where examples have times: which of a node's earlier neighbours fill the fanout.", added=True
@@ -293,8 +295,8 @@ class Job:
 
     @property
     def vector_width(self) -> int | None:
-        """`data.nodes.embedding`, which is None where the task is left to decide."""
-        return self.data.nodes.embedding if self.data.nodes else None
+        """`data.nodes.embedding`, or the largest of any node type. None where the task is left to decide."""
+        return max((each.embedding for each in self.data.node_entries if each.embedding is not None), default=None)
 
     @property
     def mode(self) -> str:

@@ -62,13 +62,14 @@ def expected_names(settings: EdgeSettings | NodeSettings | TargetSettings) -> fr
     """The names that a job gives. Finding one in a file's first row shows that row to be a header."""
     if isinstance(settings, EdgeSettings):
         given: list[object] = [settings.src, settings.dst, settings.weight, settings.label, settings.split]
-        given += [settings.time, settings.relation, *settings.features, *settings.categories]
+        given += [settings.time, settings.split_time, settings.relation, *settings.features, *settings.categories]
     elif isinstance(settings, TargetSettings):
         given = [settings.id, settings.src, settings.dst, settings.relation]
         given += [settings.label, settings.split, settings.time]
     else:
         given = [settings.id, settings.label, settings.split, settings.split_time, *_listed(settings.features)]
-        given += [*settings.text, *settings.tags, *settings.dates]
+        given += [*settings.text, *settings.tags, *settings.dates, settings.time]
+        given += list(getattr(settings, "references", None) or ())
     return header_names(given) - {AUTO}
 
 

@@ -126,10 +126,10 @@ def _write_job(folder, task, edge_keys, sections):
         "model": {"hidden": 8},
         "train": {"epochs": 10, "batch_size": 128},
     }
-    (folder / "job.yaml").write_text(yaml.safe_dump(_merged(job, sections)))
+    (folder / "job.yaml").write_text(yaml.safe_dump(merged(job, sections)))
     return folder / "job.yaml"
 
 
-def _merged(tree, changes):
+def merged(tree, changes):
     nested = {key for key, value in changes.items() if isinstance(value, dict) and isinstance(tree.get(key), dict)}
-    return tree | {key: _merged(tree[key], value) if key in nested else value for key, value in changes.items()}
+    return tree | {key: merged(tree[key], value) if key in nested else value for key, value in changes.items()}

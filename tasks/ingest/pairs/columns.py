@@ -22,7 +22,7 @@ _LABEL_KEYS = ("label", "label_separator", "unlabelled")
 _SPLIT_KEYS = ("split", "split_shares")
 # Not `label` and `split`, which still keep a column of the node table out of the features.
 NODE_EXAMPLE_KEYS = ("label_separator", "unlabelled", "split_time", "split_shares", "stratify")
-_NAMED_ROLES = ("weight", "time", "relation")  # which are never guessed
+_LEAVE_OUT = "Leave it out, or change task."
 _LINK_ENDS = (("possrc",), ("posdst",))
 
 
@@ -51,41 +51,47 @@ def settings_for(unit: Unit, data: DataSettings, target: TargetSettings | None) 
     """`data.edges` without the roles that this task does not read. A key that it would ignore is refused."""
     edges = data.edge_table
     if target:
-        _check_target(unit, target)
+        check_target(unit, target)
     if unit != NODES and data.nodes:
         where = "target" if unit == EDGES and target else "data.edges"
-        _refuse(data.nodes, "data.nodes", NODE_EXAMPLE_KEYS, f"this task is about {unit}, whose keys are under {where}")
+        refuse_keys(
+            data.nodes, "data.nodes", NODE_EXAMPLE_KEYS, f"this task is about {unit}, whose keys are under {where}"
+        )
     if unit == LINKS:
-        _refuse(edges, "data.edges", _LABEL_KEYS, "links have no labels: every row is a link that exists")
+        refuse_keys(edges, "data.edges", _LABEL_KEYS, "links have no labels: every row is a link that exists")
         return replace(edges, label=None)
     if unit == EDGES and not (target and target.path):
         return edges
     reason = "this task is about nodes" if unit == NODES else "the examples come from target.path"
-    _refuse(edges, "data.edges", (*_LABEL_KEYS, *_SPLIT_KEYS), reason)
-    _refuse(edges, "data.edges", ("time",), f"{reason}, and each would see all edges whatever their time")
+    refuse_keys(edges, "data.edges", (*_LABEL_KEYS, *_SPLIT_KEYS), reason)
+    refuse_keys(edges, "data.edges", ("split_time",), f"{reason}, and each would see all edges whatever their time")
     return replace(edges, label=None, split=None)
 
 
-def _check_target(unit: Unit, target: TargetSettings) -> None:
+def check_target(unit: Unit, target: TargetSettings) -> None:
     if unit == NODES:
-        _refuse(target, "target", ("src", "dst", "relation"), "this task is about nodes, which target.id names")
+        refuse_keys(target, "target", ("src", "dst", "relation"), "this task is about nodes, which target.id names")
     else:
-        _refuse(target, "target", ("id",), "this task is about pairs, which target.src and target.dst name")
+        refuse_keys(target, "target", ("id",), "this task is about pairs, which target.src and target.dst name")
     if unit == LINKS:
-        _refuse(target, "target", (*_LABEL_KEYS, *_SPLIT_KEYS, "stratify"), "for links target.path is only scored")
+        refuse_keys(target, "target", (*_LABEL_KEYS, *_SPLIT_KEYS, "stratify"), "for links target.path is only scored")
     else:
-        _refuse(target, "target", ("negatives",), "this task ranks no links")
+        refuse_keys(target, "target", ("negatives",), "this task ranks no links")
 
 
-def _refuse(settings: TableSettings, section: str, keys: tuple[str, ...], reason: str) -> None:
+def refuse_keys(
+    settings: TableSettings, section: str, keys: tuple[str, ...], reason: str, advice: str = _LEAVE_OUT
+) -> None:
     if given := [key for key in settings.keys_set() if key in keys]:
-        raise InputError(f"{section}.{given[0]} is set, but {reason}. Leave it out, or change task.")
+        raise InputError(f"{section}.{given[0]} is set, but {reason}. {advice}")
 
 
 def edge_row_columns(table: Table, settings: EdgeSettings, passed_over: Sequence[str] = ()) -> RowColumns:
     """`settings` come from `settings_for`. The table need not have the columns in `passed_over`."""
     free = _beside_ends(table, settings)
-    weight, time, relation = (optional_column(table, (), getattr(settings, key), key, ()) for key in _NAMED_ROLES)
+    time_key = "time" if settings.split_time is None else "split_time"
+    never_guessed = ("weight", time_key, "relation")
+    weight, time, relation = (optional_column(table, (), getattr(settings, key), key, ()) for key in never_guessed)
     label = optional_column(table, free, settings.label, "label", names.LABELS)
     split = optional_column(table, free, settings.split, "split", names.SPLITS)
     categories = many_columns(table, settings.categories, "categories")
@@ -95,18 +101,18 @@ def edge_row_columns(table: Table, settings: EdgeSettings, passed_over: Sequence
         for entry in (*settings.features, *settings.categories)
         if isinstance(entry, int) or entry in table.columns or not re.search(r"[*?\[]|\.\.", entry)
     ]
-    for role, name in (("label", label), ("split", split), ("time", time)):
+    for role, name in (("label", label), ("split", split), (time_key, time)):
         uses = {"a feature": name in outright, "the weight": name == weight, "the relation": name == relation}
         if name is not None and (use := next((use for use, holds in uses.items() if holds), None)):
             raise InputError(
-                f"The column {name!r} of {table.name} is both the {role} and {use}, so scores would be too good. "
-                f"Give it one role: see data.edges.{role}."
+                f"The column {name!r} of {table.name} is both the {role.removeprefix('split_')} and {use}, so scores "
+                f"would be too good. Give it one role: see data.edges.{role}."
             )
     # A label or split that this job does not read is no end, and no pattern makes it a feature.
     unread = [optional_column(table, free, AUTO, "", known) for known in (names.LABELS, names.SPLITS)]
     unread += [table.columns[at] for name in passed_over for at in names.matches(table.columns, name)]
     src, dst = end_columns(table, settings, [weight, time, relation, label, split, *outright, *unread])
-    _check_distinct(table, src=src, dst=dst, label=label, split=split, time=time, relation=relation)
+    _check_distinct(table, src=src, dst=dst, label=label, split=split, **{time_key: time}, relation=relation)
     # A pattern or a range passes over the columns that have another role.
     taken = (src, dst, weight, time, relation, label, split, *unread)
     features = tuple(name for name in matched if name in outright or name not in taken)
@@ -161,7 +167,7 @@ def _named_as_edges(table: Table, settings: TargetSettings, edges: RowColumns) -
 
 def _relation(table: Table, settings: TargetSettings, edges: RowColumns, *, needed: bool) -> str | None:
     if edges.relation is None:
-        _refuse(settings, "target", ("relation",), "the edges have no relations, as data.edges.relation is not")
+        refuse_keys(settings, "target", ("relation",), "the edges have no relations, as data.edges.relation is not")
         return None
     known = (names.plain(edges.relation), "relation")
     relation = optional_column(table, table.columns, settings.relation, "relation", known)

@@ -116,5 +116,5 @@ def test_an_edge_feature_that_gives_the_label_away_is_named(tmp_path, label, fea
 
 def test_edges_split_by_time_are_told_that_later_rows_carry_messages(edges):
     table = PAIRS | {"label": AMOUNT > 0, "at": range(ROWS)}
-    assert warned(edges(table, edge={"time": "at"}), "later rows still carry messages")
+    assert warned(edges(table, edge={"split_time": "at"}), "later rows still carry messages")
     assert report_warnings(edges(table)) == []

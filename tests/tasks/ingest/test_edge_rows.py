@@ -61,7 +61,7 @@ def test_rows_with_a_label_or_a_time_never_merge(load):
         assert messages_of(graph) == with_features and graph.edge_table() is None
         assert (graph.report["edges"]["parallel"], graph.report["edges"]["repeats"]) == (1, 0)
     load.task, all_train = "link_prediction", ends | {"split": None, "split_shares": (1, 0, 0)}
-    assert messages_of(load(PAYMENTS, edge=all_train | {"time": "amount"})) == with_features[:-1]  # but the loop
+    assert messages_of(load(PAYMENTS, edge=all_train | {"split_time": "amount"})) == with_features[:-1]  # but the loop
     assert edges_of(load(PAYMENTS, edge=all_train | {"weight": "amount"})) == {("a", "b"): 94, ("b", "a"): 94}
 
 
@@ -105,7 +105,7 @@ def test_a_feature_that_repeats_the_label_is_reported(load):
 
 def test_by_time_equal_times_stay_together_and_by_hash_a_pair_does(load):
     table = {"src": [1, 2, 3, 4, 5, 6], "dst": [2] * 6, "at": [9, 1, 1, 1, 5, None], "label": [0, 1, 0, 1, 0, None]}
-    graph = load(table, edge={"time": "at", "split_shares": (0.4, 0.4, 0.2)})
+    graph = load(table, edge={"split_time": "at", "split_shares": (0.4, 0.4, 0.2)})
     assert graph.splits().tolist() == [TEST, TRAIN, TRAIN, TRAIN, VAL, NO_SPLIT]
     assert graph.pair_times().to_pylist() == table["at"] and graph.split_by_time
     first, second = np.arange(100), np.arange(100, 200)
@@ -256,7 +256,7 @@ PAIRS = {"path": "src,dst,label\na,b,1\n"}
         ("node", {"target": PAIRS | {"src": "src"}}, "target.src is set"),
         ("node", {"edge": {"label": "y"}}, "data.edges.label is set, but this task is about nodes"),
         ("node", {"edge": {"split": "y"}}, "data.edges.split is set"),
-        ("node", {"edge": {"time": "y"}}, "all edges whatever their time"),
+        ("node", {"edge": {"split_time": "y"}}, "all edges whatever their time"),
     ],
 )
 def test_bad_input_is_refused(load, task, settings, said):

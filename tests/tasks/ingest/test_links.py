@@ -32,7 +32,7 @@ def crowded_rows(seed, rows=300, nodes=22):
     }
 
 
-@pytest.mark.parametrize("rule", [{"split": "fold"}, {"time": "at"}, {}], ids=["column", "time", "hash"])
+@pytest.mark.parametrize("rule", [{"split": "fold"}, {"split_time": "at"}, {}], ids=["column", "time", "hash"])
 @pytest.mark.parametrize("relation", [None, "kind"])
 @pytest.mark.parametrize("undirected", [False, True])
 def test_nothing_on_a_held_out_pair_is_a_message_or_counts_in_a_degree(load, rule, relation, undirected):
@@ -49,7 +49,7 @@ def test_nothing_on_a_held_out_pair_is_a_message_or_counts_in_a_degree(load, rul
         marked = {row["pair"] for row in rows if row["fold"] in ("val", "test")}
         assert held_out == {pair for pair in marked if relation or len(pair) == 2}
         allowed = [row for row in allowed if row["fold"] == "train"]
-    if "time" in rule:
+    if "split_time" in rule:
         allowed = [row for row in allowed if row["at"] < min(x["at"] for x in rows if x["pair"] in held_out)]
     assert len(held_out) > 10 and len(allowed) > 100
 
@@ -66,12 +66,12 @@ def test_nothing_on_a_held_out_pair_is_a_message_or_counts_in_a_degree(load, rul
 
     assert np.array_equal(stored(graph.topology()), weights(allowed))
     assert np.array_equal(stored(graph.topology(all_edges=True)), weights(x for x in rows if len(x["pair"]) == 2))
-    counted = [row["pair"] for row in allowed] if relation or "time" in rule else {row["pair"] for row in allowed}
+    counted = [row["pair"] for row in allowed] if relation or "split_time" in rule else {row["pair"] for row in allowed}
     degrees = np.bincount([node for pair in counted for node in pair], minlength=graph.num_nodes)
     assert np.allclose(features_of(graph)[:, :2], np.log1p(degrees)[:, None])
     trained = {frozenset(link[:2]) for link, split in splits.items() if split == TRAIN}
     assert not trained & held_out or (relation and "split" in rule)
-    assert graph.split_by_time == ("time" in rule)
+    assert graph.split_by_time == ("split_time" in rule)
     assert len(set(graph.pair_keys().tolist())) == len(splits) == graph.num_pairs
 
 
@@ -109,7 +109,7 @@ def test_an_undirected_link_is_stored_as_it_was_written(load):
 def test_by_time_a_pair_goes_by_its_first_row_and_later_rows_stay_unseen(load):
     days = {"ab": 1, "bc": 2, "cd": 2, "de": 5, "ef": 6, "ba": 7, "ed": 8}
     rows = "".join(f"{link[0]},{link[1]},2024-01-0{day}\n" for link, day in days.items())
-    graph = load(f"src,dst,day\na,b,2024-01-09\n{rows}", edge={"time": "day", "split_shares": (0.4, 0.4, 0.2)})
+    graph = load(f"src,dst,day\na,b,2024-01-09\n{rows}", edge={"split_time": "day", "split_shares": (0.4, 0.4, 0.2)})
     expected = {"ab": TRAIN, "bc": TRAIN, "cd": TRAIN, "de": VAL, "ef": TEST, "ba": NO_SPLIT, "ed": VAL}
     assert splits_of(graph) == {tuple(link): split for link, split in expected.items()}
     times = dict(zip(pairs_of(graph, graph.pairs()), graph.pair_times().to_pylist(), strict=True))
@@ -127,7 +127,7 @@ def test_links_keep_their_split_and_key_as_the_table_grows(load):
     assert np.allclose(np.bincount(graph.splits())[1:] / graph.num_pairs, [0.8, 0.1, 0.1], atol=0.03)
 
 
-@pytest.mark.parametrize("edge", [{}, {"weight": "w"}, {"features": ("w",)}, {"time": "w"}])
+@pytest.mark.parametrize("edge", [{}, {"weight": "w"}, {"features": ("w",)}, {"split_time": "w"}])
 @pytest.mark.parametrize("split", ["train", "test", ""])
 def test_splits_may_be_empty(load, edge, split):
     graph = load(f"src,dst,w,split\na,b,1,{split}\nb,c,2,{split}\n", edge=edge)
@@ -153,7 +153,7 @@ def test_other_held_out_links_change_nothing_that_training_sees(load, normalize)
     assert seen[0] == seen[1]
 
 
-@pytest.mark.parametrize("rule", [{"split": "fold"}, {"time": "at"}, {}], ids=["column", "time", "hash"])
+@pytest.mark.parametrize("rule", [{"split": "fold"}, {"split_time": "at"}, {}], ids=["column", "time", "hash"])
 def test_links_do_not_depend_on_row_order_or_files(load, small_chunks, rule):
     table = crowded_rows(1)
     for at, rows in enumerate(np.array_split(np.random.default_rng(1).permutation(300), 3)):
@@ -215,7 +215,7 @@ def test_a_links_own_negatives_find_it_either_way_round(load):
 
 def test_all_that_is_stored_reaches_a_fingerprint(load):
     table = "src,dst,split,at,r,x\na,b,train,1,p,1\nb,c,val,2,q,2\nc,d,test,3,p,3\n"
-    edge = {"time": "at", "relation": "r", "features": ("x",)}
+    edge = {"split_time": "at", "relation": "r", "features": ("x",)}
     tables = [table.replace(*change) for change in (("val", "test"), (",3,p", ",4,p"), (",q,", ",s,"), ("p,3", "p,4"))]
     graphs = [load(each, edge=edge) for each in (table, *tables)] + [load(table, edge=edge | {"undirected": True})]
     for key in ("path", "negatives"):
@@ -245,8 +245,8 @@ KINDS = "src,dst,kind\na,b,x\nb,c,y\n"
         (LINKS, {"nodes": "id,at\na,1\n", "node": {"split_time": "at"}}, "data.nodes.split_time is set"),
         (LINKS, {"nodes": "id\na\n", "node": {"split_shares": (1, 0, 0)}}, "whose keys are under data.edges"),
         (LINKS, {"edge": {"features": ("split",)}}, "both the split and a feature"),
-        ("src,dst,at\na,b,1\nb,c,\n", {"edge": {"time": "at"}}, "no time for 1 examples, such as that from 'b' to 'c'"),
-        ("src,dst,at\na,b,1\n", {"edge": {"time": "at", "weight": "at"}}, "both the time and the weight"),
+        ("src,dst,at\na,b,1\nb,c,\n", {"edge": {"split_time": "at"}}, "no time for 1 examples, such as that from 'b' to 'c'"),
+        ("src,dst,at\na,b,1\n", {"edge": {"split_time": "at", "weight": "at"}}, "both the time and the weight"),
         ("src,dst,w\na,b,-1\n", {"edge": {"weight": "w"}}, "negative"),
         ("src,dst,kind\na,b,x\nb,c,\n", {"edge": {"relation": "kind"}}, "no relation in a row from 'b'"),
         (KINDS, {"edge": {"relation": "dst"}}, "data.edges.dst and data.edges.relation are both"),

@@ -28,8 +28,8 @@ COLUMNS = {
     "fraud": "01010",
     "fold": ["train", "train", "train", "val", "test"],
 }
-EDGE_JOB = {"label": "fraud", "split": "fold", "time": "at", "features": ["amount"], "categories": ["shop"]}
-LINK_JOB = {"split": "fold", "time": "at", "relation": "shop", "undirected": True}
+EDGE_JOB = {"label": "fraud", "split": "fold", "split_time": "at", "features": ["amount"], "categories": ["shop"]}
+LINK_JOB = {"split": "fold", "split_time": "at", "relation": "shop", "undirected": True}
 
 
 class Scoring:
@@ -128,13 +128,13 @@ def test_the_model_says_how_edges_are_read_and_the_job_hears_where_it_differs(sc
     assert graph.unit == "links" and graph.undirected and graph.relations == (7, 8)
     assert [column["name"] for column in graph.edge_table().columns] == ["(relation)"]
     features, time = scoring.warnings
-    assert "without data.edges.features" in features and "with data.edges.time" in time
+    assert "without data.edges.features" in features and "with data.edges.split_time" in time
 
 
 @pytest.mark.parametrize("task", ["link_prediction", "edge_classification"])
 def test_given_pairs_are_scored_whatever_the_training_job_said_of_labels(scoring, task):
     labels = {"label": "fraud", "unlabelled": ["?"]} if task == "edge_classification" else {}
-    job = scoring.train(task, {"src": "payer", "dst": "payee", "split": "fold", "time": "at", **labels})
+    job = scoring.train(task, {"src": "payer", "dst": "payee", "split": "fold", "split_time": "at", **labels})
     (scoring.folder / "pairs.csv").write_text("payee,payer\nc,a\nb,new\n")
     graph = scoring.serve(job, TargetSettings(path=str(scoring.folder / "pairs.csv"), label=None, split=None))
     assert pairs_of(graph, graph.pairs() if labels else graph.asked_pairs()) == [("a", "c"), ("new", "b")]

@@ -107,7 +107,7 @@ def test_held_out_labels_change_neither_the_training_nor_a_score(tmp_path):
 
 
 def test_a_later_label_changes_no_earlier_score(tmp_path):
-    job = write_edge_job(tmp_path, data={"edges": {"time": "day"}}, model=LABEL_INPUTS, train=BRIEF)
+    job = write_edge_job(tmp_path, data={"edges": {"split_time": "day"}}, model=LABEL_INPUTS, train=BRIEF)
     edges = edges_of(job)
     days = np.random.default_rng(0).integers(1, 21, len(edges))
     change_edges(job, day=[f"{day} March 2024" for day in days])  # which do not sort as text

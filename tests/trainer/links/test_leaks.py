@@ -119,7 +119,7 @@ def test_only_destinations_are_drawn_where_the_graph_has_two_sides(tmp_path):
 
 
 def test_nodes_that_first_appear_in_the_held_out_period_are_never_drawn(tmp_path):
-    job = write_link_job(tmp_path, data={"edges": {"time": "day", "split": None}}, train={"negatives": 12})
+    job = write_link_job(tmp_path, data={"edges": {"split_time": "day", "split": None}}, train={"negatives": 12})
     rewrite_edges(
         job, lambda edges: edges.assign(day=np.maximum(*(edges[x].str[1:].astype(int) for x in ("src", "dst"))))
     )

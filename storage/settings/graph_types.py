@@ -1,0 +1,116 @@
+"""A job's types of nodes and edges: which there are, which is learned, and which keys they may have."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from halograph.storage.errors import InputError
+from halograph.storage.settings.data import (
+    DataSettings,
+    EdgeTypeSettings,
+    NodeSettings,
+    NodeTypeSettings,
+    TargetSettings,
+)
+
+PLAIN_NODES, PLAIN_EDGES = "node", "edge"  # the types of a plain graph with times
+_ALIKE = 0.8  # as `users` is to `user`
+
+
+@dataclass(frozen=True)
+class GraphTypes:
+    """Of a job that `has_schema`, in the order of their names. The nodes include those that only edges name."""
+
+    nodes: dict[str, NodeTypeSettings]
+    edges: dict[str, EdgeTypeSettings]  # without the references
+    is_plain: bool  # whether the job has `nodes` and `edges`
+
+    @classmethod
+    def of(cls, data: DataSettings) -> Self:
+        if not data.is_typed:
+            edge = EdgeTypeSettings(**vars(data.edge_table), src_type=PLAIN_NODES, dst_type=PLAIN_NODES)
+            return cls({PLAIN_NODES: NodeTypeSettings(**vars(data.nodes or NodeSettings()))}, {PLAIN_EDGES: edge}, True)
+        nodes = {name: NodeTypeSettings() for name in _mentions(data).values()} | (data.node_types or {})
+        return cls(dict(sorted(nodes.items())), dict(sorted((data.edge_types or {}).items())), False)
+
+    def node_key(self, name: str) -> str:
+        """Its section of the job file."""
+        return "data.nodes" if self.is_plain else f"data.node_types.{name}"
+
+    def edge_key(self, name: str) -> str:
+        return "data.edges" if self.is_plain else f"data.edge_types.{name}"
+
+    def learned(self, target: TargetSettings | None, *, of_nodes: bool) -> str:
+        """The node type, or else the edge type, that the examples are of."""
+        names = list(self.nodes if of_nodes else self.edges)
+        given, kind = target.type if target else None, "a node type" if of_nodes else "one of data.edge_types"
+        if given in names or (given is None and len(names) == 1):
+            return given or names[0]
+        if not names:
+            raise InputError(
+                "This task learns from a table of edges, and data.edge_types has none. Name the table there, with its "
+                "src_type and dst_type."
+            )
+        if given is None:
+            raise InputError(f"target.type is missing. It says what is learned, and is {kind}: {', '.join(names)}.")
+        close = _closest(given, names, 0.6)
+        advice = f"Did you mean {close}?" if close else f"They are: {', '.join(names)}."
+        raise InputError(f"target.type is {given!r}, but in this task must be {kind}. {advice}")
+
+
+def check_type_names(data: DataSettings) -> None:
+    declared, mentions = data.node_types or {}, _mentions(data)
+    named = {f"data.node_types.{name}": name for name in declared} | mentions
+    for key, name in (named | {f"data.edge_types.{name}": name for name in data.edge_types or {}}).items():
+        if not re.fullmatch(r"[\w-]+( [\w-]+)*", name):
+            raise InputError(f"{key}: a type's name has letters, digits, dashes and underscores, unlike {name!r}.")
+    for key, name in mentions.items():
+        if name not in declared and (close := _closest(name, declared, _ALIKE)):
+            raise InputError(
+                f"{key} is {name!r}, which is not among data.node_types. Did you mean {close}? If it is a type of its "
+                f"own without a table, list it there as `{name}: {{}}`."
+            )
+    for name, nodes in declared.items():
+        if nodes.path is None and name not in mentions.values():
+            raise InputError(
+                f"data.node_types.{name} has no table, and no edge type or reference names it. Give it a path, or "
+                "leave it out."
+            )
+    if not mentions:
+        raise InputError("Nothing joins the tables of data.node_types. Give them references, or add data.edge_types.")
+
+
+def under_key(message: str, key: str) -> str:
+    """Types are read by the code for plain graphs, whose messages name `data.nodes` or `data.edges`."""
+    plain = "nodes" if key.startswith("data.node") else "edges"
+    return re.sub(rf"(?<![\w/.'])data\.{plain}\b", lambda _: key, message)
+
+
+@contextmanager
+def naming(*keys: str) -> Iterator[None]:
+    """Refusals name these sections of the job: see `under_key`."""
+    try:
+        yield
+    except InputError as error:
+        for key in keys:
+            error.args = (under_key(str(error), key),)
+        raise
+
+
+def _mentions(data: DataSettings) -> dict[str, str]:
+    """Each key that names a node type, and that type."""
+    found = {}
+    for name, nodes in (data.node_types or {}).items():
+        found |= {f"data.node_types.{name}.references.{x}": to for x, to in (nodes.references or {}).items()}
+    for name, edges in (data.edge_types or {}).items():
+        found |= {f"data.edge_types.{name}.{end}": getattr(edges, end) for end in ("src_type", "dst_type")}
+    return found
+
+
+def _closest(name: str, names: Iterable[str], cutoff: float) -> str | None:
+    by_case = {each.casefold(): each for each in names}
+    close = difflib.get_close_matches(name.casefold()[:100], by_case, 1, cutoff)
+    return by_case[close[0]] if close else None
