@@ -22,7 +22,7 @@ _WORKERS = min(16, len(os.sched_getaffinity(0)))  # each takes a CUDA context
 if _WORKERS > 1 and importlib.util.find_spec("xdist"):
     _PYTEST += ["-n", str(_WORKERS), "--dist", "worksteal"]
 _FEWER_WORKERS = ["--maxprocesses=8"] if "-n" in _PYTEST else []  # for tests that start two ranks each
-_TEST_FILES = ("aggregation", "attention", "backend", "memory", "resources", "upload")
+_TEST_FILES = ("aggregation", "attention", "backend", "memory", "resources", "typed_upload", "upload")
 _KERNEL_TESTS = [f"tests/kernels/gpu/test_{name}.py" for name in _TEST_FILES]
 
 # part -> the name of a log -> Python's arguments. A part's commands run side by side, and the parts one after another,

@@ -22,7 +22,7 @@ def _is_x86() -> bool:
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-def _is_native(*tensors: Tensor) -> bool:
+def is_native(*tensors: Tensor) -> bool:
     """Where we have only portable kernels, torch's are faster, and speed comes first unless asked otherwise."""
     if torch.compiler.is_compiling():
         return False
@@ -61,7 +61,7 @@ def _sum_outer(left: Tensor, right: Tensor) -> Tensor:
 
 def sum_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A bias's gradient. torch shares the columns among its threads, but a single column it cuts by thread count."""
-    if x.shape[1] == 1 and not torch.is_grad_enabled() and _is_native(x):
+    if x.shape[1] == 1 and not torch.is_grad_enabled() and is_native(x):
         return _sum_outer(x, torch.ones_like(x))[0]
     return x.sum(0, dtype=dtype)
 
@@ -105,7 +105,7 @@ class _Add(torch.autograd.Function):
 
 
 def _can_multiply(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
-    return _is_native(x, weight, *(other for other in others if other is not None)) and x.shape[1] == weight.shape[1]
+    return is_native(x, weight, *(other for other in others if other is not None)) and x.shape[1] == weight.shape[1]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
@@ -129,4 +129,4 @@ def linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Sequen
 def add(x: Tensor, other: Tensor) -> Tensor:
     """x + other in x's dtype, where `other` is a bias or has x's shape."""
     other = other.to(x.dtype)
-    return _Add.apply(x, other) if _is_native(x, other) else x + other
+    return _Add.apply(x, other) if is_native(x, other) else x + other

@@ -20,23 +20,27 @@ from halograph.kernels.gpu import memory
 from halograph.kernels.gpu.hubs import Hubs, hubs_of
 from halograph.kernels.gpu.positions import positions_of
 from halograph.kernels.graph import Graph
+from halograph.kernels.grouped import Groups, RowTiles
 from halograph.kernels.structure import GraphStructure, GraphTypes, WholeGraph
+from halograph.kernels.typed_structure import Looped, Runs, SlotsByType, looped_of, runs_of, type_counts
 
 ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is not a multiple of this
 
 _HOLDERS = (GraphStructure, GraphTypes, WholeGraph, Csr, Matrix, Hubs, Cache)  # through which a graph holds tensors
+_HOLDERS_BY_TYPE = (Runs, Looped, SlotsByType, Groups, RowTiles)
 
 
 def _derive_per_edge(structure: GraphStructure, loops: str, backward: bool) -> None:
     """What attention needs for the graph's edge keys, and for its edge features if a layer is given them."""
-    if structure.edge_features is None and structure.edge_keys is None:
+    has_rows = structure.edge_features is not None or structure.types is not None  # a type is looked up as a row
+    if not has_rows and structure.edge_keys is None:
         return
     structure.slot_words(loops)
     if backward:
         _ = structure.pattern(loops).transposed_slots
-    if structure.edge_features is not None and (loops == "one" or structure.order is not None):
+    if has_rows and (loops == "one" or structure.order is not None):
         structure.index("slot_edges", loops)
-    if structure.edge_features is not None and loops == "one":
+    if has_rows and loops == "one":
         structure.index("edge_index", "none")  # an added loop's features are reduced from those of its row
 
 
@@ -62,6 +66,26 @@ def _derive(structure: GraphStructure, aggregation: str, dtype: torch.dtype, bac
         memory.keep_lean(pattern)
 
 
+def _derive_by_type(structure: GraphStructure, aggregation: str, dtype: torch.dtype, backward: bool) -> None:
+    """The same for the layers of `kernels.nn.typed`."""
+    host = structure.keys.device
+    type_counts(structure)
+    runs = runs_of(structure)
+    runs.groups.tiles(host)
+    _derive(runs.to_destinations, "sum", dtype, backward)
+    if runs.of_edges is not None:
+        _derive(runs.of_edges, "mean", dtype, backward=False)
+    if aggregation == "gat":
+        looped = looped_of(structure)
+        _derive(looped.structure, "transformer", dtype, backward)  # which attends along the edges as they are given
+        if backward:
+            _ = looped.structure.csr.transposed_slots
+        if structure.edge_features is not None:
+            looped.by_type().groups.tiles(host)
+    else:
+        _derive(structure if aggregation in ("gatv2", "transformer") else runs.of_sources, aggregation, dtype, backward)
+
+
 def _with_tensors(value: Any, replace: Callable[[Tensor], Tensor], copies: dict[int, Any]) -> Any:
     """A copy of `value` and of its caches, with each tensor replaced. What was shared stays shared, by `copies`."""
     if isinstance(value, dict):
@@ -70,7 +94,7 @@ def _with_tensors(value: Any, replace: Callable[[Tensor], Tensor], copies: dict[
         return copies[id(value)]
     if isinstance(value, Tensor):
         copies[id(value)] = replace(value)
-    elif isinstance(value, _HOLDERS):
+    elif isinstance(value, _HOLDERS + _HOLDERS_BY_TYPE):
         copies[id(value)] = copy = object.__new__(type(value))
         vars(copy).update(_with_tensors(vars(value), replace, copies))
     return copies.get(id(value), value)
@@ -105,6 +129,7 @@ def pack(
     allocate: Callable[[int], Tensor] | None = None,
     *,
     backward: bool | Sequence[bool] = True,
+    by_type: bool = True,
 ) -> PackedGraphs:
     """Prepares graphs on the CPU for layers with one of `memory.AGGREGATIONS`, and with features of `dtype`.
 
@@ -112,7 +137,8 @@ def pack(
     With no aggregation the graphs travel as they are.
 
     `allocate` gives a uint8 tensor of so many bytes, for example in pinned memory. `backward` says, for all graphs or
-    for each, whether a gradient will flow back through its edges; if not, it needs no transpose.
+    for each, whether a gradient will flow back through its edges; if not, it needs no transpose. `by_type` says whether
+    the layers tell the types apart, on graphs that have them.
     """
     if aggregation is not None:
         memory.check_aggregation(aggregation)
@@ -126,7 +152,8 @@ def pack(
     passes = [backward] * len(graphs) if isinstance(backward, bool) else backward
     for graph, goes_back in zip(graphs, passes, strict=True):
         if aggregation is not None:
-            _derive(graph._structure, aggregation, dtype, goes_back)
+            is_typed = by_type and graph.edge_types is not None and aggregation not in ("gcn", "lightgcn")
+            (_derive_by_type if is_typed else _derive)(graph._structure, aggregation, dtype, goes_back)
         _with_tensors(graph._structure, collect, seen)
     lengths = [length for tensor in tensors for length in (tensor.nbytes, -tensor.nbytes % ALIGNMENT)]
     buffer = torch.empty(sum(lengths), dtype=torch.uint8) if allocate is None else allocate(sum(lengths))

@@ -53,7 +53,7 @@ def edge_features_with_loops(layer: Any, edge_attr: Tensor | None, graph: Graph)
     return torch.cat([edge_attr, fill.to(edge_attr)])
 
 
-def _head_scores(x: Tensor, vectors: Tensor) -> Tensor:
+def head_scores(x: Tensor, vectors: Tensor) -> Tensor:
     """[rows, K * H]: each head of x [rows, H * C] times its vectors [K, H, C], with no temporary the size of x."""
     heads, wide = vectors.shape[1], accumulation_dtype(x.dtype)
     blocks = torch.eye(heads, dtype=wide, device=x.device)[:, :, None] * vectors.to(wide)[:, None]
@@ -61,12 +61,12 @@ def _head_scores(x: Tensor, vectors: Tensor) -> Tensor:
         return dense.linear(x.to(wide), blocks.flatten(2).flatten(0, 1))
 
 
-def _projected_scores(lin: Any, x: Tensor, vectors: Tensor) -> Tensor:
+def projected_scores(lin: Any, x: Tensor, vectors: Tensor) -> Tensor:
     """The scores of lin(x). A row needs only H numbers, not H * C, so the two linear maps are folded into one."""
     if not is_bare(lin):
-        return _head_scores(project(lin, x), vectors)
+        return head_scores(project(lin, x), vectors)
     check_input(lin, x)
-    folded = _head_scores(lin.weight.T, vectors)
+    folded = head_scores(lin.weight.T, vectors)
     with torch.autocast(x.device.type, enabled=False):
         return dense.linear(x.to(folded.dtype), folded.T)
 
@@ -100,13 +100,13 @@ def gat(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | No
     lin_src, lin_dst = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin, layer.lin)
     projected = project(lin_src, x_src)
     if x_dst is x_src and layer.lin is not None:
-        source, destination = _head_scores(projected, torch.cat([layer.att_src, layer.att_dst])).chunk(2, dim=1)
+        source, destination = head_scores(projected, torch.cat([layer.att_src, layer.att_dst])).chunk(2, dim=1)
     elif x_dst is None:
-        source = _head_scores(projected, layer.att_src)
+        source = head_scores(projected, layer.att_src)
         destination = source.new_zeros(graph.num_dst, layer.heads)
     else:
-        source, destination = _head_scores(projected, layer.att_src), _projected_scores(lin_dst, x_dst, layer.att_dst)
-    edge = None if edge is None else _projected_scores(layer.lin_edge, edge, layer.att_edge)
+        source, destination = head_scores(projected, layer.att_src), projected_scores(lin_dst, x_dst, layer.att_dst)
+    edge = None if edge is None else projected_scores(layer.lin_edge, edge, layer.att_edge)
     value = projected.unflatten(1, (layer.heads, layer.out_channels))
     problem = Attention("gat", value, source, destination, edge, None, layer.negative_slope)
     return _attend(layer, graph, problem, residual, with_weights)

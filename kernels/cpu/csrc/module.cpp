@@ -57,6 +57,9 @@ using Tensors = std::tuple<Address, Address, Address, Address, Address>;  // val
 using AttentionArguments =
     std::tuple<Score, int64_t, int64_t, double, Tensors, MaskArguments, Address, Address, Address>;
 
+// Of an element of a dense product.
+int64_t real_bytes(const RunArguments& run) { return std::get<1>(run) == Dtype::float64 ? 8 : 4; }
+
 Mask mask_of(const MaskArguments& arguments) {
   const auto [first, second, threshold, scale] = arguments;
   return {at<uint32_t>(first), at<uint32_t>(second), threshold, scale};
@@ -137,6 +140,29 @@ void define_kernels(nb::module_& m) {
   define(m, "sum_outer", [](RunArguments run, int64_t rows, int64_t height, int64_t width, Address left, Address right,
                             Address out) {
     LAUNCH_WIDEST(sum_outer, run, width > wide_vector_width, SumOuter{rows, height, width, at(left), at(right), at(out)});
+  });
+  // The same two for each group of rows, with a matrix for each. Group g has the rows from bounds[g] up to bounds[g + 1].
+  define(m, "project_groups", [](RunArguments run, int64_t groups, Address bounds, int64_t depth, int64_t width,
+                                 int64_t depth_step, int64_t width_step, Address x, Address weights, Address addend,
+                                 Address out) {
+    const int64_t bytes = real_bytes(run), *starts = at<int64_t>(bounds);
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t first = starts[group], written = first * width * bytes;
+      const Project call{starts[group + 1] - first, depth, width, depth_step, width_step, at(x + first * depth * bytes),
+                         at(weights + group * depth * width * bytes), nullptr, addend ? at(addend + written) : nullptr,
+                         at(out + written)};
+      LAUNCH_WIDEST(project, run, width > wide_vector_width, call);
+    }
+  });
+  define(m, "sum_outer_groups", [](RunArguments run, int64_t groups, Address bounds, int64_t height, int64_t width,
+                                   Address left, Address right, Address out) {
+    const int64_t bytes = real_bytes(run), *starts = at<int64_t>(bounds);
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t first = starts[group];
+      const SumOuter call{starts[group + 1] - first, height, width, at(left + first * height * bytes),
+                          at(right + first * width * bytes), at(out + group * height * width * bytes)};
+      LAUNCH_WIDEST(sum_outer, run, width > wide_vector_width, call);
+    }
   });
   define(m, "dropout", [](RunArguments run, int64_t rows, int64_t width, Address x, MaskArguments mask, Address out) {
     LAUNCH_WIDEST(dropout, run, width >= wide_vector_width, Dropout{rows, width, at(x), mask_of(mask), at(out)});
