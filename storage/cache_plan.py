@@ -1,7 +1,7 @@
 """How each rank caches remote rows: how many, in which tier, what each is worth, and what is expected of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,8 +13,18 @@ from halograph.storage.stages import read_manifest
 
 
 @dataclass(frozen=True)
+class TypeCache:
+    """One node type's share of a rank's cache."""
+
+    width: int
+    rows: int = 0
+    device_rows: int = 0
+    hot_rows: int = 0
+
+
+@dataclass(frozen=True)
 class RankCache:
-    """The tuples go by owner."""
+    """The tuples go by owner. In a typed graph the counts are sums over `types`, and `row_bytes` is of the widest."""
 
     rows: int
     device_rows: int  # the others are in host memory
@@ -24,13 +34,26 @@ class RankCache:
     latency_seconds: tuple[float, ...]
     rounded: tuple[bool, ...]  # whether rows travel as bfloat16
     hot_rows: int | None = setting(None, doc="Owned rows on a GPU that has no room for all of them.", added=True)
+    types: tuple[TypeCache, ...] = setting((), doc="In a typed graph, one for each node type.", added=True)
 
     @classmethod
     def none(cls, ranks: int) -> Self:
         return cls(0, 0, 0, (0,) * ranks, (0.0,) * ranks, (0.0,) * ranks, (False,) * ranks)
 
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{**_with_tuples(stored), "types": tuple(TypeCache(**each) for each in stored.get("types", ()))})
+
+    def of_type(self, kind: int) -> Self:
+        """With the counts of one node type."""
+        if not self.types:
+            return self
+        return replace(self, rows=self.types[kind].rows, device_rows=self.types[kind].device_rows, types=())
+
     def device_elements(self, features: int, hidden: int) -> int:
         """How many numbers it puts on the device, given the widths of those two kinds of row."""
+        if self.types:
+            return sum((x.device_rows + x.hot_rows) * x.width for x in self.types) + self.embedding_rows * hidden
         return (self.device_rows + (self.hot_rows or 0)) * features + self.embedding_rows * hidden
 
     def row_seconds(self) -> NDArray[np.float64]:
@@ -71,7 +94,7 @@ class CachePlan:
             folder,
             stored["policy"],
             stored["embedding_max_age"],
-            tuple(RankCache(**_with_tuples(rank)) for rank in stored["ranks"]),
+            tuple(RankCache.from_json(rank) for rank in stored["ranks"]),
             tuple(Expected(**_with_tuples(rank)) for rank in stored["expected"]),
             tuple(SizeForecast(**size) for size in stored["by_size"]),
         )

@@ -1,5 +1,7 @@
 """A model's learned vectors: Parquet files of `id`, `key` and `vector`, under the user's ids.
 
+Where there are several node types, each row also has its node's `type`.
+
 Each rank writes a file of its own. A reader goes by key, so it may have any other workers, and other nodes.
 """
 
@@ -33,12 +35,12 @@ class KeyIndex:
 
 
 def write_vectors(
-    model: Path, rank: int, pieces: Iterable[tuple[pa.Array, NDArray[np.int64], NDArray[np.floating]]]
+    model: Path, rank: int, pieces: Iterable[tuple[dict[str, pa.Array], NDArray[np.int64], NDArray[np.floating]]]
 ) -> None:
-    """From at least one piece of ids, keys and vectors."""
+    """From at least one piece: the columns that name some nodes, their keys, and their vectors."""
     tables = (
-        pa.table({"id": ids, "key": keys, "vector": pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])})
-        for ids, keys, rows in pieces
+        pa.table({**names, "key": keys, "vector": pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])})
+        for names, keys, rows in pieces
     )
     first = next(tables)
     with (

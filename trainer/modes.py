@@ -4,12 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from halograph.trainer.distributed.part import Part
 from halograph.trainer.examples.base import Batch, Embeddings
-from halograph.trainer.model.model import Model
 
 
 @dataclass(frozen=True)
@@ -29,11 +26,3 @@ class Mode(Embeddings, Protocol):
 
     def finish(self) -> None:
         """No more steps will be asked for. A collective."""
-
-
-def load_features(model: Model, part: Part, spare_rows: int = 0, device: torch.device | None = None) -> Tensor:
-    """This rank's rows as the model takes them: by default on its device, if the plan has room for them there."""
-    transform, device = model.card.transform, device or part.table_device
-    if not model.card.inputs.features:
-        return torch.empty((len(part.owned) + spare_rows, 0), dtype=model.dtype, device=device)
-    return part.load_features(transform.bind(part.stored), transform.width, model.dtype, spare_rows, device)

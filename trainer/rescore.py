@@ -10,14 +10,13 @@ from torch import Tensor
 
 from halograph.storage.assignment import Metrics
 from halograph.storage.model import ModelCard
+from halograph.trainer.distributed.features import FeatureTable, feature_table
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.examples import EXAMPLES
+from halograph.trainer.examples import examples_in
 from halograph.trainer.examples.base import Examples
 from halograph.trainer.model.inference import Inference
 from halograph.trainer.model.model import Model
-from halograph.trainer.modes import load_features
 from halograph.trainer.objectives.base import Objective
 
 T = TypeVar("T")
@@ -54,17 +53,17 @@ class _Champion(Model):
 def rescore(champion: Path, wanted: Objective, part: Part) -> tuple[Metrics | None, str | None]:
     """The champion's validation metrics, or else the reason that it has none. A collective."""
 
-    def load() -> tuple[Examples, Tensor]:
+    def load() -> tuple[Examples, FeatureTable]:
         model = _Champion(champion, part.transport)
         if reason := model.objective.unlike(wanted):
             raise _Unscorable(reason)
         view = part.seen_by(model.card)
         model.place(view)
-        return EXAMPLES[model.objective.unit](model, view), load_features(model, view)
+        return examples_in(part.stored)(model, view), feature_table(view, model.card)
 
     try:
         examples, features = _on_all_ranks(part.transport, load)
-        return examples.validate(Inference(examples.model, examples.part, RowTable(part, features))), None
+        return examples.validate(Inference(examples.model, examples.part, features)), None
     except _Unscorable as error:
         return None, str(error)
 

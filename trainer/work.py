@@ -13,15 +13,15 @@ from halograph.storage.settings.fields import size_text
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.device import free_memory
+from halograph.trainer.distributed.features import feature_table
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.examples import EXAMPLES
+from halograph.trainer.examples import examples_in
 from halograph.trainer.full.mode import FullGraph
 from halograph.trainer.loop import fit
 from halograph.trainer.model.inference import Inference
 from halograph.trainer.model.model import Model
-from halograph.trainer.modes import Mode, load_features
+from halograph.trainer.modes import Mode
 from halograph.trainer.rescore import rescore
 from halograph.trainer.sampled.mode import Sampled
 
@@ -33,8 +33,8 @@ def carry_out(assignment: Assignment, transport: Transport) -> Account:
     if assignment.train is None:
         model = Model.load(assignment.model, part.device)
         model.place(part)
-        source = Inference(model, part, RowTable(part, load_features(model, part)))
-        return EXAMPLES[model.objective.unit](model, part).score(assignment, source)
+        source = Inference(model, part, feature_table(part, model.card))
+        return examples_in(part.stored)(model, part).score(assignment, source)
     account = _train(assignment, assignment.train, part)
     if assignment.champion:
         metrics, error = rescore(assignment.champion, part.objective, part)
@@ -69,7 +69,7 @@ def _warn_if_crowded(planned: int, transport: Transport) -> None:
 def _train(assignment: Assignment, train: TrainSettings, part: Part) -> Account:
     model, mode = prepare(assignment, train, part)
     progress = fit(model, part, mode, train, assignment.checkpoints, assignment.resume)
-    examples = EXAMPLES[model.objective.unit](model, part)
+    examples = examples_in(part.stored)(model, part)
     account = examples.score(assignment, mode)
     if model.vectors:
         model.vectors.save(assignment.model)

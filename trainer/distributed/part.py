@@ -1,7 +1,7 @@
 """One rank's view of the partitioned graph."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -13,25 +13,25 @@ from torch import Tensor
 from halograph.kernels import Graph
 from halograph.kernels.backend import is_gpu
 from halograph.kernels.gpu.upload import pack
-from halograph.kernels.graph import WholeGraph
 from halograph.storage.assignment import Assignment
 from halograph.storage.cache_plan import CachePlan
 from halograph.storage.graph import SPLITS, StoredGraph
 from halograph.storage.model import ModelCard
-from halograph.storage.pairs import NODES, Pairs
+from halograph.storage.pairs import Pairs
 from halograph.storage.partition import PartitionedGraph
+from halograph.storage.schema import Moments
 from halograph.trainer.cost.scoring import CHUNK_BYTES, chunk_bytes
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import HOST, CopyStream, staging, upload
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.measure.meter import Meter
-from halograph.trainer.model.edge_inputs import EdgeInputs
+from halograph.trainer.model.block_graphs import BlockGraphs
+from halograph.trainer.model.edge_inputs import message_inputs
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.objectives.base import Labels
 from halograph.trainer.sampled.hidden_edges import HiddenEdges
 from halograph.trainer.sampled.sampler import Block, Sampler
-
-Encoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+from halograph.trainer.sampled.typed_sampler import sampler_for
 
 
 class Part:
@@ -57,9 +57,10 @@ class Part:
         self.owned = np.arange(self.start, self.stop, dtype=np.int32)
         self.nodes = parts.nodes()  # the stored index at each position
         self.keys = parts.keys()
+        self.node_types = stored.schema and stored.schema.types_of(self.nodes)
         self._parts = parts
-        self._take_edges(all_edges=False)
         self._take_model(assignment.card())
+        self._take_edges(all_edges=False)
         # By split: the seed nodes of all ranks' examples, ascending.
         self.seeds = {
             split: np.flatnonzero(self.objective.seeds(stored, split)[self.nodes]).astype(np.int32)
@@ -69,13 +70,18 @@ class Part:
 
     def _take_edges(self, all_edges: bool) -> None:
         self.topology = self._parts.topology(all_edges=all_edges)
-        self.sampler = Sampler(self.topology, self.keys)
+        self.sampler = self.new_sampler()
         self.gcn_degrees = self._parts.gcn_degrees(all_edges=all_edges)
         self._loop_weights = self._parts.loop_weights(all_edges=all_edges)
 
     def _take_model(self, card: ModelCard) -> None:
         self.card, self.objective = card, objective_of(card.target)
-        self._edge_inputs = EdgeInputs.for_messages(card, self.stored)
+        self._graphs = BlockGraphs(self.keys, self.node_types, message_inputs(card, self.stored))
+
+    def new_sampler(self) -> Sampler:
+        """Each thread needs one of its own."""
+        timing = self.card.types and self.card.types.timing
+        return sampler_for(self.topology, self.keys, self.stored.schema, timing.neighbours if timing else "uniform")
 
     def with_all_edges(self) -> Self:
         """A view in which the held-out links carry messages too. It is for predictions, and never for metrics."""
@@ -90,15 +96,16 @@ class Part:
         return view
 
     def seen_by(self, card: ModelCard) -> Self:
-        """A view for another model than the assignment's, which codes the edges' features in its own way."""
+        """A view for another model than the assignment's, which codes the edges and samples the past in its own way."""
         view = copy.copy(self)
         view._take_model(card)
+        view.sampler = view.new_sampler()
         return view
 
     @cached_property
     def labels(self) -> Labels:
         """By position where the examples are nodes, and otherwise in the order of `pairs`."""
-        return self.stored.labels()[self.nodes] if self.objective.unit == NODES else self.stored.labels()
+        return self.stored.labels()[self.nodes] if self.stored.examples_are_nodes else self.stored.labels()
 
     @cached_property
     def positions(self) -> NDArray[np.int32]:
@@ -109,8 +116,17 @@ class Part:
 
     @cached_property
     def pairs(self) -> Pairs:
-        """The examples of a task on edges or links, in their stored order."""
+        """The examples of a task on edges or links, or of any task in time, in their stored order."""
         return self.stored.pairs().renumbered(self.positions)
+
+    @cached_property
+    def example_moments(self) -> Moments:
+        return self.stored.example_moments()
+
+    @cached_property
+    def node_moments(self) -> Moments:
+        """By position."""
+        return self.stored.node_moments()[self.nodes]
 
     def owned_in(self, split: int) -> NDArray[np.int32]:
         first, last = np.searchsorted(self.seeds[split], [self.start, self.stop])
@@ -134,19 +150,10 @@ class Part:
         step = max(1, self.chunk_bytes // max(row_bytes, 1))
         return [slice(start, min(start + step, rows)) for start in range(0, max(rows, 1), step)]
 
-    def load_features(
-        self, encode: Encoder, width: int, dtype: torch.dtype, spare_rows: int, device: torch.device
-    ) -> Tensor:
-        """The owned rows, encoded, followed by `spare_rows` unfilled ones for copies of remote rows."""
-        table = torch.empty((len(self.owned) + spare_rows, width), dtype=dtype, device=device)
-        for offsets, raw in self._parts.feature_chunks(self.transport.rank):
-            for rows in self.chunks(len(raw), width * max(raw.itemsize, dtype.itemsize)):
-                encoded = torch.from_numpy(np.require(encode(raw[rows]), requirements="W")).to(dtype)
-                if dtype == torch.float16 and not encoded.isfinite().all():
-                    raise OverflowError("a feature is too large for float16. Set data.normalize, or use bfloat16")
-                table[torch.from_numpy(offsets[rows]).to(device)] = encoded.to(device)
-            self.transport.events.advance()
-        return table
+    def feature_chunks(self, table: int) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+        """Offsets among the owned nodes, with their raw features, for one of the graph's `node_tables`."""
+        rank = self.transport.rank
+        return self._parts.feature_chunks(rank, table) if self.stored.schema else self._parts.feature_chunks(rank)
 
     def prepare_blocks(
         self, blocks: Sequence[Block], workload: Workload, backward: bool = True
@@ -164,36 +171,10 @@ class Part:
         return self.host_graph(block).to(self.device)
 
     def host_graph(self, block: Block) -> Graph:
-        graph = graph_of(block, self.keys, self.gcn_degrees, self._loop_weights, self._edge_inputs)
-        return graph.with_backend(self.backend)
-
-
-def graph_of(
-    block: Block,
-    keys: NDArray[np.int64],
-    gcn_degrees: NDArray[np.float64],
-    loop_weights: NDArray[np.float64] | None,
-    edge_inputs: EdgeInputs | None = None,
-) -> Graph:
-    """A block as the layers take it, on the host. The arrays have an entry for each node of the whole graph."""
-    loops = None if loop_weights is None else loop_weights[block.nodes[: block.num_dst]]
-    degrees = np.asarray(gcn_degrees[block.nodes])
-    if block.hidden:
-        degrees = degrees - block.hidden.lost_by(block.nodes)
-    features = edge_keys = None
-    if edge_inputs and block.ids is not None:
-        features, edge_keys = edge_inputs.features(block.ids), edge_inputs.keys(block.ids)
-    return Graph.from_csr(
-        torch.from_numpy(block.offsets),
-        torch.from_numpy(block.sources),
-        len(block.nodes),
-        weights=_optional(block.weights),
-        keys=torch.from_numpy(np.asarray(keys[block.nodes])),
-        whole=WholeGraph(torch.from_numpy(degrees), _optional(loops), _optional(block.sampling_scale)),
-        edge_features=features,
-        edge_keys=edge_keys,
-    )
-
-
-def _optional(array: NDArray[np.floating] | None) -> Tensor | None:
-    return None if array is None else torch.from_numpy(np.asarray(array))
+        if self.stored.timed:
+            return self._graphs.in_time(block, self.sampler, self.card.settings).with_backend(self.backend)
+        loops = None if self._loop_weights is None else self._loop_weights[block.nodes[: block.num_dst]]
+        degrees = np.asarray(self.gcn_degrees[block.nodes])
+        if block.hidden:
+            degrees = degrees - block.hidden.lost_by(block.nodes)
+        return self._graphs.graph(block, degrees, loops).with_backend(self.backend)

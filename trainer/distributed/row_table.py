@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halograph.trainer.device import staging, upload
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.distributed.type_index import Ownership
 
 
 @dataclass(frozen=True)
@@ -63,38 +64,56 @@ class RowTable:
     Rows lie in slots. Those on the device come first, and those in host memory follow.
     """
 
-    def __init__(self, part: Part, held: Tensor, cached: NDArray[np.int32] | None = None) -> None:
-        """`held` is the owned rows, on the device or the host, then room for those of `cached`. A collective."""
+    def __init__(
+        self, part: Part, held: Tensor, cached: NDArray[np.int32] | None = None, ownership: Ownership | None = None
+    ) -> None:
+        """`held` is the owned rows, on the device or the host, then room for those of `cached`. A collective.
+
+        With `ownership` it has one node type, under that type's numbers, and a `TypedTable` fetches for it.
+        """
+        self._ownership = ownership = ownership or Ownership(part.bounds, part.transport.rank)
         self.width = held.shape[1]
         self.row_bytes = self.width * held.element_size()
-        self.owned = held[: len(part.owned)]
-        self._part = part
+        self.owned = held[: ownership.count]
+        self._part, self._held = part, held
         on_device = held.device.type == part.device.type
         self._on_device = held if on_device else held.new_empty((0, self.width), device=part.device)
         self._on_host = torch.empty((0, self.width), dtype=held.dtype) if on_device else held
-        self._slot_of = np.full(part.topology.num_nodes, -1, np.int32)
-        self._slot_of[part.start : part.stop] = np.arange(len(part.owned))
+        self._slot_of = np.full(ownership.bounds[-1], -1, np.int32)
+        self._slot_of[ownership.mine] = np.arange(ownership.count)
         if cached is not None:
             order = np.argsort(cached)
-            held[part.tensor(len(part.owned) + order)] = RowRequest.send_for(part, cached[order]).pull(held)
-            self._slot_of[cached] = np.arange(len(part.owned), len(held))
+            self.hold(cached, order, RowRequest.send_for(part, cached[order]).pull(held))
+
+    def hold(self, cached: NDArray[np.int32], order: NDArray[np.intp], rows: Tensor) -> None:
+        """Fill the room after the owned rows. `rows` are those of `cached[order]`."""
+        self._held[self._part.tensor(len(self.owned) + order)] = rows
+        self._slot_of[cached] = np.arange(len(self.owned), len(self._held))
 
     def fetch(self, nodes: NDArray[np.int32]) -> Tensor:
         """The rows of `nodes`, on the device. A collective."""
         with self._part.meter.phase("fetch"):
-            slots = self._exact_slots(nodes)
+            slots = self.exact_slots(nodes)
             absent = np.flatnonzero(slots < 0)
             absent = absent[np.argsort(nodes[absent])]
-            return self._assemble(slots, absent, RowRequest.send_for(self._part, nodes[absent]).pull(self.owned))
+            return self.assemble(slots, absent, RowRequest.send_for(self._part, nodes[absent]).pull(self.owned))
+
+    def owned_rows(self, span: slice) -> Tensor:
+        return self.owned[span].to(self._part.device)
+
+    def held(self) -> Tensor:
+        """The owned rows, and then the cached ones."""
+        return self._held.to(self._part.device)
 
     def tally(self) -> dict[str, NDArray[np.int64]]:
         """What a cache has done in training since the last call. A plain table is none."""
         return {}
 
-    def _exact_slots(self, nodes: NDArray[np.int32]) -> NDArray[np.int32]:
+    def exact_slots(self, nodes: NDArray[np.int32]) -> NDArray[np.int32]:
+        """-1 for a row that must be fetched."""
         return self._slot_of[nodes]
 
-    def _assemble(self, slots: NDArray[np.int32], absent: NDArray[np.intp], received: Tensor) -> Tensor:
+    def assemble(self, slots: NDArray[np.int32], absent: NDArray[np.intp], received: Tensor) -> Tensor:
         """The rows in `slots`, with those `received`, which are on the device, at the places `absent`."""
         part, first_on_host = self._part, len(self._on_device)
         far = np.flatnonzero(slots >= first_on_host) if len(self._on_host) else absent[:0]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from halograph.storage.assignment import Account, Assignment, Metrics
 from halograph.storage.settings.job import TrainSettings
+from halograph.trainer.distributed.features import FeatureTable
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.model.model import Model
@@ -24,6 +25,8 @@ class Batch:
     examples: NDArray[np.integer]  # those of all ranks: nodes, or places among the graph's pairs
     seeds: NDArray[np.int32]  # the nodes that this rank owns and is to embed
     hidden: HiddenEdges | None  # edges that carry no message in this step
+    # Where examples have times: the moment that each seed is seen from. A seed may then be any rank's node.
+    moments: NDArray[np.float64] | None = field(default=None, kw_only=True)
 
 
 class Schedule(Protocol):
@@ -37,7 +40,7 @@ class Schedule(Protocol):
 class Embeddings(Protocol):
     """Exact embeddings under the model's present weights. They have yet to go through `Model.outputs`."""
 
-    features: RowTable
+    features: FeatureTable
 
     def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
         """Of owned nodes, from all neighbours and without dropout, in chunks. A collective to the last."""

@@ -13,14 +13,15 @@ from halograph.storage.pairs import NODES
 from halograph.storage.routes import Routes
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.cost.scoring import chunk_row_bytes, is_wide
+from halograph.trainer.distributed.features import feature_table
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
-from halograph.trainer.examples import EXAMPLES
+from halograph.trainer.examples import examples_in
 from halograph.trainer.examples.base import Batch
 from halograph.trainer.full.layers import RoutedLayer, Routing
 from halograph.trainer.model.inference import Embedder, layer_in_chunks
 from halograph.trainer.model.model import HeadRows, Model
-from halograph.trainer.modes import Step, load_features
+from halograph.trainer.modes import Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +43,15 @@ class FullGraph:
     def __init__(self, model: Model, part: Part, train: TrainSettings, routes: Routes) -> None:
         self._model, self._part = model, part
         self._reduction = routes.reduction
-        self._schedule = EXAMPLES[part.objective.unit].schedule(part, train, whole=True)
+        self._schedule = examples_in(part.stored).schedule(part, train, whole=True)
         self.steps_per_epoch = self._schedule.steps_per_epoch
         wide = part.objective.unit == NODES and is_wide(model.workload, len(part.owned), part.chunk_bytes)
         self._wide = bool(part.transport.max(int(wide)))
         self._routing = Routing(model, part, routes)
         self._layers = self._routing.layers(part, part.owned_in(TRAIN) if self._wide else None)
         remote = self._routing.remote
-        self._x = load_features(model, part, len(remote))
-        self.features = RowTable(part, self._x, remote)
+        self.features = feature_table(part, model.card, remote)
+        self._x = self.features.held()
         held = np.concatenate([part.owned, remote])
         self._keys = part.tensor(part.keys[held] if model.joins_inputs else part.keys[:0].copy())
         self._lookup = model.vectors.look_up(held) if model.vectors else None

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halograph.trainer.cost.scoring import EDGE_BYTES, EDGE_FEATURE_COPIES, chunk_row_bytes
+from halograph.trainer.distributed.features import FeatureTable
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.model.model import HeadRows, Model
@@ -37,7 +38,7 @@ class Embedder:
 class Inference:
     """The `Embeddings` of a placed model, from a table of features."""
 
-    def __init__(self, model: Model, part: Part, features: RowTable, embedder: Embedder | None = None) -> None:
+    def __init__(self, model: Model, part: Part, features: FeatureTable, embedder: Embedder | None = None) -> None:
         self._model, self._part, self.features = model, part, features
         self._embedder = embedder or Embedder(model, part)
 
@@ -50,7 +51,7 @@ class Inference:
 
 @torch.no_grad()
 def infer(
-    model: Model, part: Part, features: RowTable, targets: NDArray[np.int32], embedder: Embedder | None = None
+    model: Model, part: Part, features: FeatureTable, targets: NDArray[np.int32], embedder: Embedder | None = None
 ) -> tuple[Iterator[Tensor], RowTable]:
     """The embeddings of `targets`, which this rank owns, and every node's input to the last layer. A collective.
 
@@ -66,12 +67,11 @@ def infer(
     return embedder.in_chunks(layer_in_chunks(model, last, part, inputs, targets, first), targets), inputs
 
 
-def _first_rows(model: Model, part: Part, features: RowTable) -> Iterator[Tensor]:
-    vectors = model.vectors.settled() if model.vectors else None
+def _first_rows(model: Model, part: Part, features: FeatureTable) -> Iterator[Tensor]:
     row_bytes = features.row_bytes + model.card.inputs.vector_width * model.workload.parameter_bytes
     for rows in part.chunks(len(part.owned), row_bytes):
-        own, keys = features.owned[rows].to(part.device), part.tensor(part.keys[part.owned[rows]])
-        yield model.first_rows(own, None if vectors is None else vectors[rows], keys, part.backend, None)
+        own, keys = features.owned_rows(rows), part.tensor(part.keys[part.owned[rows]])
+        yield model.first_rows(own, model.vectors and model.vectors.settled(rows), keys, part.backend, None)
 
 
 @torch.no_grad()

@@ -1,26 +1,24 @@
 """An epoch as sampled mini-batches."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from halograph.kernels import Graph
-from halograph.storage.cache_plan import RankCache
 from halograph.storage.routes import Routes
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.cost.memory import FETCH_DEPTH
+from halograph.trainer.distributed.features import Features, FeatureTable
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.model.inference import Embedder, Inference
 from halograph.trainer.model.model import Model
-from halograph.trainer.modes import Step, load_features
+from halograph.trainer.modes import Step
 from halograph.trainer.sampled.batches import Batches
 from halograph.trainer.sampled.cache.embeddings import Ages, EmbeddingStore
-from halograph.trainer.sampled.cache.policy import CachePolicy
-from halograph.trainer.sampled.cache.store import FeatureStore
+from halograph.trainer.sampled.cache.feature_cache import FeatureCache
 from halograph.trainer.sampled.prefetch import Prefetcher, Sample
 
 
@@ -38,12 +36,9 @@ class Sampled:
         self._model, self._part, self._reduction = model, part, routes.reduction
         self._epochs, self._depth = train.epochs, depth
         rank, nodes, cache = part.transport.rank, part.topology.num_nodes, part.cache
-        self._plan = plan = cache.ranks[rank] if cache else RankCache.none(part.transport.size)
-        value = cache.value(rank) if cache else np.zeros(nodes, np.float32)
-        self._policy = CachePolicy(cache.policy if cache else "none", plan, value, part.bounds)
-        hottest = cache.hottest(rank) if cache and part.spills else part.owned
-        self._store = FeatureStore(part, partial(load_features, model, part), plan, hottest)
-        self.features: RowTable = self._store
+        self._cache = FeatureCache.load(part, model.card)
+        self.features: FeatureTable = self._cache.store
+        plan = self._cache.plan
         ages = Ages(cache.embedded(rank), nodes, cache.embedding_max_age) if cache and plan.embedding_rows else None
         self._embeddings = EmbeddingStore(part, plan.embedding_rows)
         self._batches = Batches(part, train, model.settings.layers, ages)
@@ -56,17 +51,16 @@ class Sampled:
         first = epoch * self.steps_per_epoch
         if self._prefetcher is None:
             steps = range(first, self._epochs * self.steps_per_epoch)
-            cache = self._store, self._policy, self._plan.rounded
             self._prefetcher = Prefetcher(
-                self._part, self._model.workload, self._batches.sample, steps, *cache, self._depth
+                self._part, self._model.workload, self._batches.sample, steps, self._cache, self._depth
             )
         for step in range(first, first + self.steps_per_epoch):
             sample, graphs, features = self._prefetcher.take(step)
             yield Step(sample.batch, self._embeddings_of_seeds(sample, graphs, features, step), self._reduction)
 
-    def _embeddings_of_seeds(self, sample: Sample, graphs: list[Graph], features: Tensor, step: int) -> Tensor:
+    def _embeddings_of_seeds(self, sample: Sample, graphs: list[Graph], features: Features, step: int) -> Tensor:
         model, table = self._model, self._model.vectors
-        vectors = table.take(table.look_up(sample.blocks[0].nodes), step) if table else None
+        vectors = table.take(table.look_up(sample.nodes), step) if table else None
         x = first = model.first_rows(features, vectors, graphs[0].keys, self._part.backend, step)
         for index, graph in enumerate(graphs):
             x = model.with_first_rows(model.layer(index, x, graph, step), lambda: first)

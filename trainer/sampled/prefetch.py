@@ -17,20 +17,20 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from halograph.kernels import Graph
 from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import make_current
+from halograph.trainer.distributed.features import Features
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.examples.base import Batch
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD, Change, Rule
 from halograph.trainer.sampled.cache.embeddings import Reuse
-from halograph.trainer.sampled.cache.policy import CachePolicy
-from halograph.trainer.sampled.cache.store import FeatureStore
+from halograph.trainer.sampled.cache.feature_cache import FeatureCache
 from halograph.trainer.sampled.cache.tuning import Stall
-from halograph.trainer.sampled.fetcher import FeatureFetcher, FetchedRows
+from halograph.trainer.sampled.cache.typed_store import TypedStore
+from halograph.trainer.sampled.fetcher import FeatureFetcher, FetchedRows, TypedFetcher
 from halograph.trainer.sampled.sampler import Block
 
 WINDOW_BYTES = 128 << 20  # of host memory, for the samples of coming steps
@@ -40,12 +40,14 @@ WINDOW_BYTES = 128 << 20  # of host memory, for the samples of coming steps
 class Sample:
     batch: Batch
     blocks: list[Block]
-    remote: NDArray[np.intp]  # the places among the first block's nodes of others' nodes, by ascending id
+    nodes: NDArray[np.int32]  # the distinct nodes whose features and vectors the step needs
+    places: NDArray[np.intp] | None  # for each of the first block's nodes, its place in `nodes`; None if they are those
+    remote: NDArray[np.intp]  # `remote_places` of `nodes`
     reuse: Reuse | None
 
     @property
     def remote_nodes(self) -> NDArray[np.int32]:
-        return self.blocks[0].nodes[self.remote]
+        return self.nodes[self.remote]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,19 +73,22 @@ class Prefetcher:
         workload: Workload,
         sample: Callable[[int], Sample],
         steps: range,
-        store: FeatureStore,
-        policy: CachePolicy,
-        rounded: tuple[bool, ...],
+        cache: FeatureCache,
         depth: int = FETCH_DEPTH,
     ) -> None:
         """`sample` is called for each of `steps` in turn, on another thread. A collective."""
+        store, policy, rounded = cache.store, cache.policy, cache.plan.rounded
         self._part, self._sample, self._steps, self._store = part, sample, steps, store
         self._workload, self._policy, self._depth = workload, policy, depth
         self._sampling = ThreadPoolExecutor(1, "sample", make_current, (part.device,))
         self._fetching = ThreadPoolExecutor(1, "fetch", make_current, (part.device,))
         # A thread waits for each peer, as nothing else tells which of them was slow.
         self._waiters = ThreadPoolExecutor(part.transport.size, "arrival")
-        self._fetcher = FeatureFetcher(part, store.served, rounded, self._waiters)
+        self._fetcher: FeatureFetcher | TypedFetcher
+        if isinstance(store, TypedStore):
+            self._fetcher = TypedFetcher(part, store.index, store.served, rounded, self._waiters)
+        else:
+            self._fetcher = FeatureFetcher(part, store.served, rounded, self._waiters)
         self._samples = {steps.start: self._sampling.submit(sample, steps.start)}
         self._window = window_for(self._samples[steps.start].result()) if policy.looks_ahead else 0
         self._under_way: deque[tuple[Future[Callable[[], list[Graph]]], Future[_Fetch]]] = deque()
@@ -91,8 +96,8 @@ class Prefetcher:
         self._taken = self._announced = steps.start
         self._taken_at = time.perf_counter()
 
-    def take(self, step: int) -> tuple[Sample, list[Graph], Tensor]:
-        """A step's sample, its blocks as graphs, and the features of the first block's nodes."""
+    def take(self, step: int) -> tuple[Sample, list[Graph], Features]:
+        """A step's sample, its blocks as graphs, and the features of its `nodes`."""
         if step != self._taken or step not in self._steps:
             raise ValueError(f"step {step} was asked for, but the next of {self._steps} is {self._taken}")
         part = self._part
@@ -108,9 +113,9 @@ class Prefetcher:
                 delivery = fetching.result()
             change, staged = delivery.change, delivery.fetched.rows
             rows = part.copies.upload(staged) if len(staged) else staged
-            features = self._store.take(sample.blocks[0].nodes, sample.remote, change.missed, rows)
+            features = self._store.take(sample.nodes, sample.remote, change.missed, rows)
             arrived = time.perf_counter()
-            self._store.keep(sample.remote_nodes[change.missed[change.kept]], change.slots, change.kept, rows, staged)
+            self._store.keep(sample.remote_nodes[change.missed], change.slots, change.kept, rows, staged)
         now = time.perf_counter()
         upkeep = now - arrived + delivery.choosing_seconds
         self._stalls.append(Stall(delivery.rule, arrived - began, upkeep, now - self._taken_at))

@@ -76,7 +76,7 @@ class SparseAdam:
                         table.index_copy_(0, places.to(table.device), rows.to(table.device))
 
     def _tables(self) -> dict[str, Tensor]:
-        """Each has a row for each owned node, and shares its memory with what it names."""
+        """Each has a row for each owned vector, and shares its memory with what it names."""
         return {
             "values": self._vectors.values,
             "learned": torch.from_numpy(self._vectors.learned),

@@ -4,11 +4,15 @@ Every rule is a score. After a step, the cache keeps the best-scoring rows among
 step fetched. So no row is ever fetched for the cache's sake, and a change of rule or of link costs moves no extra byte.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from halograph.storage.cache_plan import TypeCache
+from halograph.trainer.distributed.type_index import TypeIndex, places_by_type
 
 Rule = Literal["degree", "lru", "affinity", "lookahead"]
 Ids = NDArray[np.int32]
@@ -91,3 +95,35 @@ class Directory:
         uses = uses >> np.uint32(turn) | uses << np.uint32(-turn % 32)
         next_use = np.bitwise_count(uses ^ (uses - np.uint32(1)))
         return cost / np.where(uses > 0, next_use, self._announced - self._step + 1 / np.maximum(value, NEVER))
+
+
+class TypedDirectory:
+    """A directory for each node type, as a slot fits rows of one width. Their slots follow one another."""
+
+    def __init__(self, value: NDArray[np.float32], index: TypeIndex, shares: Sequence[TypeCache]) -> None:
+        self._index, self._first_slots = index, np.cumsum([0, *(share.rows for share in shares)])
+        by_type = enumerate(zip(shares, places_by_type(index.types, index.count), strict=True))
+        self._directories = {
+            kind: Directory(value[positions], index.bounds[kind], share.rows, share.device_rows)
+            for kind, (share, positions) in by_type
+            if share.rows
+        }
+
+    def announce(self, rows: Ids) -> None:
+        by_type = self._index.split(rows)
+        for kind, directory in self._directories.items():
+            directory.announce(self._index.numbers[rows[by_type[kind]]])
+
+    def step(self, rows: Ids, rule: Rule, costs: NDArray[np.float64]) -> Change:
+        """`costs` may be for a row of any width, since a type's rows compete only with each other."""
+        by_type, is_missed = self._index.split(rows), np.ones(len(rows), bool)
+        kept, slots = [np.empty(0, np.intp)], [np.empty(0, np.intp)]
+        for kind, directory in self._directories.items():
+            places = by_type[kind]
+            change = directory.step(self._index.numbers[rows[places]], rule, costs)
+            is_missed[places] = False
+            is_missed[places[change.missed]] = True
+            kept.append(places[change.missed[change.kept]])
+            slots.append(change.slots + self._first_slots[kind])
+        missed = np.flatnonzero(is_missed)
+        return Change(missed, np.searchsorted(missed, np.concatenate(kept)), np.concatenate(slots))

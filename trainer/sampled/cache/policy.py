@@ -1,10 +1,13 @@
 """A cache policy at work on one rank: the directory, and for `auto` the two things that steer it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.cache_plan import RankCache
-from halograph.trainer.sampled.cache.directory import Change, Directory, Ids, Rule
+from halograph.trainer.distributed.type_index import TypeIndex
+from halograph.trainer.sampled.cache.directory import Change, Directory, Ids, Rule, TypedDirectory
 from halograph.trainer.sampled.cache.tuning import Bandit, LinkWatch, Stall
 
 
@@ -15,12 +18,23 @@ def first_rule(policy: str) -> Rule:
 
 
 class CachePolicy:
-    def __init__(self, policy: str, plan: RankCache, value: NDArray[np.float32], bounds: NDArray[np.int64]) -> None:
+    def __init__(
+        self,
+        policy: str,
+        plan: RankCache,
+        value: NDArray[np.float32],
+        bounds: NDArray[np.int64],
+        index: TypeIndex | None = None,
+    ) -> None:
         self.looks_ahead = policy in ("auto", "lookahead") and plan.rows > 0
-        self._directory = Directory(value, bounds, plan.rows, plan.device_rows)
+        self._directory: Directory | TypedDirectory
+        if index and plan.types:
+            self._directory = TypedDirectory(value, index, plan.types)
+        else:
+            self._directory = Directory(value, bounds, plan.rows, plan.device_rows)
         self._rule, self._costs = first_rule(policy), plan.row_seconds()
         adapts = policy == "auto" and plan.rows > 0
-        self._links = LinkWatch(plan, value, bounds) if adapts else None
+        self._links = LinkWatch(plan, value, bounds, index and index.types) if adapts else None
         self._bandit = Bandit() if adapts else None
         self._decisions: list[str | None] = []
 
@@ -34,7 +48,7 @@ class CachePolicy:
     def step(self, rows: Ids) -> Change:
         return self._directory.step(rows, self.rule, self._links.costs if self._links else self._costs)
 
-    def transferred(self, rows: list[int], seconds: dict[int, float], steps_left: int) -> None:
+    def transferred(self, rows: Sequence[float], seconds: dict[int, float], steps_left: int) -> None:
         if self._links:
             self._decisions.append(self._links.transferred(rows, seconds, steps_left))
 

@@ -18,30 +18,36 @@ from halograph.storage.cache_plan import RankCache
 from halograph.trainer.device import HOST
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
+from halograph.trainer.distributed.type_index import Ownership
 
 
 class FeatureStore(RowTable):
     """Exact inference reads it as any table. Training steps bring the rows that it lacks, and say which ones stay."""
 
     def __init__(
-        self, part: Part, load: Callable[[int, torch.device], Tensor], plan: RankCache, hottest: NDArray[np.int32]
+        self,
+        part: Part,
+        load: Callable[[int, torch.device], Tensor],
+        plan: RankCache,
+        hottest: NDArray[np.int32],
+        ownership: Ownership | None = None,
     ) -> None:
         """`load(spare rows, device)` gives the owned rows and room after them. `hottest` of them go on the device."""
         host_rows = plan.rows - plan.device_rows
         if part.spills or (is_gpu(part.device) and part.transport.size > 1):
-            super().__init__(part, load(host_rows, HOST))
-            self.served = self.owned
-            self._on_device = self._copy_to_device(hottest - part.start, plan.device_rows)
-            self._slot_of[part.start : part.stop] += len(self._on_device)
+            super().__init__(part, load(host_rows, HOST), ownership=ownership)
+            self.served, mine = self.owned, self._ownership.mine
+            self._on_device = self._copy_to_device(hottest - mine.start, plan.device_rows)
+            self._slot_of[mine] += len(self._on_device)
             self._slot_of[hottest] = np.arange(len(hottest))
             self.owned = self.served if part.spills else self._on_device[: len(hottest)]
         else:
-            super().__init__(part, load(plan.device_rows, part.device))
+            super().__init__(part, load(plan.device_rows, part.device), ownership=ownership)
             self.served = self.owned
             self._on_host = self._on_host.new_empty((host_rows, self.width))
-        self._device_rows = plan.device_rows
+        self.capacity, self._device_rows = plan.rows, plan.device_rows
         self._rows = np.full(plan.rows, -1, np.int32)  # by the cache's slot; the host's follow the device's
-        self._rounded = np.repeat(plan.rounded, np.diff(part.bounds)) if any(plan.rounded) else None
+        self._rounded = np.repeat(plan.rounded, np.diff(self._ownership.bounds)) if any(plan.rounded) else None
         self._hits, self._misses = np.zeros((2, part.transport.size), np.int64)
         self._host_hits = 0
 
@@ -50,17 +56,22 @@ class FeatureStore(RowTable):
     ) -> Tensor:
         """The rows of `nodes`. `remote` places others' nodes, by ascending id; `rows` are of those missed."""
         slots = self._slot_of[nodes]
-        misses = np.array(self._part.count_by_owner(nodes[remote[missed]]))
+        misses = np.array(self._ownership.count_by_owner(nodes[remote[missed]]))
         self._misses += misses
-        self._hits += self._part.count_by_owner(nodes[remote]) - misses
+        self._hits += self._ownership.count_by_owner(nodes[remote]) - misses
         self._host_hits += int(np.count_nonzero(slots[remote] >= len(self._on_device)))
-        return self._assemble(slots, remote[missed], rows)
+        return self.assemble(slots, remote[missed], rows)
 
     def keep(
-        self, nodes: NDArray[np.int32], slots: NDArray[np.intp], places: NDArray[np.intp], rows: Tensor, staged: Tensor
+        self,
+        fetched: NDArray[np.int32],
+        slots: NDArray[np.intp],
+        places: NDArray[np.intp],
+        rows: Tensor,
+        staged: Tensor,
     ) -> None:
-        """Put `rows[places]`, which are those of `nodes`, in these slots of the cache. `staged` is their host copy."""
-        leaving = self._rows[slots]
+        """Put `rows[places]` in these slots of the cache. `rows` are those of `fetched`, and `staged` a host copy."""
+        nodes, leaving = fetched[places], self._rows[slots]
         self._slot_of[leaving[leaving >= 0]] = -1
         self._rows[slots] = nodes
         # The cache's slots are the last of each tier.
@@ -78,7 +89,7 @@ class FeatureStore(RowTable):
             "hits": self._hits.copy(),
             "misses": self._misses.copy(),
             "host_hits": np.array([self._host_hits]),
-            "rows": np.array(self._part.count_by_owner(np.sort(self._rows))),
+            "rows": np.array(self._ownership.count_by_owner(np.sort(self._rows))),
         }
         self._hits[:] = self._misses[:] = self._host_hits = 0
         return counts
@@ -89,6 +100,6 @@ class FeatureStore(RowTable):
             table[rows].copy_(self.owned.index_select(0, torch.from_numpy(offsets[rows])))
         return table
 
-    def _exact_slots(self, nodes: NDArray[np.int32]) -> NDArray[np.int32]:
+    def exact_slots(self, nodes: NDArray[np.int32]) -> NDArray[np.int32]:
         slots = self._slot_of[nodes]
         return slots if self._rounded is None else np.where(self._rounded[nodes], -1, slots)

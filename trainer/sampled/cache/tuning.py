@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.cache_plan import RankCache
+from halograph.trainer.distributed.type_index import places_by_type
 from halograph.trainer.sampled.affinity import most_valuable
 from halograph.trainer.sampled.cache.directory import Rule
 
@@ -34,13 +36,20 @@ class Stall:
 class LinkWatch:
     """Keeps the costs that divide the cache among owners in line with the transfers that really happen."""
 
-    def __init__(self, plan: RankCache, need: NDArray[np.float32], bounds: NDArray[np.int64]) -> None:
+    def __init__(
+        self,
+        plan: RankCache,
+        need: NDArray[np.float32],
+        bounds: NDArray[np.int64],
+        types: NDArray[np.int16] | None = None,
+    ) -> None:
+        """With each node's type, costs and counts of rows are in units of the widest row."""
         self.costs = plan.row_seconds()
-        self._plan, self._need, self._bounds = plan, need, bounds
+        self._plan, self._need, self._bounds, self._types = plan, need, bounds, types
         self._believed = self.costs
         self._recent = [deque([cost], RECENT_TRANSFERS) for cost in self.costs]
 
-    def transferred(self, rows: list[int], seconds: dict[int, float], steps_left: int) -> str | None:
+    def transferred(self, rows: Sequence[float], seconds: dict[int, float], steps_left: int) -> str | None:
         """Learn how long each owner took over its rows. Returns what was decided, if anything was."""
         for owner, taken in seconds.items():
             cost = max(taken - self._plan.latency_seconds[owner], taken / 2) / rows[owner]
@@ -53,9 +62,12 @@ class LinkWatch:
         self._believed = np.where(np.isin(np.arange(len(now)), moved), now, self._believed)
 
         costs = np.repeat(self._believed, np.diff(self._bounds))
+        if self._types is not None:
+            widths = np.array([share.width for share in self._plan.types])
+            costs *= (widths / widths.max())[self._types]
         value = self._need * costs
         old, new = (
-            most_valuable(self._need * np.repeat(by_owner, np.diff(self._bounds)), self._plan.rows)
+            self._held(self._need * np.repeat(by_owner, np.diff(self._bounds)))
             for by_owner in (self.costs, self._believed)
         )
         saving, before = value[new].sum() - value[old].sum(), value.sum() - value[old].sum()
@@ -67,6 +79,13 @@ class LinkWatch:
             f"{'Re-divided' if worthwhile else 'Kept'} the cache after the cost of rows changed ({news}): "
             f"a new division saves {saving:.3g} s in each of {steps_left} steps, for a refill of {refill:.3g} s."
         )
+
+    def _held(self, value: NDArray[np.float64]) -> NDArray[np.integer]:
+        """The rows that the cache tends to, if they are worth so much. Each node type keeps its share of it."""
+        if self._types is None:
+            return most_valuable(value, self._plan.rows)
+        by_type = zip(self._plan.types, places_by_type(self._types, len(self._plan.types)), strict=True)
+        return np.concatenate([nodes[most_valuable(value[nodes], share.rows)] for share, nodes in by_type])
 
 
 class Bandit:
