@@ -25,7 +25,7 @@ A typed graph, and any graph with times, has a `Schema`. Its ids, features and t
     node_types/N/       rows.parquet (id, key, the split that its features count as, perhaps moment) and features/
     edge_types/N/       as edge_table/, for a type whose rows have features
 
-Its nodes.parquet has no ids, and its edges have a `type` and perhaps a `moment`, in the order that `Topology` describes.
+Its nodes.parquet has no ids, and its edges have a `type` and perhaps a `moment`, in the order of `Topology`.
 Where examples have times, those of every task are in pairs.parquet: a node's is a pair of that node with itself, and
 each event of a link is a row of its own.
 """
@@ -262,6 +262,15 @@ class StoredGraph(FeatureRows):
         """The examples' times as numbers that sort as they do. Unless the graph is `timed`, NaN stands for none."""
         has_times = not self.examples_are_nodes and "moment" in pq.read_schema(self.folder / PAIRS_FILE).names
         return np.array(read_column(self.folder / PAIRS_FILE, "moment")) if has_times else None
+
+    def example_moments(self) -> Moments:
+        """The same in a `timed` graph, where each example has one."""
+        return np.array(read_column(self.folder / PAIRS_FILE, "moment"))
+
+    def published(self) -> NDArray[np.intp]:
+        """The places among `pairs()` of the examples that get a prediction."""
+        times = self.schema and self.schema.times
+        return np.arange(times.first_published if times else 0, self.num_pairs)
 
     def sides(self) -> NDArray[np.int8]:
         """SOURCE, DESTINATION or EITHER for each node."""

@@ -71,6 +71,11 @@ class ModelCard:
         """One for each of the graph's `node_tables`."""
         return tuple(self.types.nodes.values()) if self.types else (self.transform,)
 
+    @property
+    def type_names(self) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
+        """Of the node types and of the message types, as the layers number them."""
+        return self.types and (tuple(self.types.nodes), self.types.messages)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "format_version": format_version("model"),

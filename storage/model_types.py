@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from halograph.storage.schema import Schema
 from halograph.storage.transform import FeatureTransform
 
+AGE_WIDTH = 16  # the inputs that an age is coded as
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -16,6 +18,7 @@ class Timing:
 
     fanouts: tuple[int, ...]  # of each message type, from the example outwards
     neighbours: str  # `latest` or `uniform`
+    batch_size: int  # the most examples that are scored at once
     span: float  # what ages are divided by
     are_dates: bool
     edge_ages: bool  # whether edges have times of their own, and so carry their ages among their features

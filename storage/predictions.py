@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from halograph.storage.files import replacing
 from halograph.storage.formats import format_version
 from halograph.storage.graph import EXAMPLES_FILE, NODES_FILE, PAIRS_FILE, StoredGraph
-from halograph.storage.pairs import EDGES, NODES, Unit
+from halograph.storage.pairs import NODES
 from halograph.storage.partition import PartitionedGraph
+from halograph.storage.schema import NODE_ROWS_FILE
 
 ROW_GROUP_BYTES = 64 << 20
 WINDOW_BYTES = 64 << 20  # of a file that are mapped at once, as every page that was read counts as the worker's memory
@@ -36,7 +37,7 @@ class Output(Protocol):
 def save_scores(folder: Path, name: str, rank: int, count: int, chunks: Iterable[Rows]) -> None:
     """Leave one rank's `count` rows of `scores` or `embedding`, from one chunk or more.
 
-    Nodes are in the order of its part. Edges are a run of the graph's pairs that follows that of the rank before.
+    Nodes are in the order of its part. Other examples are a run of the published pairs, after that of the rank before.
     """
     with replacing(folder / f"{name}-{rank}.npy") as scratch, scratch.open("wb") as handle:
         for rows in chunks:
@@ -50,7 +51,7 @@ def write_predictions(
     graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, path: Path, extras: Extras | None = None
 ) -> None:
     """One row a node in id order, or one for each row of the edge or target table in its order, on any partition."""
-    groups = (_edge_groups if graph.unit == EDGES else _node_groups)(graph, parts, output, scores, extras)
+    groups = (_node_groups if graph.examples_are_nodes else _pair_groups)(graph, parts, output, scores, extras)
     first = next(groups)
     metadata = {**output.metadata(), "format_version": str(format_version("predictions"))}
     with replacing(path) as scratch, pq.ParquetWriter(scratch, first.schema.with_metadata(metadata)) as writer:
@@ -61,21 +62,34 @@ def write_predictions(
 
 def key_fields(graph: StoredGraph) -> list[pa.Field]:
     """The columns that the predictions start with."""
-    fields = [pq.read_schema(graph.folder / NODES_FILE).field("id")]
-    examples = graph.folder / (PAIRS_FILE if graph.unit == EDGES else EXAMPLES_FILE)
-    if graph.unit == EDGES:
-        fields = [fields[0].with_name("src"), fields[0].with_name("dst")]
+    fields = id_fields(graph)
+    examples = graph.folder / (EXAMPLES_FILE if graph.examples_are_nodes else PAIRS_FILE)
     if examples.exists() and not graph.pairs_are_edge_rows:
         fields += [field for field in pq.read_schema(examples) if field.name == "time"]
     return fields
 
 
-def scores_of(examples: NDArray[np.int64], parts: PartitionedGraph, scores: Path, unit: Unit = NODES) -> Rows:
-    """Of the rows that the ranks left, those of these nodes, or of these places among the graph's pairs."""
-    if unit != EDGES:
-        return node_rows("scores", examples, parts, scores)
-    by_rank = _by_rank(scores, "scores", parts)
-    return _take(by_rank, np.cumsum([0, *map(len, by_rank)]), examples)
+def id_fields(graph: StoredGraph) -> list[pa.Field]:
+    """`id`, or else `src` and `dst`."""
+    files = [each.folder / NODE_ROWS_FILE for each in graph.end_types or ()] or [graph.folder / NODES_FILE] * 2
+    first, second = (pq.read_schema(path).field("id") for path in files)
+    return [first] if graph.unit == NODES else [first.with_name("src"), second.with_name("dst")]
+
+
+def example_scores(graph: StoredGraph, examples: NDArray[np.int64], parts: PartitionedGraph, scores: Path) -> Rows:
+    """Of the rows that the ranks left, those of these examples of a task with labels, which must be published ones."""
+    if graph.examples_are_nodes:
+        return scores_of(examples, parts, scores)
+    return _pair_rows("scores", examples - graph.published()[0], parts, scores)
+
+
+def scores_of(nodes: NDArray[np.int64], parts: PartitionedGraph, scores: Path) -> Rows:
+    return node_rows("scores", nodes, parts, scores)
+
+
+def _pair_rows(name: str, places: NDArray[np.int64], parts: PartitionedGraph, scores: Path) -> Rows:
+    by_rank = _by_rank(scores, name, parts)
+    return _take(by_rank, np.cumsum([0, *map(len, by_rank)]), places)
 
 
 def node_rows(name: str, nodes: NDArray[np.int64], parts: PartitionedGraph, scores: Path) -> Rows:
@@ -97,17 +111,22 @@ def _positions(parts: PartitionedGraph) -> NDArray[np.int64]:
     return positions
 
 
-def _edge_groups(
+def _pair_groups(
     graph: StoredGraph, parts: PartitionedGraph, output: Output, scores: Path, extras: Extras | None
 ) -> Iterator[pa.Table]:
-    ids, pairs, times = graph.ids(), graph.pairs(), None if graph.pairs_are_edge_rows else graph.pair_times()
-    first_rank = _by_rank(scores, "scores", parts)[0]
-    step = max(1, ROW_GROUP_BYTES // (first_rank.shape[1] * first_rank.itemsize + 2 * ids.nbytes // len(ids)))
-    for start in range(0, len(pairs), step):
-        span, examples = slice(start, start + step), np.arange(start, min(start + step, len(pairs)))
-        columns = {"src": ids.take(pairs.src[span]), "dst": ids.take(pairs.dst[span])}
-        columns |= {} if times is None else {"time": times[span]}
-        columns |= output.columns(scores_of(examples, parts, scores, EDGES))
+    """Edges, or nodes at a time."""
+    (sources, destinations), pairs, published = graph.end_ids(), graph.pairs(), graph.published()
+    times = None if graph.pairs_are_edge_rows else graph.pair_times()
+    names = ["scores", *["embedding"] * (graph.unit == NODES and (scores / "embedding-0.npy").exists())]
+    row_bytes = sum(_by_rank(scores, name, parts)[0].strides[0] for name in names)
+    step = max(1, ROW_GROUP_BYTES // (row_bytes + 2 * sources.values.nbytes // len(sources.values)))
+    for start in range(0, len(published), step):
+        examples = published[start : start + step]
+        rows = {name: _pair_rows(name, examples - published[0], parts, scores) for name in names}
+        columns = {"id" if graph.unit == NODES else "src": sources.take(pairs.src[examples])}
+        columns |= {} if graph.unit == NODES else {"dst": destinations.take(pairs.dst[examples])}
+        columns |= {} if times is None else {"time": times.take(examples)}
+        columns |= output.columns(rows.pop("scores")) | {name: list_column(values) for name, values in rows.items()}
         yield pa.table(columns | (extras(examples, columns) if extras else {}))
 
 
@@ -117,10 +136,11 @@ def _node_groups(
     left = {
         name: _by_rank(scores, name, parts) for name in ("scores", "embedding") if (scores / f"{name}-0.npy").exists()
     }
-    nodes, positions, keys = np.arange(graph.num_nodes), _positions(parts), {"id": graph.ids()}
+    nodes, positions, ids = np.arange(graph.num_nodes), _positions(parts), graph.end_ids()[0]
+    keys = {"id": ids.values}
     if (examples := graph.examples()) is not None:
         nodes = examples["node"].to_numpy()
-        positions, keys = positions[nodes], {"id": keys["id"].take(nodes)}
+        positions, keys = positions[nodes], {"id": ids.take(nodes)}
         keys |= {"time": examples["time"]} if "time" in examples.column_names else {}
     row_bytes = sum(by_rank[0].shape[1] * by_rank[0].itemsize for by_rank in left.values())
     step = max(1, ROW_GROUP_BYTES // row_bytes)

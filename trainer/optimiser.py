@@ -8,7 +8,7 @@ from torch import Tensor
 from halograph.kernels.backend import is_gpu
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.examples import EXAMPLES
+from halograph.trainer.examples import examples_in
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step
 from halograph.trainer.vectors.sparse_adam import SparseAdam
@@ -31,7 +31,7 @@ class Optimiser:
     def __init__(self, model: Model, part: Part, train: TrainSettings) -> None:
         self._part, self._train = part, train
         self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
-        self.examples = EXAMPLES[model.objective.unit](model, part)
+        self.examples = examples_in(part.stored)(model, part)
         self.vectors = SparseAdam(model.vectors, part) if model.vectors else None
         # The fused form takes one launch, and skips a step that overflowed without asking the host.
         fused = is_gpu(part.device) or None

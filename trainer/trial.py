@@ -6,7 +6,7 @@ from halograph.storage.assignment import Assignment
 from halograph.storage.graph import VAL
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
-from halograph.trainer.examples import EXAMPLES
+from halograph.trainer.examples import examples_in
 from halograph.trainer.loop import fit
 from halograph.trainer.work import prepare
 
@@ -17,7 +17,7 @@ def train_trial(assignment: Assignment, transport: Transport) -> dict[str, Any]:
     part = Part(assignment, transport)
     model, mode = prepare(assignment, assignment.train, part)
     progress = fit(model, part, mode, assignment.train, assignment.checkpoints, assignment.resume)
-    by_split = EXAMPLES[model.objective.unit](model, part).baselines({"val": VAL})
+    by_split = examples_in(part.stored)(model, part).baselines({"val": VAL})
     baselines = {name: metrics["val"] for name, metrics in by_split.items()}
     best = progress.history[progress.best_epoch]
     return {"best_epoch": best["epoch"] + 1, "val": best["val"], "baselines": baselines}

@@ -72,7 +72,7 @@ def adopt_model(run: Run, reference: str) -> Adopted:
     for warning in adoption.setting_warnings(card, run.job):
         run.monitor.warn(warning)
     # Inference goes chunk by chunk as sampled mode's does, and fetches each row too seldom for a cache to help.
-    train = replace(as_trained.train, mode="sampled", fanouts=None)
+    train = replace(as_trained.train, mode="sampled", fanouts=as_trained.train.fanouts if card.inputs.timed else None)
     job = replace(as_trained, train=train, cache=CacheSettings(policy="none"))
     run.tracker.tags({"model": f"{model.name}/{model.version}"})
     code_paths = _checked_code_paths(run, card, str(model.code))

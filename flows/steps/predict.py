@@ -112,9 +112,10 @@ def _standing_champion(run: Run, graph: StoredGraph, trained: Trained, verdict: 
     judged = unusable or trained.champion
     if stored is None or (judged and judged.version == version and judged.error):
         raise _NoChampionScores(f"version {version} cannot score this data: {judged and judged.error}")
-    undirected = ModelCard.open(stored.folder).data["edges"]["undirected"]
-    if undirected != run.job.data.edges.undirected:
-        raise _NoChampionScores(f"version {version} was trained with data.edges.undirected: {str(undirected).lower()}")
+    trained_on, edges = ModelCard.open(stored.folder).data["edges"], run.job.data.edges
+    if trained_on and edges and trained_on["undirected"] != edges.undirected:
+        undirected = str(trained_on["undirected"]).lower()
+        raise _NoChampionScores(f"version {version} was trained with data.edges.undirected: {undirected}")
     return stored
 
 

@@ -22,7 +22,7 @@ from halograph.storage.link_predictions import best_scores
 from halograph.storage.model import FEATURES_ALONE, Inputs
 from halograph.storage.pairs import LINKS, NODES
 from halograph.storage.partition import PartitionedGraph
-from halograph.storage.predictions import scores_of
+from halograph.storage.predictions import example_scores
 from halograph.tasks.ingest.work import run_all
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.objectives.base import with_labels
@@ -121,7 +121,7 @@ def _measure_scores(assignment: Assignment) -> Columns:
         return _measure_links(graph, parts, assignment)
     objective = with_labels(objective_of(assignment.card().target))
     examples = _sample(graph.keys() if graph.unit == NODES else graph.pair_keys(), objective.width)
-    scores = scores_of(examples, parts, assignment.scores, graph.unit)
+    scores = example_scores(graph, examples, parts, assignment.scores)
     classes, measured = objective.target.classes, {}
     for name, column in objective.columns(scores).items():
         if pa.types.is_fixed_size_list(column.type):  # a number for each class

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from halograph.storage.errors import InputError
+from halograph.storage.feature_rows import RELATION_COLUMN
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import Inputs, ModelCard, Target
 from halograph.storage.pairs import EDGES, LINKS, NODES, Unit
@@ -15,6 +16,7 @@ from halograph.storage.secrets import without_secrets
 from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import ATTENTION_TYPES, MODEL_TYPES, Job, ModelSettings
 from halograph.storage.transform import FeatureTransform
+from halograph.tasks.train import typed_card
 from halograph.trainer.objectives import objective_of, objective_type
 from halograph.trainer.objectives._edges import EdgeRecipe
 from halograph.trainer.objectives.base import labels_key
@@ -32,22 +34,31 @@ def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | N
     _check_weights(job, graph)
     kind = objective_type(job.task, graph.label_kind)
     check_settings_suit(job, kind.unit)
+    typed_card.check_time_is_honoured(job, graph)
     if warm:
         _check_warm_start(job, graph, warm)
-    transform = pool.submit(warm.transform.extended if warm else FeatureTransform.fit, graph, job.data).result()
+    transform, types = typed_card.no_features(job.data), None
+    if graph.schema:
+        types = typed_card.fit_types(job, graph, pool, warm)
+    else:
+        transform = pool.submit(warm.transform.extended if warm else FeatureTransform.fit, graph, job.data).result()
     fitted = kind.fit(job, graph, warm.target if warm else None)
     target = Target(job.task, graph.label_kind, graph.classes, graph.label_type, fitted)
     data = without_secrets(asdict(job.data))
     edge_transform = _edge_transform(job, graph, kind.unit, pool, warm)
-    inputs = replace(kind.inputs(job, graph), edge_width=edge_width(job.model, edge_transform))
+    if types:
+        inputs = typed_card.typed_inputs(job, graph, types)
+    else:
+        inputs = _with_edge_inputs(kind.inputs(job, graph), job.model, edge_transform)
     if kind.unit == EDGES:
         target = _with_own_features(job, graph, target, edge_transform, warm)
-    if warm and warm.inputs != inputs:
+    if warm and replace(warm.inputs, type_widths=inputs.type_widths) != inputs:
         raise InputError(
             f"train.warm_start: {job.train.warm_start} takes {_inputs_text(warm.inputs)}, and this job gives "
-            f"{_inputs_text(inputs)}. Match data.nodes.embedding and data.edges.features, or start afresh."
+            f"{_inputs_text(inputs)}. Match the nodes' `embedding` and the edges' `features`, or start afresh."
         )
-    card = ModelCard(job.model, job.train.precision, transform, target, graph.weighted, data, inputs, edge_transform)
+    precision = job.train.precision
+    card = ModelCard(job.model, precision, transform, target, graph.weighted, data, inputs, edge_transform, types)
     pool.submit(check_scorable, card, graph).result()
     return card
 
@@ -66,12 +77,24 @@ def check_settings_suit(job: Job, unit: Unit) -> None:
 
 def _check_weights(job: Job, graph: StoredGraph) -> None:
     """No built-in layer takes both weights and edge features, so sending such a job to gcn would not help it."""
-    model, edges = job.model, job.data.edges
+    model = job.model
     if graph.weighted and model.type in MODEL_TYPES and model.type not in HEEDS_WEIGHTS and model.layers:
         advice = "Use gcn, or leave out data.edges.weight"
-        if model.attends and (edges.features or edges.categories):
+        if model.attends and any(edges.features or edges.categories for edges in job.data.edge_entries):
             advice = "Name that column in data.edges.features instead of data.edges.weight"
         raise InputError(f"The edges have weights, which {model.type} would ignore. {advice}.")
+
+
+def _with_edge_inputs(inputs: Inputs, settings: ModelSettings, transform: FeatureTransform | None) -> Inputs:
+    """In a plain graph with relations, GraphSAGE has weights for each relation and direction, and for new relations."""
+    if transform and transform.columns[-1].name == RELATION_COLUMN and _has_weights_by_relation(settings):
+        relations = transform.columns[-1].width
+        return replace(inputs, edge_width=transform.width - relations, message_types=2 * relations + 1)
+    return replace(inputs, edge_width=edge_width(settings, transform))
+
+
+def _has_weights_by_relation(settings: ModelSettings) -> bool:
+    return settings.type == "sage" and settings.layers > 0
 
 
 def edge_width(settings: ModelSettings, transform: FeatureTransform | None) -> int:
@@ -91,8 +114,11 @@ def _edge_transform(
     table = graph.edge_table()
     if table is None:
         return None
-    if not (_passes_edge_features(job.model) or (unit == EDGES and not (job.target and job.target.path))):
-        given = [name for name in ("features", "categories") if getattr(job.data.edges, name)]
+    for_messages = _passes_edge_features(job.model) or (graph.relations and _has_weights_by_relation(job.model))
+    if graph.schema and not graph.pairs_are_edge_rows:  # its messages have codes of their own, by type
+        return None
+    if not (for_messages or graph.pairs_are_edge_rows):
+        given = [name for name in ("features", "categories") if getattr(job.data.edge_table, name)]
         if unit == LINKS and not given:  # relations, which make the scores
             return None
         what = job.model.type if job.model.layers else "a model without layers"
@@ -122,13 +148,14 @@ def _with_own_features(
 def _inputs_text(inputs: Inputs) -> str:
     vectors = f"vectors of {inputs.vector_width}" if inputs.vector_width else "no vectors"
     of_nodes, of_edges = ("" if has else "no " for has in (inputs.features, inputs.edge_width))
-    return f"{vectors}, {of_nodes}node features and {of_edges}edge features"
+    degrees = ", with degrees" * inputs.degrees
+    return f"{vectors}, {of_nodes}node features and {of_edges}edge features{degrees}"
 
 
 def input_warnings(card: ModelCard) -> list[str]:
     if card.weighted and not card.settings.layers:
         return ["data.edges.weight weighs only messages, and a model without layers passes none."]
-    if card.edge_transform is None or card.inputs.edge_width or not card.settings.layers:
+    if card.edge_transform is None or card.inputs.edge_width or card.inputs.message_types or not card.settings.layers:
         return []
     return [
         f"An edge's features go into its own score only, as {card.settings.type} passes none to its neighbours. "
@@ -140,8 +167,10 @@ def check_scorable(card: ModelCard, graph: StoredGraph) -> None:
     if card.weighted != graph.weighted:
         was, advice = ("with", "Set") if card.weighted else ("without", "Leave out")
         raise InputError(f"The model was trained {was} edge weights. {advice} data.edges.weight.")
-    card.transform.bind(graph)
-    card.transform.check_precision(graph, card.precision)
+    typed_card.check_types_scorable(card, graph)
+    if card.types is None:
+        card.transform.bind(graph)
+        card.transform.check_precision(graph, card.precision)
     if card.edge_transform:
         if (table := graph.edge_table()) is None:
             names = ", ".join(repr(column.name) for column in card.edge_transform.columns[:5])
@@ -159,10 +188,12 @@ def check_scorable(card: ModelCard, graph: StoredGraph) -> None:
 def ready_to_score(model: Path, graph: StoredGraph, fill: str) -> None:
     """Refuse a graph that the downloaded copy in `model` cannot score. If it has no rule for gaps, it takes `fill`."""
     card = ModelCard.open(model)
-    if card.transform.fill == "error" and fill != "error":
+    if card.transform.fill == "error" and fill != "error" and not typed_card.unlike(card, graph):
         of_edges, table = card.edge_transform, graph.edge_table()
         of_edges = of_edges.filling(table, fill) if of_edges and table else of_edges
-        card = replace(card, transform=card.transform.filling(graph, fill), edge_transform=of_edges)
+        transform = replace(card.transform, fill=fill) if card.types else card.transform.filling(graph, fill)
+        types = card.types and typed_card.filling(card.types, graph, fill)
+        card = replace(card, transform=transform, edge_transform=of_edges, types=types)
         card.save(model)
     check_scorable(card, graph)
 
@@ -199,7 +230,8 @@ def check_code(card: ModelCard, backend: str, code_paths: Sequence[str]) -> list
     sys.path += [path for path in code_paths if path not in sys.path]  # last, so that they shadow nothing
     objective = objective_of(card.target)
     settings = objective.encoder(card.settings)
-    return partition_warnings(build_encoder(card.transform.width, objective.embedding_width, settings, 0, card.inputs))
+    widths = card.transform.width, objective.embedding_width
+    return partition_warnings(build_encoder(*widths, settings, 0, card.inputs, card.type_names))
 
 
 def model_source(settings: ModelSettings) -> Path | None:
@@ -209,6 +241,8 @@ def model_source(settings: ModelSettings) -> Path | None:
 
 
 def _check_warm_start(job: Job, graph: StoredGraph, warm: ModelCard) -> None:
+    if reason := typed_card.unlike(warm, graph):
+        raise InputError(f"train.warm_start: {job.train.warm_start} {reason}. Match it, or start afresh.")
     dropouts: dict[str, Any] = {"dropout": job.model.dropout, "input_dropout": job.model.input_dropout}
     then = {f"model.{key}": v for key, v in asdict(replace(warm.settings, **dropouts)).items()}
     now = {f"model.{key}": v for key, v in asdict(job.model).items()}

@@ -41,7 +41,7 @@ def training_identity(job: Job, graph: StoredGraph, card: ModelCard, warm_start:
     parts = [job.name, graph.fingerprints, job.model, code, card.transform.to_json(), settings, start]
     if card.inputs != FEATURES_ALONE or card.edge_transform:  # only then, so that older checkpoints keep their names
         parts += [asdict(card.inputs), card.edge_transform and card.edge_transform.to_json()]
-    return fingerprint(parts)
+    return fingerprint([*parts, card.types.to_json()] if card.types else parts)
 
 
 def _code_files(job: Job, source: Path) -> list[Path]:

@@ -16,7 +16,7 @@ from halograph.storage.inputs import passes
 from halograph.storage.inputs.terms import term_hashes
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.ingest import features, nodes
-from halograph.tasks.train.adoption import without_labels
+from halograph.tasks.train.as_trained import without_labels
 from support.ingesting import Ingester, features_of
 
 EDGE = "src,dst\n0,1\n"

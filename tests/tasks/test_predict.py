@@ -11,7 +11,7 @@ from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.tasks.ingest import ingest
 from halograph.tasks.predict import check_destination, publish
-from halograph.tasks.train.adoption import without_labels
+from halograph.tasks.train.as_trained import without_labels
 from support.jobs import assign
 from support.s3 import s3, s3_endpoint  # noqa: F401
 

@@ -22,7 +22,7 @@ from halograph.trainer.cost.workload import Workload
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
-from halograph.trainer.examples import EXAMPLES
+from halograph.trainer.examples import examples_in
 from halograph.trainer.measure.compute_probe import Timer, measure_orderings
 from halograph.trainer.model.model import Model
 from support.clusters import declared
@@ -59,7 +59,7 @@ def test_the_workload_has_the_models_weights_and_the_schedules_steps_and_seeds(t
     assert Workload.from_json(asdict(workload)) == workload
 
     part = Part(assignment, Transport(CPU, Events()))
-    schedule = EXAMPLES[graph.unit].schedule(part, job.train, whole=job.mode == "full")
+    schedule = examples_in(graph).schedule(part, job.train, whole=job.mode == "full")
     batches = [schedule.batch(step) for step in range(24)]
     assert workload.pairs.steps == schedule.steps_per_epoch > 1
     assert workload.pairs.examples == max(len(batch.examples) for batch in batches)

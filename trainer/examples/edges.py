@@ -27,7 +27,7 @@ from halograph.trainer.edges.head import EdgeHead
 from halograph.trainer.evaluation import Tally, evaluate
 from halograph.trainer.examples.base import Batch, Embeddings, Examples, Schedule
 from halograph.trainer.examples.pairs import PairBatch, ShuffledPairs, finished_table, owned_among, wanted_rows
-from halograph.trainer.model.edge_inputs import EdgeInputs
+from halograph.trainer.model.edge_inputs import EdgeRows
 from halograph.trainer.model.model import Model
 from halograph.trainer.objectives._edges import MOST_LABEL_VALUES, EdgeRecipe
 from halograph.trainer.objectives.base import Floats
@@ -77,7 +77,9 @@ class EdgeExamples(Examples):
     def __init__(self, model: Model, part: Part) -> None:
         super().__init__(model, part)
         self._recipe, self._head = EdgeRecipe.of(model.card.target), cast(EdgeHead, model.task_head)
-        self._features = EdgeInputs(model.card, part.stored) if self._recipe.features else None
+        self._features = (
+            EdgeRows(model.card.edge_transform, part.stored.edge_table()) if self._recipe.features else None
+        )
         first, last = np.array([part.start, part.stop]) * part.stored.num_pairs // part.topology.num_nodes
         self._run = np.arange(first, last)  # those that this rank scores
         # Read at once, so that a champion whose stored labels are unusable fails before any collective.
@@ -180,5 +182,5 @@ class EdgeExamples(Examples):
         if known:
             by_end = head_inputs(known.around(examples), self._recipe).swapaxes(0, 1)
             ends = torch.cat([ends, on_device(np.concatenate(by_end))], dim=1)
-        own = on_device(self._features.rows(examples)) if self._features else ends.new_empty((len(examples), 0))
+        own = on_device(self._features.coded(examples)) if self._features else ends.new_empty((len(examples), 0))
         return self._head.pairs(ends[: len(examples)], ends[len(examples) :], own, drop)

@@ -18,7 +18,7 @@ from halograph.storage.errors import RunError
 from halograph.trainer.cost.scoring import EDGE_BYTES
 from halograph.trainer.local.neighbourhoods import Neighbourhoods, Nodes
 from halograph.trainer.local.scoring import stored_vectors
-from halograph.trainer.model.edge_inputs import EdgeInputs
+from halograph.trainer.model.edge_inputs import message_inputs
 from halograph.trainer.model.model import Model
 from halograph.trainer.sampled.sampler import Block
 from halograph.trainer.streams import stream
@@ -48,7 +48,7 @@ class Attribution:
 def attribute(model: Model, around: Neighbourhoods, node: int, column: int) -> Attribution:
     """What moves one column of a node's scores away from its value among average nodes."""
     blocks = bounded_blocks(model, around, node)
-    edges = EdgeInputs.for_messages(model.card, around.stored)
+    edges = message_inputs(model.card, around.stored)
     nodes, graphs = blocks[0].nodes, [around.graph(block, edges) for block in blocks]
     vectors = stored_vectors(model, around.keys[nodes])
     # Keys are hashes of the ids, so the smallest are a fair sample, and the same one in every run.

@@ -9,8 +9,8 @@ from halograph.kernels import Graph
 from halograph.storage.graph import StoredGraph
 from halograph.storage.topology import Topology
 from halograph.trainer.cost.scoring import CHUNK_BYTES, EDGE_BYTES
-from halograph.trainer.distributed.part import graph_of
-from halograph.trainer.model.edge_inputs import EdgeInputs
+from halograph.trainer.model.block_graphs import BlockGraphs
+from halograph.trainer.model.edge_inputs import MessageInputs
 from halograph.trainer.sampled.sampler import Block, Sampler
 
 Nodes = NDArray[np.int32]
@@ -43,15 +43,16 @@ class Neighbourhoods:
             reached[self.sampler.block(chunk).nodes] = True
         return np.flatnonzero(reached).astype(np.int32)
 
-    def graph(self, block: Block, edge_inputs: EdgeInputs | None = None) -> Graph:
+    def graph(self, block: Block, messages: MessageInputs | None = None) -> Graph:
         """The block as the layers take it. GCN's degrees are those of the whole graph, even at the block's rim."""
         missing = block.nodes[np.isnan(self._gcn_degrees[block.nodes])]
         for chunk in self.chunks(missing):
             rows = self.sampler.block(chunk)
             terms = Topology(rows.offsets, rows.sources, rows.weights).gcn_terms()
             self._gcn_degrees[chunk], self._loop_weights[chunk] = terms
-        loops = self._loop_weights if self.stored.weighted else None
-        return graph_of(block, self.keys, self._gcn_degrees, loops, edge_inputs).with_backend(self.backend)
+        loops = self._loop_weights[block.nodes[: block.num_dst]] if self.stored.weighted else None
+        graph = BlockGraphs(self.keys, None, messages).graph(block, self._gcn_degrees[block.nodes], loops)
+        return graph.with_backend(self.backend)
 
     def raw_features(self, nodes: Nodes) -> NDArray[np.float32]:
         """[nodes, raw_width], from only the pieces that hold them."""

@@ -9,7 +9,7 @@ from halograph.storage.errors import RunError
 from halograph.storage.vectors import read_vectors
 from halograph.trainer.cost.scoring import chunk_row_bytes
 from halograph.trainer.local.neighbourhoods import Neighbourhoods, Nodes
-from halograph.trainer.model.edge_inputs import EdgeInputs
+from halograph.trainer.model.edge_inputs import message_inputs
 from halograph.trainer.model.model import Model
 
 
@@ -21,7 +21,7 @@ def score_nodes(model: Model, around: Neighbourhoods, targets: Nodes) -> dict[st
         needed.insert(0, around.with_sources(needed[0]))
 
     raw, encode = around.raw_features(needed[0]), model.card.transform.bind(around.stored)
-    vectors, edges = stored_vectors(model, around.keys[needed[0]]), EdgeInputs.for_messages(model.card, around.stored)
+    vectors, edges = stored_vectors(model, around.keys[needed[0]]), message_inputs(model.card, around.stored)
     table: Tensor | None = None  # the hidden rows of `needed[index]`
 
     def inputs(index: int, nodes: Nodes) -> Tensor:

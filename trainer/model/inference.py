@@ -21,7 +21,8 @@ class Embedder:
 
     def __init__(self, model: Model, part: Part) -> None:
         self._model, self._part = model, part
-        self._owned = model.head_rows(part.stored, part.stored_indices()) if model.settings.head else None
+        # In time a head's rows depend on the moment, and `ModelInTime` makes them.
+        self._owned = None if part.stored.timed else model.head_rows(part.stored, part.stored_indices())
 
     def rows(self, nodes: NDArray[np.int32]) -> HeadRows | None:
         return self._owned and self._owned.take(nodes - self._part.start, self._part.device)

@@ -62,10 +62,13 @@ def store_known_labels(model: Path, graph: StoredGraph) -> None:
     if not card.settings.label_inputs:
         return
     objective = with_labels(objective_of(card.target))
+    training = objective.members(graph, TRAIN)
     if objective.unit == EDGES:
         arrays = end_labels.to_store(objective, graph)
+    elif graph.timed:
+        arrays = {"keys": graph.keys()[graph.pairs().src[training]], "labels": objective.labels(graph)[training]}
+        arrays["moments"] = graph.example_moments()[training]
     else:
-        training = objective.members(graph, TRAIN)
         arrays = {"keys": graph.keys()[training], "labels": objective.labels(graph)[training]}
     with replacing(model / KNOWN_LABELS) as scratch:
         scratch.write_bytes(safetensors.numpy.save(arrays))
@@ -76,6 +79,8 @@ def label_inputs(topology: Topology, known: KnownLabels, targets: Nodes) -> NDAr
 
     A walk of two hops counts as one over the in-degree of the node between, so that hubs do not drown the rest.
     """
+    if topology.ids is not None or topology.types is not None:
+        topology = _each_source_once(topology)
     counted = np.hstack([known.rows, np.ones((len(known.rows), 1))])  # a sum of these rows ends in its count
     row_of = _places(known.nodes, topology.num_nodes)
     is_near = np.zeros(topology.num_nodes, bool)
@@ -89,21 +94,31 @@ def label_inputs(topology: Topology, known: KnownLabels, targets: Nodes) -> NDAr
     for span, rows, sources in _in_edges(topology, near):
         labelled = row_of[sources] >= 0
         columns = row_of[sources[labelled]]
-        one_hop[span] = _sums(rows[labelled], columns, np.ones(len(columns)), counted, span.stop - span.start)
+        one_hop[span] = weighted_sums(rows[labelled], columns, np.ones(len(columns)), counted, span.stop - span.start)
 
     inputs = np.empty((len(targets), label_input_width(known.rows.shape[1])), np.float32)
     for span, rows, between in _in_edges(topology, targets):
         nodes = targets[span]
         shares = 1 / np.maximum(topology.offsets[between + 1] - topology.offsets[between], 1)
-        two_hops = _sums(rows, near_place[between], shares, one_hop, len(nodes))
+        two_hops = weighted_sums(rows, near_place[between], shares, one_hop, len(nodes))
         returns = np.flatnonzero(row_of[nodes[rows]] >= 0)
         returns = returns[_has_edge(topology, nodes[rows[returns]], between[returns])]
-        two_hops -= _sums(rows[returns], row_of[nodes[rows[returns]]], shares[returns], counted, len(nodes))
-        inputs[span] = np.hstack([_described(one_hop[near_place[nodes]]), _described(two_hops)])
+        two_hops -= weighted_sums(rows[returns], row_of[nodes[rows[returns]]], shares[returns], counted, len(nodes))
+        inputs[span] = np.hstack([described(one_hop[near_place[nodes]]), described(two_hops)])
     return inputs
 
 
-def _described(sums: Floats) -> Floats:
+def _each_source_once(topology: Topology) -> Topology:
+    """In rising order. Along parallel edges a node's label would return more often than it is taken out."""
+    from scipy.sparse import csr_array  # here, as it costs a rank 50 MB
+
+    arrays = np.ones(topology.num_edges, bool), np.array(topology.sources), np.array(topology.offsets)
+    matrix = csr_array(arrays, shape=(topology.num_nodes,) * 2)
+    matrix.sum_duplicates()
+    return Topology(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False))
+
+
+def described(sums: Floats) -> Floats:
     """The mean label, and the count twice: as a logarithm, and in a form that tells none from a few."""
     count = np.where(sums[:, -1:] > NO_WEIGHT, sums[:, -1:], 0)
     means = np.divide(sums[:, :-1], count, out=np.zeros_like(sums[:, :-1]), where=count > 0)
@@ -129,7 +144,7 @@ def _in_edges(topology: Topology, nodes: Nodes) -> Iterator[tuple[slice, Nodes, 
         yield span, rows[other], sources[other]
 
 
-def _sums(rows: Nodes, columns: Nodes, weights: Floats, table: Floats, count: int) -> Floats:
+def weighted_sums(rows: Nodes, columns: Nodes, weights: Floats, table: Floats, count: int) -> Floats:
     """For each of `count` rows, the weighted sum of the table's rows that its entries name. `rows` is ascending."""
     from scipy.sparse import csr_array  # here, as it costs a rank 50 MB
 

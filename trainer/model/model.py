@@ -18,10 +18,12 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.model import WEIGHTS, ModelCard
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import HOST, upload
+from halograph.trainer.distributed.features import Features, RowsByType
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.model.encoders import FIRST_ROWS, OUTPUT_NETWORK, PROJECTION, build_encoder
 from halograph.trainer.model.label_inputs import KnownLabels, label_inputs
 from halograph.trainer.model.narrow_inputs import narrow_inputs
+from halograph.trainer.model.typed_inputs import TYPE_ENCODERS, TypeEncoders
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.objectives.base import LabelObjective, with_labels
 from halograph.trainer.streams import Purpose, stream
@@ -58,12 +60,15 @@ class Model:
         self.workload = Workload(settings, features, width, card.precision, "native", card.inputs)
         self.dtype: torch.dtype = getattr(torch, card.precision)  # of features and activations
         self.exact_dtype = torch.promote_types(self.dtype, torch.float32)  # of weights, embeddings and the loss
-        module = build_encoder(features, width, settings, seed, card.inputs)
+        module = build_encoder(features, width, settings, seed, card.inputs, card.type_names)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(stream(seed, "head", 0))
             self.head = self.task_head = self.objective.head()
             if card.inputs.vector_width:
-                module.add_module(FALLBACK, Fallback(card.inputs.vector_width))
+                module.add_module(FALLBACK, Fallback(card.inputs.vector_width, len(card.inputs.type_widths) or 2))
+            self._type_encoders = TypeEncoders(card.inputs, settings.width) if card.types else None
+        if self._type_encoders:
+            module.add_module(TYPE_ENCODERS, self._type_encoders)
         module.add_module(HEAD, self.head)
         if settings.head:
             self.head = nn.Sequential(module.get_submodule(OUTPUT_NETWORK), self.head)
@@ -71,8 +76,10 @@ class Model:
         self.layers: list[nn.Module] = list(cast(nn.ModuleList, self.module.layers))
         self._device = device
         self._seed = seed
-        spared = settings.input_dropout is not None and card.inputs.features and narrow_inputs(card.transform)
-        self._spared = torch.tensor(spared, device=HOST).to(device) if spared else None  # by `model.input_dropout`
+        spares = settings.input_dropout is not None and card.inputs.features
+        narrow = [narrow_inputs(transform) if spares else [] for transform in card.node_transforms]
+        # For each table of nodes, the inputs that `model.input_dropout` spares.
+        self._spared = [torch.tensor(places, device=HOST).to(device) if places else None for places in narrow]
         self._folder: Path | None = None  # of a model that has been trained
         self._stored_vectors: Path | None = None  # the model whose vectors this one starts with
         self.vectors: NodeVectors | None = None  # this rank's, once the model has been placed
@@ -115,10 +122,7 @@ class Model:
 
         A tensor that follows the input's width in some other way, as one of a user's class may, keeps its first draw.
         """
-        earlier, width = ModelCard.open(folder).transform, self.card.transform.width
-        self._stored_vectors, vectors = folder, self.card.inputs.vector_width
-        places = np.concatenate([self.card.transform.places_of(earlier), width + np.arange(vectors)])
-        grown = earlier.width + vectors, width + vectors
+        earlier, self._stored_vectors = ModelCard.open(folder), folder
         stored, weights = safetensors.torch.load_file(folder / WEIGHTS), self.weights()
         for name in stored.keys() & weights.keys():
             old, new = stored[name].to(weights[name].dtype), weights[name]
@@ -128,10 +132,20 @@ class Model:
                 weights[name] = old
             elif name.startswith(HEAD) and [axis for axis, _, _ in changed] == [0]:  # new relations follow the old
                 new[: len(old)] = old
-            elif len(changed) == 1 and changed[0][1:] == grown:
-                # A vector, such as a normalisation's gain, is left as drawn: at zero it would shut the new inputs out.
-                (new.zero_() if new.ndim > 1 else new).index_copy_(changed[0][0], torch.from_numpy(places), old)
+            elif len(changed) == 1:
+                places, width = self._earlier_inputs(earlier, name)
+                if changed[0][1:] == (len(places), width):
+                    # A vector, such as a normalisation's gain, stays as drawn: at zero it would shut new inputs out.
+                    (new.zero_() if new.ndim > 1 else new).index_copy_(changed[0][0], torch.from_numpy(places), old)
         self.module.load_state_dict(weights)
+
+    def _earlier_inputs(self, earlier: ModelCard, weight: str) -> tuple[NDArray[np.int64], int]:
+        """Where an earlier model's inputs stand among those that the weight of this name may take, and their number."""
+        table = TypeEncoders.type_of(weight) or 0
+        now, then = self.card.node_transforms[table], earlier.node_transforms[table]
+        vectors = 0 if self.card.types else self.card.inputs.vector_width
+        places = now.places_of(then) if then.columns else np.empty(0, np.int64)
+        return np.concatenate([places, now.width + np.arange(vectors)]), now.width + vectors
 
     def weights(self, device: torch.device = HOST) -> dict[str, Tensor]:
         """A copy of the model's state."""
@@ -140,20 +154,38 @@ class Model:
     @property
     def joins_inputs(self) -> bool:
         """Whether `first_rows` are other than the features."""
-        return self._is_light or self.card.inputs.vector_width > 0
+        return self._is_light or self.card.inputs.vector_width > 0 or self.card.types is not None
 
     def first_rows(
-        self, features: Tensor, vectors: Tensor | None, keys: Tensor, backend: str, step: int | None
+        self, features: Features, vectors: Tensor | None, keys: Tensor, backend: str, step: int | None
     ) -> Tensor:
-        """What the first layer takes of some nodes: their features, followed by their vectors."""
-        if self._is_light and self.card.inputs.features:
-            features = self._dropped_features(features, keys, backend, step)
-        parts = [features] * self.card.inputs.features + ([] if vectors is None else [vectors.to(self.dtype)])
-        x = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        """What the first layer takes of some nodes: their features followed by their vectors, or their type's code."""
+        if isinstance(features, RowsByType):
+            x = self._encoded(features, vectors, keys, backend, step)
+        else:
+            if self._is_light and self.card.inputs.features:
+                features = self._dropped_features(features, keys, backend, step)
+            parts = [features] * self.card.inputs.features + ([] if vectors is None else [vectors.to(self.dtype)])
+            x = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if not self._is_light:
             return x
         with self._in_precision():
             return self.module.get_submodule(FIRST_ROWS)(x).to(self.dtype)
+
+    def _encoded(
+        self, features: RowsByType, vectors: Tensor | None, keys: Tensor, backend: str, step: int | None
+    ) -> Tensor:
+        def dropped(table: int, rows: Tensor) -> Tensor:
+            return self._dropped_features(rows, keys.index_select(0, features.places[table]), backend, step, table)
+
+        assert self._type_encoders is not None
+        with self._in_precision():
+            return self._type_encoders(features, vectors, dropped)
+
+    def aged(self, first_rows: Tensor, log_ages: Tensor) -> Tensor:
+        assert self._type_encoders is not None
+        with self._in_precision():
+            return self._type_encoders.aged(first_rows, log_ages)
 
     def with_first_rows(self, out: Tensor, first: Callable[[], Tensor]) -> Tensor:
         """What follows each layer. `first` gives `first_rows` that start with those of the nodes in `out`.
@@ -209,6 +241,10 @@ class Model:
             return x
         if index:
             return self._dropped(x, keys, settings.dropout, backend, "dropout", step, index)
+        if self.card.types:  # each type's encoder has done the projection, but for its activation
+            return self._dropped(
+                x.relu() if settings.projection else x, keys, settings.dropout, backend, "projection", step
+            )
         x = self._dropped_features(x, keys, backend, step)
         if not settings.projection:
             return x
@@ -223,10 +259,12 @@ class Model:
             out = call(self.layers[index])
         return out.to(self.dtype if index < len(self.layers) - 1 else self.exact_dtype)
 
-    def _dropped_features(self, features: Tensor, keys: Tensor, backend: str, step: int | None) -> Tensor:
+    def _dropped_features(
+        self, features: Tensor, keys: Tensor, backend: str, step: int | None, table: int = 0
+    ) -> Tensor:
         x = self._dropped(features, keys, self.settings.feature_dropout, backend, "dropout", step)
-        if self._spared is not None and x is not features:
-            x.index_copy_(1, self._spared, features.index_select(1, self._spared))
+        if (spared := self._spared[table]) is not None and x is not features:
+            x.index_copy_(1, spared, features.index_select(1, spared))
         return x
 
     def _in_precision(self) -> torch.autocast:

@@ -26,7 +26,7 @@ def chunk_size(negatives: int) -> int:
 
 
 def has_features(graph: StoredGraph) -> bool:
-    return graph.columns[0]["name"] != DEGREE_COLUMN
+    return any(table.columns and table.columns[0]["name"] != DEGREE_COLUMN for table in graph.node_tables)
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ class Objective(ABC):
     @classmethod
     def seeds(cls, graph: StoredGraph, split: int) -> NDArray[np.bool_]:
         """For each node, whether an example of this split needs its embedding."""
-        if cls.unit == NODES:
+        if graph.examples_are_nodes:
             return cls.members(graph, split)
         pairs, needed = graph.pairs()[cls.members(graph, split)], np.zeros(graph.num_nodes, bool)
         needed[pairs.src] = needed[pairs.dst] = True
@@ -299,4 +299,6 @@ def labels_key(job: Job) -> str:
     if job.target and job.target.path:
         return "target"
     on_nodes = all(kind.unit == NODES for kind in Objective.known if kind.task == job.task)
+    if job.data.is_typed:
+        return f"data.{'node' if on_nodes else 'edge'}_types.{job.target.type if job.target else 'NAME'}"
     return "data.nodes" if on_nodes else "data.edges"

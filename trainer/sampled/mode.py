@@ -13,6 +13,7 @@ from halograph.trainer.cost.memory import FETCH_DEPTH
 from halograph.trainer.distributed.features import Features, FeatureTable
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
+from halograph.trainer.model.in_time import InferenceInTime, Past
 from halograph.trainer.model.inference import Embedder, Inference
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step
@@ -43,6 +44,7 @@ class Sampled:
         self._embeddings = EmbeddingStore(part, plan.embedding_rows)
         self._batches = Batches(part, train, model.settings.layers, ages)
         self._embedder = Embedder(model, part)
+        self._in_time = InferenceInTime(model, part).network if part.stored.timed else None
         self._inference = Inference(model, part, self.features, self._embedder)
         self.steps_per_epoch = self._batches.steps_per_epoch
         self._prefetcher: Prefetcher | None = None
@@ -61,6 +63,9 @@ class Sampled:
     def _embeddings_of_seeds(self, sample: Sample, graphs: list[Graph], features: Features, step: int) -> Tensor:
         model, table = self._model, self._model.vectors
         vectors = table.take(table.look_up(sample.nodes), step) if table else None
+        if self._in_time and sample.places is not None:
+            past = Past(sample.blocks, graphs, sample.nodes, sample.places, features, vectors)
+            return self._in_time.embeddings(past, step)[0]
         x = first = model.first_rows(features, vectors, graphs[0].keys, self._part.backend, step)
         for index, graph in enumerate(graphs):
             x = model.with_first_rows(model.layer(index, x, graph, step), lambda: first)

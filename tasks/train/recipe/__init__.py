@@ -13,7 +13,7 @@ from halograph.storage.model import ModelCard
 from halograph.storage.pairs import EDGES, LINKS, NODES, Unit
 from halograph.storage.settings.data import NodeSettings
 from halograph.storage.settings.job import AutoJob, Job
-from halograph.tasks.train.recipe import edges, links, nodes
+from halograph.tasks.train.recipe import edges, links, nodes, typed
 from halograph.tasks.train.recipe.choices import Choices, by_dotted_key
 from halograph.trainer.objectives import example_unit, task_names
 
@@ -36,7 +36,7 @@ def settled(job: Job, graph: StoredGraph, warm: ModelCard | None = None) -> tupl
     given, shape = job.given - {"model.type"}, _shape_of(warm, graph.unit) if warm else {}
     shape = {key: value for key, value in shape.items() if key not in given}
     shaped = replace(_with(job, shape), given=given | shape.keys())
-    wanted = _inputs(graph.unit) | RECIPES[graph.unit](shaped, graph) | shape
+    wanted = _inputs(graph.unit) | (typed.choices if graph.schema else RECIPES[graph.unit])(shaped, graph) | shape
     chosen = {key: value for key, value in wanted.items() if key not in given}
     return _with(job, chosen).plain(), {key: list(x) if isinstance(x, tuple) else x for key, x in chosen.items()}
 
@@ -48,6 +48,8 @@ def _inputs(unit: Unit) -> Choices:
 
 def _shape_of(card: ModelCard, unit: Unit) -> Choices:
     shape = by_dotted_key(model=asdict(card.settings))
+    if card.types:
+        return shape | {"data.degrees": card.inputs.degrees}
     return shape | ({VECTOR_WIDTH: card.inputs.vector_width} if card.inputs.vector_width or unit == LINKS else {})
 
 
@@ -55,7 +57,7 @@ def _with(job: AutoJob, chosen: Choices) -> AutoJob:
     def section(name: str) -> Choices:
         return {key.partition(".")[2]: value for key, value in chosen.items() if key.startswith(f"{name}.")}
 
-    data = job.data
+    data = replace(job.data, degrees=chosen.get("data.degrees", job.data.degrees))
     if VECTOR_WIDTH in chosen:
         data = replace(data, nodes=replace(data.nodes or NodeSettings(), embedding=chosen[VECTOR_WIDTH]))
     model, train = replace(job.model, **section("model")), replace(job.train, **section("train"))

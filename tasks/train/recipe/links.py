@@ -61,7 +61,7 @@ def _width(graph: StoredGraph, has_vectors: bool, is_light: bool) -> int:
 
 
 def _has_edge_features(job: AutoJob) -> bool:
-    return bool(job.data.edges.features or job.data.edges.categories)
+    return any(edges.features or edges.categories for edges in job.data.edge_entries)
 
 
 def _layer_type(job: AutoJob) -> str:

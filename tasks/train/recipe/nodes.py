@@ -33,10 +33,17 @@ class Sizes:
 
     @classmethod
     def of(cls, job: Job, graph: StoredGraph) -> Self:
+        """Of several node types, the inputs are those of the widest."""
         most_terms = {"text": job.data.text_width, "tags": OWN_PLACES, "hashed category": OWN_PLACES}
-        widths = [most_terms.get(c["kind"]) or len(c.get("categories", ())) or c["width"] for c in graph.columns]
-        examples = int(objective_type(job.task, graph.label_kind).seeds(graph, TRAIN).sum())
-        is_wide = max(widths) > WIDEST_NARROW or len(widths) > MOST_NARROW
+        by_table = [
+            [most_terms.get(c["kind"]) or len(c.get("categories", ())) or c["width"] for c in table.columns]
+            for table in graph.node_tables
+        ]
+        examples, widths = (
+            int(objective_type(job.task, graph.label_kind).members(graph, TRAIN).sum()),
+            max(by_table, key=sum),
+        )
+        is_wide = max(widths, default=0) > WIDEST_NARROW or len(widths) > MOST_NARROW
         return cls(graph.num_nodes, graph.num_edges, graph.weighted, examples, len(graph.classes), sum(widths), is_wide)
 
     @property

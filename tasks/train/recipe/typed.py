@@ -1,0 +1,44 @@
+"""What `model.type: auto` chooses for a typed graph, or one with times. It starts from the unit's own recipe."""
+
+import math
+
+from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.pairs import EDGES, LINKS, NODES
+from halograph.storage.settings.job import AutoJob
+from halograph.tasks.train.recipe import edges, links, nodes
+from halograph.tasks.train.recipe.choices import Choices, by_dotted_key, fanouts, given, schedule
+from halograph.tasks.train.typed_card import TAKE_DEGREES
+
+RECIPES = {NODES: nodes.choices, EDGES: edges.choices, LINKS: links.choices}
+TYPED_FANOUTS = (10, 5)  # of each message type
+TIMED_FANOUTS = (32, 8, 4)
+TIMED_STEPS, LEAST_EPOCHS, MOST_EPOCHS = 400, 3, 20
+
+
+def choices(job: AutoJob, graph: StoredGraph) -> Choices:
+    chosen = _in_time(job, graph) if graph.timed else _without_time(job, graph)
+    kind, layers = chosen["model.type"], given(job, "model.layers", chosen["model.layers"])
+    # Among the inputs of a link model without times, a degree would count the very links that a step learns from.
+    return chosen | {"data.degrees": kind in TAKE_DEGREES and layers > 0 and (graph.timed or graph.unit != LINKS)}
+
+
+def _without_time(job: AutoJob, graph: StoredGraph) -> Choices:
+    chosen = RECIPES[graph.unit](job, graph)
+    chosen.pop("data.nodes.embedding", None)  # each type has a key of its own
+    if chosen["model.type"] == "transformer":  # GraphSAGE's messages hold the edges' features here too
+        chosen["model.type"] = "gat" if job.model.heads > 1 else "sage"
+    if "train.fanouts" in chosen:
+        chosen["train.fanouts"] = fanouts(len(chosen["train.fanouts"]), TYPED_FANOUTS)
+    return chosen
+
+
+def _in_time(job: AutoJob, graph: StoredGraph) -> Choices:
+    asked, examples = job.model, int((graph.splits() == TRAIN).sum())
+    model: Choices = {"type": "gat" if asked.heads > 1 else "sage", "layers": asked.layers, "dropout": 0.1}
+    model |= {"hidden": max((128 if examples > 200_000 else 64) // asked.heads, 8), "input_dropout": 0.0}
+    model |= dict.fromkeys(("projection", "residual", "layer_norm", "head"), True)
+    batch_size = given(job, "train.batch_size", 1024 if examples > 200_000 else 256)
+    epochs = round(TIMED_STEPS / max(math.ceil(examples / batch_size), 1))
+    train: Choices = {"mode": "sampled", "lr": 0.003, "batch_size": batch_size}
+    train |= {"fanouts": fanouts(asked.layers, TIMED_FANOUTS)} if asked.layers else {}
+    return by_dotted_key(model=model, train=train | schedule(job, min(max(epochs, LEAST_EPOCHS), MOST_EPOCHS)))

@@ -1,0 +1,112 @@
+"""Embeddings of nodes as they were at given moments. Training, validation and prediction all sample that past."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halograph.kernels import Graph
+from halograph.storage.schema import Moments
+from halograph.trainer.device import upload
+from halograph.trainer.distributed.features import Features, FeatureTable
+from halograph.trainer.distributed.part import Part
+from halograph.trainer.model.ages import log_ages
+from halograph.trainer.model.labels_in_time import EarlierLabels
+from halograph.trainer.model.model import HeadRows, Model
+from halograph.trainer.sampled.sampler import Block
+
+Nodes = NDArray[np.int32]
+# Outside training, samples are those of this seed and step, so that a score depends on the model and the data alone.
+SCORING_DRAW = 0, -1
+
+
+class Numbering(Protocol):
+    """What is known of each node of the whole graph, by the number that blocks give it."""
+
+    keys: NDArray[np.int64]
+    nodes: Nodes  # its stored index
+    backend: str
+
+    @property
+    def node_moments(self) -> Moments: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Past:
+    """The sampled past of some seeds, with its inputs on the device."""
+
+    blocks: Sequence[Block]
+    graphs: Sequence[Graph]
+    nodes: Nodes  # the distinct ones of the first block, which may have a node at many moments
+    places: NDArray[np.integer]  # for each node of that block, its place among them
+    features: Features  # of `nodes`
+    vectors: Tensor | None
+
+
+def distinct_seeds(nodes: Nodes, moments: Moments) -> tuple[Nodes, Moments, NDArray[np.intp]]:
+    """Each pair of a node and a moment once, and the place among those of each that was given."""
+    times, at = np.unique(moments, return_inverse=True)
+    _, first, places = np.unique(nodes.astype(np.int64) * len(times) + at, return_index=True, return_inverse=True)
+    return nodes[first], moments[first], places
+
+
+class ModelInTime:
+    """A node is encoded once, however many moments it is seen from. Its age is added for each of them."""
+
+    def __init__(self, model: Model, numbering: Numbering, labels: EarlierLabels | None) -> None:
+        assert model.card.types and model.card.types.timing
+        self._model, self._numbering, self._labels = model, numbering, labels
+        self.timing = model.card.types.timing
+
+    def embeddings(self, past: Past, step: int | None) -> tuple[Tensor, Tensor]:
+        """The seeds' embeddings, and their inputs to the last layer."""
+        model, numbering, inputs = self._model, self._numbering, past.blocks[0]
+        assert inputs.moments is not None
+
+        def tensor(values: NDArray[np.generic]) -> Tensor:
+            return upload(torch.from_numpy(values), past.graphs[0].device)
+
+        keys = tensor(np.asarray(numbering.keys[past.nodes]))
+        rows = model.first_rows(past.features, past.vectors, keys, numbering.backend, step)
+        ages = log_ages(inputs.moments, numbering.node_moments[inputs.nodes], self.timing.span)
+        x = last_inputs = first = model.aged(rows.index_select(0, tensor(past.places)), tensor(ages))
+        for index, graph in enumerate(past.graphs):
+            last_inputs, x = x, model.with_first_rows(model.layer(index, x, graph, step), lambda: first)
+        labels = self._labels and tensor(self._labels.inputs(past.blocks, numbering.nodes[inputs.nodes]))
+        head_rows = HeadRows(past.graphs[-1].keys[: len(x)], labels) if model.settings.head else None
+        return model.embeddings(x, head_rows, numbering.backend, step), last_inputs[: len(x)]
+
+
+class InferenceInTime:
+    """A rank may embed any node: it has the whole topology, and fetches the features."""
+
+    def __init__(self, model: Model, part: Part) -> None:
+        self._model, self._part = model, part
+        labels = EarlierLabels(model.labelled, part.stored, model.folder) if model.settings.label_inputs else None
+        self.network = ModelInTime(model, part, labels)
+
+    def batches(self, count: int, seeds_each: int = 1) -> list[NDArray[np.intp]]:
+        """Runs of so many examples, as many on every rank, and at least one. A collective."""
+        size = max(self.network.timing.batch_size // seeds_each, 1)
+        return np.array_split(np.arange(count), self._part.transport.max(max(-(-count // size), 1)))
+
+    @torch.no_grad()
+    def embed(self, features: FeatureTable, nodes: Nodes, moments: Moments) -> tuple[Tensor, Tensor]:
+        """As `ModelInTime.embeddings`, for one batch, in which seeds may repeat. A collective."""
+        model, part = self._model, self._part
+        seeds, seen_from, repeats = distinct_seeds(nodes, moments)
+        blocks = part.sampler.blocks(seeds, self.network.timing.fanouts, *SCORING_DRAW, moments=seen_from)
+        graphs = part.prepare_blocks(blocks, model.workload, backward=False)()
+        inputs, places = part.sampler.distinct(blocks[0].nodes)
+        vectors = model.vectors.take(model.vectors.look_up(inputs), None) if model.vectors else None
+        rows = self.network.embeddings(Past(blocks, graphs, inputs, places, features.fetch(inputs), vectors), None)
+        part.transport.events.advance()
+        return rows[0].index_select(0, part.tensor(repeats)), rows[1].index_select(0, part.tensor(repeats))
+
+    def embed_all(self, features: FeatureTable, nodes: Nodes, moments: Moments) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same for any number of seeds, a batch at a time. Every rank must ask for all of its own."""
+        return (self.embed(features, nodes[batch], moments[batch]) for batch in self.batches(len(nodes)))
