@@ -24,6 +24,7 @@ from halograph.tasks.ingest.survey.node_settings import may_have_gaps, propose_f
 from halograph.tasks.ingest.survey.pair_roles import assign_pair_roles
 from halograph.tasks.ingest.survey.pair_settings import propose_pairs
 from halograph.tasks.ingest.survey.proposal import GUESS, Choices, NeedsSetting, Proposal
+from halograph.tasks.ingest.survey.related import propose_related
 from halograph.tasks.ingest.survey.roles import Opener, assign_roles, holds_only_labels, tables_in
 from halograph.tasks.ingest.survey.samples import Sample, found_in, share
 from halograph.trainer.objectives import example_unit
@@ -40,6 +41,8 @@ def survey(paths: Sequence[str], choices: Choices) -> Proposal:
     unit = example_unit(proposal.task)  # refuses an unknown one
     with tempfile.TemporaryDirectory() as scratch, StageStore(Path(scratch)) as store, ThreadPoolExecutor(1) as pool:
         opener = Opener(choices, store, Path(scratch), pool)
+        if propose_related(proposal, paths, opener):
+            return proposal
         try:
             if unit == pairs.NODES:
                 paths = tables_in(paths[0], opener) if len(paths) == 1 else paths

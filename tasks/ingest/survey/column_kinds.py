@@ -49,6 +49,11 @@ def kind_of(sample: Sample, name: str) -> str | None:
     return TEXT if not looks_numeric(some) and _is_free_text(some, present, origin) else None
 
 
+def are_urls(text: pa.Array) -> bool:
+    present = without_gaps(text.slice(0, _ROWS)).drop_null()
+    return len(present) > 0 and share(pc.match_substring_regex(present, r"^(\w+://|www\.)\S+$")) > 0.5
+
+
 def _are_dates(some: pa.Array, present: pa.Array, origin: Origin) -> bool:
     if is_text(some.type) and not pc.all(pc.match_substring_regex(some, r"\d{4}|infinity")).as_py():
         return False

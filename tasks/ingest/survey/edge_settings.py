@@ -28,14 +28,14 @@ def propose_edges(proposal: Proposal, edges: Sample, link: Link) -> None:
     propose_weight(proposal, edges)
 
 
-def propose_weight(proposal: Proposal, edges: Sample) -> None:
+def propose_weight(proposal: Proposal, edges: Sample, key: str = EDGES) -> None:
     for name in edges.named(names.WEIGHTS):
         try:
             weights = to_numbers(edges.values[name], edges.piece(name).origin)
         except InputError:
             continue
         if (weights >= 0).all() and (weights != 1).any():
-            proposal.set(f"{EDGES}.weight", name)
+            proposal.set(f"{key}.weight", name)
 
 
 def sounds_mutual(edges: Sample, link: Link) -> bool:

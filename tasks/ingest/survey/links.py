@@ -64,7 +64,7 @@ def possible_ends(edges: Sample, taken: Collection[str], *, by_values: bool) -> 
     rules: list[Callable[[str], bool]] = [lambda name: name not in taken or names.plain(name) in _ENDS]
     if by_values and edges.table.named:
         rules += [
-            lambda name: _may_be_ids(edges, name) and kind_of(edges, name) != DATES,
+            lambda name: may_be_ids(edges, name) and kind_of(edges, name) != DATES,
             lambda name: _FEWEST_ENDS <= len(edges.values[name].unique()) < len(edges.values[name]),
             names.is_identifier,
             share_their_words,
@@ -86,7 +86,7 @@ def id_candidates(sample: Sample, chosen: str | None) -> list[str]:
         by_name = []
     others = [name for name in dict.fromkeys([*sample.free, *sample.values]) if name not in by_name]
     others.sort(key=lambda name: not names.is_identifier(name))
-    unique = (name for name in others if _may_be_ids(sample, name) and is_unique(sample.ids(name)))
+    unique = (name for name in others if may_be_ids(sample, name) and is_unique(sample.ids(name)))
     return by_name + list(itertools.islice(unique, _MOST_CANDIDATES)) or (sample.free or list(sample.table.columns))[:1]
 
 
@@ -129,7 +129,7 @@ def _ends_by_name(edges: Sample) -> tuple[str, str] | None:
 def _end_candidates(edges: Sample) -> list[str]:
     """In the table's order, without the column that numbers the edges themselves."""
     found = [name for name in edges.free if names.plain(name) not in ("id", *names.WEIGHTS, *names.TIMES)]
-    found = list(itertools.islice((name for name in found if _may_be_ids(edges, name)), 4 * _MOST_CANDIDATES))
+    found = list(itertools.islice((name for name in found if may_be_ids(edges, name)), 4 * _MOST_CANDIDATES))
     if len(found) > 2 and names.is_identifier(found[0]) and is_unique(edges.ids(found[0])):
         numbered = re.search(r"\d$", found[0])  # as in `id1` and `id2`
         return found if numbered or len(edges.values[found[0]]) < 20 else found[1:]
@@ -146,7 +146,7 @@ def _other_end(edges: Sample, candidates: list[str]) -> str:
     return candidates[1]
 
 
-def _may_be_ids(sample: Sample, name: str) -> bool:
+def may_be_ids(sample: Sample, name: str) -> bool:
     ids = sample.ids(name)
     if ids is None or (len(ids) and ids.null_count == len(ids)):
         return False

@@ -25,6 +25,7 @@ _FEW_CODES = 10
 _ENOUGH_ROWS = 20  # among fewer, any numbers may happen to count up
 _SURE_LABEL = re.compile(r"y|.*(labels?|class|classes|target)")
 _LIKELY_LABEL = re.compile(r"categor(y|ies)|subject|topics?|genres?|group|community|outcome|.*(fraud|churn).*")
+_PLAIN_LABEL = re.compile(r"labels?|target|(is|has|will)?(churn(ed)?|fraud)")
 _FLAG = re.compile(r"is[\W_A-Z].*")
 _CODE = re.compile(r".*(zip|zipcode|postcode|postalcode|fips|phone|phonenumber)")
 _TEXT_VALUES = 1 << 29  # in the inputs of all nodes together, which is 2 GB
@@ -42,7 +43,7 @@ def propose_label(proposal: Proposal, sample: Sample, node_id: str, choices: Cho
     """Set the label of the node or target table, with its task and split, and return its column."""
     label, guess = choose_label(proposal, sample, node_id, choices)
     if label is not None:
-        _propose_split(proposal, sample, label, has_classes=guess is None or guess.classes > 0)
+        propose_split(proposal, sample, label, has_classes=guess is None or guess.classes > 0)
     return label
 
 
@@ -82,11 +83,16 @@ def choose_label(
     return label, guess
 
 
+def is_label_name(name: str) -> bool:
+    """Among many tables, a `class` or a `category` is too common to mean that."""
+    return _PLAIN_LABEL.fullmatch(names.plain(name)) is not None
+
+
 def task_for(label_kind: str, unit: Unit) -> str:
     return next(kind.task for kind in objective_types() if (kind.label_kind, kind.unit) == (label_kind, unit))
 
 
-def _propose_split(proposal: Proposal, sample: Sample, label: str, has_classes: bool) -> None:
+def propose_split(proposal: Proposal, sample: Sample, label: str, has_classes: bool) -> None:
     key, shares = sample.table.key, list(NodeSettings.split_shares)
     times = [name for name in sample.named(names.TIMES) if name != label] if key == TARGET else []
     if splits := sample.named(names.SPLITS):

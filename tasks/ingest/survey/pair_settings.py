@@ -32,6 +32,7 @@ from halograph.tasks.ingest.values import is_text, without_gaps
 _RELATIONS = ("relation", "predicate", "rel", "relationship", "relationtype", "edgetype", "reltype", "type", "kind")
 _SURE_RELATIONS = _RELATIONS[:2]
 _LABELS = tuple(name for name in names.LABELS if name not in names.TARGETS)  # a `target` is more often an end
+_REPEATS_OF_EVENTS = 0.2  # of the rows
 _TIME = re.compile(r"time|timestamp|ts|date|datetime")
 
 
@@ -168,7 +169,8 @@ def _propose_links(proposal: Proposal, rest: Sample, link: Link, ends: _Ends, co
         proposal.set(f"{EDGES}.relation", rest.reference(relation), f"{guess}each link's type")
     else:
         propose_weight(proposal, rest)
-    _propose_split(proposal, rest, time)
+    _propose_time(proposal, rest, time, is_strict=_are_events(ends))
+    propose_pair_split(proposal, rest, time)
     if labels := rest.named(_LABELS):
         proposal.remarks[f"{EDGES}.path"] = f"every row counts as a link that exists, whatever its {labels[0]!r}"
     _offer_features(proposal, rest.without([relation, time, proposal.values.get(f"{EDGES}.weight")]))
@@ -234,7 +236,8 @@ def _propose_labelled(proposal: Proposal, rest: Sample, link: Link, target: Samp
     time = _find_time(table.without(_named(table, choices.label)))
     label, guess = choose_label(proposal, table.without([time]), None, choices)
     assert label is not None  # with a task, and no node table, it is found or asked for
-    _propose_split(proposal, table, time)
+    _propose_time(proposal, table, time, is_strict=target is None)
+    propose_pair_split(proposal, table, time)
     if target:
         _offer_features(proposal, rest)
     else:
@@ -242,15 +245,15 @@ def _propose_labelled(proposal: Proposal, rest: Sample, link: Link, target: Samp
         if labels and guess and (blanks := guess.settings.get("unlabelled")):
             is_blank = pc.is_in(table.values[label].cast(pa.string()), pa.array(map(str, blanks), pa.string()))
             labels = replace(labels, values=np.where(is_blank.to_numpy(zero_copy_only=False), np.nan, labels.values))
-        _propose_edge_features(proposal, rest.without([label, time, *rest.named(names.SPLITS)]), labels)
+        propose_edge_features(proposal, rest.without([label, time, *rest.named(names.SPLITS)]), labels)
 
 
 def _named(sample: Sample, given: str | None) -> list[str]:
     return [one_column(sample.table, given, "label", "Correct --label.")] if given else []
 
 
-def _propose_edge_features(proposal: Proposal, rest: Sample, labels: Series | None) -> None:
-    usable, categories = plain_columns(rest)
+def propose_edge_features(proposal: Proposal, rest: Sample, labels: Series | None) -> None:
+    key, (usable, categories) = rest.table.key, plain_columns(rest)
     series = {name: Series.of(rest.piece(name), as_classes=name in categories) for name in usable}
     leaks = [name for name, feature in series.items() if feature and labels and gives_away(feature, labels)]
     other_labels = [name for name in rest.named(names.LABELS) if name in usable and name not in leaks]
@@ -262,9 +265,9 @@ def _propose_edge_features(proposal: Proposal, rest: Sample, labels: Series | No
     }
     remarks = [f"left out {reason}: {names.listing(found)}" for reason, found in reasons.items() if found]
     if features or remarks:
-        proposal.set(f"{EDGES}.features", as_ranges(rest, features), "; ".join(remarks))
+        proposal.set(f"{key}.features", as_ranges(rest, features), "; ".join(remarks))
     if categories := [name for name in categories if name in features]:
-        proposal.set(f"{EDGES}.categories", [rest.reference(name) for name in categories], "codes, not amounts")
+        proposal.set(f"{key}.categories", [rest.reference(name) for name in categories], "codes, not amounts")
     if features:
         proposal.set("data.normalize", *SCALING)
 
@@ -285,16 +288,29 @@ def _find_time(rest: Sample) -> str | None:
     return None
 
 
-def _propose_split(proposal: Proposal, sample: Sample, time: str | None) -> None:
+def _are_events(ends: _Ends) -> bool:
+    """Whether pairs recur, as messages do. Otherwise the training period's links make a graph that leaks nothing."""
+    pairs = count_returned(ends.src, ends.dst)[0]
+    return len(ends.src) - pairs > _REPEATS_OF_EVENTS * len(ends.src)
+
+
+def _propose_time(proposal: Proposal, sample: Sample, time: str | None, *, is_strict: bool) -> None:
+    if time is None:
+        return
+    key, splits = sample.table.key, sample.named(names.SPLITS)
+    use = f"{splits[0]!r} decides the split, and not this" if splits else "the oldest rows train, and the newest test"
+    setting = "time" if is_strict or key == TARGET else "split_time"
+    if is_strict:
+        use = "each row sees only earlier ones; `split_time` instead only splits, and trains faster"
+    elif key != TARGET:
+        use += "; `time` instead also shows each row only its past"
+    guess = "" if names.plain(time) in names.TIMES else f"{GUESS}; "
+    proposal.set(f"{key}.{setting}", sample.reference(time), guess + use)
+
+
+def propose_pair_split(proposal: Proposal, sample: Sample, time: str | None) -> None:
     key, shares = sample.table.key, list(EdgeSettings.split_shares)
-    splits = sample.named(names.SPLITS)
-    if time:
-        guess = "" if names.plain(time) in names.TIMES else f"{GUESS}; "
-        use = (
-            f"{splits[0]!r} decides the split, and not this" if splits else "the oldest rows train, and the newest test"
-        )
-        proposal.set(f"{key}.time", sample.reference(time), guess + use)
-    if splits:
+    if splits := sample.named(names.SPLITS):
         proposal.set(f"{key}.split", splits[0])
     else:
         rule = f"by {time!r}" if time else "by a hash of the pair"

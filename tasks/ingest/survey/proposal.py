@@ -20,6 +20,7 @@ class Choices:
     task: str | None = None
     id: str | None = None
     label: str | None = None
+    target: str | None = None  # among related tables: a file of examples, or the table that is learned
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Proposal:
 
     values: dict[str, Any] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # on the files that the job leaves out
+    targets: list[dict[str, str]] = field(default_factory=list)  # those that a typed job without one could have
 
     def set(self, key: str, value: Any, remark: str | None = None) -> None:
         self.values[key] = value
@@ -43,6 +46,11 @@ class Proposal:
         """The settings directly under `name`."""
         split = ((key.rpartition("."), value) for key, value in self.values.items())
         return {last: value for (section, _, last), value in split if section == name}
+
+    def entries(self, name: str) -> list[str]:
+        """The names of the sections under `name`, such as the node types."""
+        inner = (key.removeprefix(f"{name}.") for key in self.values if key.startswith(f"{name}."))
+        return list(dict.fromkeys(key.partition(".")[0] for key in inner))
 
     @property
     def task(self) -> str:

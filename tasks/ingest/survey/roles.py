@@ -18,7 +18,7 @@ from halograph.tasks.ingest.readers.tables import EDGES, NODES, TARGET, find_fil
 from halograph.tasks.ingest.survey.proposal import Choices
 from halograph.tasks.ingest.survey.samples import Sample
 
-_MOST_ENTRIES = 30  # a folder with more holds the parts of one table
+MOST_ENTRIES = 30  # a folder with more holds the parts of one table
 _NO_DATA = re.compile(r"(?i)(readme|licen[cs]e).*|.*\.(md|ya?ml|py|ipynb|pdf|log)")
 _PART = re.compile(r"part[-_.]?\d.*|.*=.*|raw")
 _EDGE_FILE = re.compile(r"(?i)edge|link|relations|(^|[\W_])rels?([\W_]|$)")
@@ -52,9 +52,17 @@ def tables_in(path: str, opener: Opener) -> list[str]:
 
 def data_entries(path: str) -> list[str]:
     """The files in a folder that may each be a table. None where they can only be the parts of one."""
-    data = [entry for entry in folder_entries(path) if not _NO_DATA.fullmatch(posixpath.basename(entry))]
-    are_parts = len(data) > _MOST_ENTRIES or any(_PART.fullmatch(posixpath.basename(entry)) for entry in data)
-    return [] if are_parts else data
+    data = data_files(path)
+    return [] if len(data) > MOST_ENTRIES or any(map(is_part, data)) else data
+
+
+def data_files(path: str) -> list[str]:
+    return [entry for entry in folder_entries(path) if not _NO_DATA.fullmatch(posixpath.basename(entry))]
+
+
+def is_part(entry: str) -> bool:
+    """Whether it is named as the tools name the pieces of one table."""
+    return _PART.fullmatch(posixpath.basename(entry)) is not None
 
 
 def separate_tables(path: str, opener: Opener) -> list[str]:
@@ -99,8 +107,9 @@ def _check_count(paths: Sequence[str]) -> None:
     if len(paths) > 3:
         shown = names.listing([posixpath.basename(without_secrets(path).rstrip("/")) for path in paths], 5)
         raise InputError(
-            f"These are {len(paths)} tables: {shown}. A job reads one table of edges, one of nodes and one of labels, "
-            "so name three at most. For a table in several files, give its folder, or a pattern in quotes."
+            f"These are {len(paths)} tables: {shown}. No keys were found that make them a typed graph, and a plain "
+            "job reads one table of edges, one of nodes and one of labels, so name three at most. For a table in "
+            "several files, give its folder, or a pattern in quotes."
         )
 
 
