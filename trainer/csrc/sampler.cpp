@@ -8,6 +8,8 @@
 
 namespace {
 
+constexpr int64_t kEdgesWorthThreads = 1 << 15;
+
 // Fills `edges` with the chosen in-edges of each target; `block_offsets` says how many each one gets.
 void pick_edges(Vector<const int64_t> offsets, Vector<const int64_t> keys, Vector<const int32_t> targets,
                 Vector<const int64_t> block_offsets, uint64_t stream, Vector<int64_t> edges) {

@@ -10,6 +10,7 @@
 #include <numeric>
 #include <optional>
 #include <stdexcept>
+#include <unordered_map>
 #include <vector>
 
 #include "sampling.h"
@@ -17,7 +18,9 @@
 namespace {
 
 constexpr int64_t kRowsPerChunk = 128;  // what a thread takes at a time
-constexpr int64_t kRowsWorthThreads = 2048;
+// Several milliseconds of work. Training keeps the cores busy meanwhile, so a second thread may take that long to join.
+constexpr int64_t kRowsWorthThreads = 1 << 16;
+constexpr size_t kPicksWorthThreads = 1 << 18;
 
 using Places = Vector<const int64_t>;  // of edges in the topology, ascending
 using Moments = std::optional<Vector<const double>>;
@@ -43,44 +46,6 @@ inline int64_t count_between(const int64_t* places, size_t size, int64_t first, 
   const int64_t* start = std::lower_bound(places, places + size, first);
   return std::lower_bound(start, places + size, stop) - start;
 }
-
-// Numbers values in order of first appearance, with a hash table that grows as needed and so mostly stays in cache.
-template <typename Value>
-class Numbering {
- public:
-  int32_t number(Value value) {
-    Entry& entry = find(value);
-    if (entry.number >= 0) return entry.number;
-    entry = {value, count_++};
-    if (4 * static_cast<size_t>(count_) > entries_.size()) grow();
-    return count_ - 1;
-  }
-
-  int32_t count() const { return count_; }
-
- private:
-  struct Entry {
-    Value value = 0;
-    int32_t number = -1;
-  };
-
-  Entry& find(Value value) {
-    size_t at = (static_cast<uint64_t>(value) * kGoldenGamma) >> (64 - bits_);
-    while (entries_[at].number >= 0 && entries_[at].value != value) at = (at + 1) & (entries_.size() - 1);
-    return entries_[at];
-  }
-
-  void grow() {
-    std::vector<Entry> old(size_t{1} << ++bits_);
-    old.swap(entries_);
-    for (const Entry& entry : old)
-      if (entry.number >= 0) find(entry.value) = entry;
-  }
-
-  int bits_ = 10;
-  int32_t count_ = 0;
-  std::vector<Entry> entries_ = std::vector<Entry>(size_t{1} << bits_);
-};
 
 // The visible part of a run: `degree` edges of [first, stop), the rest being hidden. `wanted` of them are sampled.
 struct Run {
@@ -163,7 +128,7 @@ class TypedRows {
         (places && places->shape(0) != total) || (moments && (!moments_ || moments->shape(0) != total)))
       throw std::invalid_argument("pick: the arrays' lengths disagree");
     bool lacks_key = false;
-#pragma omp parallel if (total > kEdgesWorthThreads) reduction(|| : lacks_key)
+#pragma omp parallel if (total > kPicksWorthThreads) reduction(|| : lacks_key)
     {
       std::vector<int64_t> own_places;
 #pragma omp for schedule(dynamic)
@@ -294,14 +259,14 @@ class TypedRows {
 
 // The rows with those of one moment side by side, and where each moment's rows start, followed by their total.
 std::pair<std::vector<int32_t>, std::vector<int32_t>> rows_by_moment(const Moments& moments, int32_t rows) {
-  Numbering<uint64_t> numbering;
+  std::unordered_map<double, int32_t> numbers;
   std::vector<int32_t> groups(rows), order(rows);
   for (int32_t row = 0; row < rows; ++row) {
     const double moment = moment_of(moments, row);
     const bool as_last = row && moment == moment_of(moments, row - 1);
-    groups[row] = as_last ? groups[row - 1] : numbering.number(mix(bits_of(moment)));
+    groups[row] = as_last ? groups[row - 1] : numbers.try_emplace(moment, numbers.size()).first->second;
   }
-  std::vector<int32_t> starts(numbering.count() + 1);
+  std::vector<int32_t> starts(numbers.size() + 1);
   for (const int32_t group : groups) ++starts[group];
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (int32_t row = rows - 1; row >= 0; --row) order[--starts[groups[row]]] = row;
@@ -353,9 +318,26 @@ int64_t renumber_in_time(Vector<const int32_t> targets, Moments moments, Vector<
 int64_t distinct(Vector<const int32_t> nodes, Vector<int32_t> found, Vector<int32_t> places) {
   if (found.shape(0) != nodes.shape(0) || places.shape(0) != nodes.shape(0))
     throw std::invalid_argument("distinct: the arrays' lengths disagree");
-  Numbering<int32_t> numbering;
-  for (size_t i = 0; i < nodes.shape(0); ++i) found(places(i) = numbering.number(nodes(i))) = nodes(i);
-  return numbering.count();
+  const size_t total = nodes.shape(0);
+  const uint32_t* node = reinterpret_cast<const uint32_t*>(nodes.data());
+  const size_t range = total ? *std::max_element(node, node + total) + size_t{1} : 0;
+  // A table of places in `found`: with an entry for each node if that is small, and else hashed and a quarter full.
+  const bool direct = range <= 16 * total;
+  std::vector<int32_t> table(direct ? range : 4 * total, -1);
+  const auto home = [&](size_t i) -> size_t {
+    return direct ? node[i] : (static_cast<unsigned __int128>(node[i] * kGoldenGamma) * table.size()) >> 64;
+  };
+  int32_t count = 0;
+  for (size_t i = 0; i < total; ++i) {
+    if (i + kPrefetchDistance < total) __builtin_prefetch(&table[home(i + kPrefetchDistance)], 1);
+    size_t at = home(i);
+    while (!direct && table[at] >= 0 && found(table[at]) != nodes(i)) at = (at + 1) % table.size();
+    const int32_t is_new = table[at] < 0;
+    found(count) = nodes(i);
+    places(i) = table[at] += is_new * (count + 1);
+    count += is_new;
+  }
+  return count;
 }
 
 nb::ndarray<nb::numpy, int64_t> edges_between(const TypedRows& rows, Vector<const int64_t> targets,

@@ -207,8 +207,8 @@ def test_the_numbers_of_nodes_and_types_change_nothing(neighbours):
 
 @WAYS
 def test_a_sample_depends_on_neither_its_batch_nor_the_thread_count(neighbours):
-    graph = random_edges(0, nodes=2000, edges=60_000)
-    sampler, (targets, moments) = graph.sampler(neighbours), random_targets(0, graph, 9000)
+    graph = random_edges(0, nodes=6000, edges=150_000)
+    sampler, (targets, moments) = graph.sampler(neighbours), random_targets(0, graph, 70_000)
     threads, results = torch.get_num_threads(), []
     try:
         for count in (1, 4):
@@ -217,7 +217,7 @@ def test_a_sample_depends_on_neither_its_batch_nor_the_thread_count(neighbours):
             results.append([vars(block), sampler.visible_degrees(targets, moments)])
     finally:
         torch.set_num_threads(threads)
-    assert len(block.sources) > 2**15  # enough for threads to be used
+    assert len(block.sources) > 2**18  # with 2^16 targets, enough for threads to be used
     np.testing.assert_equal(*results)
     assert ids_by_row(sampler.block(targets[::-97], 4, 3, moments[::-97])) == ids_by_row(block)[::-97]
 
@@ -272,7 +272,8 @@ def test_renumbering_a_block_keeps_each_sources_moment():
 
 @pytest.mark.parametrize(("count", "highest"), [(0, 1), (50, 9), (20_000, 5000), (5000, 2**31)])
 def test_distinct_nodes_come_in_order_of_first_appearance(count, highest):
-    nodes = np.random.default_rng(0).integers(highest, size=count)
+    random = np.random.default_rng(0)
+    nodes = random.choice(random.integers(highest, size=count), count)
     found, places = TypedSampler.distinct(nodes)
     assert found.tolist() == list(dict.fromkeys(nodes.tolist()))
     assert found[places].tolist() == nodes.tolist()
