@@ -88,18 +88,24 @@ def change_nodes(job_file, **columns):
     pq.write_table(pa.table({name: table[name] for name in table.column_names} | columns), path)
 
 
-def assign(job_file, workers, overrides=None, workspace=None, cluster=None, room=None, **changes):
-    """Go through the stages before training, for `workers` equal workers."""
+def assign(
+    job_file, workers, overrides=None, workspace=None, cluster=None, room=None, warm=None, mapping=None, **changes
+):
+    """Go through the stages before training, for `workers` equal workers.
+
+    `warm` is the card of a model to start from, and `mapping(graph, store)` makes the map stage in METIS's place.
+    """
     job = load_job(job_file, overrides)
     workspace = workspace or job_file.parent / "workspace"
     names = [f"w{rank}" for rank in range(workers)]
     ordering = job.reorder.replace("auto", "none")
     with StageStore(workspace) as store, ThreadPoolExecutor(2) as pool:
         graph = StoredGraph.open(ingest_job(job, store, pool).folder)
-        card = draft_card(job, graph, pool)
+        card = draft_card(job, graph, pool, warm)
         strategy = job.mapping.strategy.replace("auto", "equal")
-        mapping = map_nodes(graph, dict.fromkeys(names, 1.0), strategy, store, pool)
-        parts = partition(graph, mapping, reorder(graph, [ordering], store, pool), ordering, store, pool)
+        shares = dict.fromkeys(names, 1.0)
+        mapped = mapping(graph, store) if mapping else map_nodes(graph, shares, strategy, store, pool)
+        parts = partition(graph, mapped, reorder(graph, [ordering], store, pool), ordering, store, pool)
         cluster, rooms = cluster or declared({"w": {"count": workers}}), [room or Room(8 << 30)] * workers
         workload = workload_of(job, card, graph)
         cache = plan_cache(job, graph, workload.feature_width, parts, cluster, rooms, store, pool, workload.pairs)
