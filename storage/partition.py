@@ -39,13 +39,17 @@ class PartitionedGraph:
     num_pieces: int
     quality: dict[str, Any]  # edge_cut, halo_rows, imbalance, and parts: [{nodes, edges, halo_rows}]
     holds_out_edges: bool = False  # whether `all_edges` gives more edges
+    # In a typed graph: how many of the pieces each node type has. They follow one another, each at its type's width.
+    pieces_by_type: tuple[int, ...] | None = None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         manifest = read_manifest(folder)
         bounds = np.array(manifest["bounds"], dtype=np.int64)
         holds_out = manifest.get("holds_out_edges", False)
-        return cls(folder, bounds, manifest["raw_width"], manifest["feature_pieces"], manifest["quality"], holds_out)
+        by_type = tuple(manifest["pieces_by_type"]) if "pieces_by_type" in manifest else None
+        sizes = manifest["raw_width"], manifest["feature_pieces"]
+        return cls(folder, bounds, *sizes, manifest["quality"], holds_out, by_type)
 
     @property
     def num_parts(self) -> int:
@@ -63,7 +67,10 @@ class PartitionedGraph:
         return np.load(self.folder / KEYS, mmap_mode="r")
 
     def topology(self, all_edges: bool = False) -> Topology:
-        """The edges that training may see, or all. A row is in the order of (source's key, edge's key, direction)."""
+        """The edges that training may see, or all. A row is in the order of (source's key, edge's key, direction).
+
+        In a typed graph a row keeps its stored order.
+        """
         return Topology.open(self._edges(all_edges) / TOPOLOGY)
 
     def gcn_degrees(self, all_edges: bool = False) -> NDArray[np.float64]:
@@ -78,11 +85,15 @@ class PartitionedGraph:
     def _edges(self, all_edges: bool) -> Path:
         return self.folder / ALL_EDGES if all_edges and self.holds_out_edges else self.folder
 
-    def feature_chunks(self, part: int) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
-        """Yield (offsets within the part, raw features) until each of the part's rows has come once."""
-        step = max(1, CHUNK_BYTES // (4 * max(self.raw_width, 1)))
-        for piece in range(self.num_pieces):
+    def feature_chunks(self, part: int, table: int = 0) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+        """Yield (offsets within the part, raw features) until each of the part's rows has come once.
+
+        They are the rows of `StoredGraph.node_tables[table]`. A type without features yields nothing.
+        """
+        counts = self.pieces_by_type or (self.num_pieces,)
+        for piece in range(sum(counts[:table]), sum(counts[: table + 1])):
             positions, values = (np.load(path, mmap_mode="r") for path in feature_files(self.folder, piece))
+            step = max(1, CHUNK_BYTES // (4 * max(values.shape[1], 1)))
             first, last = np.searchsorted(positions, self.bounds[part : part + 2])
             for start in range(first, last, step):
                 rows = slice(start, min(start + step, last))

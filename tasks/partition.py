@@ -14,7 +14,7 @@ from halograph.storage import partition as layout
 from halograph.storage.graph import StoredGraph
 from halograph.storage.mapping import Mapping
 from halograph.storage.stages import Stage, StageStore
-from halograph.storage.topology import Topology
+from halograph.storage.topology import OPTIONAL_ARRAYS, Topology, spans
 from halograph.tasks import _graph  # type: ignore[attr-defined]
 from halograph.tasks.ingest.work import run_all
 from halograph.tasks.map.adjacency import appending, offsets_of, row_ranges
@@ -44,14 +44,17 @@ def partition(
 
     def write(folder: Path) -> dict[str, Any]:
         edges = graph.num_edges + (graph.num_all_edges if graph.holds_out_edges else 0)
-        edge_bytes = 4 + 4 * graph.weighted + 8 * graph.has_edge_ids
-        size = edge_bytes * edges + (44 + 4 * graph.raw_width) * graph.num_nodes
+        edge_bytes = 4 + 4 * graph.weighted + 8 * graph.has_edge_ids + 2 * bool(graph.schema) + 8 * graph.timed
+        tables = graph.node_tables
+        values = sum(each.raw_width * each.feature_pieces[-1][1] for each in tables if each.feature_pieces)
+        size = edge_bytes * edges + 44 * graph.num_nodes + 4 * values
         require_disk("Writing the partition", graph, folder, size)
         layout.feature_files(folder, 0)[0].parent.mkdir()
         bounds = pool.submit(_renumber, graph, mapping_stage.folder, reorder_stage.folder, method, folder).result()
         writes: list[tuple[Any, ...]] = [(_write_topology, graph, False, bounds, folder)]
         writes += [(_write_topology, graph, True, bounds, folder)] if graph.holds_out_edges else []
-        writes += [(_write_features, graph, piece, folder) for piece in range(len(graph.feature_pieces))]
+        pieces = [(at, piece) for at, each in enumerate(tables) for piece in range(len(each.feature_pieces))]
+        writes += [(_write_features, graph, *piece, number, folder) for number, piece in enumerate(pieces)]
         parts, *_ = run_all(pool, operator.call, writes)
         (folder / POSITIONS).unlink()
         return {
@@ -59,7 +62,8 @@ def partition(
             "order": method,
             "holds_out_edges": graph.holds_out_edges,
             "raw_width": graph.raw_width,
-            "feature_pieces": len(graph.feature_pieces),
+            "feature_pieces": len(pieces),
+            **({"pieces_by_type": [len(each.feature_pieces) for each in tables]} if graph.schema else {}),
             "quality": _quality(graph, parts, mapping_stage.manifest["shares"]),
         }
 
@@ -76,12 +80,14 @@ def _renumber(graph: StoredGraph, mapping_folder: Path, reorder_folder: Path, me
     return offsets_of(np.bincount(mapping.owner, minlength=mapping.num_parts)).tolist()
 
 
-def _write_features(graph: StoredGraph, piece: int, folder: Path) -> None:
-    positions = np.load(folder / POSITIONS, mmap_mode="r")[slice(*graph.feature_pieces[piece])]
+def _write_features(graph: StoredGraph, table: int, piece: int, number: int, folder: Path) -> None:
+    """One piece of one of the graph's `node_tables`, as the partition's piece `number`."""
+    stored, first = graph.node_tables[table], graph.schema.nodes[table].start if graph.schema else 0
+    positions = np.load(folder / POSITIONS, mmap_mode="r")[first:][slice(*stored.feature_pieces[piece])]
     rows = np.argsort(positions)
-    positions_file, values_file = layout.feature_files(folder, piece)
+    positions_file, values_file = layout.feature_files(folder, number)
     np.save(positions_file, positions[rows])
-    np.save(values_file, graph.read_features(piece).take(rows, axis=0))
+    np.save(values_file, stored.read_features(piece).take(rows, axis=0))
 
 
 def _write_topology(graph: StoredGraph, all_edges: bool, bounds: list[int], folder: Path) -> list[dict[str, int]]:
@@ -92,19 +98,21 @@ def _write_topology(graph: StoredGraph, all_edges: bool, bounds: list[int], fold
     (target / layout.TOPOLOGY).mkdir(parents=True, exist_ok=True)
     offsets = offsets_of(stored.in_degrees()[nodes])
     degrees, loops = np.empty(graph.num_nodes), np.empty(graph.num_nodes)
-    key_ranks = None if stored.ids is None else positions_of(np.argsort(keys).astype(np.int32))
+    key_ranks = None if stored.ids is None or graph.schema else positions_of(np.argsort(keys).astype(np.int32))
     parts = []
     with ExitStack() as stack:
         files = {
             name: stack.enter_context(appending(target / layout.TOPOLOGY / f"{name}.npy", values.dtype))
-            for name in ("sources", "weights", "ids")
+            for name in ("sources", *OPTIONAL_ARRAYS)
             if (values := getattr(stored, name)) is not None
         }
         for first, last in pairwise(bounds):
             in_halo, cut = np.zeros(graph.num_nodes, bool), 0
             for start, stop in row_ranges(offsets[first : last + 1], CHUNK_EDGES):
                 rows = slice(first + start, first + stop)
-                if key_ranks is None:
+                if graph.schema:
+                    chunk = _in_stored_order(stored, nodes[rows], positions)
+                elif key_ranks is None:
                     chunk = _permuted(stored, nodes[rows], positions, keys)
                 else:
                     chunk = _permuted_with_ids(stored, nodes[rows], positions, key_ranks)
@@ -131,6 +139,14 @@ def _permuted(
     weights = None if stored.weights is None else np.empty(offsets[-1], np.float32)
     _graph.permute_rows(stored.offsets, stored.sources, stored.weights, rows, positions, keys, sources, weights)
     return Topology(offsets, sources, weights)
+
+
+def _in_stored_order(stored: Topology, rows: NDArray[np.int32], positions: NDArray[np.int32]) -> Topology:
+    """A typed graph's rows are stored in an order that does not depend on the numbering."""
+    lengths = stored.offsets[1:][rows] - stored.offsets[rows]
+    edges = spans(stored.offsets[rows], lengths)
+    others = {name: values[edges] for name in OPTIONAL_ARRAYS if (values := getattr(stored, name)) is not None}
+    return Topology(offsets_of(lengths), positions[stored.sources[edges]], **others)
 
 
 def _permuted_with_ids(

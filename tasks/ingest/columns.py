@@ -19,6 +19,7 @@ from halograph.tasks.ingest.values import AMOUNT, NUMBER, NUMBER_LIST, fits, is_
 ROW_NUMBERS = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: \d+(\.\d+)*|index|\.\.\.1")
 # Those of pandas, Dask and R, columns without a name, and Neo4j's and Gremlin's node types.
 _BOOKKEEPING = re.compile(rf"{ROW_NUMBERS.pattern}|column_\d+|.*:IGNORE|:LABEL|~label")
+NO_ID = ""  # for the id column of a typed graph's table that has none
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class NodeColumns:
     tags: frozenset[str] = frozenset()
     dates: tuple[str, ...] = ()
     embedded: tuple[str, ...] = ()  # text for a language model
+    references: tuple[str, ...] = ()  # foreign keys, which are no features
 
     @property
     def spilled(self) -> tuple[str, ...]:
@@ -54,7 +56,7 @@ class NodeColumns:
 
     @property
     def used(self) -> list[str]:
-        roles = (self.id, self.label, self.split, *self.masks, self.time, *self.features)
+        roles = (self.id or None, self.label, self.split, *self.masks, self.time, *self.features, *self.references)
         return list(dict.fromkeys(name for name in roles if name is not None))
 
 
@@ -121,14 +123,25 @@ def is_square(table: Table) -> bool:
     return table.rows >= 5 and len(table.columns) - table.rows in (0, 1)
 
 
-def node_columns(table: Table, settings: NodeSettings, *, finds_dates: bool = False) -> NodeColumns:
-    """With `finds_dates`, `features: auto` takes the columns whose type is a date too."""
-    node_id = id_column(table) if settings.id == AUTO else one_column(table, settings.id, "id")
+def node_columns(
+    table: Table,
+    settings: NodeSettings,
+    *,
+    finds_dates: bool = False,
+    node_id: str | None = None,
+    reserved: Sequence[str] = (),
+) -> NodeColumns:
+    """With `finds_dates`, `features: auto` takes the columns whose type is a date too.
+
+    A typed graph has found its `node_id` already, and its `reserved` columns are features only if named outright.
+    """
+    if node_id is None:
+        node_id = id_column(table) if settings.id == AUTO else one_column(table, settings.id, "id")
     chosen = None if settings.features == AUTO else many_columns(table, _listed(settings.features), "features")
     outright = [name for name in chosen or () if name in _listed(settings.features)]
     declared = _declared_kinds(table, settings)
     outright += [name for key in ("text", "tags", "dates") for name in declared[key] if name in getattr(settings, key)]
-    free = [name for name in table.columns if name != node_id and name not in outright]
+    free = [name for name in table.columns if name not in (node_id, *reserved) and name not in outright]
 
     label = optional_column(table, free, settings.label, "label", names.LABELS)
     time = optional_column(table, free, settings.split_time, "split_time", ())
@@ -137,7 +150,7 @@ def node_columns(table: Table, settings: NodeSettings, *, finds_dates: bool = Fa
     masks = all_masks if settings.split == AUTO and not split and not time and all_masks[0] else ()
     if label == node_id:
         raise InputError(f"data.nodes.id and data.nodes.label are both the column {label!r} of {table.name}.")
-    taken = {node_id, label, split, time, *all_masks}
+    taken = {node_id, label, split, time, *all_masks, *reserved}
     if chosen is None:
         # A label or split that this job leaves out must not become a feature.
         taken |= {_known(free, names.LABELS), _known(free, names.SPLITS)}

@@ -129,7 +129,9 @@ def store_edges(
     table: Table, columns: EdgeColumns, data: DataSettings, ids: pa.Array, scratch: Path, folder: Path, pool: Executor
 ) -> StoredEdges:
     """Write the edge pieces. `scratch` holds the `IdIndex` of `ids`."""
-    calls = [(share, columns, data.edge_table.undirected, scratch, number) for number, share in enumerate(table.shares())]
+    calls = [
+        (share, columns, data.edge_table.undirected, scratch, number) for number, share in enumerate(table.shares())
+    ]
     scans = run_all(pool, _scan, calls)
     counts = dropped_in_all([scan.dropped for scan in scans], data.dangling, ids)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,15 @@ _INTEGER = r"0|-?[1-9]\d{0,18}"
 # `1.000` may be a thousand, and Excel's `1.23457E+11` has lost digits, so neither is here.
 _FLOAT = r"-?(0|[1-9]\d*)[.,](0|00|0{4,})|-?(0|[1-9]\d{3,})\.000|-?\d\.\d+E\d\d?|-?\d(\.\d+)?e\+\d\d"
 _ROUNDED = r"\d(\.\d+)?E\+\d\d"
-_GAPS = ("nan", "NaN", "NA", "<NA>", "None", "null", "NULL", "\\N")
+GAPS = ("nan", "NaN", "NA", "<NA>", "None", "null", "NULL", "\\N")
+
+
+class IdsByIndex(Protocol):
+    """An Arrow array of all nodes' ids, or what stands for one where each type has its own."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, node: Any) -> Any: ...
 
 
 def clean_ids(values: pa.Array, origin: Origin) -> pa.Array:
@@ -85,7 +93,7 @@ def without_floats(ids: pa.Array, types: set[str], name: str) -> pa.Array:
     """
     if ids.type != TEXT or "string" in types:
         return ids
-    form = "|".join([_INTEGER, _FLOAT, *map(re.escape, _GAPS)])
+    form = "|".join([_INTEGER, _FLOAT, *map(re.escape, GAPS)])
     if not (pc.all(fits(ids.slice(0, 64), form)).as_py() and pc.all(fits(ids, form)).as_py()):
         return ids
     floats = fits(ids, _FLOAT)

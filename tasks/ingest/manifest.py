@@ -12,8 +12,9 @@ from halograph.storage.settings.data import EdgeSettings
 from halograph.storage.stages import fingerprint
 from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns
 from halograph.tasks.ingest.edge_hints import edge_hints
+from halograph.tasks.ingest.edges import StoredEdges
 from halograph.tasks.ingest.features import StoredFeatures
-from halograph.tasks.ingest.ids import odd_ids
+from halograph.tasks.ingest.ids import IdsByIndex, odd_ids
 from halograph.tasks.ingest.nodes import Nodes
 from halograph.tasks.ingest.pairs.examples import PairExamples
 from halograph.tasks.ingest.pairs.store import StoredRows
@@ -52,15 +53,9 @@ def _fingerprints(
     nodes: Nodes, stored: StoredRows, features: StoredFeatures, pairs: dict[str, Any] | None
 ) -> dict[str, str]:
     """What only pair tasks and edges' features add counts only there, so that other graphs keep their stages."""
-
-    def digest(values: Any) -> str:
-        return hashlib.sha256(values.data).hexdigest()
-
     examples = stored.examples or nodes
-    # By their text, so that the integer 7 and the text `7` are one class, as they are one id.
-    classes = [str(int(value) if isinstance(value, float) else value) for value in examples.labels.classes]
-    topology = [digest(nodes.keys), stored.edges.digest, *([stored.all_edges.digest] if stored.all_edges else [])]
-    labels: list[Any] = [classes, digest(examples.labels.values), digest(examples.splits)]
+    topology = [array_digest(nodes.keys), stored.edges.digest, *([stored.all_edges.digest] if stored.all_edges else [])]
+    labels = label_parts(examples)
     if stored.digests:
         labels += [stored.digests, pairs, list(map(str, stored.relations)), examples.report["split_by"]]
     return {
@@ -70,18 +65,29 @@ def _fingerprints(
     }
 
 
+def array_digest(values: Any) -> str:
+    return hashlib.sha256(values.data).hexdigest()
+
+
+def label_parts(examples: Nodes | PairExamples) -> list[Any]:
+    """What the fingerprint of the labels starts from."""
+    # By their text, so that the integer 7 and the text `7` are one class, as they are one id.
+    classes = [str(int(value) if isinstance(value, float) else value) for value in examples.labels.classes]
+    return [classes, array_digest(examples.labels.values), array_digest(examples.splits)]
+
+
 def column_report(
     edges: Table, ends: EdgeColumns, nodes: Table | None, roles: NodeColumns | None
 ) -> dict[str, dict[str, Any]]:
     """More entries for two sections of the report: which columns were read, and which were not."""
     node_columns = {key: getattr(roles, key, None) for key in ("id", "label", "split", "time")}
     return {
-        "edges": _table_report(edges, ends.used) | {"columns": asdict(ends)} | edge_hints(edges, ends),
-        "nodes": _table_report(nodes, roles.used if roles else []) | {"columns": node_columns},
+        "edges": table_report(edges, ends.used) | {"columns": asdict(ends)} | edge_hints(edges, ends),
+        "nodes": table_report(nodes, roles.used if roles else []) | {"columns": node_columns},
     }
 
 
-def _table_report(table: Table | None, used: list[str]) -> dict[str, Any]:
+def table_report(table: Table | None, used: list[str]) -> dict[str, Any]:
     unused = set(table.columns).difference(used) if table else set()
     return {"unused_columns": sorted(unused), "title_lines": table.titles[:5] if table else []}
 
@@ -91,16 +97,6 @@ def report_of(nodes: Nodes, stored: StoredRows, features: StoredFeatures) -> dic
     edges, known = stored.edges, stored.all_edges or stored.edges
     isolated = np.flatnonzero((known.in_degrees == 0) & (known.out_degrees == 0))
     odd = odd_ids(nodes.ids)
-    degrees = {
-        side: {
-            "min": int(values.min()),
-            "median": float(np.median(values)),
-            "mean": float(values.mean()),
-            "max": int(values.max()),
-            "max_at": nodes.ids[int(values.argmax())].as_py(),
-        }
-        for side, values in (("in", edges.in_degrees), ("out", edges.out_degrees))
-    }
     return {
         "nodes": {
             "isolated": len(isolated),
@@ -109,15 +105,28 @@ def report_of(nodes: Nodes, stored: StoredRows, features: StoredFeatures) -> dic
             "odd_id_examples": odd[:5].to_pylist(),
         },
         "edges": dict(edges.report),
-        "degrees": degrees,
+        "degrees": degree_report(edges, nodes.ids),
         "features": features.report,
-        "labels": _label_report(stored.examples or nodes),
+        "labels": label_report(stored.examples or nodes),
         **({"edge_features": stored.features.report} if stored.features else {}),
         **({"pairs": stored.report} if stored.report else {}),
     }
 
 
-def _label_report(examples: Nodes | PairExamples) -> dict[str, Any]:
+def degree_report(edges: StoredEdges, ids: IdsByIndex) -> dict[str, Any]:
+    return {
+        side: {
+            "min": int(values.min()),
+            "median": float(np.median(values)),
+            "mean": float(values.mean()),
+            "max": int(values.max()),
+            "max_at": ids[int(values.argmax())].as_py(),
+        }
+        for side, values in (("in", edges.in_degrees), ("out", edges.out_degrees))
+    }
+
+
+def label_report(examples: Nodes | PairExamples) -> dict[str, Any]:
     labels = examples.labels
     members = {name: examples.splits == split for name, split in SPLITS.items()}
     return {

@@ -16,7 +16,7 @@ from halograph.storage.graph import NO_SPLIT
 from halograph.storage.keys import check_distinct, node_keys
 from halograph.storage.settings.data import NodeSettings, TargetSettings
 from halograph.tasks.ingest import splits as splitting
-from halograph.tasks.ingest.columns import NodeColumns
+from halograph.tasks.ingest.columns import NO_ID, NodeColumns
 from halograph.tasks.ingest.feature_columns import Block, Layout, read_column, term_block
 from halograph.tasks.ingest.ids import (
     clean_ids,
@@ -32,6 +32,7 @@ from halograph.tasks.ingest.labels.column import LabelColumn, Labels, Piece
 from halograph.tasks.ingest.limits import MAX_TERMS, check_size
 from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.tables import Table
+from halograph.tasks.ingest.row_ids import content_hashes
 from halograph.tasks.ingest.tags import tags_of
 from halograph.tasks.ingest.text import as_text, terms_of
 from halograph.tasks.ingest.times import read_times
@@ -47,6 +48,7 @@ class Chunk:
     """A batch of rows in scratch files.
 
     `.arrow` has ids, labels and splits, `.npy` the spilled features, and `.whole` the others as they were written.
+    `.references` has any foreign keys.
     """
 
     path: Path
@@ -100,19 +102,31 @@ def _scan(parts: list[FilePart], columns: NodeColumns, scratch: Path, number: in
 def _in_chunks(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns) -> list[dict[str, pa.Array]]:
     if not columns.text and not columns.tags:
         return [batch]
-    _refuse_endless_repeats(batch[columns.id], part)  # which a chunk is too short to show
+    if columns.id != NO_ID:
+        _refuse_endless_repeats(batch[columns.id], part)  # which a chunk is too short to show
     step = max(_TERMS_A_CHUNK // (MAX_TERMS * len(columns.text | columns.tags)), 1)
-    starts = range(0, len(batch[columns.id]), step)
+    starts = range(0, len(batch[columns.used[0]]), step)
     return [{name: values.slice(start, step) for name, values in batch.items()} for start in starts]
 
 
-def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, path: Path) -> Chunk:
+def _read_ids(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns) -> tuple[pa.Array, set[str]]:
+    """The ids, and the user's type."""
+    if columns.id == NO_ID:
+        return content_hashes(batch), set()
     ids = clean_ids(batch[columns.id], part.origin(columns.id))
     if ids.null_count:
         at = int(np.argmax(ids.is_null().to_numpy(zero_copy_only=False)))
         after = f", as in the row after node {ids[at - 1].as_py()!r}" if at else ""
         raise InputError(f"{part.origin(columns.id)} has null or empty ids{after}. Give each row an id, or remove it.")
     _refuse_endless_repeats(ids, part)
+    return ids, type_name(batch[columns.id], part.is_typed(columns.id))
+
+
+def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, path: Path) -> Chunk:
+    ids, id_types = _read_ids(batch, part, columns)
+    if columns.references:
+        referred = {name: clean_ids(batch[name], part.origin(name)) for name in columns.references}
+        write_arrow(path.with_suffix(".references"), pa.table(referred))
     small: dict[str, Any] = {"id": ids}
     if columns.label:
         small["label"] = batch[columns.label]
@@ -136,7 +150,6 @@ def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, pat
     # Equal layouts become one object, which keeps the result of a table with thousands of columns small.
     shared: dict[Layout, Layout] = {}
     layouts = tuple(shared.setdefault(layout, layout) for _, layout in read)
-    id_types = type_name(batch[columns.id], part.is_typed(columns.id))
     label_source = (part.origin(columns.label), part.is_typed(columns.label)) if columns.label else None
     time_origin = part.origin(columns.time) if columns.time else None
     date_origins = tuple(map(part.origin, columns.dates))

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from halograph.storage.errors import InputError
 from halograph.storage.settings.data import DataSettings, NodeSettings, TableSettings, TargetSettings
+from halograph.storage.settings.graph_types import GraphTypes, naming
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest.columns import expected_names
 from halograph.tasks.ingest.readers.dgl_graphs import SCHEME
@@ -25,7 +26,7 @@ State = tuple[str, str]  # a file's version and the hash of its content
 class Sources:
     data: DataSettings
     target: TargetSettings | None
-    files: dict[str, list[InputFile]]  # under EDGES, and perhaps NODES, TARGET and NEGATIVES
+    files: dict[str, list[InputFile]]  # under EDGES and perhaps NODES, or types' keys; and TARGET and NEGATIVES
     for_pairs: bool = False  # whether the examples are edges or links
     passed_over: tuple[str, ...] = ()  # columns that the edge table may have, and that play no part
 
@@ -33,13 +34,14 @@ class Sources:
     def find(
         cls, data: DataSettings, store: StageStore, target: TargetSettings | None = None, *, for_pairs: bool = False
     ) -> Self:
-        paths = {EDGES: data.edge_table.path}
-        if data.node_table or data.edge_table.path.startswith(SCHEME):
+        paths = {} if data.is_typed else {EDGES: data.edge_table.path}
+        if paths and (data.node_table or data.edge_table.path.startswith(SCHEME)):
             paths[NODES] = str((data.node_table or data.edge_table).path)
         if target:
             given = {TARGET: target.path, NEGATIVES: target.negatives}
             paths |= {key: path for key, path in given.items() if path is not None}
-        return cls(data, target, {key: find_files(path, key, store) for key, path in paths.items()}, for_pairs)
+        files = _files_of_types(GraphTypes.of(data), store) if data.is_typed else {}
+        return cls(data, target, files | {key: find_files(path, key, store) for key, path in paths.items()}, for_pairs)
 
     @property
     def node_settings(self) -> NodeSettings:
@@ -88,6 +90,17 @@ class Sources:
         """They are read as the `target` section says, and so messages name its keys."""
         settings, expected = replace(target, path=target.negatives), _NEGATIVES_COLUMNS | of_edges
         return open_tables(self.files[NEGATIVES], TARGET, settings, expected, scratch, pool)[TARGET]
+
+
+def _files_of_types(types: GraphTypes, store: StageStore) -> dict[str, list[InputFile]]:
+    tables = [(types.node_key(name), NODES, each.path) for name, each in types.nodes.items()]
+    tables += [(types.edge_key(name), EDGES, each.path) for name, each in types.edges.items()]
+    files = {}
+    for key, role, path in tables:
+        if path is not None:
+            with naming(key):
+                files[key] = find_files(path, role, store)
+    return files
 
 
 def _states(files: list[InputFile]) -> list[State]:

@@ -12,12 +12,13 @@ import pyarrow.compute as pc
 from halograph.storage.errors import InputError
 from halograph.storage.graph import NODES_FILE, StoredGraph, write_columns
 from halograph.storage.pairs import NODES, Unit
-from halograph.storage.settings.data import AUTO, DataSettings, EdgeSettings, TargetSettings
+from halograph.storage.settings.data import AUTO, DataSettings, EdgeSettings, NodeSettings, TargetSettings
 from halograph.storage.settings.fields import identifying
+from halograph.storage.settings.graph_types import GraphTypes, naming
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.ingest import limits
-from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, header_names, node_columns, raw_width
+from halograph.tasks.ingest.columns import EdgeColumns, NodeColumns, edge_columns, node_columns, raw_width
 from halograph.tasks.ingest.edges import named_ids, store_edges
 from halograph.tasks.ingest.embedding import embedded_column, model_identity
 from halograph.tasks.ingest.features import FeatureOwners, store_degree_features, store_features
@@ -31,16 +32,20 @@ from halograph.tasks.ingest.pairs.store import PairTables, RowStore, StoredRows
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.sources import Sources
 from halograph.tasks.ingest.target import TargetRows, with_target_ids
+from halograph.tasks.ingest.typed.job_keys import AsOf, check_keys, types_as_read
+from halograph.tasks.ingest.typed.stage import write_typed_graph
+from halograph.tasks.ingest.typed.tables import Request
 from halograph.tasks.ingest.values import is_text
 from halograph.tasks.ingest.whole_columns import date_columns, degree_columns
 from halograph.tasks.ingest.work import hiding_secrets, release_memory
 from halograph.trainer.objectives import example_unit, label_kinds
 
 ALGORITHM_VERSION = 3
+TYPED_VERSION = 1  # of what only graphs with types or times go through
 
 
 def ingest_job(job: Job, store: StageStore, pool: Executor) -> Stage:
-    return ingest(job.data, store, pool, job.task, job.target)
+    return ingest(job.data, store, pool, job.task, job.target, as_of=job.predict.as_of)
 
 
 @hiding_secrets()
@@ -51,46 +56,65 @@ def ingest(
     task: str = Job.task,
     target: TargetSettings | None = None,
     passed_over: tuple[str, ...] = (),
+    as_of: AsOf = None,
 ) -> Stage:
     """Store the job's graph, or find it stored. The pool's workers must reach the files and the workspace.
 
     `passed_over` names the edge columns that had a role in training, and are not to be taken for ends in scoring.
+    `as_of` is `predict.as_of`.
     """
     unit, kinds = example_unit(task), label_kinds(task)  # all that ingestion knows of a task
-    as_read = pair_columns.settings_for(unit, data, target)
+    check_keys(unit, data, target, as_of)
     sources = replace(Sources.find(data, store, target, for_pairs=unit != NODES), passed_over=passed_over)
     states = sources.states(pool)
 
     def write(folder: Path) -> dict[str, Any]:
         try:
-            entries = _write_graph(sources, as_read, unit, kinds, folder, store, pool)
+            if data.has_schema:
+                types = types_as_read(unit, data, target)
+                entries = write_typed_graph(Request(sources, types, unit, tuple(kinds), as_of, folder, store, pool))
+            else:
+                as_read = pair_columns.settings_for(unit, data, target)
+                entries = _write_graph(sources, as_read, unit, kinds, folder, store, pool)
         except InputError:
             sources.check_unchanged(states, store, pool)  # a file that is still being written explains most faults
             raise
         sources.check_unchanged(states, store, pool)
         return entries | {"readers_version": READERS_VERSION}
 
-    nodes = sources.node_settings
-    if nodes.text_model:
-        nodes = replace(nodes, text_model=model_identity(nodes.text_model))
-    inputs = {
-        "version": ALGORITHM_VERSION,
-        "content": sources.content(states),
-        "edges": identifying(data.edge_table) | {"path": None},
-        "nodes": identifying(nodes) | {"path": None},
-        "dangling": data.dangling,
-    }
+    inputs = {"version": ALGORITHM_VERSION, "content": sources.content(states), "dangling": data.dangling}
+    inputs |= _typed_inputs(data, as_of) if data.has_schema else _plain_inputs(sources)
     # Only where they are not the defaults, so that the stages of the first release keep their names.
     inputs |= {"labels": kinds} if kinds != label_kinds(Job.task) else {}
     inputs |= {"unit": unit} if unit != NODES else {}
     inputs |= {"target": _without_paths(target)} if target else {}
     inputs |= {"passed_over": passed_over} if passed_over else {}
-    inputs |= {"degrees": True} if data.degrees else {}
-    inputs |= {"finds_dates": True} if _finds_dates(sources) else {}
     stage = store.build("ingest", inputs, write, lambda folder: is_read_right(folder, sources))
     _make_arrays(StoredGraph.open(stage.folder))
     release_memory()
     return stage
+
+
+def _plain_inputs(sources: Sources) -> dict[str, Any]:
+    inputs: dict[str, Any] = {"edges": identifying(sources.data.edge_table) | {"path": None}}
+    inputs["nodes"] = _node_inputs(sources.node_settings)
+    inputs |= {"degrees": True} if sources.data.degrees else {}
+    return inputs | ({"finds_dates": True} if _finds_dates(sources) else {})
+
+
+def _typed_inputs(data: DataSettings, as_of: AsOf) -> dict[str, Any]:
+    types, nodes = GraphTypes.of(data), {}
+    for name, each in types.nodes.items():
+        with naming(types.node_key(name)):
+            nodes[name] = _node_inputs(replace(each, embedding=None))
+    edges = {name: identifying(each) | {"path": None} for name, each in types.edges.items()}
+    return {"types": [TYPED_VERSION, nodes, edges], "as_of": as_of, "finds_dates": data.ranks_numbers}
+
+
+def _node_inputs(nodes: NodeSettings) -> dict[str, Any]:
+    if nodes.text_model:
+        nodes = replace(nodes, text_model=model_identity(nodes.text_model))
+    return identifying(nodes) | {"path": None}
 
 
 def _without_paths(target: TargetSettings) -> dict[str, Any]:
@@ -102,10 +126,11 @@ def _make_arrays(graph: StoredGraph) -> None:
     graph.topology()
     if graph.holds_out_edges:
         graph.topology(all_edges=True)
-    if graph.unit != NODES:
+    if not graph.examples_are_nodes:
         graph.pairs()
-    if table := graph.edge_table():
-        table.rows()
+    for table in [each.table for each in graph.schema.edges] if graph.schema else [graph.edge_table()]:
+        if table:
+            table.rows()
 
 
 def _finds_dates(sources: Sources) -> bool:
@@ -171,16 +196,8 @@ def _write_graph(
 def _pair_tables(
     sources: Sources, edges: Table, settings: EdgeSettings, unit: Unit, scratch: Path, pool: Executor
 ) -> PairTables:
-    columns, target = pair_columns.edge_row_columns(edges, settings, sources.passed_over), sources.target
-    examples = negatives = None
-    of_edges = header_names([columns.src, columns.dst] if edges.named else [])
-    if target and target.path and unit != NODES:
-        table = sources.open_target(target, scratch, pool, of_edges)
-        examples = table, pair_columns.target_row_columns(table, target, unit, columns)
-    if target and target.negatives:
-        table = sources.open_negatives(target, scratch, pool, of_edges)
-        negatives = table, pair_columns.negative_columns(table, target, columns)
-    return PairTables((edges, columns), examples, negatives)
+    rows = edges, pair_columns.edge_row_columns(edges, settings, sources.passed_over)
+    return PairTables(rows, *pair_columns.open_target_tables(sources, rows, unit, scratch, pool))
 
 
 def _node_roles(sources: Sources, table: Table) -> NodeColumns:

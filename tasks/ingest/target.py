@@ -38,8 +38,8 @@ class TargetRows:
         times = times_as_written(table, columns.time, chunks) if columns.time else None
         return cls(table.name, columns, *gather_nodes(table, columns, settings, chunks, label_kinds), times)
 
-    def label(self, nodes: Nodes, index: IdIndex, dangling: str, folder: Path) -> Nodes:
-        """The nodes with these rows' labels and splits. It also stores which node each row is about."""
+    def label(self, nodes: Nodes, index: IdIndex, dangling: str, folder: Path, start: int = 0) -> Nodes:
+        """The nodes with these rows' labels and splits. It also stores which node each row is about, from `start`."""
         rows, node_of = self.by_id, index.find(self.by_id.ids)
         known = node_of >= 0
         unknown = rows.ids.filter(pa.array(~known))
@@ -51,7 +51,7 @@ class TargetRows:
             )
         node_by_row = np.empty_like(node_of)
         node_by_row[self.order] = node_of
-        examples = pa.table({"node": node_by_row} | ({} if self.times is None else {"time": self.times}))
+        examples = pa.table({"node": node_by_row + start} | ({} if self.times is None else {"time": self.times}))
         pq.write_table(examples.filter(pa.array(node_by_row >= 0)), folder / EXAMPLES_FILE)
 
         entry_of = np.full(len(nodes.ids), -1)

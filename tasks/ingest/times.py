@@ -63,6 +63,9 @@ def _read_directly(values: pa.Array, origin: Origin) -> tuple[Times, bool] | Non
         return to_numbers(values, origin).astype(np.float64), False
     ticks = values.cast(pa.int64())
     times: Times = to_numbers(ticks, origin) * np.float64(_MICROSECONDS[values.type.unit])
+    if values.type.unit == "ns":  # as floats they are rounded, and would not equal the same time in another unit
+        whole, rest = np.divmod(ticks.fill_null(0).to_numpy(), 1000)
+        times = np.where(np.isnan(times), np.nan, whole + rest / 1000)
     if values.type.unit == "ns" and ((times < _YEAR_1900) & (ticks.fill_null(0).to_numpy() % 1000 != 0)).any():
         raise InputError(
             f"{origin} holds {np.datetime64(int(np.nanmin(times)), 'us')}, which is what a date such as 9999-12-31 "

@@ -114,7 +114,8 @@ def _symmetrise(graph: StoredGraph, folder: Path) -> dict[str, Any]:
     chunk = max(2 * CHUNK_EDGES, 2 * graph.num_edges // MOST_SCANS)
     require_memory("Making the edges undirected", graph, 48 * graph.num_nodes + 4 * min(chunk, 2 * graph.num_edges))
     topology = graph.topology()  # its first use writes the mapped arrays, which is best done by one task
-    if graph.report["edges"]["symmetric"]:
+    # A typed graph's rows repeat a source for each type and event, which an `Adjacency` may not.
+    if graph.report["edges"]["symmetric"] and graph.schema is None:
         return {"symmetric": True}
     offsets, sources = topology.offsets, topology.sources
     require_disk("Making the edges undirected", graph, folder, 8 * (graph.num_nodes + graph.num_edges))

@@ -77,7 +77,7 @@ def write_shop(folder, *, task="node_classification", timed=False, seed=0, users
     elif task.startswith("node"):
         who = np.tile(np.arange(users), len(LABEL_DAYS) if timed else 1)
         values = 10.0 * (who % GROUPS) if task == "node_regression" else np.array(["ant", "bee", "cat"])[who % GROUPS]
-        label = pa.array(values, mask=np.arange(len(who)) % 17 == 0)
+        label = pa.array(values, mask=who % 17 == 0)
         if timed:
             tables["labels"] = {"user_id": user_ids.take(who), "time": day(LABEL_DAYS).repeat(users), "label": label}
             target |= {"path": "labels.parquet", "id": "user_id"}

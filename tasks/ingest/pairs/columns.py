@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
 
 from halograph.storage.errors import InputError
 from halograph.storage.pairs import EDGES, LINKS, NODES, Unit
@@ -11,12 +14,14 @@ from halograph.tasks.ingest import names
 from halograph.tasks.ingest.columns import (
     EdgeColumns,
     end_columns,
+    header_names,
     is_bookkeeping,
     many_columns,
     one_column,
     optional_column,
 )
 from halograph.tasks.ingest.readers.tables import Table
+from halograph.tasks.ingest.sources import Sources
 
 _LABEL_KEYS = ("label", "label_separator", "unlabelled")
 _SPLIT_KEYS = ("split", "split_shares")
@@ -28,6 +33,8 @@ _LINK_ENDS = (("possrc",), ("posdst",))
 
 @dataclass(frozen=True)
 class RowColumns(EdgeColumns):
+    relation_is_feature: ClassVar[bool] = True
+
     label: str | None = None
     split: str | None = None
     time: str | None = None
@@ -119,6 +126,22 @@ def edge_row_columns(table: Table, settings: EdgeSettings, passed_over: Sequence
     if matched and not features:
         raise InputError(f"data.edges.features matches only columns of {table.name} with another role. Correct it.")
     return RowColumns(src, dst, weight, label, split, time, relation, features, tuple(categories))
+
+
+def open_target_tables(
+    sources: Sources, edges: tuple[Table, RowColumns], unit: Unit, scratch: Path, pool: Executor
+) -> tuple[tuple[Table, RowColumns] | None, tuple[Table, RowColumns] | None]:
+    """The tables of pairs in `target.path` and `target.negatives`."""
+    columns, target = edges[1], sources.target
+    examples = negatives = None
+    of_edges = header_names([columns.src, columns.dst] if edges[0].named else [])
+    if target and target.path and unit != NODES:
+        table = sources.open_target(target, scratch, pool, of_edges)
+        examples = table, target_row_columns(table, target, unit, columns)
+    if target and target.negatives:
+        table = sources.open_negatives(target, scratch, pool, of_edges)
+        negatives = table, negative_columns(table, target, columns)
+    return examples, negatives
 
 
 def target_row_columns(table: Table, settings: TargetSettings, unit: Unit, edges: RowColumns) -> RowColumns:

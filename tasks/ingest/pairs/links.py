@@ -17,7 +17,7 @@ from halograph.storage.settings.data import EdgeSettings
 from halograph.tasks.ingest import splits as splitting
 from halograph.tasks.ingest.ids import run_starts
 from halograph.tasks.ingest.labels import read_labels
-from halograph.tasks.ingest.labels.column import LabelColumn, Piece
+from halograph.tasks.ingest.labels.column import LabelColumn, Labels, Piece
 from halograph.tasks.ingest.pairs.examples import PairExamples
 from halograph.tasks.ingest.pairs.keys import Keys, link_hashes, made_distinct, pair_hashes
 from halograph.tasks.ingest.pairs.rows import Rows
@@ -95,10 +95,7 @@ def find_links(rows: Rows, node_keys: Keys, settings: EdgeSettings, kinds: Seque
     splits[shadowed] = NO_SPLIT
 
     keys = made_distinct(link_hashes(links, node_keys, rows.relations, unordered=settings.undirected), splits)
-    origin = Origin(rows.table.name, "", rows.table.key)
-    kind, labels = read_labels(
-        LabelColumn([Piece(pa.array(splits != NO_SPLIT), origin, True)], origin, (), None), kinds
-    )
+    kind, labels = link_labels(rows, splits, kinds)
     label_report = {"split_by": rule, "unlabelled_in_split": 0}
     report = {
         "distinct": len(links),
@@ -110,6 +107,11 @@ def find_links(rows: Rows, node_keys: Keys, settings: EdgeSettings, kinds: Seque
     }
     examples = PairExamples(links, keys, kind, labels, splits, _first_times(rows, by_link), label_report)
     return Links(examples, in_training, report)
+
+
+def link_labels(rows: Rows, splits: Splits, kinds: Sequence[str]) -> tuple[str, Labels]:
+    origin = Origin(rows.table.name, "", rows.table.key)
+    return read_labels(LabelColumn([Piece(pa.array(splits != NO_SPLIT), origin, True)], origin, (), None), kinds)
 
 
 def _row_splits(

@@ -19,7 +19,7 @@ from halograph.tasks.ingest.columns import raw_width
 from halograph.tasks.ingest.dangling import Dropped, dropped_in_all
 from halograph.tasks.ingest.edges import Weights, check_weights, read_weights
 from halograph.tasks.ingest.feature_columns import read_column
-from halograph.tasks.ingest.ids import IdIndex, as_integers, clean_ids, read_arrow, type_name, write_arrow
+from halograph.tasks.ingest.ids import IdIndex, IdsByIndex, as_integers, clean_ids, read_arrow, type_name, write_arrow
 from halograph.tasks.ingest.labels.column import Piece
 from halograph.tasks.ingest.names import listing
 from halograph.tasks.ingest.nodes import Chunk
@@ -28,7 +28,7 @@ from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.tables import EDGES, Table
 from halograph.tasks.ingest.splits import read_splits
 from halograph.tasks.ingest.target import times_as_written
-from halograph.tasks.ingest.times import Times, read_times
+from halograph.tasks.ingest.times import Times, read_dates_or_numbers
 from halograph.tasks.ingest.values import Origin, first_where, to_text
 from halograph.tasks.ingest.work import run_all
 
@@ -46,13 +46,14 @@ class Rows:
     table: Table
     columns: RowColumns
     chunks: list[RowChunk]
-    node_ids: pa.Array
+    node_ids: IdsByIndex
     pairs: Pairs
     relations: tuple[Any, ...]  # the user's values, sorted
     weights: Weights
     splits: NDArray[np.int8] | None  # as the table has them
     times: Times | None
     report: dict[str, Any]
+    are_dates: bool = False  # the times
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -60,7 +61,9 @@ class Rows:
     @property
     def feature_names(self) -> tuple[str, ...]:
         """Of the chunks' blocks."""
-        return self.columns.features + ((RELATION_COLUMN,) if self.columns.relation else ())
+        return self.columns.features + (
+            (RELATION_COLUMN,) if self.columns.relation and self.columns.relation_is_feature else ()
+        )
 
     def name_of(self, row: int) -> tuple[Any, Any]:
         return self.node_ids[self.pairs.src[row]].as_py(), self.node_ids[self.pairs.dst[row]].as_py()
@@ -87,19 +90,31 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class End:
+    """The nodes that one end of the pairs may name."""
+
+    folder: Path  # holds their `IdIndex`
+    start: int  # the index of the first
+    ids: pa.Array
+
+
+@dataclass(frozen=True)
 class RowReader:
-    node_ids: pa.Array
+    node_ids: IdsByIndex
     dangling: str  # the rule
     scratch: Path  # holds the `IdIndex` of the nodes
     pool: Executor
+    ends: tuple[End, End] | None = None  # in a typed graph, where each type has its own index
 
     def read(self, table: Table, columns: RowColumns, name: str, relations: tuple[Any, ...] | None = None) -> Rows:
         """`name` is that of the table's scratch files. Its relations must be among `relations`, if given."""
         limits.check_rows(table.name, self.scratch, table.rows, raw_width(table, columns.features))
-        calls = [(share, columns, self.scratch / f"{name}-{at}") for at, share in enumerate(table.shares())]
+        ends = self.ends or (End(self.scratch, 0, self.node_ids),) * 2
+        indices = [(end.folder, end.start) for end in ends]
+        calls = [(share, columns, indices, self.scratch / f"{name}-{at}") for at, share in enumerate(table.shares())]
         scans = run_all(self.pool, _scan, calls)
-        noun = "edges" if table.key == EDGES else "pairs"
-        report = dropped_in_all([dropped for _, dropped in scans], self.dangling, self.node_ids, noun)
+        noun = "edges" if table.key == EDGES else "rows" if columns.src == columns.dst else "pairs"
+        report = dropped_in_all([dropped for _, dropped in scans], self.dangling, ends[0].ids, noun)
         chunks = [chunk for some, _ in scans for chunk in some]
         if not chunks:
             raise InputError(f"{table.name} has no rows. Export it again.")
@@ -107,11 +122,11 @@ class RowReader:
         pairs = Pairs(_joined(chunks, "src"), _joined(chunks, "dst"), _relation_places(chunks, relations))
         weights = _joined(chunks, "weight") if columns.weight else None
         splits = _joined(chunks, "split") if columns.split else None
-        times = None
+        times, are_dates = None, False
         if columns.time:
             written = [(_spilled(chunk)["written_time"], chunk.time_origin) for chunk in chunks if chunk.time_origin]
-            times = read_times(written, Origin(table.name, columns.time, table.key))
-        return Rows(table, columns, chunks, self.node_ids, pairs, relations, weights, splits, times, report)
+            times, are_dates = read_dates_or_numbers(written, Origin(table.name, columns.time, table.key))
+        return Rows(table, columns, chunks, self.node_ids, pairs, relations, weights, splits, times, report, are_dates)
 
 
 def _spilled(chunk: Chunk) -> dict[str, pa.Array]:
@@ -122,18 +137,21 @@ def _joined(chunks: Sequence[Chunk], name: str) -> NDArray[Any]:
     return np.concatenate([_spilled(chunk)[name].to_numpy() for chunk in chunks])
 
 
-def _scan(parts: list[FilePart], columns: RowColumns, stem: Path) -> tuple[list[RowChunk], Dropped]:
-    index, dropped = IdIndex.open(stem.parent), Dropped()
+def _scan(
+    parts: list[FilePart], columns: RowColumns, ends: list[tuple[Path, int]], stem: Path
+) -> tuple[list[RowChunk], Dropped]:
+    indices, dropped = [(IdIndex.open(folder), start) for folder, start in ends * 2], Dropped()  # again for link_ends
     chunks: list[RowChunk] = []
     for part in parts:
         for batch in part.batches(columns.used):
             ids = [clean_ids(batch[name], part.origin(name)) for name in (columns.src, columns.dst, *columns.link_ends)]
-            nodes = [index.find(each) for each in ids]
+            nodes = [index.find(each) for each, (index, _) in zip(ids, indices, strict=False)]
             kept = dropped.kept(ids, nodes, part.file.name)
             if not kept.all():
                 batch = {name: values.filter(kept) for name, values in batch.items()}
                 ids, nodes = [each.filter(kept) for each in ids], [each[kept] for each in nodes]
             if kept.any():
+                nodes = [each + start for each, (_, start) in zip(nodes, indices, strict=False)]
                 small = dict(zip(("src", "dst", "link_src", "link_dst"), nodes, strict=False))
                 chunks.append(_spill(batch, small, ids, part, columns, Path(f"{stem}-{len(chunks)}.chunk")))
     return chunks, dropped
@@ -167,7 +185,8 @@ def _spill(
         encoded = text.dictionary_encode()
         small["relation"], relations = encoded.indices, encoded.dictionary.to_pylist()
         relation_types = type_name(batch[columns.relation], part.is_typed(columns.relation))
-        read.append(read_column(text, part.origin(columns.relation), ids[0], categorical=True))
+        if columns.relation_is_feature:
+            read.append(read_column(text, part.origin(columns.relation), ids[0], categorical=True))
     write_arrow(path.with_suffix(".arrow"), pa.table(small))
     if read:
         np.save(path.with_suffix(".npy"), np.hstack([block for block, _ in read]))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -92,9 +93,7 @@ class RowStore:
         if unit == EDGES and tables.target:
             stored = replace(stored, examples=self._target_examples(tables.target, rows))
         if examples := stored.examples:
-            columns = {"key": examples.keys, "label": examples.labels.as_column(), "split": examples.splits}
-            columns |= {} if examples.moments is None else {"moment": examples.moments}
-            self._write(PAIRS_FILE, vars(examples.pairs) | columns, examples.times)
+            self._digests[PAIRS_FILE] = write_examples(self._folder / PAIRS_FILE, examples)
         stored = replace(stored, identified=_keep_identity(rows, unit))
         report = _edge_report(rows, stored, unit, undirected=self._settings.undirected)
         edges = replace(stored.edges, report=report)
@@ -159,12 +158,9 @@ class RowStore:
     def _features(self, rows: Rows, labels: Labels | None = None) -> StoredFeatures | None:
         if not rows.feature_names:
             return None
-        scratch, folder = self._reader.scratch / EDGE_TABLE, self._folder / EDGE_TABLE
+        scratch = self._reader.scratch / EDGE_TABLE
         scratch.mkdir()
-        folder.mkdir()
-        labels = labels or Labels.blanks(len(rows))
-        owners, in_order = FeatureOwners(rows.table.key, labels, rows.name_of), np.arange(len(rows))
-        return store_features(rows.feature_names, rows.chunks, [], in_order, owners, scratch, folder, self._reader.pool)
+        return store_row_features(rows, labels, scratch, self._folder / EDGE_TABLE, self._reader.pool)
 
     def _hashes(self, rows: Rows, features: StoredFeatures | None) -> Keys:
         table = EdgeTable(self._folder / EDGE_TABLE, features.columns, tuple(features.pieces)) if features else None
@@ -180,11 +176,30 @@ class RowStore:
         self._write(f"{EDGE_TABLE}/{EDGE_ROWS_FILE}", {"key": keys, "split": splits})
 
     def _write(self, name: str, columns: dict[str, Any], times: pa.ChunkedArray | None = None) -> None:
-        if times is None:
-            write_columns(self._folder / name, columns)
-        else:  # they may have nulls
-            pq.write_table(pa.table(columns | {"time": times}), self._folder / name, use_dictionary=False)
-        self._digests[name] = _digest(columns, times)
+        self._digests[name] = write_pairs(self._folder / name, columns, times)
+
+
+def store_row_features(
+    rows: Rows, labels: Labels | None, scratch: Path, folder: Path, pool: Executor
+) -> StoredFeatures:
+    folder.mkdir(parents=True)
+    owners = FeatureOwners(rows.table.key, labels or Labels.blanks(len(rows)), rows.name_of)
+    return store_features(rows.feature_names, rows.chunks, [], np.arange(len(rows)), owners, scratch, folder, pool)
+
+
+def write_examples(path: Path, examples: PairExamples) -> str:
+    columns = {"key": examples.keys, "label": examples.labels.as_column(), "split": examples.splits}
+    columns |= {} if examples.moments is None else {"moment": examples.moments}
+    return write_pairs(path, vars(examples.pairs) | columns, examples.times)
+
+
+def write_pairs(path: Path, columns: dict[str, Any], times: pa.ChunkedArray | None = None) -> str:
+    """Returns a digest of the content."""
+    if times is None:
+        write_columns(path, columns)
+    else:  # they may have nulls
+        pq.write_table(pa.table(columns | {"time": times}), path, use_dictionary=False)
+    return _digest(columns, times)
 
 
 def _keep_identity(rows: Rows, unit: Unit) -> bool:

@@ -48,7 +48,6 @@ def types_as_read(unit: Unit, data: DataSettings, target: TargetSettings | None)
             refuse_keys(node, types.node_key(name), keys, elsewhere, "Leave it out.")
         elif by_dates:
             _refuse_other_rules(node, types.node_key(name), by_dates[0])
-            node = replace(node, split=None)
         nodes[name] = replace(node, embedding=None)
     for name, edge in types.edges.items():
         if unit != NODES and name == learned:
