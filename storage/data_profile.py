@@ -8,6 +8,7 @@ from halograph.storage.files import read_json, write_json
 from halograph.storage.formats import check_format, format_version
 
 PROFILE = "data_profile.json"
+NEWEST = "in the newest rows"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Categories:
 
 Distribution = Numbers | Categories
 Columns = dict[str, dict[str, Distribution]]  # by column, and then by what was measured of it; "" for its values
+
+
+def of_newest(part: str) -> str:
+    """What a part of a column is called where it is measured on only the newest rows of a table with times."""
+    return f"{part} {NEWEST}".strip()
 
 
 @dataclass(frozen=True)

@@ -75,10 +75,13 @@ def _champions_reference(run: Run, champion: Registered, graph: StoredGraph) -> 
     """A task with other examples stores its graph in another way, and its predictions mean something else."""
     model = ModelOutcome(champion.name, int(champion.version))
     try:
-        task = ModelCard.open(champion.folder).target.task
-        if example_unit(task) == graph.unit:
+        card, asked = ModelCard.open(champion.folder), run.job.target and run.job.target.type
+        if example_unit(card.target.task) != graph.unit:
+            _unguarded(run, f"{model} was trained for {card.target.task}")
+        elif card.types and asked and card.types.target != asked:
+            _unguarded(run, f"{model} was trained for the type {card.types.target!r}")
+        else:
             return _reference(run, model, champion.folder)
-        _unguarded(run, f"{model} was trained for {task}")
     except (InputError, KeyError, TypeError, ValueError) as error:  # the last three: a card that is not one
         _unguarded(run, f"the champion cannot be used: {str(error).rstrip('.')}")
     return None

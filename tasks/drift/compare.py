@@ -3,6 +3,8 @@
 Drift is the share of a column's values that would have to move to give it its earlier distribution again: the
 Kolmogorov-Smirnov distance for numbers, and the total variation for categories. What two samples of one distribution
 could differ by counts as none.
+
+A table's newest rows have their hour and season, so they are held only to what the earlier rows ever had.
 """
 
 import math
@@ -11,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halograph.storage.data_profile import Categories, Columns, Distribution, Numbers
+from halograph.storage.data_profile import NEWEST, Categories, Columns, Distribution, Numbers, of_newest
 from halograph.storage.quoting import shortened
 
 # Over the samples' standard error. Chance exceeds it once in 10,000 comparisons: sqrt(ln(2 / 0.0001) / 2).
@@ -21,6 +23,7 @@ ROUNDING = 1e-3  # numbers this close, for their size, are the same
 # So numbers that are this large may move by this share of their size.
 EARLIEST_TIME, TIME_PASSING = 1900.0, 0.05
 ENOUGH_TO_MISS = 30  # values, whose vanishing is no accident however small their share was
+FAR_SMALLER = 10  # a number this many times smaller than the usual least has changed its unit
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,14 @@ def changes(then: Columns, now: Columns) -> dict[str, Change]:
         each = [
             Change(round(drift, 4), was, has, part)
             for part in before
-            if part in after
+            if part in after and not part.endswith(NEWEST)
             for drift, was, has in _differences(before[part], after[part])
+        ]
+        each += [
+            Change(round(drift, 4), was, has, newest)
+            for part in before
+            if (newest := of_newest(part)) in before and newest in after
+            for drift, was, has in _novelties(before[part], before[newest], after[newest])
         ]
         if after:
             found[name] = max(each, key=lambda change: change.drift, default=Change(0.0))
@@ -59,6 +68,34 @@ def _differences(then: Distribution, now: Distribution) -> Iterator[_Difference]
         yield from _between_numbers(then, now)
     elif isinstance(then, Categories) and isinstance(now, Categories):
         yield from _between_categories(then, now)
+
+
+def _novelties(whole: Distribution, newest: Distribution, now: Distribution) -> Iterator[_Difference]:
+    """What today's newest rows have that neither all rows had then, nor the newest of those."""
+    chance = _chance(newest.rows, now.rows)
+    if (distance := now.gaps - max(whole.gaps, newest.gaps)) > chance:
+        yield distance, f"{newest.gaps:.0%} missing", f"{now.gaps:.0%} missing"
+    if isinstance(whole, Numbers) and isinstance(newest, Numbers) and isinstance(now, Numbers):
+        if (distance := now.zeros - max(whole.zeros, newest.zeros)) > _chance(_present(newest), _present(now)):
+            yield distance, f"{newest.zeros:.0%} zeros", f"{now.zeros:.0%} zeros"
+        if whole.support and now.support:
+            distance = _share_far_from(np.array(whole.quantiles + newest.quantiles), _quantiles(now))
+            if distance > _chance(whole.support, now.support):
+                yield distance, _in_words(whole), _in_words(now)
+    elif isinstance(whole, Categories) and isinstance(newest, Categories) and isinstance(now, Categories):
+        new = {name: x for name, x in now.shares.items() if name not in whole.shares and name not in newest.shares}
+        if not whole.rarer and (distance := sum(new.values())) > _chance(_present(whole), _present(now)):
+            named = [max(new, key=new.__getitem__)]
+            words = _shares_in_words(whole, named), _shares_in_words(now, named)
+            yield min(distance, 1.0), *(("its usual ones", f"{distance:.0%} others") if now.hashed else words)
+
+
+def _share_far_from(usual: np.ndarray, values: np.ndarray) -> float:
+    """Counters and dates pass their earlier range every night, but not by its whole length."""
+    low, high = usual.min(), usual.max()
+    margin = max(high - low, abs(high) * (TIME_PASSING if low >= EARLIEST_TIME else ROUNDING))
+    least = max(low - margin, low / FAR_SMALLER) if low > 0 else low - margin
+    return float(np.mean((values < least) | (values > high + margin)))
 
 
 def _between_numbers(then: Numbers, now: Numbers) -> Iterator[_Difference]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from halograph.storage.assignment import Assignment
-from halograph.storage.data_profile import Categories, Columns, Distribution, Numbers
+from halograph.storage.data_profile import Categories, Columns, Distribution, Numbers, of_newest
 from halograph.storage.feature_rows import FeatureRows
 from halograph.storage.graph import StoredGraph
 from halograph.storage.keys import mix
@@ -23,6 +23,7 @@ from halograph.storage.model import FEATURES_ALONE, Inputs
 from halograph.storage.pairs import LINKS, NODES
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.predictions import example_scores
+from halograph.tasks.drift.tables import NamedTable, edge_tables, node_tables
 from halograph.tasks.ingest.work import run_all
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.objectives.base import with_labels
@@ -34,15 +35,17 @@ QUANTILES = 50  # so a distance between two distributions is right to about 0.02
 MOST_CATEGORIES = 200
 MOST_PLACES = 256  # a longer list is measured as a whole, and not place by place
 SCORE_DECIMALS = 4  # a probability that moves from 1e-9 to 1e-6 changes nothing for anyone
-OF_EDGES = "edges."  # before the name of a column of the edge table, which the node table may have too
+# One bad night is lost in a long history, so a table's newest rows are measured apart: a tenth of it, within these.
+LEAST_NEWEST, MOST_NEWEST = 30, 500
+AT_ONE_TIME = "as of one date"  # all nodes on one day are another population than the examples of many days
 _SALT = np.uint64(int.from_bytes(b"drift", "little"))
 
 
 def measure_features(graph: StoredGraph, pool: Executor, inputs: Inputs = FEATURES_ALONE) -> Columns:
     """Of the raw columns, before any transform. Degrees that stand in for features count only if a model takes them."""
-    measured = _measure_rows(graph, pool) if inputs.features else {}
-    if edges := graph.edge_table():
-        measured |= {f"{OF_EDGES}{name}": parts for name, parts in _measure_rows(edges, pool).items()}
+    measured: Columns = {}
+    for table in [*(node_tables(graph) if inputs.features else ()), *edge_tables(graph)]:
+        measured |= {table.prefix + name: parts for name, parts in _measure_table(graph, table, pool).items()}
     return measured
 
 
@@ -72,14 +75,25 @@ def categories(values: Iterable[str | int | None]) -> Categories:
     return Categories(rows, _share(missing / rows), dict(ranked[:MOST_CATEGORIES]), rarer)
 
 
-def _measure_rows(table: FeatureRows, pool: Executor) -> Columns:
+def _measure_table(graph: StoredGraph, named: NamedTable, pool: Executor) -> Columns:
+    table = named.rows
+    if not table.feature_pieces or not table.feature_pieces[-1][1]:
+        return {}
     pieces = np.unique(np.linspace(0, len(table.feature_pieces) - 1, MOST_PIECES).round().astype(int)).tolist()
-    [sample] = run_all(pool, _sample_of_pieces, [(table, pieces)])
-    calls = []
+    [(sample, newest)] = run_all(pool, _samples_of_pieces, [(graph, named, pieces)])
+    both, calls = np.union1d(sample, newest), []
     for piece in pieces:
         start, stop = table.feature_pieces[piece]
-        calls.append((table, piece, sample[(start <= sample) & (sample < stop)] - start))
+        calls.append((table, piece, both[(start <= both) & (both < stop)] - start))
     rows = np.concatenate(run_all(pool, _feature_rows, calls))
+    measured = _measure_rows(table, rows[np.isin(both, sample)])
+    if len(newest):
+        for name, parts in _measure_rows(table, rows[np.isin(both, newest)]).items():
+            measured[name] |= {of_newest(part): distribution for part, distribution in parts.items()}
+    return measured
+
+
+def _measure_rows(table: FeatureRows, rows: NDArray[np.float32]) -> Columns:
     blocks = np.split(rows, np.cumsum([column["width"] for column in table.columns])[:-1], axis=1)
     return {column["name"]: _feature(column, block) for column, block in zip(table.columns, blocks, strict=True)}
 
@@ -120,7 +134,7 @@ def _measure_scores(assignment: Assignment) -> Columns:
     if graph.unit == LINKS:
         return _measure_links(graph, parts, assignment)
     objective = with_labels(objective_of(assignment.card().target))
-    examples = _sample(graph.keys() if graph.unit == NODES else graph.pair_keys(), objective.width)
+    examples, at_one_time = _published_sample(graph, objective.width)
     scores = example_scores(graph, examples, parts, assignment.scores)
     classes, measured = objective.target.classes, {}
     for name, column in objective.columns(scores).items():
@@ -131,21 +145,47 @@ def _measure_scores(assignment: Assignment) -> Columns:
             measured[name] = {"": categories(map(str, column.to_pylist()))}
         else:
             measured[name] = {"": numbers(column.to_numpy()[:, None])}
+    if at_one_time:
+        return {name: {f"{part} {AT_ONE_TIME}".strip(): x[part] for part in x} for name, x in measured.items()}
     return measured
+
+
+def _published_sample(graph: StoredGraph, width: int) -> tuple[NDArray[np.int64], bool]:
+    """Some examples, and whether they are nodes at one time. Then they are the same nodes on every date."""
+    if graph.examples_are_nodes:
+        return _sample(graph.keys(), width), False
+    published = graph.published()
+    at_one_time = graph.timed and graph.unit == NODES and not np.ptp(graph.example_moments()[published])
+    keys = graph.keys()[graph.pairs().src[published]] if at_one_time else graph.pair_keys()[published]
+    return published[_sample(keys, width)], at_one_time
 
 
 def _measure_links(graph: StoredGraph, parts: PartitionedGraph, assignment: Assignment) -> Columns:
     """Each source's best score, which `predict.top_k` does not move. Pairs that were asked for can be any at all."""
     if graph.asked_pairs() is not None:
         return {}
-    best = best_scores(_sample(graph.keys(), 2 * assignment.top_k), parts, assignment.scores)
+    start, stop = (graph.end_types[0].start, graph.end_types[0].stop) if graph.end_types else (0, graph.num_nodes)
+    best = best_scores(start + _sample(graph.keys()[start:stop], 2 * assignment.top_k), parts, assignment.scores)
     best = best[np.isfinite(best), None].astype(np.float32)
     return {"score": {"at rank 1": numbers(best)}} if len(best) else {}
 
 
-def _sample_of_pieces(table: FeatureRows, pieces: list[int]) -> NDArray[np.int64]:
-    rows = np.concatenate([np.arange(*table.feature_pieces[piece]) for piece in pieces])
-    return rows[_sample(table.keys()[rows], table.raw_width)]
+def _samples_of_pieces(
+    graph: StoredGraph, named: NamedTable, pieces: list[int]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Of all their rows, and of the newest."""
+    rows = np.concatenate([np.arange(*named.rows.feature_pieces[piece]) for piece in pieces])
+    keys = named.rows.keys()[rows]
+    sample = rows[_sample(keys, named.rows.raw_width)]
+    if named.timed_type is None:
+        return sample, rows[:0]
+    moments = named.moments(graph)[rows]
+    dated = np.flatnonzero(np.isfinite(moments))
+    count = min(len(dated) // 10, MOST_NEWEST)
+    if count < LEAST_NEWEST:
+        return sample, rows[:0]
+    late = dated[moments[dated] >= np.partition(moments[dated], -count)[-count]]
+    return sample, rows[late[np.lexsort((keys[late], moments[late]))[-count:]]]
 
 
 def _sample(keys: NDArray[np.int64], width: int) -> NDArray[np.int64]:
