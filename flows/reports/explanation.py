@@ -11,7 +11,8 @@ from halograph.tasks.few_nodes.explanation import Cause, Explanation
 def print_explanation(explanation: Explanation, model: str, picture: str) -> None:
     effect_text = effect_format(explanation)
     facts = {
-        "Node": str(explanation.id),
+        "Node": explanation.node,
+        **({} if explanation.time is None else {"As of": value_text(explanation.time)}),
         "Model": model,
         "Prediction": value_text(explanation.prediction),
         "Explained": f"the {explanation.subject}: {number_text(explanation.score)}, "
@@ -38,7 +39,7 @@ def parts_of(explanation: Explanation) -> dict[str, float]:
     parts = {
         "own features": totals.features,
         "neighbours' features": totals.neighbours,
-        "neighbours' labels": totals.labels,
+        "neighbours' labels" if explanation.time is None else "earlier labels": totals.labels,
         "unexplained": totals.unexplained,
     }
     return {name: effect for name, effect in parts.items() if effect is not None}
@@ -68,13 +69,15 @@ def effect_format(explanation: Explanation) -> Callable[[float], str]:
 
 def _whose(cause: Cause) -> str:
     if cause.kind == "neighbour":
-        return f"{cause.id} (hop {cause.hops})"
+        return f"{cause.node} (hop {cause.hops})"
     return "itself" if cause.kind == "feature" else "neighbours"
 
 
 def _value(cause: Cause, explanation: Explanation) -> str:
     if cause.kind != "labels":
         return value_text(cause.value)
+    if explanation.time is not None:
+        return "earlier ones, with its own"
     if cause.value is None:
         return "no direct neighbour has one"
     among = f"{explanation.labelled_neighbours:,} labelled next to it"

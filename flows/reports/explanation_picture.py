@@ -38,7 +38,7 @@ def figure_of(explanation: Explanation) -> Figure:
     grid[0, 0].set_xlim(min(effects) - margin, max(effects) + margin)
     subject = " ".join(map(for_plot, explanation.subject.split(" ", 2)))
     figure.suptitle(
-        f"{for_plot(str(explanation.id))}: {subject} is {number_text(explanation.score)}, "
+        f"{for_plot(explanation.node)}: {subject} is {number_text(explanation.score)}, "
         f"against {number_text(explanation.reference_score)} among average nodes",
         fontweight="bold",
     )
@@ -52,7 +52,7 @@ def _panels(explanation: Explanation) -> dict[str, Bars]:
         "In all": list(parts_of(explanation).items()),
         "Its own features": [(for_plot(with_value(each)), each.effect) for each in explanation.features],
         f"Neighbours (of {of})": [
-            (f"{for_plot(str(each.id))} (hop {each.hops}): {for_plot(with_value(each))}", each.effect)
+            (f"{for_plot(each.node)} (hop {each.hops}): {for_plot(with_value(each))}", each.effect)
             for each in explanation.neighbours
         ],
         "Neighbours' features, summed": [(for_plot(x.column), x.effect) for x in explanation.neighbour_features],

@@ -67,7 +67,8 @@ def explain_id(
         from halograph.flows.reports.explanation_picture import save_picture
         from halograph.tasks.few_nodes.explain import explain
 
-        explanation = explain(scoring.graph, scoring.folder, node_id, class_name, top)
+        has_as_of = scoring.job.predict.as_of is not None
+        explanation = explain(scoring.graph, scoring.folder, node_id, class_name, top, has_as_of)
     path = picture.absolute() if picture else scoring.workspace.new_run() / PICTURE
     try:
         save_picture(explanation, path)

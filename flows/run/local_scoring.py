@@ -108,9 +108,9 @@ def open_scoring(request: Request, reference: str) -> Iterator[Scoring]:
 
 def _needs_more_libraries(job: Job) -> bool:
     """Even to find its stage: for a remote file system, or for a text model."""
-    paths = [table.path for table in (job.data.edges, job.data.nodes, job.target) if table]
+    paths = [table.path for table in (*job.data.edge_entries, *job.data.node_entries, job.target) if table]
     paths += [job.target.negatives] if job.target else []
-    return any("://" in path for path in paths if path) or bool(job.data.nodes and job.data.nodes.text_model)
+    return any("://" in path for path in paths if path) or any(each.text_model for each in job.data.node_entries)
 
 
 @contextmanager

@@ -16,6 +16,11 @@ class Cause:
     column: str  # for a neighbour, the one that does most in the direction of its effect
     value: Any  # of that column. For labels: the class's share, or the mean, among the direct neighbours that have one
     effect: float
+    type: str | None = None  # of that node, in a typed graph
+
+    @property
+    def node(self) -> str:
+        return _named(self.type, self.id)
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,26 @@ class Explanation:
     neighbourhood: int  # how many other nodes were looked at
     labelled_neighbours: int | None  # how many direct neighbours have a label that the model is given
     sampled: bool  # whether those are only some of the nodes that reach this one
+    type: str | None = None
+    time: str | float | None = None  # what the node is seen as of, where examples have times
+
+    @property
+    def node(self) -> str:
+        return _named(self.type, self.id)
 
     @property
     def subject(self) -> str:
         return "prediction" if self.explained_class is None else f"probability of {self.explained_class}"
 
     def to_json(self) -> dict[str, Any]:
-        return {"class" if key == "explained_class" else key: value for key, value in asdict(self).items()}
+        """`type` and `time` are there only where they apply."""
+
+        def entries(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            kept = [(key, value) for key, value in fields if value is not None or key not in ("type", "time")]
+            return {"class" if key == "explained_class" else key: value for key, value in kept}
+
+        return asdict(self, dict_factory=entries)
+
+
+def _named(kind: str | None, node_id: Any) -> str:
+    return str(node_id) if kind is None else f"{kind} {node_id}"

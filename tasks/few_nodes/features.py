@@ -8,18 +8,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from halograph.storage.graph import DEGREE_COLUMNS, StoredGraph
+from halograph.storage.feature_rows import FeatureRows
+from halograph.storage.graph import DEGREE_COLUMNS
 from halograph.storage.inputs.column import CATEGORIES, DATES, NUMBERS, InputColumn
 from halograph.storage.inputs.numbers import NumberCodes
 from halograph.storage.inputs.passes import with_spans
 from halograph.storage.inputs.terms import term_hashes
 from halograph.storage.transform import FeatureTransform
+from halograph.tasks.drift.tables import column_prefix
 from halograph.tasks.ingest.features import DEGREE_COLUMN
 
 
 @dataclass(frozen=True)
 class Feature:
-    """A column of the node table, or one number of a column of lists."""
+    """A column of a node table, or one number of a column of lists."""
 
     name: str
     width: int  # in the model's input
@@ -44,14 +46,14 @@ class Feature:
         return next((known[at] for at in np.flatnonzero(term_hashes(pa.array(known, pa.string())) == number)), None)
 
 
-def features_of(transform: FeatureTransform, graph: StoredGraph) -> list[Feature]:
+def features_of(transform: FeatureTransform, table: FeatureRows) -> list[Feature]:
     """In the order of the model's inputs, which they cover."""
-    found = {column["name"].casefold(): (span.start, column) for span, column in with_spans(graph)}
-    found |= {column["name"]: (span.start, column) for span, column in with_spans(graph)}
+    found = {column["name"].casefold(): (span.start, column) for span, column in with_spans(table)}
+    found |= {column["name"]: (span.start, column) for span, column in with_spans(table)}
     features = []
     for column in transform.columns:
         start, stored = found.get(column.name) or found[column.name.casefold()]
-        name = stored["name"]
+        name = column_prefix(table) + stored["name"]
         if column.holds == NUMBERS and name != DEGREE_COLUMN:
             coded = column.code.places if isinstance(column.code, NumberCodes) else None
             widths = [code.width for code in coded] if coded else [1] * column.width
@@ -65,5 +67,7 @@ def features_of(transform: FeatureTransform, graph: StoredGraph) -> list[Feature
 
 def summed_by_feature(effects: NDArray[np.float32], features: list[Feature]) -> NDArray[np.float64]:
     """[nodes, the model's input width] to [nodes, features]."""
+    if not features:
+        return np.zeros((len(effects), 0))
     starts = np.cumsum([0, *(feature.width for feature in features[:-1])])
     return np.add.reduceat(effects, starts, axis=1, dtype=np.float64)

@@ -28,15 +28,20 @@ def split_ids(options: Sequence[str]) -> list[str]:
 
 
 def find_nodes(graph: StoredGraph, ids: Sequence[str]) -> NDArray[np.int32]:
-    """The stored index of each of these distinct ids. An id's text decides, so `7` finds the integer 7."""
-    stored = graph.ids().cast(pa.large_string())
+    """The stored index of each of these distinct ids. An id's text decides, so `7` finds the integer 7.
+
+    In a typed graph they are ids of the target type, or of the sources of its edges.
+    """
+    known = graph.end_ids()[0]
+    stored = known.values.cast(pa.large_string())
     wanted = pa.array([text.encode(errors="backslashreplace").decode() for text in ids], stored.type)
     matches = pc.indices_nonzero(pc.is_in(stored, wanted))
     nodes = matches.take(pc.index_in(wanted, stored.take(matches))).to_pylist()
     if unknown := [text for text, node in zip(ids, nodes, strict=True) if node is None]:
         more = f" and {len(unknown) - _NAMED:,} more" if unknown[_NAMED:] else ""
+        kind = graph.end_types[0].name if graph.end_types else "node"
         raise InputError(
-            f"The job's tables have no node with the id {', '.join(map(repr, unknown[:_NAMED]))}{more}. "
+            f"The job's tables have no {kind} with the id {', '.join(map(repr, unknown[:_NAMED]))}{more}. "
             f"Write ids as they are there, such as {stored[0].as_py()!r}."
         )
-    return np.array(nodes, np.int32)
+    return np.array(nodes, np.int32) + np.int32(known.start)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,8 +13,10 @@ from halograph.storage.pairs import NODES
 from halograph.storage.predictions import list_column
 from halograph.storage.settings.job import Job
 from halograph.tasks.few_nodes.ids import find_nodes
+from halograph.tasks.few_nodes.moments import when_scored
 from halograph.tasks.predict_columns import ExtraColumns
 from halograph.trainer.device import HOST
+from halograph.trainer.local.in_time import score_in_time
 from halograph.trainer.local.neighbourhoods import Neighbourhoods
 from halograph.trainer.local.scoring import score_nodes
 from halograph.trainer.model.model import Model
@@ -26,14 +29,22 @@ def predict_rows(job: Job, graph: StoredGraph, folder: Path, version: int, ids: 
 
         return pair_rows(job, graph, folder, version, ids)
     nodes, model = find_nodes(graph, ids), Model.load(folder, HOST)
-    rows = score_nodes(model, Neighbourhoods(graph, job.train.backend), nodes)
-    columns = {"id": graph.ids().take(nodes)}
-    examples = graph.examples()
-    if examples is not None and "time" in examples.column_names:  # null for a node that the target table lacks
-        columns["time"] = examples["time"].take(pc.index_in(nodes, examples["node"]))
+    around, columns = Neighbourhoods(graph, job.train.backend), {"id": graph.end_ids()[0].take(nodes)}
+    if graph.timed:
+        when = when_scored(graph, nodes, job.predict.as_of is not None)
+        rows, columns["time"] = score_in_time(model, around, nodes, when.moments), when.times
+    else:
+        when, rows, table = None, score_nodes(model, around, nodes), graph.examples()
+        if table is not None and "time" in table.column_names:  # null for a node that the target table lacks
+            columns["time"] = table["time"].take(pc.index_in(nodes, table["node"]))
     columns |= model.labelled.columns(rows["scores"])
     if job.predict.embeddings:
         columns["embedding"] = list_column(rows["embedding"])
-    columns |= ExtraColumns(job.predict.columns, graph, model.card.target, version)(nodes, columns)
+    extras = ExtraColumns(job.predict.columns, graph, model.card.target, version)
+    if (examples := when.examples if when else nodes) is not None:
+        columns |= extras(examples, columns)
+    else:  # no example is as late as this, so any one lends its columns' types
+        columns |= extras(np.zeros_like(nodes), columns)
+        columns |= {name: pa.nulls(len(nodes), columns[name].type) for name in ("label", "split") if name in columns}
     metadata = {**model.objective.metadata(), "format_version": str(format_version("predictions"))}
     return pa.table(columns, metadata=metadata)

@@ -1,7 +1,5 @@
 """Reads the surroundings of some nodes from a stored graph, with no partition. Nodes go by their stored index."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,10 +9,10 @@ from halograph.storage.topology import Topology
 from halograph.trainer.cost.scoring import CHUNK_BYTES, EDGE_BYTES
 from halograph.trainer.model.block_graphs import BlockGraphs
 from halograph.trainer.model.edge_inputs import MessageInputs
-from halograph.trainer.sampled.sampler import Block, Sampler
+from halograph.trainer.sampled.sampler import Block
+from halograph.trainer.sampled.typed_sampler import sampler_for
 
 Nodes = NDArray[np.int32]
-READERS = 2  # pieces of features that are decoded, and so held, at once
 
 
 class Neighbourhoods:
@@ -23,10 +21,16 @@ class Neighbourhoods:
         self.backend = backend
         self.topology = stored.topology()
         self.keys = stored.keys()
-        self.sampler = Sampler(self.topology, self.keys)
+        self.sampler = sampler_for(self.topology, self.keys, stored.schema, "uniform")
+        self.bounds = stored.schema.bounds if stored.schema else np.array([0, stored.num_nodes])  # of the tables
+        self.node_types = stored.schema and stored.schema.types_of(np.arange(stored.num_nodes))
         self._chunk_bytes = chunk_bytes
         # Filled in for the nodes that a block names.
         self._gcn_degrees, self._loop_weights = np.full((2, stored.num_nodes), np.nan)
+
+    def tables_of(self, nodes: Nodes) -> NDArray[np.intp]:
+        """Places among the graph's `node_tables`."""
+        return np.searchsorted(self.bounds, nodes, "right") - 1
 
     def in_degrees(self, nodes: Nodes) -> NDArray[np.int64]:
         return np.asarray(self.topology.offsets[nodes + 1] - self.topology.offsets[nodes])
@@ -51,19 +55,5 @@ class Neighbourhoods:
             terms = Topology(rows.offsets, rows.sources, rows.weights).gcn_terms()
             self._gcn_degrees[chunk], self._loop_weights[chunk] = terms
         loops = self._loop_weights[block.nodes[: block.num_dst]] if self.stored.weighted else None
-        graph = BlockGraphs(self.keys, None, messages).graph(block, self._gcn_degrees[block.nodes], loops)
+        graph = BlockGraphs(self.keys, self.node_types, messages).graph(block, self._gcn_degrees[block.nodes], loops)
         return graph.with_backend(self.backend)
-
-    def raw_features(self, nodes: Nodes) -> NDArray[np.float32]:
-        """[nodes, raw_width], from only the pieces that hold them."""
-        rows = np.empty((len(nodes), self.stored.raw_width), np.float32)
-        starts = np.array([start for start, _ in self.stored.feature_pieces])
-        piece_of = np.searchsorted(starts, nodes, side="right") - 1
-
-        def read(piece: int) -> None:
-            here = piece_of == piece
-            rows[here] = self.stored.read_features(piece)[nodes[here] - starts[piece]]
-
-        with ThreadPoolExecutor(READERS) as threads:
-            list(threads.map(read, np.unique(piece_of).tolist()))
-        return rows

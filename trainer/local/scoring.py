@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halograph.storage.errors import RunError
-from halograph.storage.vectors import read_vectors
 from halograph.trainer.cost.scoring import chunk_row_bytes
 from halograph.trainer.local.neighbourhoods import Neighbourhoods, Nodes
+from halograph.trainer.local.node_inputs import NodeInputs, stored_vectors
 from halograph.trainer.model.edge_inputs import message_inputs
 from halograph.trainer.model.model import Model
 
@@ -20,14 +20,14 @@ def score_nodes(model: Model, around: Neighbourhoods, targets: Nodes) -> dict[st
     for _ in model.layers:
         needed.insert(0, around.with_sources(needed[0]))
 
-    raw, encode = around.raw_features(needed[0]), model.card.transform.bind(around.stored)
-    vectors, edges = stored_vectors(model, around.keys[needed[0]]), message_inputs(model.card, around.stored)
+    first = NodeInputs(model, around, needed[0])
+    vectors, edges = stored_vectors(model, around, needed[0]), message_inputs(model.card, around.stored)
     table: Tensor | None = None  # the hidden rows of `needed[index]`
 
     def inputs(index: int, nodes: Nodes) -> Tensor:
         places = np.searchsorted(needed[index], nodes)
         if table is None:  # encoded a chunk at a time, as they may be far wider than the raw rows
-            features = torch.from_numpy(np.require(encode(raw[places]), requirements="W")).to(model.dtype)
+            features = first.features(places)
             own = None if vectors is None else vectors[torch.from_numpy(places)]
             return model.first_rows(features, own, torch.from_numpy(around.keys[nodes]), around.backend, None)
         return table[torch.from_numpy(places)]
@@ -43,17 +43,11 @@ def score_nodes(model: Model, around: Neighbourhoods, targets: Nodes) -> dict[st
     embedding = inputs(last, targets)
     table = layer(last)
     rows = model.head_rows(around.stored, targets)
-    outputs = model.outputs(model.embeddings(inputs(last + 1, targets), rows, around.backend))
+    return scored_rows(model, model.embeddings(inputs(last + 1, targets), rows, around.backend), embedding)
+
+
+def scored_rows(model: Model, for_head: Tensor, embedding: Tensor) -> dict[str, NDArray[np.floating]]:
+    outputs = model.outputs(for_head)
     if not outputs.isfinite().all():
         raise RunError("The model gives scores that are not finite. Check these nodes' and their neighbours' features.")
     return {"scores": model.labelled.scores(outputs).numpy(), "embedding": embedding.to(model.exact_dtype).numpy()}
-
-
-def stored_vectors(model: Model, keys: NDArray[np.int64]) -> Tensor | None:
-    """A trained model's vectors for the nodes with these keys, and its fallback for those that it does not know."""
-    if not model.card.inputs.vector_width or model.folder is None:
-        return None
-    rows = model.fallback.vectors[0].detach().repeat(len(keys), 1)
-    for places, vectors in read_vectors(model.folder, keys):
-        rows[torch.from_numpy(places)] = torch.from_numpy(vectors).to(rows.dtype)
-    return rows
