@@ -10,6 +10,8 @@ from halograph.storage.keys import GOLDEN, mix
 Nodes = NDArray[np.int64]  # indices
 Keys = NDArray[np.int64]
 
+RELATED_WIDTH = 300  # the most aggregates of related rows in a typed graph
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from halograph.storage.feature_rows import FeatureRows
 from halograph.storage.graph import DEGREE_COLUMNS, StoredGraph
+from halograph.storage.inputs.passes import with_spans
 from halograph.storage.settings.data import DataSettings, EdgeSettings
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.baselines.sampling import Nodes, draw
@@ -40,7 +41,7 @@ class Table:
 def write_table(
     graph: StoredGraph, source: FeatureRows, training: Nodes, labels: sparse.csr_array, text_width: int, folder: Path
 ) -> Table:
-    """`source` is `graph` or its edge table. `training` is a sample of its training rows, and `labels` has all rows."""
+    """`source` is one of `graph`'s tables. `training` is a sample of its training rows, and `labels` has all rows."""
     transform, count = _transform(source, text_width), source.feature_pieces[-1][1]
 
     def new_matrix(name: str, width: int) -> Rows:
@@ -50,9 +51,12 @@ def write_table(
 
     if not transform.width:
         return Table(*np.zeros((2, count, 0), np.float32))
-    chunks, plain = _chunks(source, transform), _plain_inputs(transform)
+    # A typed graph's rows are averaged, after which the mean that fills a gap no longer stands out.
+    flagged = _gappy_numbers(source) if graph.schema else []
+    chunks = _chunks(source, transform, flagged)
+    plain = _plain_inputs([column.width for column in transform.columns] + [1] * len(flagged))
     if plain.all():
-        features = new_matrix("features", transform.width)
+        features = new_matrix("features", len(plain))
         for start, rows in chunks():
             features[start : start + len(rows)] = rows
         return Table(features, features[:, :0])
@@ -80,21 +84,29 @@ def _transform(graph: FeatureRows, text_width: int) -> FeatureTransform:
     return replace(fitted, columns=own).filling(graph, "mean" if has_gaps else "zero")
 
 
-def _chunks(graph: FeatureRows, transform: FeatureTransform) -> Chunks:
+def _gappy_numbers(graph: FeatureRows) -> list[int]:
+    """Their places in a raw row."""
+    return [span.start for span, column in with_spans(graph) if column["kind"] == "number" and column["gaps"]]
+
+
+def _chunks(graph: FeatureRows, transform: FeatureTransform, flagged: list[int]) -> Chunks:
+    """After the transform's inputs comes one for each `flagged` place of a raw row, which is 1 for a gap."""
     apply, step = transform.bind(graph), max(1, VALUES_AT_ONCE // max(transform.width, 1))
 
     def chunks() -> Iterator[tuple[int, Rows]]:
         for piece, (start, _) in enumerate(graph.feature_pieces):
             raw = graph.read_features(piece)
             for first in range(0, len(raw), step):
-                yield start + first, apply(raw[first : first + step])
+                some = raw[first : first + step]
+                rows = apply(some)
+                yield start + first, np.hstack([rows, ~np.isfinite(some[:, flagged])]) if flagged else rows
 
     return chunks
 
 
-def _plain_inputs(transform: FeatureTransform) -> NDArray[np.bool_]:
+def _plain_inputs(column_widths: list[int]) -> NDArray[np.bool_]:
     """For each input, whether the trees take it as it is. Where not all fit, the narrowest columns come first."""
-    widths = np.array([column.width for column in transform.columns], np.int64)
+    widths = np.array(column_widths, np.int64)
     room = PLAIN_WIDTH if widths.sum() <= PLAIN_WIDTH else PLAIN_WIDTH - SELECTED - COMPONENTS
     order = np.argsort(widths, kind="stable")
     fits = np.zeros(len(widths), bool)

@@ -17,6 +17,7 @@ from halograph.tasks.baselines.neighbours import Neighbourhoods
 from halograph.tasks.baselines.sampling import Limits, Nodes, sample
 from halograph.tasks.baselines.summary import Rows
 from halograph.tasks.baselines.table import VALUES_AT_ONCE, Table, write_table
+from halograph.tasks.baselines.typed import TypedRows
 from halograph.trainer.boosting import MOST_CLASSES, Examples, commonest
 from halograph.trainer.objectives.base import Floats, LabelObjective, Labels
 
@@ -47,7 +48,7 @@ def held_out_outputs(
     graph: StoredGraph, objective: LabelObjective, limits: Limits, scratch: Path
 ) -> Iterator[tuple[str, str, Nodes, Floats]]:
     """Each baseline's outputs for every held-out example, as chunks of (baseline, split, examples, outputs)."""
-    keys, labels = graph.pair_keys() if graph.unit == EDGES else graph.keys(), objective.labels(graph)
+    keys, labels = graph.keys() if graph.examples_are_nodes else graph.pair_keys(), objective.labels(graph)
     held_out = {title: np.flatnonzero(objective.members(graph, split)) for title, split in HELD_OUT.items()}
     if not (scored := sum(map(len, held_out.values()))):
         return
@@ -57,8 +58,11 @@ def held_out_outputs(
     all_labels = _label_table(graph, objective, labels, np.flatnonzero(known))
     overall = all_labels.sum(axis=0, dtype=np.float64) / known.sum()
     known_labels = _narrowed(all_labels)
-    around: Neighbourhoods | None = None
-    if graph.unit == EDGES:
+    around: Neighbourhoods | TypedRows | None = None
+    if graph.schema:
+        typed = TypedRows(graph, known, training, known_labels, scored, limits, scratch)
+        inputs, around = typed.by_baseline(), None if graph.unit == EDGES else typed
+    elif graph.unit == EDGES:
         inputs = EdgeRows(graph, objective, training, known_labels, limits, scratch).by_baseline()
     else:
         table = write_table(graph, graph, training, known_labels, limits.text_width, scratch)
