@@ -27,7 +27,7 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Ingest the job's data, and print a report on it."""
-    from halograph.flows.reports.data_report import report_markdown, report_warnings, size_warnings
+    from halograph.flows.reports.data_report import job_warnings, report_markdown
     from halograph.flows.reports.terminal import Lines
     from halograph.flows.run.request import Request
     from halograph.flows.run.result import GraphCounts
@@ -50,9 +50,9 @@ def validate(
         stages = {"ingest": {"reused": stage.reused, "seconds": round(time.monotonic() - start, 3)}}
         graph = StoredGraph.open(stage.folder)
         result = {"graph": vars(GraphCounts.of(graph)), "stages": stages, "report": graph.report}
-        more = size_warnings(graph, settings.data)
-        warnings = [*report_warnings(graph), *more]
-        print(for_json({**result, "warnings": warnings}) if as_json else report_markdown(graph, more))
+        warnings = job_warnings(graph, settings)
+        print(for_json({**result, "warnings": warnings}) if as_json else report_markdown(graph, warnings))
         # After the report, which shows what this refuses.
-        for rows in filter(None, (graph, graph.edge_table())):
+        edge_tables = [each.table for each in graph.schema.edges] if graph.schema else [graph.edge_table()]
+        for rows in (each for each in (*graph.node_tables, *edge_tables) if each and each.columns):
             cluster.pool.submit(FeatureTransform.fit, rows, settings.data).result()

@@ -1,68 +1,97 @@
 """What ingestion found, for people: `halograph validate` prints it, and each run attaches it to Prefect."""
 
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from halograph.flows.reports import markdown
+from halograph.flows.reports import markdown, typed_report
+from halograph.flows.reports.column_report import column_table, column_warnings, named_columns, spelt_alike
 from halograph.flows.reports.count_table import count_table
 from halograph.flows.reports.pair_report import link_section, pair_warnings
-from halograph.storage.feature_rows import RELATION_COLUMN, EdgeTable, FeatureRows
 from halograph.storage.graph import StoredGraph
 from halograph.storage.pairs import EDGES, LINKS, NODES
 from halograph.storage.quoting import for_markdown
 from halograph.storage.settings.data import DataSettings
 from halograph.storage.settings.fields import size_text
+from halograph.storage.settings.job import Job
 from halograph.tasks.ingest.labels.class_lists import list_separator
 from halograph.tasks.ingest.labels.guess import doubt_about_classes
-from halograph.tasks.ingest.limits import MAX_CATEGORIES, MAX_TERMS
-from halograph.tasks.ingest.names import is_identifier, listing
+from halograph.tasks.ingest.names import listing
 from halograph.tasks.ingest.values import MISSING
+from halograph.tasks.train.recipe import settled
 
 _RARE_SHARE = 0.1  # of the largest class
 _MUCH_TEXT = 8e9  # bytes of model input
-_HOLDS = {
-    "hashed category": f"one of over {MAX_CATEGORIES:,} categories",
-    "date": "a date",
-    "text": "text, of up to {width:,} terms",
-    "tags": "up to {width:,} tags",
-    "embedding": "text, as {width:,} numbers from {model}",
-}
 _SPLIT_RULES = {"column": "the data's own split", "hash": "a hash of the {key}", "time": "time"}
 _NOUNS = {NODES: "node", EDGES: "edge", LINKS: "link"}  # for one example
 
 
-def report_markdown(graph: StoredGraph, more_warnings: Sequence[str] = ()) -> str:
-    sections = {
-        "Graph": _graph_section(graph),
-        "Features": _feature_section(graph),
-        "Edge features": _edge_feature_section(graph),
+def report_markdown(graph: StoredGraph, warnings: Sequence[str] | None = None) -> str:
+    """The `warnings` are by default those that need no job."""
+    sections = typed_report.typed_sections(graph, graph.schema) if graph.schema else _plain_sections(graph)
+    sections |= {
         "Links and splits": link_section(graph) if graph.unit == LINKS else None,
         "Labels and splits": _label_section(graph) if graph.unit != LINKS else None,
-        "Warnings": markdown.bullets([*report_warnings(graph), *more_warnings]) or "None.",
+        "Examples in time": typed_report.times_section(graph),
+        "Warnings": markdown.bullets(report_warnings(graph) if warnings is None else warnings) or "None.",
     }
     return markdown.sections(sections)
 
 
+def job_warnings(graph: StoredGraph, job: Job, layers: int | None = None) -> list[str]:
+    """All that there are. `layers` are those of a model that has been trained already."""
+    warnings = [*report_warnings(graph), *size_warnings(graph, job.data)]
+    if graph.schema is None:
+        return warnings
+    layers = settled(job, graph)[0].model.layers if layers is None else layers
+    return [*typed_report.reach_warnings(graph, graph.schema, layers), *warnings]
+
+
 def report_warnings(graph: StoredGraph) -> list[str]:
     """What is allowed but probably not meant, one plain sentence or two each."""
-    warnings = [*_edge_warnings(graph), *_feature_warnings(graph)]
-    if table := graph.edge_table():
-        warnings += _column_warnings(table, graph.report["edge_features"])
+    if schema := graph.schema:
+        of_tables = (
+            _edge_warnings(graph) if typed_report.is_plain(schema) else typed_report.table_warnings(graph, schema)
+        )
+        warnings = [*of_tables, *typed_report.typed_warnings(graph, schema)]
+    else:
+        warnings = [*_edge_warnings(graph), *_feature_warnings(graph)]
+        if table := graph.edge_table():
+            warnings += column_warnings(table, graph.report["edge_features"])
     if graph.unit != NODES:
         warnings += pair_warnings(graph)
     return [*warnings, *_label_warnings(graph)]
 
 
 def size_warnings(graph: StoredGraph, data: DataSettings) -> list[str]:
-    text = [column["name"] for column in graph.columns if column["kind"] == "text"]
-    size = 4 * graph.num_nodes * data.text_width * len(text)
-    if size < _MUCH_TEXT:
-        return []
-    return [
-        f"The text in {listing(text)} becomes up to {data.text_width * len(text):,} inputs a node, which take "
-        f"{size_text(size)} of the workers' memory in float32. If that is too much, lower data.text_width."
-    ]
+    warnings = []
+    for table in graph.node_tables:
+        text = [column["name"] for column in table.columns if column["kind"] == "text"]
+        if text and (size := 4 * table.feature_pieces[-1][1] * data.text_width * len(text)) >= _MUCH_TEXT:
+            warnings.append(
+                f"The text in {listing(text)} becomes up to {data.text_width * len(text):,} inputs a node, which take "
+                f"{size_text(size)} of the workers' memory in float32. If that is too much, lower data.text_width."
+            )
+    return warnings
+
+
+def _plain_sections(graph: StoredGraph) -> dict[str, str | None]:
+    return {
+        "Graph": _graph_section(graph),
+        "Features": _feature_section(graph),
+        "Edge features": _edge_feature_section(graph),
+    }
+
+
+def _noun(graph: StoredGraph) -> str:
+    """For one example. In time, a node can be many."""
+    return "example" if graph.timed and graph.unit == NODES else _NOUNS[graph.unit]
+
+
+def _num_examples(graph: StoredGraph) -> int:
+    """Without those that `predict.as_of` adds."""
+    if graph.examples_are_nodes:
+        return graph.end_types[0].count if graph.end_types else graph.num_nodes
+    times = graph.schema and graph.schema.times
+    return times.first_published if times and times.first_published else graph.num_pairs
 
 
 def _graph_section(graph: StoredGraph) -> str:
@@ -106,7 +135,7 @@ def _graph_section(graph: StoredGraph) -> str:
 
 def _feature_section(graph: StoredGraph) -> str:
     if not graph.report["features"]["from_degrees"]:
-        return f"Raw values a node: {graph.raw_width:,}.\n\n{_column_table(graph.columns, 'node')}"
+        return f"Raw values a node: {graph.raw_width:,}.\n\n{column_table(graph.columns, 'node')}"
     if graph.unit == LINKS:
         return "The job has no feature columns, so each node gets a learned vector, unless data.nodes.embedding is 0."
     return f"The job has no feature columns, so each node gets {graph.raw_width} features from its degrees."
@@ -114,44 +143,19 @@ def _feature_section(graph: StoredGraph) -> str:
 
 def _edge_feature_section(graph: StoredGraph) -> str | None:
     table = graph.edge_table()
-    columns = _named_columns(table) if table else []
+    columns = named_columns(table) if table else []
     width = sum(column["width"] for column in columns)
-    return f"Raw values an edge: {width:,}.\n\n{_column_table(columns, 'edge')}" if columns else None
-
-
-def _named_columns(rows: FeatureRows) -> list[dict[str, Any]]:
-    return [column for column in rows.columns if column["name"] != RELATION_COLUMN]
-
-
-def _column_table(columns: list[dict[str, Any]], noun: str) -> str:
-    def describe(column: dict[str, Any]) -> Sequence[Any]:
-        if column["kind"] == "category":
-            values = f"one of {listing(column['categories'], 3)}"
-        elif column["kind"] in _HOLDS:
-            values = _HOLDS[column["kind"]].format(**column)
-        else:
-            numbers = f"{column['width']:,} numbers" if column["kind"] == "list" else "a number"
-            values = f"{numbers}, up to {column['largest']:g} in size"
-        example = _place(column["gap_example"], noun) if column["gaps"] else ""
-        return column["name"], values, column["gaps"], example
-
-    columns = sorted(columns, key=lambda column: -column["gaps"])
-    return count_table(("Column", "Holds", "Missing or infinite", "Example"), map(describe, columns))
-
-
-def _place(name: Any, noun: str) -> str:
-    """An edge is named by both of its ends."""
-    return f"at {noun} {' to '.join(map(repr, name if isinstance(name, list) else [name]))}"
+    return f"Raw values an edge: {width:,}.\n\n{column_table(columns, 'edge')}" if columns else None
 
 
 def _label_section(graph: StoredGraph) -> str:
-    labels, labelled, noun = graph.report["labels"], graph.num_labelled, _NOUNS[graph.unit]
+    labels, labelled, noun = graph.report["labels"], graph.num_labelled, _noun(graph)
     if not labelled:
         return for_markdown(
             f"No {noun} has a label. That is enough to plan and to predict, but not to train. "
             "The task link_prediction needs no labels."
         )
-    column = (labels.get("own_table") or graph.report[f"{noun}s"])["columns"]["label"]
+    column = (labels.get("own_table") or graph.report[graph.unit])["columns"]["label"]
     sizes = labels["split_sizes"].values()
     if numbers := labels.get("summary"):
         holds = f"Numbers in {column!r}: {labelled:,}."
@@ -166,7 +170,7 @@ def _label_section(graph: StoredGraph) -> str:
         holds = f"Classes in {column!r}: {len(counts):,}."
         holds += "" if sum(counts) == labelled else f" Each {noun} has {sum(counts) / labelled:.2f} of them on average."
         table = count_table(("Class", f"{noun.capitalize()}s", "Share", "Train", "Val", "Test"), rows)
-    examples, key = (graph.num_nodes, "id") if graph.unit == NODES else (graph.num_pairs, "pair")
+    examples, key = _num_examples(graph), "id" if graph.unit == NODES else "pair"
     rule = _SPLIT_RULES[labels["split_by"]].format(key=key)
     summary = f"{holds} Unlabelled {noun}s: {examples - labelled:,}. Split by {rule}."
     return f"{for_markdown(summary)}\n\n{table}"
@@ -213,58 +217,25 @@ def _feature_warnings(graph: StoredGraph) -> Iterator[str]:
             f"The feature {listing(features['equal_to_label'])} equals the label, value for value, so scores will "
             "be too good. Leave it out of data.nodes.features."
         )
-    yield from _column_warnings(graph, features)
-
-
-def _column_warnings(rows: FeatureRows, report: dict[str, Any]) -> Iterator[str]:
-    columns, key = _named_columns(rows), rows.section
-    if gappy := [column["name"] for column in columns if column["gaps"]]:
-        total = sum(column["gaps"] for column in columns)
-        yield f"Missing or infinite feature values: {total:,}, in {listing(gappy)}. data.fill decides what they become."
-    for column in columns:
-        if alike := _spelt_alike(column.get("categories", ())):
-            yield f"In {column['name']!r}, {listing(alike)} are spelt almost alike, and count as different categories."
-    if many := [column["name"] for column in columns if column["kind"] == "hashed category"]:
-        as_text = "" if isinstance(rows, EdgeTable) else f"If that is free text, list it under {key}.text. "
-        yield (
-            f"Over {MAX_CATEGORIES:,} different values, so that the rare ones share their inputs: {listing(many)}. "
-            f"{as_text}If it only names the {rows.noun}s, leave it out."
-        )
-    if cut := [column["name"] for column in columns if column["kind"] == "tags" and column["width"] == MAX_TERMS]:
-        yield f"Some nodes have {MAX_TERMS} tags or more in {listing(cut)}, and keep the first {MAX_TERMS} by name."
-    numbers = [column["name"] for column in columns if column["kind"] == "number" and column["largest"] > 1]
-    if identifiers := [name for name in numbers if is_identifier(name)]:
-        yield (
-            f"Named like an identifier, but used as an amount: {listing(identifiers)}. Leave it out of "
-            f"{key}.features, or list it under {key}.categories."
-        )
-    if constant := [name for name in report["constant"] if name != RELATION_COLUMN]:
-        yield f"The same at every {rows.noun}, and so of no use as a feature: {listing(constant)}."
-
-
-def _spelt_alike(values: Iterable[Any]) -> list[Any]:
-    """The first values that differ only in case, outer spaces, a full stop or Unicode form."""
-    spellings: dict[str, list[Any]] = {}
-    for value in values:
-        spellings.setdefault(unicodedata.normalize("NFKC", str(value)).strip(" \t.").casefold(), []).append(value)
-    return next((alike for alike in spellings.values() if len(alike) > 1), [])
+    yield from column_warnings(graph, features)
 
 
 def _label_warnings(graph: StoredGraph) -> Iterator[str]:
-    labels, noun = graph.report["labels"], _NOUNS[graph.unit]
+    labels, noun = graph.report["labels"], _noun(graph)
+    key = typed_report.learned_key(graph, graph.schema) if graph.schema else f"data.{graph.unit}"
     own_table = labels.get("own_table")
     if own_table and own_table["dangling"]:
         yield (
             f"Rows of target.path dropped for naming an unknown node: {own_table['dangling']:,}, such as "
             f"{listing(own_table['dangling_examples'])}. They get no prediction."
         )
-    if own_table and own_table["columns"]["time"] and graph.num_labelled:
+    if own_table and own_table["columns"]["time"] and graph.num_labelled and not graph.timed:
         yield (
             "The labels have times, but the graph has none, so every example sees all of it. Unless the tables were "
             "exported as of before those times, scores will be too good."
         )
     if graph.classes and graph.unit != LINKS:
-        yield from _class_warnings(graph, "target" if own_table else f"data.{noun}s")
+        yield from _class_warnings(graph, "target" if own_table else key)
     if graph.num_labelled and (empty := [name for name, size in labels["split_sizes"].items() if not size]):
         yield f"No {'labelled ' * (graph.unit != LINKS)}{noun} is in the {' or '.join(empty)} split."
     if unlabelled := labels["unlabelled_in_split"]:
@@ -272,9 +243,9 @@ def _label_warnings(graph: StoredGraph) -> Iterator[str]:
 
 
 def _class_warnings(graph: StoredGraph, key: str) -> Iterator[str]:
-    labels, classes, noun = graph.report["labels"], graph.classes, _NOUNS[graph.unit]
+    labels, classes, noun = graph.report["labels"], graph.classes, _noun(graph)
     counts, splits = labels["counts"], labels["splits"]
-    if doubt := doubt_about_classes(classes, counts, key, noun):
+    if doubt := doubt_about_classes(classes, counts, key, _NOUNS[graph.unit]):
         yield doubt
         return  # any advice on balance would mislead
     if len(classes) == 1 and counts[0] == graph.num_labelled:
@@ -282,7 +253,7 @@ def _class_warnings(graph: StoredGraph, key: str) -> Iterator[str]:
     blanks = [value for value in classes if str(value).casefold() in (*MISSING, "unknown")]
     if blanks := blanks + [value for value in classes if value == -1 and 0 in classes]:
         yield f"The label {listing(blanks)} counts as a class. If it means no label, add it to {key}.unlabelled."
-    if alike := _spelt_alike(classes):
+    if alike := spelt_alike(classes):
         yield f"The labels {listing(alike)} are spelt almost alike, and count as different classes."
     if min(counts) < _RARE_SHARE * max(counts):
         rarest = classes[counts.index(min(counts))]
@@ -295,7 +266,11 @@ def _class_warnings(graph: StoredGraph, key: str) -> Iterator[str]:
         yield f"No training {noun} has the class {listing(untrained)}, so the model cannot learn it."
     unchecked = [value for value, count in zip(classes, splits["val"], strict=True) if not count]
     if unchecked and not untrained and labels["split_sizes"]["val"]:
-        advice = f" Consider {key}.stratify: true." if labels["split_by"] == "hash" and key != "data.edges" else ""
+        advice = (
+            f" Consider {key}.stratify: true."
+            if labels["split_by"] == "hash" and not key.startswith("data.edge")
+            else ""
+        )
         yield f"No validation {noun} has the class {listing(unchecked)}, so no score covers it.{advice}"
     if separator := list_separator(classes):
         yield (

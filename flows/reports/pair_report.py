@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.flows.reports.count_table import count_table
+from halograph.flows.reports.typed_report import learned_key
 from halograph.storage.graph import SPLITS, TRAIN, VAL, StoredGraph
 from halograph.storage.pairs import DESTINATION, LINKS, SOURCE
 from halograph.storage.quoting import for_markdown
+from halograph.storage.settings.graph_types import under_key
 from halograph.tasks.ingest import names
 from halograph.tasks.ingest.survey.giveaways import edge_giveaways
 from halograph.tasks.ingest.survey.id_spaces import find_collision
@@ -26,12 +28,13 @@ _LINK_RULES = {
 def link_section(graph: StoredGraph) -> str:
     labels, found = graph.report["labels"], graph.report["pairs"]
     direction = "(a, b) and (b, a) are one link" if graph.undirected else "(a, b) and (b, a) are different links"
-    rule = _LINK_RULES[labels["split_by"]].format(**graph.report["edges"]["columns"])
+    rules = _LINK_RULES | {"time": "{time!r}"} if graph.timed else _LINK_RULES
+    rule = rules[labels["split_by"] or "hash"].format(**graph.report["edges"]["columns"])
     summary = f"Distinct links: {found['distinct']:,}, where {direction}. Split by {rule}. {_sides(graph)}"
+    summary += f" Each of the {found['events']:,} rows is an event of its own." if graph.timed else ""
+    total = found.get("events", found["distinct"])
     sizes, unseen = labels["split_sizes"], _with_an_unseen_end(graph)
-    splits = [
-        (name.capitalize(), size, f"{size / found['distinct']:.1%}", unseen[name]) for name, size in sizes.items()
-    ]
+    splits = [(name.capitalize(), size, f"{size / total:.1%}", unseen[name]) for name, size in sizes.items()]
     parts = [
         for_markdown(summary),
         count_table(("Split", "Links", "Share", "With a node that training never links"), splits),
@@ -47,6 +50,8 @@ def link_section(graph: StoredGraph) -> str:
 def _sides(graph: StoredGraph) -> str:
     if not graph.two_sided:
         return "Some nodes stand at both ends, so any node can be offered."
+    if graph.end_types:
+        return f"Each of {graph.end_types[0].name} is offered those of {graph.end_types[1].name}."
     sources, destinations = np.bincount(graph.sides(), minlength=3)[[SOURCE, DESTINATION]]
     return f"The graph has two sides, {sources:,} sources and {destinations:,} destinations, which alone are offered."
 
@@ -54,11 +59,14 @@ def _sides(graph: StoredGraph) -> str:
 def _link_counts(graph: StoredGraph) -> Iterator[tuple[str, int, str]]:
     found, sizes = graph.report["pairs"], graph.report["labels"]["split_sizes"]
     unseen = np.flatnonzero(_unseen_nodes(graph))
-    yield "Held-out links", sizes["val"] + sizes["test"], "they carry no message until the final predictions"
+    carry = "only later examples see them" if graph.timed else "they carry no message until the final predictions"
+    yield "Held-out links", sizes["val"] + sizes["test"], carry
     yield "Nodes that only held-out links touch", len(unseen), names.listing(graph.ids().take(unseen[:5]).to_pylist())
-    yield "Rows that carry messages in training", found["message_rows"], ""
+    if not graph.timed:
+        yield "Rows that carry messages in training", found["message_rows"], ""
     rare = [
         ("Training rows on a held-out pair", found["training_rows_on_held_out_pairs"], "they carry no message either"),
+        ("Other types' rows on a held-out pair", found.get("other_rows_on_held_out_pairs", 0), "nor do they"),
         ("Later rows of a training pair", found["late_rows"], "from the held-out period, so they carry no message"),
         ("Links in no split", found["no_split"], "self loops, those on a held-out pair, or with an empty split"),
     ]
@@ -97,9 +105,14 @@ def _relation_counts(graph: StoredGraph) -> NDArray[np.int64]:
 
 
 def pair_warnings(graph: StoredGraph) -> Iterator[str]:
+    key = learned_key(graph, graph.schema) if graph.schema else "data.edges"
+    return (under_key(warning, key) for warning in _pair_warnings(graph))
+
+
+def _pair_warnings(graph: StoredGraph) -> Iterator[str]:
     columns = (graph.report["labels"].get("own_table") or graph.report["edges"])["columns"]
     pairs, ends = graph.pairs(), (columns["src"], columns["dst"])
-    if collision := find_collision(pairs.src, pairs.dst, graph.ids(), ends):
+    if len(graph.node_tables) == 1 and (collision := find_collision(pairs.src, pairs.dst, graph.ids(), ends)):
         yield (
             f"{ends[0]!r} and {ends[1]!r} seem to be different kinds of node, such as users and items, as "
             f"{collision.sign}. But {collision.shared:,} ids stand in both, and each is taken for one node. To tell "
@@ -113,7 +126,7 @@ def pair_warnings(graph: StoredGraph) -> Iterator[str]:
         )
     if graph.unit == LINKS:
         yield from _link_warnings(graph)
-    elif graph.split_by_time and graph.pairs_are_edge_rows:
+    elif graph.split_by_time and graph.pairs_are_edge_rows and not graph.timed:
         yield (
             "The split goes by time, but only labels are held out: later rows still carry messages to earlier ones. "
             "Scores may be better than they will be on rows that have only their past."
@@ -135,7 +148,8 @@ def _link_warnings(graph: StoredGraph) -> Iterator[str]:
             "so are left out. Set data.edges.split to null for a split that keeps each pair's rows together."
         )
     held_out, unseen = sizes["val"] + sizes["test"], sum(_with_an_unseen_end(graph).values())
-    if unseen > _MANY_UNSEEN * held_out and graph.report["features"]["from_degrees"]:
+    are_bare = graph.report["features"]["from_degrees"] or not all(each.columns for each in graph.end_types or ())
+    if unseen > _MANY_UNSEEN * held_out and are_bare and not graph.timed:
         yield (
             f"{unseen:,} of {held_out:,} held-out links have a node that no training link touches. Without features, "
             "the model knows nothing of such a node. Add a node table with features if you can."

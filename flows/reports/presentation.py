@@ -1,6 +1,7 @@
 """What a run adds to the two UIs as it goes, beyond its metrics."""
 
 import base64
+from collections.abc import Sequence
 
 from prefect.logging import get_run_logger
 
@@ -17,9 +18,12 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.quoting import for_terminal
 
 
-def show_data(run: Run, graph: StoredGraph) -> None:
-    counts = GraphCounts.of(graph)
-    run.artifacts.markdown("data", report_markdown(graph), f"{counts.nodes:,} nodes, {counts.edges:,} edges")
+def show_data(run: Run, graph: StoredGraph, warnings: Sequence[str]) -> None:
+    counts, text = GraphCounts.of(graph), report_markdown(graph, warnings)
+    run.artifacts.markdown("data", text, f"{counts.nodes:,} nodes, {counts.edges:,} edges")
+    if graph.schema:  # data.json cannot show how the tables hang together
+        (run.folder / "data.md").write_text(text, encoding="utf-8")
+        run.tracker.artifact(run.folder / "data.md")
 
 
 def show_plan(run: Run, graph: GraphCounts, plan: PlanSummary) -> None:

@@ -27,11 +27,11 @@ class GraphCounts:
 
     @classmethod
     def of(cls, graph: StoredGraph) -> Self:
-        """A pair task passes messages both ways and may hold some out, so its edges are counted as the user's rows."""
-        if graph.unit == NODES:
+        """Pair tasks and typed graphs pass messages both ways, so their edges are counted as the user's rows."""
+        if graph.unit == NODES and graph.schema is None:
             return cls(graph.num_nodes, graph.num_edges, graph.raw_width, len(graph.classes))
-        read = graph.report["edges"]
-        features = graph.raw_width * (graph.columns[0]["name"] != DEGREE_COLUMN)
+        read, tables = graph.report["edges"], graph.node_tables
+        features = sum(each.raw_width for each in tables if each.columns and each.columns[0]["name"] != DEGREE_COLUMN)
         return cls(graph.num_nodes, read["rows"] - read["dangling"] - read["without_id"], features, len(graph.classes))
 
     def __str__(self) -> str:

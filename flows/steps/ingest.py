@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from halograph.flows.reports import presentation
-from halograph.flows.reports.data_report import report_warnings, size_warnings
+from halograph.flows.reports.data_report import job_warnings
 from halograph.flows.run.context import Run
 from halograph.flows.run.result import GraphCounts
 from halograph.flows.tracking import records
@@ -27,8 +27,9 @@ def ingest(run: Run, *, to_score: ModelCard | None = None) -> StoredGraph:
 
     graph = StoredGraph.open(run.monitor.stage("ingest", work).folder)
     records.log_graph(run.tracker, graph, asdict(GraphCounts.of(graph)), run.folder)
-    presentation.show_data(run, graph)
-    for warning in [*report_warnings(graph), *size_warnings(graph, job.data)]:
+    warnings = job_warnings(graph, job, to_score.settings.layers if to_score else None)
+    presentation.show_data(run, graph, warnings)
+    for warning in warnings:
         run.monitor.warn(warning)
     if job.data.max_shrink is not None and not to_score:
         check_shrinkage(graph, _last_good_counts(run), job.data)

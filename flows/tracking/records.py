@@ -45,6 +45,13 @@ def log_graph(tracker: Tracker, graph: StoredGraph, counts: Mapping[str, int], f
     tracker.tags(flatten(asdict(graph.fingerprints), "fingerprint."))
     report = flatten(graph.report)
     numbers = {key: v for key, v in report.items() if isinstance(v, int | float) and re.fullmatch(r"\w+(\.\w+)?", key)}
+    # MLflow refuses some characters in a name, and data.json has every table's counts.
+    rows = {
+        name: found["count"]
+        for key in ("node_types", "edge_types")
+        for name, found in graph.report.get(key, {}).items()
+    }
+    numbers |= {f"rows/{name}": count for name, count in rows.items() if re.fullmatch(r"[\w-]+", name)}
     tracker.metrics({f"data/{key}": value for key, value in {**numbers, **counts}.items()})
     log_json(tracker, folder / "data.json", graph.report)
 

@@ -155,7 +155,8 @@ def _try(proposal: Proposal, store: StageStore, pool: Executor) -> None:
     if losses:
         proposal.set("data.dangling", "drop", "; ".join(losses))
     edge_table = graph.edge_table()
-    if gaps := sum(column["gaps"] for column in graph.columns + (edge_table.columns if edge_table else [])):
+    tables = [*graph.node_tables, *filter(None, [edge_table])]
+    if gaps := sum(column["gaps"] for table in tables for column in table.columns):
         proposal.set("data.fill", "mean", f"missing feature values: {gaps:,}")
     if graph.unit != pairs.NODES:
         _remark_on_pairs(proposal, graph)

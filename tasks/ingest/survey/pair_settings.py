@@ -158,6 +158,7 @@ def _propose_scored(proposal: Proposal, files: PairFiles) -> None:
 
 def _propose_links(proposal: Proposal, rest: Sample, link: Link, ends: _Ends, collision: Collision | None) -> None:
     relation, time = _find_relation(rest, link), _find_time(rest)
+    is_strict = time is not None and _are_events(ends)
     if declared := declared_direction(rest.values):
         proposal.set(f"{EDGES}.undirected", declared.undirected, f"the column {declared.column!r} says so")
     elif relation or collision or not np.isin(ends.dst, ends.src, kind="table").any():
@@ -167,9 +168,9 @@ def _propose_links(proposal: Proposal, rest: Sample, link: Link, ends: _Ends, co
     if relation:
         guess = "" if names.plain(relation) in _SURE_RELATIONS else f"{GUESS}; "
         proposal.set(f"{EDGES}.relation", rest.reference(relation), f"{guess}each link's type")
-    else:
+    elif not is_strict:  # where examples have times, edges take no weights
         propose_weight(proposal, rest)
-    _propose_time(proposal, rest, time, is_strict=_are_events(ends))
+    _propose_time(proposal, rest, time, is_strict=is_strict)
     propose_pair_split(proposal, rest, time)
     if labels := rest.named(_LABELS):
         proposal.remarks[f"{EDGES}.path"] = f"every row counts as a link that exists, whatever its {labels[0]!r}"

@@ -85,7 +85,13 @@ def test_a_log_of_ratings_is_split_by_time_and_its_ids_are_questioned(folder):
     times = 1_700_000_000 + 1000 * np.arange(ROWS)
     job, graph = folder.init(LINKS, log=text(SRC, DST, RATING, times, header="userId,movieId,stars,timestamp\n"))
     assert (job.data.edges.src, job.data.edges.dst, job.data.edges.features) == ("userId", "movieId", ())
+    assert job.data.edges.split_time == "timestamp"
     assert graph.split_by_time and "'stars'" in folder.line("features") and "'u" in folder.line("dst")
+
+
+def test_links_that_recur_are_events_which_see_only_their_past(folder):
+    job, graph = folder.init(LINKS, log={"src": SRC % 12, "dst": DST % 12, "time": range(ROWS), "weight": RATING**2})
+    assert graph.timed and (job.data.edges.time, job.data.edges.weight) == ("time", None)
 
 
 def test_a_time_with_gaps_does_not_decide_the_split(folder):
@@ -93,9 +99,9 @@ def test_a_time_with_gaps_does_not_decide_the_split(folder):
     assert not graph.split_by_time
 
 
-def test_tables_of_bare_user_and_item_ids_are_left_out(folder):
+def test_a_table_of_bare_user_ids_is_left_out(folder):
     split = np.where(np.arange(ROWS) % 5, "train", "test")
-    tables = {"item": {"id": range(150)}, "user": {"id": range(40)}, "visited": VISITS | {"split": split}}
+    tables = {"user": {"id": range(40)}, "visited": VISITS | {"split": split}}
     job, graph = folder.init(LINKS, as_folder=True, **tables)
     assert job.data.nodes is None and graph.report["edges"]["dangling"] == 0
     shared = len(np.intersect1d(VISITS["src"], VISITS["dst"]))
@@ -181,10 +187,10 @@ def test_edges_alone_without_a_task_get_a_job_that_names_the_others(folder):
         ("umls", LINKS, "relation", "relation: relation"),
         ("bitcoin-alpha", CLASSES, "features", "[]  # left out for giving the label away: 'rating'"),
         ("uci-messages", LINKS, "time", "time: time"),
-        ("gowalla", LINKS, "dst", "29,858 ids are in src too"),
+        ("gowalla", LINKS, "dst_type", "dst_type: item"),
     ],
 )
 def test_published_tables_get_a_job_that_a_run_accepts(folder, real_data, name, task, key, expected):
     _, graph = folder.init(task, tables=real_data / "tables" / name)
     assert expected in folder.line(key) and graph.undirected == (name == "heart-citeseer")
-    assert ("prefix" in folder.line("dst")) == (name == "gowalla")
+    assert "prefix" not in folder.line("dst")

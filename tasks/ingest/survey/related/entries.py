@@ -89,7 +89,8 @@ class Entries:
         if has_labels:
             propose_edge_features(self.proposal, rest, labels)
             return
-        propose_weight(self.proposal, rest, key)
+        if not self.timed:  # where examples have times, edges take no weights
+            propose_weight(self.proposal, rest, key)
         if unused := rest.without([self.proposal.values.get(f"{key}.weight")]).free:
             usable = [column for column in plain_columns(rest)[0] if column in unused]
             advice = f"; attention layers could use {names.listing(usable, 5)}" if usable else ""
@@ -119,7 +120,7 @@ class Entries:
         dates = "".join(f"; {column!r} {reason}" for column, reason in times.not_times.items())
         if times.own:
             self.proposal.set(f"{key}.time", rest.reference(times.own), f"{GUESS}; {times.evidence}")
-        elif len(sources) == 1 and not sources[0].column.gaps:
+        elif len(sources) == 1:
             remark = f"{GUESS}; as its row of {sources[0].to}, which leaks if these rows came later{dates}"
             self.proposal.set(f"{key}.time", sources[0].column.name, remark)
         elif sources:
