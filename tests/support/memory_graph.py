@@ -32,6 +32,8 @@ class MemoryGraph:
     label_kind = "classes"
     unit = "nodes"
     holds_out_edges = has_edge_ids = False
+    schema, timed = None, False
+    node_tables = property(lambda self: (self,))
     num_edges = property(lambda self: len(self.src))
     num_all_edges = num_edges
     weighted = property(lambda self: self.weights is not None)
