@@ -22,6 +22,7 @@ class Timing:
     span: float  # what ages are divided by
     are_dates: bool
     edge_ages: bool  # whether edges have times of their own, and so carry their ages among their features
+    given_times: bool = False  # whether target.path said when the examples are, and not their own rows
 
 
 @dataclass(frozen=True)

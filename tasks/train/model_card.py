@@ -49,7 +49,7 @@ def draft_card(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | N
     if types:
         inputs = typed_card.typed_inputs(job, graph, types)
     else:
-        inputs = _with_edge_inputs(kind.inputs(job, graph), job.model, edge_transform)
+        inputs = with_edge_inputs(kind.inputs(job, graph), job.model, edge_transform)
     if kind.unit == EDGES:
         target = _with_own_features(job, graph, target, edge_transform, warm)
     if warm and replace(warm.inputs, type_widths=inputs.type_widths) != inputs:
@@ -85,7 +85,7 @@ def _check_weights(job: Job, graph: StoredGraph) -> None:
         raise InputError(f"The edges have weights, which {model.type} would ignore. {advice}.")
 
 
-def _with_edge_inputs(inputs: Inputs, settings: ModelSettings, transform: FeatureTransform | None) -> Inputs:
+def with_edge_inputs(inputs: Inputs, settings: ModelSettings, transform: FeatureTransform | None) -> Inputs:
     """In a plain graph with relations, GraphSAGE has weights for each relation and direction, and for new relations."""
     if transform and transform.columns[-1].name == RELATION_COLUMN and _has_weights_by_relation(settings):
         relations = transform.columns[-1].width

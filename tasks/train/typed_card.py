@@ -63,7 +63,7 @@ def fit_types(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | No
         _check_edge_features_count(job, graph, {} if passed else tables)
     messages = earlier.messages if earlier else tuple(each.name for each in schema.messages)
     nodes = {table.name: fit(table) for table in schema.nodes}
-    return ModelTypes(nodes, edges, messages, _target_name(graph), _timing(job, schema, earlier))
+    return ModelTypes(nodes, edges, messages, _target_name(graph), _timing(job, graph, earlier))
 
 
 def _check_edge_features_count(job: Job, graph: StoredGraph, not_passed: dict[str, EdgeTable]) -> None:
@@ -77,12 +77,20 @@ def _check_edge_features_count(job: Job, graph: StoredGraph, not_passed: dict[st
         )
 
 
-def _timing(job: Job, schema: Schema, earlier: ModelTypes | None) -> Timing | None:
+def has_given_times(graph: StoredGraph) -> bool:
+    """Whether target.path says when the examples are."""
+    table = graph.report["labels"].get("own_table")
+    return bool(graph.timed and table and table["columns"]["time"])
+
+
+def _timing(job: Job, graph: StoredGraph, earlier: ModelTypes | None) -> Timing | None:
+    schema = _schema(graph)
     if schema.times is None:
         return None
     train, edge_ages = job.train, sees_types(job.model) and any(each.has_times for each in schema.edges)
     span = earlier.timing.span if earlier and earlier.timing else schema.times.span
-    return Timing(job.fanouts, train.neighbours, train.batch_size, span, schema.times.are_dates, edge_ages)
+    are_dates, given_times = schema.times.are_dates, has_given_times(graph)
+    return Timing(job.fanouts, train.neighbours, train.batch_size, span, are_dates, edge_ages, given_times)
 
 
 def typed_inputs(job: Job, graph: StoredGraph, types: ModelTypes) -> Inputs:
