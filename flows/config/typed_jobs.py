@@ -41,7 +41,8 @@ def as_plain_job(tree: Mapping[str, Any], job: Job) -> dict[str, Any] | None:
         data["edges"]["undirected"] = True  # every edge type gets its reverse
     target = {key: value for key, value in (tree.get("target") or {}).items() if key != "type"}
     has_target = job.target is not None and (job.target.path or job.target.negatives)
-    return {**tree, "data": data, "target": target if has_target else None}
+    others = {key: value for key, value in tree.items() if key != "target"}
+    return others | {"data": data} | ({"target": target} if has_target else {})
 
 
 def _without_types(section: Mapping[str, Any]) -> dict[str, Any]:

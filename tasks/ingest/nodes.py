@@ -103,7 +103,7 @@ def _in_chunks(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns)
     if not columns.text and not columns.tags:
         return [batch]
     if columns.id != NO_ID:
-        _refuse_endless_repeats(batch[columns.id], part)  # which a chunk is too short to show
+        _refuse_endless_repeats(batch[columns.id], part, columns)  # which a chunk is too short to show
     step = max(_TERMS_A_CHUNK // (MAX_TERMS * len(columns.text | columns.tags)), 1)
     starts = range(0, len(batch[columns.used[0]]), step)
     return [{name: values.slice(start, step) for name, values in batch.items()} for start in starts]
@@ -118,7 +118,7 @@ def _read_ids(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns) 
         at = int(np.argmax(ids.is_null().to_numpy(zero_copy_only=False)))
         after = f", as in the row after node {ids[at - 1].as_py()!r}" if at else ""
         raise InputError(f"{part.origin(columns.id)} has null or empty ids{after}. Give each row an id, or remove it.")
-    _refuse_endless_repeats(ids, part)
+    _refuse_endless_repeats(ids, part, columns)
     return ids, type_name(batch[columns.id], part.is_typed(columns.id))
 
 
@@ -164,15 +164,21 @@ def _read_feature(values: pa.Array, origin: Origin, ids: pa.Array, columns: Node
     return read_column(values, origin, ids, origin.column in columns.categories)
 
 
-def _refuse_endless_repeats(ids: pa.Array, part: FilePart) -> None:
+def _refuse_endless_repeats(ids: pa.Array, part: FilePart, columns: NodeColumns) -> None:
     """A small compressed file may repeat a few rows until no memory holds them, so this does not wait for them all."""
     counts = ids.slice(0, _REPEAT_ROWS).value_counts()
     if len(ids) >= _REPEAT_ROWS and len(counts) < _REPEAT_ROWS / 2:
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0].as_py()
         raise InputError(
             f"The node id {repeated!r} has more than one row, in {part.file.name}, where most rows are repeats. "
-            "Keep one row for each node."
+            + _on_repeats(columns)
         )
+
+
+def _on_repeats(columns: NodeColumns) -> str:
+    return "Keep one row for each node" + (
+        ", or set data.nodes.id to null if they have no ids." if columns.references else "."
+    )
 
 
 def gather_nodes(
@@ -188,7 +194,7 @@ def gather_nodes(
     ids = _plain_ids(join_ids([piece.pop("id") for piece in small]), id_types, table.name)
     order = sort_order(ids)
     ids = ids.take(order)
-    _check_unique(ids, order, chunks)
+    _check_unique(ids, order, chunks, columns)
     bare = Nodes.unlabelled(ids, id_types, label_kinds)
     if not columns.label:
         return bare, order
@@ -227,7 +233,7 @@ def _plain_ids(written: pa.Array, types: set[str], name: str) -> pa.Array:
     return ids if ids is written or pc.count_distinct(ids) == pc.count_distinct(written) else written
 
 
-def _check_unique(ids: pa.Array, order: NDArray[np.int64], chunks: list[Chunk]) -> None:
+def _check_unique(ids: pa.Array, order: NDArray[np.int64], chunks: list[Chunk], columns: NodeColumns) -> None:
     repeats = np.flatnonzero(pc.equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False))
     if len(repeats):
         at = int(repeats[0])
@@ -235,5 +241,5 @@ def _check_unique(ids: pa.Array, order: NDArray[np.int64], chunks: list[Chunk]) 
         files = " and ".join(sorted({chunks[holder].file for holder in holders}))
         raise InputError(
             f"The node id {ids[at].as_py()!r} has more than one row, in {files}; repeated rows in all: "
-            f"{len(repeats):,}. Keep one row for each node."
+            f"{len(repeats):,}. {_on_repeats(columns)}"
         )
