@@ -37,13 +37,13 @@ class Looped:
     """The graph with a loop added at the end of each row. Its own loops stay, as they have types and features."""
 
     structure: GraphStructure  # its edge ids are its slots
-    slot_types: Tensor  # int64[slots]: 0 for an added loop, and otherwise the edge's type plus 1
+    from_types: GraphStructure  # to each slot from its type: 0 for an added loop, and otherwise the edge's plus 1
     slot_edges: Tensor  # int64[slots]: the graph's edge id, or its number of edges for an added loop
     cache: Cache = field(default_factory=Cache, repr=False)
 
     def by_type(self) -> SlotsByType:
         def build() -> SlotsByType:
-            slots, present, sizes = _sorted_by_type(self.slot_types)
+            slots, present, sizes = _sorted_by_type(self.from_types.csr.columns.long())
             places = torch.empty_like(slots).index_copy_(0, slots, torch.arange(len(slots), device=slots.device))
             return SlotsByType(Groups(sizes), present, self.slot_edges[slots], places)
 
@@ -55,7 +55,7 @@ class SlotsByType:
     """The slots of a `Looped` graph, sorted by type."""
 
     groups: Groups
-    types: Tensor  # int64[groups]: their `slot_types`
+    types: Tensor  # int64[groups]: their types, numbered as in `from_types`
     edges: Tensor  # int64[slots]: the `slot_edges` in this order
     places: Tensor  # int64[slots]: where each slot is in this order
 
@@ -137,7 +137,9 @@ def _looped(structure: GraphStructure) -> Looped:
     pattern = Csr(offsets, with_loops(csr.columns, loops), csr.num_columns)
     edge_keys = None if structure.edge_keys is None else with_loops(structure.edge_keys[ids], zeros)
     looped = GraphStructure(pattern, None, structure.num_loops + csr.num_rows, keys, None, None, None, edge_keys)
-    return Looped(looped, with_loops(types + 1, zeros), with_loops(ids, zeros + csr.num_edges))
+    one_each = torch.arange(pattern.num_edges + 1, device=keys.device)
+    from_types = _bare(one_each, with_loops(types + 1, zeros), _type_count(types) + 1, keys)
+    return Looped(looped, from_types, with_loops(ids, zeros + csr.num_edges))
 
 
 def runs_of(structure: GraphStructure) -> Runs:

@@ -82,6 +82,7 @@ def _derive_by_type(structure: GraphStructure, aggregation: str, dtype: torch.dt
             _ = looped.structure.csr.transposed_slots
         if structure.edge_features is not None:
             looped.by_type().groups.tiles(host)
+        _derive(looped.from_types, "sum", dtype, backward)
     else:
         _derive(structure if aggregation in ("gatv2", "transformer") else runs.of_sources, aggregation, dtype, backward)
 

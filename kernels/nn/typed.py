@@ -171,8 +171,9 @@ class TypedGATConv(Module):
         with torch.autocast(graph.device.type, enabled=False):  # a score's rounding error is exponentiated
             table = dense.linear(self.type_vectors.to(dtype), self.att_type.to(dtype))
             table = pad(table, (0, 0, 0, 1), value=UNSEEN_SCORE)
-            if self.att_edge is None:
-                return embedding(looped.slot_types, table)
+            if self.att_edge is None:  # a lookup, whose gradient our kernels sum several times as fast as torch's
+                from_types = _view(looped.from_types, graph)
+                return functional.spmm(from_types, table[: from_types.num_src])
             assert graph.edge_features is not None
             slots = looped.by_type()
             # An added loop's features are zeros. A last column of ones brings in the type's own term.

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from halograph.kernels import Graph, dense, functional, indexing, reference
+from halograph.kernels import Graph, dense, functional, grouped, indexing, mostly_zero, reference
 from halograph.kernels.backend import STORAGE_DTYPES, Attention, accumulation_dtype
 from halograph.kernels.cpu import backend, native
 from halograph.kernels.noise import dropout
@@ -224,6 +224,46 @@ def test_products_that_add_to_a_result_or_share_their_input(shape):
     left, right = dense.linears(x, [(first, bias), (second, None)])
     actual = dense.linear(x, second, bias, left * right)
     assert_same(results(actual, inputs), results(x @ second.T + bias + (x @ first.T + bias) * (x @ second.T), inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("depth", "width"), [(1, 40), (37, 3), (64, 64)])
+def test_products_by_group(dtype, depth, width):
+    sizes = (1, 1100, 7, 64, 1)
+    shapes = {"x": (sum(sizes), depth), "weights": (len(sizes), width, depth), "addend": (sum(sizes), width)}
+    exact = {name: normal(*shape, seed=len(name)).float().double().requires_grad_() for name, shape in shapes.items()}
+    ours = {name: tensor.detach().to(dtype).requires_grad_() for name, tensor in exact.items()}
+    x, weights, addend = exact.values()
+    expected = addend + torch.cat([rows @ matrix.T for rows, matrix in zip(x.split(sizes), weights, strict=True)])
+
+    def compute():
+        return results(grouped.linear(groups=grouped.Groups(sizes), **ours), ours)
+
+    assert_same(compute(), results(expected, exact), TOLERANCES[dtype])
+    assert_threads_change_nothing(compute)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(1, 128, 8), (200, 333, 88), (70, 640, 128)])
+def test_products_that_pass_over_zeros(monkeypatch, dtype, shape):
+    rows, depth, width = shape
+    x = normal(rows, depth).float().double() * (normal(rows, depth, seed=3) > 1.7)
+    x[1:2], x[2:3] = 0, 1  # an empty row and a full one
+    inputs = {"weight": normal(width, depth, seed=1), "bias": normal(width, seed=2)}
+    exact = {name: tensor.float().double().requires_grad_() for name, tensor in inputs.items()}
+    ours = {name: tensor.detach().to(dtype).requires_grad_() for name, tensor in exact.items()}
+    monkeypatch.delattr(dense, "linear")  # so that it cannot fall back
+    expected = results(torch.nn.functional.linear(x, *exact.values()), exact)
+    assert_same(results(mostly_zero.linear(x.to(dtype), **ours), ours), expected, TOLERANCES[dtype])
+    assert_threads_change_nothing(lambda: results(mostly_zero.linear(x.to(dtype), **ours), ours))
+    x[0, 5] = math.nan
+    assert mostly_zero.linear(x.to(dtype), **ours)[0].isnan().all()
+
+
+def test_zeros_that_need_a_gradient_get_one():
+    x, weight = torch.zeros(4, 128, requires_grad=True), torch.ones(8, 128)
+    mostly_zero.linear(x, weight, torch.ones(8)).sum().backward()
+    assert (x.grad == 8).all()
 
 
 @pytest.mark.parametrize("dtype", STORAGE_DTYPES, ids=str)

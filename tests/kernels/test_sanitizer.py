@@ -55,9 +55,9 @@ def sanitized(tmp_path_factory):
     units = [
         *(
             [SOURCES / f"{kernel}.cpp", f"-DINSTRUCTION_SET={name}", *flags, *checked]
-            for kernel in ("attention", "aggregate", "dense", "dropout")
+            for kernel in ("attention", "aggregate", "dense", "dropout", "mostly_zero")
             for name, flags in sets.items()
-            if (kernel, name) != ("attention", "avx512")
+            if name != "avx512" or kernel not in ("attention", "mostly_zero")
         ),
         [SOURCES / "module.cpp", *checked, *(["-DX86_KERNELS", "-DWIDE_VECTORS_ON_AVX2"] if IS_X86 else [])],
         [SOURCES / "indexing.cpp", *checked],

@@ -145,11 +145,9 @@ def test_the_number_of_torch_calls_does_not_grow_with_the_relations(kind, dtype)
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.parametrize("in_tiles", [False, True])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 40), (37, 3), (64, 64)])
-def test_a_grouped_product_is_that_of_each_group(monkeypatch, inputs, outputs, in_tiles):
-    if in_tiles:
-        monkeypatch.setattr(grouped.dense, "is_native", lambda *tensors: False)
+def test_a_product_in_tiles_is_that_of_each_group(monkeypatch, inputs, outputs):
+    monkeypatch.setattr(grouped.dense, "is_native", lambda *tensors: False)
     sizes = (1, 2500, 7, 64, 1)
     shapes = (sum(sizes), inputs), (len(sizes), outputs, inputs), (sum(sizes), outputs)
     x, weights, addend = tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from halograph.kernels import mostly_zero
 from halograph.kernels.nn.linear import Linear
 from halograph.storage.model import Inputs
 from halograph.storage.model_types import AGE_WIDTH
@@ -40,7 +42,8 @@ class TypeEncoders(nn.Module):
         by_type, places = [], []
         for number, rows in enumerate(features.rows):
             if str(number) in self.features:
-                by_type.append(self.features[str(number)](drop(number, rows)).to(rows.dtype))
+                layer = cast(Linear, self.features[str(number)])
+                by_type.append(mostly_zero.linear(drop(number, rows), layer.weight, layer.bias).to(rows.dtype))
             elif not self._vector_types[number]:
                 by_type.append(self.bare[number].to(rows.dtype).expand(len(rows), -1))
             else:

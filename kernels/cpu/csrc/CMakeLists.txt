@@ -14,9 +14,9 @@ function(add_instruction_set name sources)
 endfunction()
 
 set(along_channels aggregate.cpp dense.cpp dropout.cpp)
-add_instruction_set(portable "attention.cpp;${along_channels}")
+add_instruction_set(portable "attention.cpp;mostly_zero.cpp;${along_channels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 "attention.cpp;${along_channels}" -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 "attention.cpp;mostly_zero.cpp;${along_channels}" -mavx2 -mfma -mf16c)
   # Attention gives each lane an edge, and takes most of the build. Sixteen lanes would be half empty on most rows.
   add_instruction_set(avx512 "${along_channels}" -DWIDE_VECTORS -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
   target_compile_definitions(_native PRIVATE X86_KERNELS)

@@ -126,6 +126,13 @@ struct SumOuter {
   void* out;
 };
 
+// x[rows, depth], for out[rows, width] = x @ weight[depth, width] + bias, or out[depth, width] = x.T @ right[rows, width].
+// They take float32 or float64, and a width in whole vectors.
+struct MostlyZero {
+  int64_t rows, depth, width;
+  const void* x;
+};
+
 #define HALOGRAPH_DECLARE_KERNELS(set)                                                                 \
   namespace set {                                                                                      \
   void spmm(Run, const Pattern&, const Spmm&);                                                         \
@@ -135,6 +142,8 @@ struct SumOuter {
   void sum_matches(Run, const Pattern&, const SumMatches&);                                            \
   void project(Run, const Project&);                                                                   \
   void sum_outer(Run, const SumOuter&);                                                                \
+  void project_mostly_zero(Run, const MostlyZero&, const void* weight, const void* bias, void* out);   \
+  void sum_outer_mostly_zero(Run, const MostlyZero&, const void* right, void* out);                    \
   void dropout(Run, const Dropout&);                                                                   \
   void attention(Run, const Pattern&, const Attention&);                                               \
   void attention_backward(Run, const Pattern&, const Pattern& transposed, const Attention&,            \

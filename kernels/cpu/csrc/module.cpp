@@ -141,7 +141,7 @@ void define_kernels(nb::module_& m) {
                             Address out) {
     LAUNCH_WIDEST(sum_outer, run, width > wide_vector_width, SumOuter{rows, height, width, at(left), at(right), at(out)});
   });
-  // The same two for each group of rows, with a matrix for each. Group g has the rows from bounds[g] up to bounds[g + 1].
+  // The same two for groups of rows, each with its own matrix. Group g has the rows from bounds[g] up to bounds[g + 1].
   define(m, "project_groups", [](RunArguments run, int64_t groups, Address bounds, int64_t depth, int64_t width,
                                  int64_t depth_step, int64_t width_step, Address x, Address weights, Address addend,
                                  Address out) {
@@ -163,6 +163,14 @@ void define_kernels(nb::module_& m) {
                           at(right + first * width * bytes), at(out + group * height * width * bytes)};
       LAUNCH_WIDEST(sum_outer, run, width > wide_vector_width, call);
     }
+  });
+  define(m, "project_mostly_zero", [](RunArguments run, int64_t rows, int64_t depth, int64_t width, Address x,
+                                      Address weight, Address bias, Address out) {
+    LAUNCH(project_mostly_zero, run, MostlyZero{rows, depth, width, at(x)}, at(weight), at(bias), at(out));
+  });
+  define(m, "sum_outer_mostly_zero", [](RunArguments run, int64_t rows, int64_t depth, int64_t width, Address x,
+                                        Address right, Address out) {
+    LAUNCH(sum_outer_mostly_zero, run, MostlyZero{rows, depth, width, at(x)}, at(right), at(out));
   });
   define(m, "dropout", [](RunArguments run, int64_t rows, int64_t width, Address x, MaskArguments mask, Address out) {
     LAUNCH_WIDEST(dropout, run, width >= wide_vector_width, Dropout{rows, width, at(x), mask_of(mask), at(out)});
