@@ -3,12 +3,13 @@
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from halograph.flows.config.settings_file import build
+from halograph.flows.config.settings_file import build, with_overrides
 from halograph.storage.errors import InputError
 from halograph.storage.model import ModelCard, seal_package, verify_package
 from halograph.storage.pairs import NODES
@@ -28,7 +29,7 @@ def package_model(
     beside_job = source is not None and source.is_relative_to(job_folder)
     top = job_folder / source.relative_to(job_folder).parts[0] if source and beside_job else None
     card = ModelCard.open(model)
-    embeds_text = any(column.text_model for column in card.transform.columns)
+    embeds_text = any(column.text_model for transform in card.node_transforms for column in transform.columns)
     module = card.settings.type.partition(":")[0].partition(".")[0]
     shutil.rmtree(destination, ignore_errors=True)
     mlflow.pyfunc.save_model(
@@ -62,19 +63,29 @@ class Scorer:
     def predict(self, model_input: Mapping[str, Any], params: Any = None) -> Any:
         """From `{"edges": ..., "nodes": ...}`, each a path or a DataFrame like those of training, to predictions.
 
-        A model of links or edges also takes `"target"`, a table of the pairs to score.
+        For a typed graph the keys are the names of its types. A model of links or edges, or of nodes at a time, also
+        takes `"target"`, a table of what to score.
         """
         import pyarrow.parquet as pq
 
         with tempfile.TemporaryDirectory() as scratch:
             return pq.read_table(self._score(self._paths(model_input, Path(scratch)), Path(scratch))).to_pandas()
 
+    def _sections(self) -> dict[str, str]:
+        """For each table, by the key that it is given under, its dotted key in the data settings."""
+        stored = self._card.data
+        if stored["edges"]:
+            return {name: name for name in ("edges", "nodes") if stored[name] and stored[name]["path"]}
+        kinds = ("node_types", "edge_types")
+        types = [(name, f"{kind}.{name}") for kind in kinds for name, x in (stored[kind] or {}).items() if x["path"]]
+        taken = Counter(["target", *(name for name, _ in types)])
+        return {name if taken[name] == 1 else key: key for name, key in sorted(types)}
+
     def _paths(self, tables: Mapping[str, Any], scratch: Path) -> dict[str, str]:
         from halograph.trainer.objectives import example_unit
 
-        nodes = self._card.data["nodes"]
-        wanted = ["edges", "nodes"] if nodes and nodes["path"] else ["edges"]
-        optional = {"target"} if example_unit(self._card.target.task) != NODES else set()
+        wanted = list(self._sections())
+        optional = {"target"} if example_unit(self._card.target.task) != NODES or self._card.inputs.timed else set()
         if not isinstance(tables, Mapping) or set(tables) - optional != set(wanted):
             more = ", and perhaps 'target'," if optional else ","
             raise InputError(f"This model takes a dict with the keys {wanted}{more} each a path or a DataFrame.")
@@ -93,14 +104,15 @@ class Scorer:
         from halograph.tasks.train.adoption import ingest_new_tables
         from halograph.tasks.train.model_card import check_scorable
 
-        stored, pairs = self._card.data, paths.pop("target", None)
-        tables = {name: {**stored[name], "path": path} for name, path in paths.items()}
-        data = build(DataSettings, stored | tables, "the model's data settings", _absolute)
-        target = TargetSettings(path=pairs, label=None, split=None) if pairs else None
+        card, asked = self._card, paths.pop("target", None)
+        stored = with_overrides(card.data, {f"{key}.path": paths[name] for name, key in self._sections().items()})
+        data = build(DataSettings, stored, "the model's data settings", _absolute)
+        learned = card.types.target if card.types and data.is_typed else None
+        target = TargetSettings(type=learned, path=asked, label=None, split=None) if asked else None
         # One thread, as in a worker: before Python 3.11.8, two that open .npy files at once can raise SystemError.
         with StageStore(scratch) as store, ThreadPoolExecutor(1) as pool:
-            graph = StoredGraph.open(ingest_new_tables(data, self._card, store, pool, target).folder)
-            check_scorable(self._card, graph)
+            graph = StoredGraph.open(ingest_new_tables(data, card, store, pool, target, self._settings.as_of).folder)
+            check_scorable(card, graph)
             return predict_here(graph, self._model, self._settings, scratch, pool)
 
 

@@ -1,6 +1,7 @@
 """A job and tables that are Python objects, as the plain values that a flow is started with."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,8 @@ from halograph.flows.run.workspace import Workspace
 from halograph.storage.errors import InputError
 from halograph.tasks.ingest.memory import export_graph, export_table, is_table
 
-TABLES = ("data.edges", "data.nodes", "target")
+TABLES = ("data.edges", "data.nodes", "data.edge_types.NAME", "data.node_types.NAME", "target")
+_TABLE_KEY = re.compile("|".join(re.escape(key).replace("NAME", r"[\w -]+") for key in TABLES))
 
 
 @contextmanager
@@ -38,7 +40,7 @@ def as_file_and_overrides(
         # The dict's tables first, so that an override of the same table takes the place of its file.
         tree = _with_paths(job, "", folder) if isinstance(job, Mapping) else {}
         for key, value in overrides.items():
-            whole = f"{key}.path" if key in TABLES and is_table(value) else key  # the table's other keys stay
+            whole = f"{key}.path" if _TABLE_KEY.fullmatch(key) and is_table(value) else key  # its other keys stay
             settings |= _with_paths({whole: value}, "", folder)
         if isinstance(job, Mapping):
             yield NO_FILE, with_overrides(with_overrides({}, tree), settings)
@@ -52,10 +54,10 @@ def _with_paths(tree: Mapping[Any, Any], prefix: str, folder: Callable[[], Path]
     for name, value in tree.items():
         key = f"{prefix}{name}"
         table = key.removesuffix(".path")
-        if table in TABLES and is_table(value):
+        if _TABLE_KEY.fullmatch(table) and is_table(value):
             path = export_table(value, folder() / f"{table}.parquet", table)
             value = {"path": path} if key == table else path
-        elif table in TABLES and key != table and not isinstance(value, str | os.PathLike | None):
+        elif _TABLE_KEY.fullmatch(table) and key != table and not isinstance(value, str | os.PathLike | None):
             hint = " Call its collect() first." if hasattr(value, "collect") else ""
             raise InputError(f"{key} is a {type(value).__name__}, but must be a path, DataFrame or Arrow table.{hint}")
         elif is_table(value):

@@ -30,7 +30,6 @@ from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
 from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.few_nodes.drift import drifted_features
-from halograph.tasks.ingest import ingest_job
 from halograph.tasks.train import adoption, model_card
 
 Warn = Callable[[str], None]
@@ -84,7 +83,8 @@ def open_scoring(request: Request, reference: str) -> Iterator[Scoring]:
             if _needs_more_libraries(job):
                 wait_for_torch()
             try:
-                stage = ingest_job(job, stack.enter_context(_FinishedStages(workspace.root, warn)), pool)
+                finished = stack.enter_context(_FinishedStages(workspace.root, warn))
+                stage = adoption.ingest_as_given(job, card, finished, pool)
             except (_NotStored, InputError):
                 stage = None
             if stage is None:

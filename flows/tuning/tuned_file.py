@@ -55,11 +55,18 @@ class TunedFile:
 
     def write(self, settings: Mapping[str, Any], origin: str) -> None:
         comments = "".join(f"# {for_line(line)}\n" for line in (origin, self.warning()) if line)
-        tree = with_overrides(self.tree, settings)
+        tree = with_overrides(self.tree, {self._as_written(key): value for key, value in settings.items()})
         text = yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
         with replacing(self.path) as scratch:
             scratch.touch(self.mode | stat.S_IRUSR | stat.S_IWUSR)
             scratch.write_text(comments + text, encoding="utf-8")
+
+    def _as_written(self, key: str) -> str:
+        """A job of one node type and one edge type runs as a plain one, whose keys its file cannot take."""
+        edge_types = self.tree["data"].get("edge_types")
+        if not (edge_types and key.startswith("data.nodes.")):
+            return key
+        return f"data.node_types.{next(iter(edge_types.values()))['src_type']}.{key.removeprefix('data.nodes.')}"
 
 
 class _Dumper(yaml.SafeDumper):

@@ -28,25 +28,38 @@ class Traits:
     has_features: bool = True  # and not only learned vectors
     links: LinkRecipe | None = None
     nodes: int = 0
+    has_types: bool = False  # of edges, which only some layers tell apart
+    timed: bool = False
 
     @classmethod
     def of(cls, graph: StoredGraph, card: ModelCard) -> Self:
         return cls(
             weighted=graph.weighted,
-            is_wide=not card.inputs.features or len(narrow_inputs(card.transform)) < card.transform.width,
+            is_wide=not card.inputs.features or any(len(narrow_inputs(x)) < x.width for x in card.node_transforms),
             passes_edge_features=card.inputs.edge_width > 0,
             has_features=card.inputs.features,
             links=LinkRecipe.of(card.target) if graph.unit == LINKS else None,
-            nodes=graph.num_nodes,
+            nodes=graph.end_types[1].count if graph.end_types else graph.num_nodes,
+            has_types=bool(graph.schema or card.inputs.message_types),
+            timed=graph.timed,
         )
 
 
 def usual_space(job: Job, traits: Traits) -> Dimensions:
     """By dotted key, around the job's own settings."""
     space = _rates(job, traits) | (_link_training(traits.links, traits.nodes) if traits.links else {})
+    space |= _sampling_in_time(job) if traits.timed and job.model.layers else {}
     if job.train.warm_start:  # its weights fix the shape
         return space
     return space | _shape(job, traits)
+
+
+def _sampling_in_time(job: Job) -> Dimensions:
+    """Here the sample is part of the model, and not only a way to train it."""
+    own = list(job.fanouts)
+    scaled = [[x if x < 0 else max(int(x * factor), 1) for x in own] for factor in (0.5, 2)]
+    fanouts = [job.train.fanouts and own, *(each for each in scaled if each != own)]
+    return {"train.fanouts": Choice(fanouts), "train.neighbours": Choice(["latest", "uniform"])}
 
 
 def _is_only_vectors(job: Job, traits: Traits) -> bool:
@@ -94,7 +107,7 @@ def _shape(job: Job, traits: Traits) -> Dimensions:
         space["model.layers"] = Choice(list(range(max(model.layers - 1, 1), model.layers + (2 if links else 3))))
         if model.type != "lightgcn" and not traits.weighted:  # no other than those two heeds weights
             types = ATTENTION_TYPES if traits.passes_edge_features else ("sage", "gcn", "gat")
-            space["model.type"] = Choice(sorted({*types, model.type}))
+            space["model.type"] = Choice(sorted({*(("sage", "gat") if traits.has_types else types), model.type}))
     if links:
         # `mlp` is tried only on request: ranking all nodes with it takes far longer than training.
         heads = ("distmult", "complex") if links.relations else ("dot", "cosine")

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
-from halograph.storage.schema import NEVER, Moments
+from halograph.storage.schema import Moments
 from halograph.tasks.ingest.names import listing
+from halograph.tasks.train.typed_card import has_given_times
 
 
 @dataclass(frozen=True)
@@ -19,30 +20,27 @@ class When:
 
     moments: Moments
     times: pa.Array  # the same as the user reads them
-    examples: NDArray[np.intp] | None  # where a whole run predicts for these nodes and moments too
+    examples: NDArray[np.intp]  # that a whole run has for the same node and moment, or -1
 
 
 def when_scored(graph: StoredGraph, nodes: NDArray[np.int32], has_as_of: bool) -> When:
-    """As of `predict.as_of`. Without it, at a row's own time if that is what the model learns, or after all rows."""
+    """As of `predict.as_of`. Without it: after all rows, or at a row's own time where the examples are such rows."""
     assert graph.schema and graph.schema.times
     times, written = graph.schema.times, graph.pair_times()
-    if not has_as_of and graph.report["labels"].get("own_table"):
-        _check_exist(graph, nodes, graph.node_moments()[nodes] < NEVER, "no time")
-        moments = np.full(len(nodes), times.as_of)
-        return When(moments, _as_times(moments, times.are_dates), None)
-    published = graph.published()
-    places = pc.index_in(nodes, pa.array(graph.pairs().src[published]))
-    lack = "no time before predict.as_of" if has_as_of else "no time"
-    _check_exist(graph, nodes, places.is_valid().to_numpy(zero_copy_only=False), lack)
-    examples = published[places.to_numpy()]
-    moments = graph.example_moments()[examples]
-    return When(moments, _as_times(moments, times.are_dates) if written is None else written.take(examples), examples)
-
-
-def _check_exist(graph: StoredGraph, nodes: NDArray[np.int32], exists: NDArray[np.bool_], lack: str) -> None:
-    if not exists.all():
-        ids = listing(graph.end_ids()[0].take(nodes[~exists][:20]).to_pylist())
-        raise InputError(f"The job's tables have {lack} for {ids}. A node is scored only once it exists.")
+    moments, examples = np.full(len(nodes), times.as_of), np.full(len(nodes), -1)
+    if has_as_of or not has_given_times(graph):
+        published = graph.published()
+        places = pc.index_in(nodes, pa.array(graph.pairs().src[published])).fill_null(-1).to_numpy()
+        examples = np.where(places < 0, -1, published[places])
+    if has_as_of and (examples < 0).any():
+        ids = listing(graph.end_ids()[0].take(nodes[examples < 0][:20]).to_pylist())
+        raise InputError(f"The time of {ids} is after predict.as_of. A node is scored only once it exists.")
+    if not has_as_of and not has_given_times(graph):
+        own = graph.node_moments()[nodes]
+        moments = np.where(np.isfinite(own), own, moments)
+    if written is None or (examples < 0).any():
+        return When(moments, _as_times(moments, times.are_dates), examples)
+    return When(moments, written.take(examples), examples)
 
 
 def _as_times(moments: Moments, are_dates: bool) -> pa.Array:

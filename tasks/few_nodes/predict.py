@@ -40,11 +40,9 @@ def predict_rows(job: Job, graph: StoredGraph, folder: Path, version: int, ids: 
     columns |= model.labelled.columns(rows["scores"])
     if job.predict.embeddings:
         columns["embedding"] = list_column(rows["embedding"])
-    extras = ExtraColumns(job.predict.columns, graph, model.card.target, version)
-    if (examples := when.examples if when else nodes) is not None:
-        columns |= extras(examples, columns)
-    else:  # no example is as late as this, so any one lends its columns' types
-        columns |= extras(np.zeros_like(nodes), columns)
-        columns |= {name: pa.nulls(len(nodes), columns[name].type) for name in ("label", "split") if name in columns}
+    examples = when.examples if when else nodes
+    columns |= ExtraColumns(job.predict.columns, graph, model.card.target, version)(np.maximum(examples, 0), columns)
+    for name in {"label", "split"} & columns.keys():  # null where no example has this node and moment
+        columns[name] = columns[name].take(pa.array(np.arange(len(nodes)), mask=examples < 0))
     metadata = {**model.objective.metadata(), "format_version": str(format_version("predictions"))}
     return pa.table(columns, metadata=metadata)

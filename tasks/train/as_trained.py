@@ -1,16 +1,18 @@
 """How tables are read for a trained model: it, and not the job, says what their columns are."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from halograph.storage.errors import InputError
 from halograph.storage.feature_rows import RELATION_COLUMN
 from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, EDGE_TYPE, NODE_TYPE
 from halograph.storage.inputs.column import CATEGORIES, DATES, EMBEDDED, TAGS, TEXT
 from halograph.storage.model import ModelCard
 from halograph.storage.pairs import LINKS, NODES
-from halograph.storage.settings.data import DataSettings, EdgeSettings, NodeSettings
+from halograph.storage.settings.data import AUTO, DataSettings, EdgeSettings, NodeSettings
+from halograph.storage.settings.graph_types import GraphTypes
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.ingest.pairs.columns import NODE_EXAMPLE_KEYS
 from halograph.trainer.objectives import example_unit
@@ -37,6 +39,8 @@ def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
     def bare_nodes(nodes: Any, name: str) -> Any:
         if nodes.path is not None and (transform := _node_transform(card, name)):
             features = tuple(column.name for column in transform.columns if column.name not in FROM_EDGES)
+            if nodes.split_time is not None:  # which also keeps a row from taking the time of those that it refers to
+                nodes = replace(nodes, time=None)
             nodes = replace(nodes, label=None, split=None, split_time=None, features=features)
         return (
             nodes if unit == NODES else replace(nodes, **{key: getattr(NodeSettings, key) for key in NODE_EXAMPLE_KEYS})
@@ -50,6 +54,48 @@ def without_labels(data: DataSettings, card: ModelCard) -> DataSettings:
         return replace(edges, split_shares=shares)
 
     return _each_table(read_as_in_training(data, card), bare_nodes, bare_edges)
+
+
+def with_split_time(bare: DataSettings, read: DataSettings, name: str) -> DataSettings | None:
+    """`bare`, with the `split_time` that the edges of this name have in `read`. None if they have none."""
+    column = edge_tables(read)[name].split_time if name in edge_tables(read) else None
+
+    def restored(edges: Any, its_name: str) -> Any:
+        return replace(edges, split_time=column) if its_name == name else edges
+
+    return None if column is None else _each_table(bare, lambda nodes, _: nodes, restored)
+
+
+def edge_tables(data: DataSettings) -> Mapping[str, EdgeSettings]:
+    return {EDGE_TYPE: data.edges} if data.edges else data.edge_types or {}
+
+
+def check_same_tables(data: DataSettings, card: ModelCard) -> None:
+    """What would make the tables mean something else to the model, and can be told before they are read."""
+    was_typed = card.data.get("edges") is None
+    if was_typed != data.is_typed:
+        typed, plain = "data.node_types and data.edge_types", "data.nodes and data.edges"
+        raise InputError(
+            f"The model was trained on {typed if was_typed else plain}, unlike this job. Score it with tables like "
+            "those of its training, or train a new one."
+        )
+    if not (card.types and card.types.timing):
+        return
+    types = GraphTypes.of(data)
+    tables = [("node", name, types.node_key(name), x) for name, x in types.nodes.items()]
+    for noun, name, key, table in [
+        *tables,
+        *(("edge", name, types.edge_key(name), x) for name, x in types.edges.items()),
+    ]:
+        trained = trained_entry(card, noun, name)
+        had, has = (column not in (None, AUTO) for column in (trained.get("time"), table.time))
+        if had and not has:
+            raise InputError(
+                f"The model was trained with {key}.time, and without it examples would see rows from their future. "
+                f"Set it: the column was {trained['time']!r}."
+            )
+        if trained and has and not had:
+            raise InputError(f"The model was trained without {key}.time. Leave it out, or train a new model.")
 
 
 def with_edges_of(data: DataSettings, other: DataSettings) -> DataSettings:
