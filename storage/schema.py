@@ -104,6 +104,11 @@ class Times:
     as_of: float  # the moment of `predict.as_of`, or else the first after all rows
     first_published: int = 0  # the examples from here on get a prediction: those that `predict.as_of` added, or all
 
+    @property
+    def unit(self) -> float:
+        """What settings count time in, as a length between moments: a day, or 1."""
+        return 86_400e6 if self.are_dates else 1.0
+
 
 @dataclass(frozen=True)
 class Schema:

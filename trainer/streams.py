@@ -20,6 +20,7 @@ Purpose = Literal[
     "fallback",
     "negatives",
     "ranking",
+    "delay",
 ]
 
 

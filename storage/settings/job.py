@@ -181,6 +181,12 @@ class TrainSettings:
     neighbours: Literal["latest", "uniform"] = setting(
         "latest", doc="Where examples have times: which of a node's earlier neighbours fill the fanout.", added=True
     )
+    delay: float = setting(
+        0.0,
+        doc="Where examples have times: train half of them on tables that are [out of date](../guides/time.md#tables-"
+        "that-end-early) by up to so many days, or units of the times.",
+        added=True,
+    )
     class_weights: Literal["none", "balanced"] | dict[str | int, float] = setting(
         "none", doc="Weights in the loss: `balanced` by inverse frequency, or a map such as `{fraud: 10}`."
     )
@@ -229,7 +235,7 @@ class TrainSettings:
         require(0 < self.edge_share <= 1, "train.edge_share", self.edge_share, "above 0 and at most 1")
         for key in ("lr", "timeout", "temperature"):
             require(0 < getattr(self, key) < math.inf, f"train.{key}", getattr(self, key), "above 0")
-        for key in ("weight_decay", "restarts", "checkpoint_seconds", "embedding_penalty"):
+        for key in ("weight_decay", "restarts", "checkpoint_seconds", "embedding_penalty", "delay"):
             require(0 <= getattr(self, key) < math.inf, f"train.{key}", getattr(self, key), "at least 0")
         require(0 <= self.seed < 2**63, "train.seed", self.seed, "between 0 and 2^63")
         fanouts = self.fanouts or ()

@@ -44,7 +44,7 @@ def with_settings_of(card: ModelCard, job: Job) -> Job:
 def _sampled_as_in_training(train: TrainSettings, card: ModelCard) -> TrainSettings:
     """In time, a model sees a sample of the past. Otherwise it is scored from all neighbours."""
     if not (timing := card.types and card.types.timing):
-        return replace(train, neighbours=TrainSettings.neighbours)
+        return replace(train, neighbours=TrainSettings.neighbours, delay=0.0)
     fanouts = timing.fanouts if card.settings.layers else None
     return replace(train, mode="sampled", fanouts=fanouts, neighbours=timing.neighbours, batch_size=timing.batch_size)  # type: ignore[arg-type]
 

@@ -26,8 +26,11 @@ def sees_types(settings: ModelSettings) -> bool:
 
 def check_time_is_honoured(job: Job, graph: StoredGraph) -> None:
     if not graph.timed:
-        rule = job.train.neighbours
-        require(rule == TrainSettings.neighbours, "train.neighbours", rule, "left out, as the examples have no times")
+        for key in ("neighbours", "delay"):
+            value = getattr(job.train, key)
+            require(
+                value == getattr(TrainSettings, key), f"train.{key}", value, "left out, as the examples have no times"
+            )
         return
     if job.mode == "full":
         raise InputError(
