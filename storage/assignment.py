@@ -54,6 +54,7 @@ Metrics = dict[str, float]
 HELD_OUT = {"val": VAL, "test": TEST}
 CONSTANT, TREES, TREES_WITH_NEIGHBOURS = "constant", "trees", "trees_with_neighbours"  # the baselines
 POPULARITY, ADAMIC_ADAR = "popularity", "adamic_adar"  # those of links
+REPEATS = "repeats"  # in time, in place of the second: whether the link has occurred before
 ENDS = "ends"  # and one more for edges
 
 

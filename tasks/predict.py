@@ -11,15 +11,14 @@ from urllib.parse import urlsplit
 import fsspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
 from halograph.storage.assignment import Account, Assignment
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.exports import exporter_for, with_tag
 from halograph.storage.files import replacing
-from halograph.storage.graph import NODES_FILE, StoredGraph
-from halograph.storage.link_predictions import link_schema, write_embeddings, write_link_predictions
+from halograph.storage.graph import StoredGraph
+from halograph.storage.link_predictions import embedding_keys, link_schema, write_embeddings, write_link_predictions
 from halograph.storage.model import ModelCard
 from halograph.storage.pairs import LINKS, NODES
 from halograph.storage.partition import PartitionedGraph
@@ -71,7 +70,7 @@ def has_embeddings_apart(graph: StoredGraph, embeddings: bool) -> bool:
 
 def embeddings_schema(graph: StoredGraph) -> pa.Schema:
     """The columns of `EMBEDDINGS`, but for the length of one."""
-    return pa.schema([pq.read_schema(graph.folder / NODES_FILE).field("id"), ("embedding", pa.list_(pa.float32()))])
+    return pa.schema([*embedding_keys(graph), ("embedding", pa.list_(pa.float32()))])
 
 
 def embeddings_beside(url: str, table: str | None) -> tuple[str, str | None]:

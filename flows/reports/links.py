@@ -37,7 +37,12 @@ def _ranking(ranking: Mapping[str, Any]) -> str:
         return f"{_links(counts['held_out'], title)}{sample}"
 
     splits = [held_out(ranking[split], title) for split, title in _SPLITS.items() if split in ranking]
-    return f"{' and '.join(splits)}, against {ranking['against']}" if splits else ""
+    if not splits:
+        return ""
+    if ranking.get("in_time"):
+        paired = "Average precision holds each against one random destination"
+        return f"{' and '.join(splits)}, each as of its time, against {ranking['against']}. {paired}"
+    return f"{' and '.join(splits)}, against {ranking['against']}"
 
 
 def _search(search: Mapping[str, Any]) -> str:

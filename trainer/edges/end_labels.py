@@ -21,6 +21,7 @@ from halograph.storage.graph import NO_SPLIT, TRAIN, StoredGraph
 from halograph.storage.keys import mix
 from halograph.storage.model import KNOWN_LABELS
 from halograph.storage.pairs import unordered_codes
+from halograph.trainer.model.edge_inputs import keys_at
 from halograph.trainer.objectives._edges import PRIOR_COUNTS, EdgeRecipe
 from halograph.trainer.objectives.base import Floats, LabelObjective
 from halograph.trainer.streams import stream, uniform
@@ -182,8 +183,12 @@ def _stored_with(model: Path, objective: LabelObjective, graph: StoredGraph) -> 
     if np.isnan(moments).all():  # a model that was trained without times knew its labels before any of today's edges
         moments = np.full(len(moments), -np.inf)
     edges = TimedEdges(indices(stored["src"]), indices(stored["dst"]), moments)
-    labelled = graph.pairs()[graph.splits() != NO_SPLIT]
-    kept = ~np.isin(unordered_codes(edges.src, edges.dst), unordered_codes(labelled.src, labelled.dst))
+    labelled = TimedEdges.of(graph)[graph.splits() != NO_SPLIT]
+    # In time only the same event replaces a label. If a later one did, it would change the scores between the two.
+    then, today = (
+        keys_at(unordered_codes(x.src, x.dst), x.moments if graph.timed else None) for x in (edges, labelled)
+    )
+    kept = ~np.isin(then, today)
     as_trained = replace(graph, classes=objective.target.classes)
     return edges[kept], objective.label_rows(stored["labels"][kept], as_trained)
 

@@ -132,12 +132,18 @@ class EdgeExamples(Examples):
         return {name: {title: metrics(rule, split) for title, split in splits.items()} for name, rule in rules.items()}
 
     def score(self, assignment: Assignment, source: Embeddings) -> Account:
+        table = finished_table(self.model, self.part, source)
+        if assignment.embeddings:
+            save_embeddings(assignment, self.model, self.part, table)
+        return self._save_scores(assignment, self._in_chunks(self._run, table))
+
+    def _save_scores(self, assignment: Assignment, chunks: Iterator[tuple[Places, Tensor]]) -> Account:
+        """From the outputs for this rank's run of the examples."""
         part, objective, splits = self.part, self.model.labelled, self.part.stored.splits()
-        table = finished_table(self.model, part, source)
         tallies = {split: Tally(objective, part, split, mine) for split, mine in self._held_out.items()}
 
         def scores() -> Iterator[NDArray[np.floating]]:
-            for examples, outputs in self._in_chunks(self._run, table):
+            for examples, outputs in chunks:
                 if not outputs.isfinite().all():
                     raise FloatingPointError(NOT_FINITE)
                 for split, tally in tallies.items():
@@ -145,8 +151,6 @@ class EdgeExamples(Examples):
                 yield objective.scores(outputs).cpu().numpy()
 
         save_scores(assignment.scores, "scores", part.transport.rank, len(self._run), scores())
-        if assignment.embeddings:
-            save_embeddings(assignment, self.model, part, table)
         return account_of(assignment, self.model, part, tallies[VAL].gathered(), tallies[TEST].gathered())
 
     @cached_property

@@ -1,28 +1,31 @@
 """Ranks the held-out links, and finds each source's best new ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from halograph.storage.assignment import ADAMIC_ADAR, HELD_OUT, POPULARITY, Account, Assignment, Metrics
+from halograph.storage.errors import InputError
 from halograph.storage.graph import VAL
 from halograph.storage.link_predictions import save_asked_scores, save_new_links
 from halograph.storage.model import ModelCard
+from halograph.storage.pairs import Pairs
 from halograph.storage.predictions import save_scores
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.examples.base import Embeddings
 from halograph.trainer.examples.pairs import finished_table
 from halograph.trainer.links.baselines import Paths, Popularity, adamic_adar
-from halograph.trainer.links.candidates import Candidates, KnownAnswers
+from halograph.trainer.links.candidates import Candidates, KnownAnswers, MetNodes
 from halograph.trainer.links.link_set import LinkSet
 from halograph.trainer.links.ranking import AgainstAll, AgainstGiven, Budget, Ranking
 from halograph.trainer.links.scorers import ModelScorer, Scorer, scores_of_pairs
-from halograph.trainer.links.top_k import ExactSearch, Recommender, Search
+from halograph.trainer.links.top_k import ExactSearch, Recommender, Search, SearchWithHistory
 from halograph.trainer.model.inference import Inference
 from halograph.trainer.model.model import Model
 from halograph.trainer.objectives._links import LinkRecipe
@@ -109,6 +112,8 @@ class LinkScoring:
 
     def _protocol(self, rankings: Mapping[str, Ranking | None]) -> dict[str, Any]:
         against = "all destinations" if self._part.stored.two_sided else "all nodes"
+        if (ends := self._part.stored.end_types) and self._part.stored.num_nodes > ends[1].count:
+            against = f"all nodes of the type {ends[1].name}"
         if any(isinstance(ranking, AgainstGiven) for ranking in rankings.values()):
             against = "given negatives"
         return {"against": against, "ties": "mean rank", "top_k": self._part.assignment.top_k}
@@ -122,26 +127,40 @@ class LinkScoring:
             rows = (finished.owned[chunk].cpu().numpy() for chunk in part.chunks(len(part.owned), finished.row_bytes))
             save_scores(assignment.scores, "embedding", rank, len(part.owned), rows)
         if (asked := part.stored.asked_pairs()) is None:
-            return self._find_new_links(assignment, scorer)
+            return NewLinkFinder(self._model, part, self._links, self._candidates, scorer).find(assignment)
         scores = scores_of_pairs(scorer, part, asked.renumbered(part.positions))
         if rank == 0:
             save_asked_scores(assignment.scores, scores)
         return None
 
-    def _find_new_links(self, assignment: Assignment, scorer: ModelScorer) -> dict[str, Any]:
-        part, links, candidates = self._part, self._links, self._candidates
+
+class NewLinkFinder:
+    def __init__(self, model: Model, part: Part, links: LinkSet, candidates: Candidates, scorer: ModelScorer) -> None:
+        self._model, self._part, self._links, self._candidates, self._scorer = model, part, links, candidates, scorer
+
+    def find(self, assignment: Assignment, of_history: Callable[[Pairs], Tensor] | None = None) -> dict[str, Any]:
+        """Leave this rank's new links, and say how they were searched for. In time, `of_history` adds to each score."""
+        part, links, candidates, scorer = self._part, self._links, self._candidates, self._scorer
+        if not len(candidates.everyone):
+            raise InputError(
+                "No destination exists before predict.as_of, so no link can be offered. Name a later time."
+            )
         sources, relations = self._sources(assignment), max(len(part.stored.relations), 1)
         count = min(assignment.top_k, len(candidates.everyone) * relations)
         recommender = Recommender(part, links, candidates, scorer, count)
         known = KnownAnswers(part, links, candidates, sources, itself=True)
-        exact = ExactSearch(part, scorer, candidates, known, count)
+        left_out = MetNodes(part, links, candidates, sources, itself=True) if of_history else known
+        exact = ExactSearch(part, scorer, candidates, left_out, count)
         report = {"method": "exact", "sources": len(sources), "candidates": len(candidates.everyone), "top_k": count}
 
-        search: Search = exact
+        def whole(search: Search) -> Search:
+            return SearchWithHistory(search, exact, known, links, candidates, of_history) if of_history else search
+
+        search = whole(exact)
         limit = MOST_EXACT_SCORES / (self._model.objective.width if _has_network(self._model.card) else 1)
         is_large = len(sources) * relations * len(candidates.everyone) > limit
         if len(sources) and (assignment.search == "approximate" or (assignment.search == "auto" and is_large)):
-            search, measured = self._index(recommender, exact, sources)
+            search, measured = self._index(recommender, exact, sources, whole)
             report |= {"method": "approximate", **measured}
         chunks = ((found.scores, found.answers) for found in recommender.for_owned_nodes(search, sources))
         save_new_links(assignment.scores, part.transport.rank, len(part.owned), chunks)
@@ -152,7 +171,11 @@ class LinkScoring:
         return sources[np.isin(self._part.nodes[sources], assignment.only)] if assignment.only else sources
 
     def _index(
-        self, recommender: Recommender, exact: ExactSearch, sources: NDArray[np.int32]
+        self,
+        recommender: Recommender,
+        exact: ExactSearch,
+        sources: NDArray[np.int32],
+        whole: Callable[[Search], Search],
     ) -> tuple[Search, dict[str, Any]]:
         """It is tuned on one sample of the queries, and its recall is measured on another."""
         from halograph.trainer.links.index import IndexSearch  # here, as FAISS brings an OpenMP runtime of its own
@@ -163,8 +186,8 @@ class LinkScoring:
             for draw, count in ((1, TUNING_QUERIES), (2, RECALL_SOURCES))
         )
         codes = recommender.codes(tuning)
-        search = IndexSearch(exact, codes, exact.scorer.queries(codes))
-        recall = recommender.recall(search, exact, measuring)
+        search = whole(IndexSearch(exact, codes, exact.scorer.queries(codes)))
+        recall = recommender.recall(search, whole(exact), measuring)
         if recall < LOW_RECALL and part.transport.rank == 0:
             message = (
                 f"The approximate search finds {recall:.0%} of each source's best new links, and others in place of "

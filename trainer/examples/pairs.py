@@ -1,6 +1,7 @@
 """What the examples that are pairs of nodes share: their shuffle, and the way to embeddings of any owner."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,14 +14,19 @@ from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowRequest, RowTable
 from halograph.trainer.examples.base import Batch, Embeddings
+from halograph.trainer.model.in_time import InferenceInTime
 from halograph.trainer.model.inference import joined
 from halograph.trainer.model.model import Model
+from halograph.trainer.objectives._link_ends import is_an_end
 from halograph.trainer.streams import shuffled, stream
 
 
 @dataclass(frozen=True, eq=False)
 class PairBatch(Batch):
-    """Every node is embedded once, by its owner, and its embedding goes to the ranks whose examples name it."""
+    """Every node is embedded once, by its owner, and its embedding goes to the ranks whose examples name it.
+
+    In time a rank embeds all that it wants itself.
+    """
 
     wanted: NDArray[np.int32]  # ascending: the nodes that this rank's examples name
 
@@ -52,7 +58,7 @@ def owned_among(part: Part, ascending: NDArray[np.int32]) -> NDArray[np.int32]:
 def wanted_rows(model: Model, part: Part, batch: PairBatch, embeddings: Tensor) -> Tensor:
     """The finished embeddings of `batch.wanted`, from each rank's of its seeds. A collective, both ways."""
     finished = model.head.train()(embeddings)
-    if part.transport.size == 1:
+    if part.transport.size == 1 or batch.moments is not None:
         return finished
     request = RowRequest.send_for(part, batch.wanted)
     places = np.searchsorted(batch.seeds, request.send_rows.numpy() + part.start)
@@ -61,8 +67,28 @@ def wanted_rows(model: Model, part: Part, batch: PairBatch, embeddings: Tensor) 
 
 @torch.no_grad()
 def finished_table(model: Model, part: Part, source: Embeddings) -> RowTable:
-    """Every node's finished embedding, each held by its owner. A collective."""
-    rows = joined(part, map(model.outputs, source.embed(part.owned)))
+    """The finished embedding of every node of the ends' types, each held by its owner. A collective."""
+    nodes = part.owned[is_an_end(part.stored)[part.stored_indices()]]
+    return _table_of(model, part, nodes, source.embed(nodes))
+
+
+@torch.no_grad()
+def table_as_of(model: Model, part: Part, source: Embeddings) -> RowTable:
+    """The same in time, of the nodes that exist at `Times.as_of`, as they are then."""
+    schema, nodes = part.stored.schema, part.owned[is_an_end(part.stored)[part.stored_indices()]]
+    assert schema and schema.times
+    nodes = nodes[part.node_moments[nodes] < schema.times.as_of]
+    batches = InferenceInTime(model, part).embed_all(source.features, nodes, np.full(len(nodes), schema.times.as_of))
+    return _table_of(model, part, nodes, (embeddings for embeddings, _ in batches))
+
+
+def _table_of(model: Model, part: Part, nodes: NDArray[np.int32], embeddings: Iterable[Tensor]) -> RowTable:
+    """`embeddings` are those of the owned `nodes`, in chunks. Other nodes get zeros."""
+    rows = joined(part, map(model.outputs, embeddings))
+    if len(nodes) < len(rows):
+        places = torch.from_numpy(nodes - part.start).to(rows.device, torch.int64)
+        found = rows[: len(nodes)].clone()
+        rows.zero_().index_copy_(0, places, found)
     if part.transport.max(int(not rows.isfinite().all())):
         raise FloatingPointError("the model gives embeddings that are not finite. Lower train.lr")
     return RowTable(part, rows)

@@ -82,6 +82,10 @@ class Paths:
         index = np.int32 if topology.num_edges < 2**31 else np.int64
         entries = np.ones(topology.num_edges), topology.sources.astype(index), topology.offsets.astype(index)
         self._edges = sparse.csr_array(entries, (topology.num_nodes, topology.num_nodes))
+        if schema := part.stored.schema:  # other types' edges are no links
+            is_link = np.array([each.edge_type == schema.target for each in schema.messages])
+            self._edges.data[:] = is_link[topology.types]
+            self._edges.eliminate_zeros()
         self._edges.sum_duplicates()
         self._edges.data[:] = 1
         self._degrees = np.diff(self._edges.indptr)

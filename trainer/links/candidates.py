@@ -5,7 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.storage.topology import spans
+from halograph.storage.pairs import Pairs
+from halograph.storage.topology import distinct, spans
 from halograph.trainer.cost.scoring import BLOCK_SCORES, LEAST_BLOCK_ROWS
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.links.link_set import LinkSet
@@ -39,12 +40,11 @@ class KnownAnswers:
         asks = np.zeros(len(part.keys), bool)
         asks[sources] = True
         pieces = []
-        for start in range(0, max(len(part.pairs), 1), LINKS_AT_ONCE):
-            queries = links.as_queries(part.pairs[start : start + LINKS_AT_ONCE])
-            queries = queries[asks[queries.src] & part.owns(queries.dst)]
+        for start in range(0, max(len(links.known), 1), LINKS_AT_ONCE):
+            queries = self._as_queries(links.known[start : start + LINKS_AT_ONCE])
+            queries = queries[asks[queries.src] & (self._column_of[queries.dst] >= 0)]
             pieces.append(links.codes(queries) * self._width + self._column_of[queries.dst])
-        self._cells = np.concatenate(pieces)
-        self._cells.sort()
+        self._cells = distinct(*pieces)
 
     def counts(self, codes: Codes) -> NDArray[np.int64]:
         """At most how many each query has."""
@@ -63,9 +63,24 @@ class KnownAnswers:
         """Give them the lowest score."""
         scores.view(-1).index_fill_(0, flat_places(scores, self.among(codes)), -torch.inf)
 
+    def _as_queries(self, links: Pairs) -> Pairs:
+        return self._links.as_queries(links)
+
     def _runs(self, codes: Codes) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         first = np.searchsorted(self._cells, codes * self._width)
         return first, np.searchsorted(self._cells, (codes + 1) * self._width) - first
+
+
+class MetNodes(KnownAnswers):
+    """The owned candidates that a query's node has a link with, either way and of any relation."""
+
+    def _as_queries(self, links: Pairs) -> Pairs:
+        return Pairs(
+            np.append(links.src, links.dst), np.append(links.dst, links.src), np.zeros(2 * len(links), np.int32)
+        )
+
+    def _runs(self, codes: Codes) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        return super()._runs(codes - self._links.decoded(codes)[1])
 
 
 def flat_places(table: Tensor, cells: Cells) -> Tensor:

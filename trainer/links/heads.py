@@ -4,12 +4,32 @@ import torch
 from torch import Tensor, nn
 
 from halograph.kernels import dense
+from halograph.storage.model_types import AGE_WIDTH
+from halograph.trainer.model.ages import age_code
+from halograph.trainer.objectives._links import HISTORY_HIDDEN, HISTORY_INPUTS
+
+
+class HistoryScore(nn.Module):
+    """What their earlier events add to the score of two nodes. It is 0 for two that have never met."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.direct = nn.Linear(HISTORY_INPUTS, 1, bias=False)
+        self.network = nn.Sequential(nn.Linear(HISTORY_INPUTS, HISTORY_HIDDEN), nn.ReLU(), nn.Linear(HISTORY_HIDDEN, 1))
+
+    def forward(self, history: Tensor) -> Tensor:
+        """From `History.inputs`."""
+        counts, ages = history.to(self.direct.weight.dtype).unbind(2)
+        codes = age_code(ages.flatten()).view(len(ages), ages.shape[1] * AGE_WIDTH)
+        x = torch.cat([counts.log1p(), codes], dim=1)
+        return (self.direct(x) + self.network(x)).squeeze(1) * (counts.sum(1) > 0)
 
 
 class Dot(nn.Module):
     """Calling a head finishes each node's embedding. Its other methods take finished ones."""
 
     is_inner_product = True  # whether a score is the dot product of query and candidate, which an index can search
+    history: HistoryScore  # only in time, where it is added to what `pairs` and `table` give
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return embeddings

@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.pairs import DESTINATION, SOURCE, Pairs
+from halograph.storage.schema import NEVER
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.objectives._link_ends import exists_since, on_side
 
 
 class LinkSet:
@@ -22,6 +24,8 @@ class LinkSet:
         self._reverse_shift = len(graph.relations) * (self.both_ways and not graph.undirected)
         self.num_relations = max(len(graph.relations), 1) + self._reverse_shift
         self.may_answer_itself = bool(graph.relations)  # otherwise a node is no candidate for its own query
+        times = graph.schema and graph.schema.times
+        self.as_of = times.as_of if times else NEVER  # new links are sought as of this moment
 
     def in_split(self, split: int) -> NDArray[np.intp]:
         """Places among `part.pairs`."""
@@ -45,13 +49,19 @@ class LinkSet:
     @cached_property
     def is_source(self) -> NDArray[np.bool_]:
         """For each node, whether new links are found for it."""
-        return self._is_on(SOURCE)
+        part = self._part
+        is_source = on_side(part.stored, SOURCE)[part.nodes]
+        return is_source & (part.node_moments < self.as_of) if part.stored.timed else is_source
 
     @cached_property
     def is_candidate(self) -> NDArray[np.bool_]:
         """For each node, whether it may be an answer."""
-        return self._is_on(DESTINATION)
-
-    def _is_on(self, side: int) -> NDArray[np.bool_]:
         graph = self._part.stored
-        return (graph.sides() == side)[self._part.nodes] if graph.two_sided else np.ones(graph.num_nodes, bool)
+        is_candidate = on_side(graph, DESTINATION)
+        return (is_candidate & (exists_since(graph) < self.as_of) if graph.timed else is_candidate)[self._part.nodes]
+
+    @cached_property
+    def known(self) -> Pairs:
+        """The links that are no longer new: those of any split, and in time those before `as_of`."""
+        part = self._part
+        return part.pairs[part.example_moments < self.as_of] if part.stored.timed else part.pairs

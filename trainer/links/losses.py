@@ -59,6 +59,17 @@ def listwise(positive: Tensor, negative: Tensor, weight: Tensor, right: Tensor) 
 LOSSES: dict[str, Loss] = {"softmax": softmax, "bpr": bpr, "binary": binary}
 
 
+def loss_of_rows(loss: str, scores: Tensor, left_out: Tensor) -> Tensor:
+    """The sum over links that each have negatives of their own, in a row of `scores` that starts with the link's.
+
+    `left_out` are places in the flat negatives.
+    """
+    positive, negative = scores.detach()[:, 0], scores.detach()[:, 1:].clone(memory_format=torch.contiguous_format)
+    negative.view(-1).index_fill_(0, left_out, LEFT_OUT)
+    losses, of_positive, of_negative = LOSSES[loss](positive, negative, torch.ones_like(positive))
+    return losses.sum() + ((scores - scores.detach()) * torch.cat([of_positive[:, None], of_negative], dim=1)).sum()
+
+
 @dataclass(frozen=True, eq=False)
 class Piece:
     """Some consecutive chunks."""

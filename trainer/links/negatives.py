@@ -29,11 +29,11 @@ class Negatives:
         self._known = _TrueAnswers(links, known, graph.num_nodes)
 
         answers = np.bincount(known.dst, minlength=graph.num_nodes)
-        can_be_drawn = np.ones(graph.num_nodes, bool)
+        can_be_drawn = links.is_candidate
         if graph.two_sided:
             can_be_drawn = answers > 0
         elif graph.split_by_time:  # the others may not exist yet
-            can_be_drawn[:] = False
+            can_be_drawn = np.zeros(graph.num_nodes, bool)
             can_be_drawn[part.seeds[TRAIN]] = True
         pool = np.flatnonzero(can_be_drawn).astype(np.int32)
         self._pool = pool[np.argsort(part.keys[pool])]

@@ -57,7 +57,7 @@ class AgainstAll:
         sample = budget.sample(keys, scores_each)
         self._codes = codes[sample]
         self._known = KnownAnswers(part, links, candidates, nodes[sample], itself=not links.may_answer_itself)
-        self.counts = _counts(part, held_out, len(codes), len(sample), len(candidates.everyone))
+        self.counts = counts_of(part, held_out, len(codes), len(sample), len(candidates.everyone))
 
         # The split's answers compete for the top K with each other, and with those that are not yet known at its time.
         size = len(part.keys)
@@ -67,7 +67,7 @@ class AgainstAll:
         order = np.argsort(rivals)
         self._query, self._answer = np.divmod(rivals[order], size)
         self._is_own = order < len(own)
-        self._is_new = _is_new(part, nodes[sample][own // size], own % size)
+        self._is_new = has_new_end(part, nodes[sample][own // size], own % size)
 
     def _answers(self, links: LinkSet, pairs: Pairs) -> NDArray[np.int64]:
         """Ascending, for each answer to a sampled query: the query's number times the nodes, plus the answer."""
@@ -96,7 +96,7 @@ class AgainstAll:
         """From their owners' tables. Computed apart, an answer's score could round past the candidates that it ties."""
         owned, values = columns >= 0, np.zeros(len(rows), np.float32)
         values[owned] = scores.view(-1).index_select(0, flat_places(scores, (rows[owned], columns[owned]))).cpu()
-        return _nan_last(self._part.transport.sum(torch.from_numpy(values)).numpy())
+        return nan_last(self._part.transport.sum(torch.from_numpy(values)).numpy())
 
 
 class AgainstGiven:
@@ -113,18 +113,18 @@ class AgainstGiven:
             sampled = places[numbers] == given.link
             negatives, self._query_of = negatives[sampled], numbers[sampled]
         self._part, self._links, self._negatives = part, part.pairs[places], negatives
-        self.counts = _counts(part, held_out, len(held_out), len(places), each + 1)
+        self.counts = counts_of(part, held_out, len(held_out), len(places), each + 1)
 
     def ranks(self, scorer: Scorer) -> Ranks:
         links = self._links
-        true, wrong = (_nan_last(scores_of_pairs(scorer, self._part, pairs)) for pairs in (links, self._negatives))
+        true, wrong = (nan_last(scores_of_pairs(scorer, self._part, pairs)) for pairs in (links, self._negatives))
         if self._query_of is None:
             higher, lower = _around_in_sorted(np.sort(wrong), true)
             standing = Standing(higher, len(wrong) - higher - lower)
         else:
             query, own = self._query_of, true[self._query_of]
             standing = Standing(*(np.bincount(query[x], minlength=len(true)) for x in (wrong > own, wrong == own)))
-        return Ranks(np.arange(len(true)), _is_new(self._part, links.src, links.dst), standing, standing)
+        return Ranks(np.arange(len(true)), has_new_end(self._part, links.src, links.dst), standing, standing)
 
 
 def count_around(scores: Tensor, rows: NDArray[np.int64], values: NDArray[np.float32]) -> NDArray[np.int64]:
@@ -170,18 +170,18 @@ def _standing(query: NDArray[np.int64], scores: NDArray[np.float32], chosen: NDA
     return Standing(first - start, np.searchsorted(ascending, own, "right") - first - 1)
 
 
-def _nan_last(scores: NDArray[np.float32]) -> NDArray[np.float32]:
+def nan_last(scores: NDArray[np.float32]) -> NDArray[np.float32]:
     """A product can overflow although the embeddings are finite, and nothing would compare as higher than NaN."""
     return np.where(np.isnan(scores), np.float32(-np.inf), scores)
 
 
-def _is_new(part: Part, first: NDArray[np.integer], second: NDArray[np.integer]) -> NDArray[np.bool_]:
+def has_new_end(part: Part, first: NDArray[np.integer], second: NDArray[np.integer]) -> NDArray[np.bool_]:
     is_known = np.zeros(len(part.keys), bool)
     is_known[part.seeds[TRAIN]] = True
     return ~(is_known[first] & is_known[second])
 
 
-def _counts(part: Part, held_out: Pairs, queries: int, ranked: int, candidates: int) -> dict[str, int]:
-    new = int(np.count_nonzero(_is_new(part, held_out.src, held_out.dst)))
+def counts_of(part: Part, held_out: Pairs, queries: int, ranked: int, candidates: int) -> dict[str, int]:
+    new = int(np.count_nonzero(has_new_end(part, held_out.src, held_out.dst)))
     by_kind = {"held_out": len(held_out), "known": len(held_out) - new, "new": new}
     return by_kind | {"queries": queries, "ranked_queries": ranked, "candidates": candidates}

@@ -1,6 +1,6 @@
 """Each source's best new links. Every rank finds the best among its own candidates, and the source's owner merges."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.storage.pairs import Pairs
 from halograph.trainer.device import HOST
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.links.candidates import Candidates, Codes, KnownAnswers, blocks
@@ -78,6 +79,42 @@ class ExactSearch:
         after = torch.arange(groups * GROUP, scores.shape[1], device=scores.device)
         columns = torch.cat([inside.flatten(1), after.expand(rows, -1)], dim=1)
         return scores.gather(1, columns), self.places[columns]
+
+
+@dataclass(frozen=True, eq=False)
+class SearchWithHistory:
+    """In time, the score of two nodes that have met has a term for their history, which no index can search.
+
+    So `strangers` leaves all such pairs out. The few of them that are still new links are scored here, one by one.
+    """
+
+    strangers: Search
+    exact: ExactSearch  # whose `known` are all that have met
+    known: KnownAnswers
+    links: LinkSet
+    candidates: Candidates
+    of_history: Callable[[Pairs], Tensor]
+
+    def best(self, codes: Codes, queries: Tensor) -> Tensor:
+        exact, best, width = self.exact, self.strangers.best(codes, queries), max(len(self.candidates.owned), 1)
+        met, known = (rows * width + columns for rows, columns in (x.among(codes) for x in (exact.known, self.known)))
+        cells = np.setdiff1d(met, known)
+        for start in range(0, len(cells), QUERIES_AT_ONCE):
+            rows, columns = np.divmod(cells[start : start + QUERIES_AT_ONCE], width)
+            sources, relations = self.links.decoded(codes[rows])
+            pairs = Pairs(sources, self.candidates.owned[columns], relations.astype(np.int32))
+            scores = exact.scorer.against(queries.index_select(0, exact.part.tensor(rows)), columns[:, None])[:, 0]
+            scores = (scores + self.of_history(pairs)).float().cpu()
+            _add_offers(best, rows, as_offers(scores, torch.from_numpy(self.candidates.places[columns])).numpy())
+        return best
+
+
+def _add_offers(best: Tensor, rows: NDArray[np.int64], offers: NDArray[np.int64]) -> None:
+    """Each row of `best` keeps the best of its own and of the `offers` for it."""
+    table, changed, count = best.numpy(), np.unique(rows), best.shape[1]
+    rows, offers = np.append(rows, changed.repeat(count)), np.append(offers, table[changed])
+    order = np.lexsort((~offers, rows))
+    table[changed] = offers[order][np.searchsorted(rows[order], changed)[:, None] + np.arange(count)]
 
 
 @dataclass(frozen=True, eq=False)

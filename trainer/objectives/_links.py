@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from halograph.storage.graph import DEGREE_COLUMN, StoredGraph
 from halograph.storage.model import Target
+from halograph.storage.model_types import AGE_WIDTH
 from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job
 from halograph.trainer.objectives._classes import places_among
@@ -15,6 +16,8 @@ from halograph.trainer.objectives._classes import places_among
 LISTWISE = "listwise"
 LOSSES = ("softmax", LISTWISE, "bpr", "binary")
 NEGATIVES, NEGATIVES_FOR_MLP = 256, 8  # the network runs once for each
+NEGATIVES_IN_TIME = 4  # each is embedded anew, at its event's moment
+HISTORY_INPUTS, HISTORY_HIDDEN = 3 * (1 + AGE_WIDTH), 32  # of the network that scores a pair's earlier events
 MOST_SHARING, MOST_CHUNK_SCORES = 4096, 1 << 22
 POPULARITY_POWER = 0.75  # as for words in word2vec: the most popular nodes would otherwise be nearly all that is drawn
 
@@ -39,10 +42,11 @@ class LinkRecipe:
     loss: str
     negatives: int
     penalty: float
+    in_time: bool = False
 
     @classmethod
     def of(cls, target: Target) -> Self:
-        return cls(**{each.name: target.fitted[each.name] for each in fields(cls)})
+        return cls(**{each.name: target.fitted[each.name] for each in fields(cls) if each.name in target.fitted})
 
     @classmethod
     def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> Self:
@@ -62,12 +66,12 @@ class LinkRecipe:
         relations = cls.of(warm).relations if warm else []
         is_new = places_among(graph.relations, relations) < 0
         relations = [*relations, *(value for value, new in zip(graph.relations, is_new, strict=True) if new)]
-        negatives = train.negatives or (NEGATIVES_FOR_MLP if head == "mlp" else NEGATIVES)
-        loss = train.loss or LOSSES[0]
-        return cls(head, width, relations, train.temperature, power, loss, negatives, train.embedding_penalty)
+        negatives = NEGATIVES_IN_TIME if graph.timed else NEGATIVES_FOR_MLP if head == "mlp" else NEGATIVES
+        negatives, loss, penalty = train.negatives or negatives, train.loss or LOSSES[0], train.embedding_penalty
+        return cls(head, width, relations, train.temperature, power, loss, negatives, penalty, graph.timed)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "in_time" or value}
 
     @property
     def num_relation_rows(self) -> int:

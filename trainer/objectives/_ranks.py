@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from halograph.storage.assignment import Metrics
 
 RECALL, NDCG = "recall_at_", "ndcg_at_"  # each followed by K
+AVERAGE_PRECISION = "average_precision"  # of links in time
 KNOWN, NEW = "known_", "new_"
 
 

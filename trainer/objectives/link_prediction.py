@@ -11,10 +11,11 @@ from halograph.storage.graph import TRAIN, VAL, StoredGraph
 from halograph.storage.model import Inputs, Target
 from halograph.storage.pairs import LINKS
 from halograph.storage.settings.fields import require
-from halograph.storage.settings.job import Job, ModelSettings
+from halograph.storage.settings.job import Job, ModelSettings, TrainSettings
 from halograph.trainer.objectives._classes import places_among
-from halograph.trainer.objectives._links import LOSSES, LinkRecipe, has_features
-from halograph.trainer.objectives._ranks import NDCG, RECALL
+from halograph.trainer.objectives._link_ends import exists_since
+from halograph.trainer.objectives._links import LISTWISE, LOSSES, LinkRecipe, has_features
+from halograph.trainer.objectives._ranks import AVERAGE_PRECISION, NDCG, RECALL
 from halograph.trainer.objectives.base import Objective, Score
 
 if TYPE_CHECKING:
@@ -40,11 +41,13 @@ class LinkPrediction(Objective):
         unused |= {"predict.threshold": job.predict.threshold, "model.label_inputs": job.model.label_inputs}
         for key, value in unused.items():
             require(not value, key, value, "left out, as links have no labels")
+        if graph.timed:
+            _check_suits_time(job.train, graph)
 
     @classmethod
     def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:
-        # Among a few given negatives nearly every link is in the top K, whatever the model.
-        recommends = graph.two_sided and not (job.target and job.target.negatives)
+        # Among a few given or drawn negatives nearly every link is in the top K, whatever the model.
+        recommends = graph.two_sided and not graph.timed and not (job.target and job.target.negatives)
         return LinkRecipe.fit(job, graph, warm).to_json() | {"selects_by_recall": recommends}
 
     @classmethod
@@ -62,13 +65,18 @@ class LinkPrediction(Objective):
         return settings if settings.width == self.width else replace(settings, hidden=self.width, heads=1)
 
     def head(self) -> nn.Module:
-        from halograph.trainer.links.heads import make_head
+        from halograph.trainer.links.heads import HistoryScore, make_head
 
         recipe = LinkRecipe.of(self.target)
-        return make_head(recipe.head, recipe.width, recipe.num_relation_rows, recipe.temperature, recipe.length_power)
+        head = make_head(recipe.head, recipe.width, recipe.num_relation_rows, recipe.temperature, recipe.length_power)
+        if recipe.in_time:
+            head.history = HistoryScore()
+        return head
 
     def shown_among(self, metrics: Metrics) -> tuple[Score, ...]:
-        return (*super().shown_among(metrics), *_at_k(RECALL, "recall", metrics), *_at_k(NDCG, "NDCG", metrics))
+        at_k = *_at_k(RECALL, "recall", metrics), *_at_k(NDCG, "NDCG", metrics)
+        in_time = [Score(AVERAGE_PRECISION, "average precision")] * (AVERAGE_PRECISION in metrics)
+        return (*super().shown_among(metrics), *at_k, *in_time)
 
     def selects_by(self, metrics: Metrics) -> Score:
         """Between two kinds of node, such as users and items, what people see is each source's top K."""
@@ -88,6 +96,19 @@ class LinkPrediction(Objective):
     @classmethod
     def why_validation_cannot_tell(cls, graph: StoredGraph) -> str | None:
         return None if cls.members(graph, VAL).any() else "there are no validation links to compare on"
+
+
+def _check_suits_time(train: TrainSettings, graph: StoredGraph) -> None:
+    require(train.loss != LISTWISE, "train.loss", train.loss, "another loss, as an event has one answer")
+    by = train.negatives_by
+    require(by == "uniform", "train.negatives_by", by, "uniform, where links have times")
+    require(train.mask_batch, "train.mask_batch", False, "left out, as an event never sees its own message")
+    training = graph.splits() == TRAIN
+    if not (exists_since(graph)[graph.pairs().dst[training]] < graph.example_moments()[training]).any():
+        raise InputError(
+            "No training link leads to a node that existed before it, by a time of its own or else by an earlier edge. "
+            "Check the times. If they are only to split the links, name them as split_time instead of time."
+        )
 
 
 def _at_k(prefix: str, title: str, metrics: Metrics) -> list[Score]:

@@ -60,5 +60,8 @@ def _with(job: AutoJob, chosen: Choices) -> AutoJob:
     data = replace(job.data, degrees=chosen.get("data.degrees", job.data.degrees))
     if VECTOR_WIDTH in chosen:
         data = replace(data, nodes=replace(data.nodes or NodeSettings(), embedding=chosen[VECTOR_WIDTH]))
+    for name, entry in (data.node_types or {}).items():
+        if width := chosen.get(f"data.node_types.{name}.embedding"):
+            data = replace(data, node_types={**(data.node_types or {}), name: replace(entry, embedding=width)})
     model, train = replace(job.model, **section("model")), replace(job.train, **section("train"))
     return replace(job, data=data, model=model, train=train)

@@ -6,6 +6,7 @@ from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.settings.data import AUTO
 from halograph.storage.settings.job import AutoJob
 from halograph.tasks.train.recipe.choices import Choices, by_dotted_key, fanouts, given, schedule
+from halograph.tasks.train.typed_card import has_vectors as type_has_vectors
 from halograph.trainer.objectives._links import LISTWISE, has_features
 
 # With fewer training links a node, vectors beside the features would learn those links by heart.
@@ -29,10 +30,9 @@ def choices(job: AutoJob, graph: StoredGraph) -> Choices:
     kind, heads = _layer_type(job), job.model.heads
     is_light = kind == "lightgcn" or layers == 0
     head = given(job, "model.link_head", None) or ("complex" if graph.relations else "cosine")
-    wants_vectors = (
-        not has_features(graph) or bool(graph.relations) or links >= LEAST_LINKS_FOR_VECTORS * graph.num_nodes
-    )
-    has_vectors = wants_vectors if job.vector_width is None else job.vector_width > 0
+    has_vectors = _wants_vectors(graph) if job.vector_width is None else job.vector_width > 0
+    if graph.end_types:
+        has_vectors = bool(end_vectors(job, graph, 1)) or any(type_has_vectors(job.data, x) for x in graph.end_types)
     hidden = given(job, "model.hidden", max(_width(graph, has_vectors, is_light) // heads, 8))
 
     model: Choices = {"type": kind, "layers": layers, "hidden": hidden, "link_head": head, "dropout": 0.0}
@@ -51,7 +51,24 @@ def choices(job: AutoJob, graph: StoredGraph) -> Choices:
     elif head != "mlp" and graph.relations:
         train |= {"loss": LISTWISE, "negatives": MOST_NEGATIVES, "embedding_penalty": 0.02}
     vectors = {"data.nodes.embedding": hidden * heads} if has_vectors and has_features(graph) else {}
+    vectors = end_vectors(job, graph, hidden * heads) if graph.end_types else vectors
     return vectors | by_dotted_key(model=model, train=train)
+
+
+def end_vectors(job: AutoJob, graph: StoredGraph, width: int) -> Choices:
+    """In a typed graph or one with times, vectors for those of the ends' types that would otherwise get none."""
+    if not _wants_vectors(graph):
+        return {}
+    entries = job.data.node_types or {}
+    lacking = [kind for kind in graph.end_types or () if not type_has_vectors(job.data, kind)]
+    left_open = [kind for kind in lacking if getattr(entries.get(kind.name, job.data.nodes), "embedding", None) is None]
+    return {f"{kind.key}.embedding": job.vector_width or width for kind in left_open}
+
+
+def _wants_vectors(graph: StoredGraph) -> bool:
+    nodes = sum({kind.name: kind.count for kind in graph.end_types}.values()) if graph.end_types else graph.num_nodes
+    has_many_links = (graph.splits() == TRAIN).sum() >= LEAST_LINKS_FOR_VECTORS * nodes
+    return not has_features(graph) or bool(graph.relations) or bool(has_many_links)
 
 
 def _width(graph: StoredGraph, has_vectors: bool, is_light: bool) -> int:

@@ -5,7 +5,7 @@ import math
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.pairs import EDGES, LINKS, NODES
 from halograph.storage.settings.job import AutoJob
-from halograph.tasks.train.recipe import edges, links, nodes
+from halograph.tasks.train.recipe import edges, links, nodes, pairs_in_time
 from halograph.tasks.train.recipe.choices import Choices, by_dotted_key, fanouts, given, schedule
 from halograph.tasks.train.typed_card import TAKE_DEGREES
 
@@ -17,6 +17,8 @@ TIMED_STEPS, LEAST_EPOCHS, MOST_EPOCHS = 400, 3, 20
 
 def choices(job: AutoJob, graph: StoredGraph) -> Choices:
     chosen = _in_time(job, graph) if graph.timed else _without_time(job, graph)
+    if graph.timed and graph.unit != NODES:
+        chosen = pairs_in_time.choices(job, graph, chosen)
     kind, layers = chosen["model.type"], given(job, "model.layers", chosen["model.layers"])
     # Among the inputs of a link model without times, a degree would count the very links that a step learns from.
     return chosen | {"data.degrees": kind in TAKE_DEGREES and layers > 0 and (graph.timed or graph.unit != LINKS)}
@@ -24,7 +26,8 @@ def choices(job: AutoJob, graph: StoredGraph) -> Choices:
 
 def _without_time(job: AutoJob, graph: StoredGraph) -> Choices:
     chosen = RECIPES[graph.unit](job, graph)
-    chosen.pop("data.nodes.embedding", None)  # each type has a key of its own
+    if job.data.is_typed:
+        chosen.pop("data.nodes.embedding", None)  # each type has a key of its own
     if chosen["model.type"] == "transformer":  # GraphSAGE's messages hold the edges' features here too
         chosen["model.type"] = "gat" if job.model.heads > 1 else "sage"
     if "train.fanouts" in chosen:
