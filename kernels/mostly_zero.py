@@ -21,7 +21,7 @@ SAMPLED_ROWS = 64
 
 def _is_mostly_zero(x: Tensor) -> bool:
     sample = x[:: max(1, len(x) // SAMPLED_ROWS)]
-    return np.count_nonzero(sample.numpy() != 0) <= MOST_NONZERO * sample.numel()  # quicker than torch's count
+    return int(np.count_nonzero(sample.numpy() != 0)) <= MOST_NONZERO * sample.numel()  # quicker than torch's count
 
 
 class _Linear(torch.autograd.Function):
