@@ -84,6 +84,11 @@ class RunTerms(Module):
         if sizes.degrees:
             self.degree_weight = _by_edge_type(sizes.edge_types, outputs, 1, fan_in)
 
+    @property
+    def is_bias_alone(self) -> bool:
+        """Then it needs a row for each destination, and none for each run."""
+        return not (self.sizes.degrees or self.sizes.edge_width)
+
     def of_runs(self, graph: Graph, runs: Runs, dtype: torch.dtype) -> Tensor:
         """[runs, outputs]. The bias shares the degrees' column, in which only an own row has no degree."""
         sizes, outputs = self.sizes, self.bias.shape[1]
@@ -99,7 +104,7 @@ class RunTerms(Module):
 
     def forward(self, out: Tensor, graph: Graph) -> Tensor:
         """`out` [num_dst, outputs] with the terms added."""
-        if not (self.sizes.degrees or self.sizes.edge_width):
+        if self.is_bias_alone:
             return dense.add(out, embedding(cast(Tensor, graph.node_types)[: graph.num_dst], self.bias))
         runs = runs_of(graph._structure)
         return dense.add(out, functional.spmm(_view(runs.to_destinations, graph), self.of_runs(graph, runs, out.dtype)))
@@ -130,8 +135,9 @@ class TypedSAGEConv(Module):
         if self.aggr == "sum" and self.scale_sums and runs.sampling_scale is not None:
             rows = rows * runs.sampling_scale.to(rows.dtype)[:, None]
         weights = _of_groups(runs, self.weight, self.own_weight)
-        messages = grouped.linear(rows, weights, runs.groups, self.terms.of_runs(graph, runs, rows.dtype))
-        return functional.spmm(_view(runs.to_destinations, graph), messages)
+        terms = None if self.terms.is_bias_alone else self.terms.of_runs(graph, runs, rows.dtype)
+        out = functional.spmm(_view(runs.to_destinations, graph), grouped.linear(rows, weights, runs.groups, terms))
+        return self.terms(out, graph) if terms is None else out
 
 
 class TypedGATConv(Module):

@@ -68,9 +68,10 @@ def test_sums_of_a_sample_can_be_left_unscaled():
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05), (torch.float16, 0.01)])
 @pytest.mark.parametrize("kind", ["mean", "sum", "gat", "gatv2", "transformer"])
-def test_lower_precisions_stay_close(kind, dtype, error):
+@pytest.mark.parametrize("sizes", [SIZES, RICH], ids=["bare", "rich"])
+def test_lower_precisions_stay_close(kind, sizes, dtype, error):
     block = typed_block(sampled=True)
-    layer, x = trained_layer(kind, RICH), rows_of(block)
+    layer, x = trained_layer(kind, sizes), rows_of(block)
     expected = run(layer, x, graph_of(block))
     layer, x = copy.deepcopy(layer).float(), x.detach().to(dtype).requires_grad_()
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
@@ -82,9 +83,10 @@ def test_lower_precisions_stay_close(kind, dtype, error):
 
 @pytest.mark.parametrize(("num_src", "num_dst"), [(0, 0), (4, 0), (4, 3)])
 @pytest.mark.parametrize("kind", ["mean", "max", "gat", "gatv2", "transformer"])
-def test_without_edges_every_weight_has_a_gradient(kind, num_src, num_dst, backend):
+@pytest.mark.parametrize("sizes", [SIZES, RICH], ids=["bare", "rich"])
+def test_without_edges_every_weight_has_a_gradient(kind, sizes, num_src, num_dst, backend):
     block = typed_block(num_src, num_dst, 0, sampled=True)
-    got = run(trained_layer(kind, RICH), rows_of(block), graph_of(block).with_backend(backend))
+    got = run(trained_layer(kind, sizes), rows_of(block), graph_of(block).with_backend(backend))
     assert got["out"].shape == (num_dst, 6) and got["out"].isfinite().all()
     unused = got if num_dst == 0 else {"terms.edge_weight", "terms.degree_weight", "weight", "att_edge"} & set(got)
     assert not any(got[name].any() for name in unused)
