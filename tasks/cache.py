@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +20,21 @@ from halograph.storage.settings.fields import size_text
 from halograph.storage.settings.job import CacheSettings, Job
 from halograph.storage.stages import Stage, StageStore
 from halograph.storage.topology import Topology
+from halograph.tasks.cache_types import TypedTask, plan_typed_rank
 from halograph.tasks.map.forecast import Forecast
 from halograph.tasks.map.pair_draws import PairDraws
+from halograph.tasks.workload import node_counts
 from halograph.trainer.cost.memory import cache_capacity
 from halograph.trainer.cost.workload import ELEMENT_BYTES, PairWork
 from halograph.trainer.objectives import objective_type
 from halograph.trainer.objectives.base import Objective
 from halograph.trainer.sampled.affinity import affinity, most_valuable, sum_over_in_edges, sum_over_out_edges
-from halograph.trainer.sampled.cache.forecast import Simulation
+from halograph.trainer.sampled.cache.forecast import EMBEDDING_SHARE, ID_BYTES, SHARES, Simulation, reuse_value
 from halograph.trainer.sampled.cache.policy import first_rule
 
 VERSION = 2
-SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # the sizes that the plan shows
-EMBEDDING_SHARE = 0.25  # the most of a cache's bytes that embeddings take
-ID_BYTES = 4
+
+Widths = int | Sequence[int]  # of a row of features, or of one of each node type; 0 where there are none
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,19 @@ class Room:
 
 
 def rooms_left(
-    job: Job, width: int, parts: Stage, cluster: ClusterProfile, forecast: Forecast, host_bytes: Sequence[int | None]
+    job: Job,
+    width: Widths,
+    parts: Stage,
+    cluster: ClusterProfile,
+    forecast: Forecast,
+    host_bytes: Sequence[int | None],
+    counts: Sequence[int] = (),
 ) -> list[Room]:
-    """By rank. `host_bytes` is a GPU worker's share of its machine's memory, and None for any other."""
-    feature_bytes = np.diff(PartitionedGraph.open(parts.folder).bounds) * width * ELEMENT_BYTES[job.train.precision]
+    """By rank. `host_bytes` is a GPU worker's share of its machine's memory, and None for any other.
+
+    With several widths, `counts` has the number of nodes of each type.
+    """
+    feature_bytes = _owned_elements(parts, width, counts) * ELEMENT_BYTES[job.train.precision]
     rooms = []
     for rank, worker in enumerate(cluster.workers):
         spilled, host = forecast.spilled_bytes[rank], host_bytes[rank]
@@ -62,6 +73,15 @@ def rooms_left(
         spare = 0 if host is None else max(host // 2 - on_host, 0)  # half is for the processes and the mapped graph
         rooms.append(Room(worker.memory_bytes - forecast.memory_bytes[rank], spare, spilled > 0))
     return rooms
+
+
+def _owned_elements(stage: Stage, width: Widths, counts: Sequence[int]) -> NDArray[np.int64]:
+    """By rank, in its nodes' features."""
+    parts, widths = PartitionedGraph.open(stage.folder), np.atleast_1d(width)
+    if len(widths) == 1:
+        return np.diff(parts.bounds) * widths[0]
+    by_position = np.repeat(widths, counts)[parts.nodes()]
+    return np.array([rows.sum() for rows in np.split(by_position, parts.bounds[1:-1])])
 
 
 @dataclass(frozen=True)
@@ -81,7 +101,7 @@ class _Task:
 def plan_cache(
     job: Job,
     graph: StoredGraph,
-    width: int,
+    widths: Widths,
     parts: Stage,
     cluster: ClusterProfile,
     rooms: Sequence[Room],
@@ -91,20 +111,29 @@ def plan_cache(
 ) -> Stage:
     """`cluster` has the ranks that take part. In full mode the routes have settled which rows each holds.
 
-    `width` is that of a row of features, or 0 without any. Learned vectors change in each step, and are never cached.
+    Learned vectors change in each step, and are never cached.
     """
     if job.mode == "full":
         nothing = {"policy": "halo", "embedding_max_age": 0, "ranks": [], "expected": [], "by_size": []}
         return store.build("cache", {"version": VERSION, "mode": "full"}, lambda _: nothing)
+    width = int(np.max(widths))
     if not width:
         job = replace(job, cache=CacheSettings(policy="none"))
     hidden = job.model.hidden * job.model.heads
     settings = job.cache.policy, job.fanouts, job.train.batch_size, job.cache.embedding_max_age, hidden / max(width, 1)
     task = _Task(graph, objective_type(job.task, graph.label_kind), parts.folder, *settings, pairs, width > 0)
-    most = [_most(job, graph.num_nodes, width, cluster.through_hosts(), rank, room) for rank, room in enumerate(rooms)]
+    plan_rank, units = partial(_plan_rank, task), (graph.num_nodes, width)
+    inputs = {"version": VERSION, "partition": parts.key, "labels": graph.fingerprints.labels}
+    inputs |= {"pairs": pairs} if pairs else {}
+    if graph.schema:  # its room is counted in elements, as if those were rows
+        by_type = tuple(np.atleast_1d(widths).tolist())
+        units = int(np.dot(node_counts(graph), by_type)), 1
+        typed = TypedTask(graph, task.objective, parts.folder, *settings[:4], hidden, pairs, by_type)
+        plan_rank, inputs = partial(plan_typed_rank, typed), {**inputs, "widths": by_type}
+    most = [_most(job, *units, cluster.through_hosts(), rank, room) for rank, room in enumerate(rooms)]
 
     def write(folder: Path) -> dict[str, Any]:
-        futures = [pool.submit(_plan_rank, task, rank, limit, folder) for rank, limit in enumerate(most)]
+        futures = [pool.submit(plan_rank, rank, limit, folder) for rank, limit in enumerate(most)]
         ranks, expected, by_size = zip(*(future.result() for future in futures), strict=True)
         needed = sum(sum(rank.needed) for rank in expected)
         sizes = zip(SHARES, np.sum(by_size, axis=0).tolist(), strict=True) if needed else ()
@@ -116,8 +145,6 @@ def plan_cache(
             "by_size": [asdict(SizeForecast(share, hits / needed, size)) for share, (hits, size) in sizes],
         }
 
-    inputs = {"version": VERSION, "partition": parts.key, "labels": graph.fingerprints.labels}
-    inputs |= {"pairs": pairs} if pairs else {}
     return store.build("cache", {**inputs, "settings": settings, "ranks": most}, write)
 
 
@@ -213,5 +240,4 @@ def _embedding_value(
     """How often a node's embedding would be reused, times what its own and its sampled neighbours' rows cost."""
     fanout = task.fanouts[-1]
     sampled = 1.0 if fanout < 0 else np.minimum(1, fanout / np.maximum(topology.in_degrees(), 1))
-    fresh = chance * task.max_age / (1 + chance * task.max_age)
-    return chance * fresh * (cost + sampled * sum_over_in_edges(topology, cost))
+    return reuse_value(chance, task.max_age) * (cost + sampled * sum_over_in_edges(topology, cost))

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from halograph.storage.errors import InputError
 from halograph.storage.settings.fields import size_text
 from halograph.storage.settings.job import Job
@@ -17,8 +19,15 @@ def device_memory(site: Site, members: Sequence[Member]) -> dict[str, int]:
     return _capped(site, {member.name: member.gpu_bytes or member.memory_bytes for member in members})
 
 
-def check_memory(job: Job, workload: Workload, nodes: int, site: Site, members: Sequence[Member]) -> None:
-    """By what even a perfect mapping would hold. A job that passes may still be refused by its plan."""
+def check_memory(
+    job: Job, workload: Workload, counts: int | Sequence[int], site: Site, members: Sequence[Member]
+) -> None:
+    """By what even a perfect mapping would hold. A job that passes may still be refused by its plan.
+
+    `counts` has the number of nodes, or in a typed graph that of each type.
+    """
+    by_type = np.atleast_1d(counts)
+    nodes, with_vectors = int(by_type.sum()), int(by_type @ workload.vector_types)
     if site.profile:
         declared = site.profile.cluster().workers
         memory = _capped(site, {worker.name: worker.memory_bytes for worker in declared})
@@ -32,18 +41,18 @@ def check_memory(job: Job, workload: Workload, nodes: int, site: Site, members: 
             f"{size_text(memory[largest])}. {_advice_on_weights(workload)}, or give the workers more memory."
         )
     room = sum(max(size - fixed, 0) for size in memory.values())
-    vectors = nodes * VECTOR_COPIES * workload.vector_bytes
+    vectors = with_vectors * VECTOR_COPIES * workload.vector_bytes
     if vectors > room:
         raise InputError(
-            f"The learned vectors do not fit. Those of {nodes:,} nodes take {size_text(vectors)} with their optimiser "
-            f"state, and the workers have {size_text(room)} beside the model. To make room, add workers or memory, or "
-            f"set data.nodes.embedding below {workload.inputs.vector_width:,}."
+            f"The learned vectors do not fit. Those of {with_vectors:,} nodes take {size_text(vectors)} with their "
+            f"optimiser state, and the workers have {size_text(room)} beside the model. To make room, add workers or "
+            f"memory, or set {vector_key(workload)} below {workload.inputs.vector_width:,}."
         )
     full = job.mode == "full"
     if not full and (site.profile or any(member.gpu_bytes for member in members)):
         return  # a GPU may leave its features in host memory
-    width = workload.feature_width + full * sum(x.outputs for x in workload.layers[:-1] if not x.weightless)
-    needed = nodes * width * workload.element_bytes + vectors
+    hidden = workload.is_typed * workload.model.width + sum(x.outputs for x in workload.layers[:-1] if not x.weightless)
+    needed = (int(by_type @ workload.feature_widths) + full * nodes * hidden) * workload.element_bytes + vectors
     if needed > room:
         held = "features and hidden rows" if full else "features"
         held = f"learned vectors{',' if full else ' and'} {held}" if vectors else held
@@ -64,6 +73,11 @@ def check_backend(job: Job, cluster: Cluster) -> None:
             )
 
 
+def vector_key(workload: Workload) -> str:
+    """Where a job sets the width of its learned vectors."""
+    return "the node types' embedding" if len(workload.feature_widths) > 1 else "data.nodes.embedding"
+
+
 def _capped(site: Site, memory: dict[str, int]) -> dict[str, int]:
     caps = site.memory_caps(list(memory))
     return {name: min(size, caps.get(name, size)) for name, size in memory.items()}
@@ -71,8 +85,10 @@ def _capped(site: Site, memory: dict[str, int]) -> dict[str, int]:
 
 def _advice_on_weights(workload: Workload) -> str:
     if workload.is_shallow:
-        return f"Its embeddings are {workload.outputs:,} wide: lower model.hidden or data.nodes.embedding"
+        return f"Its embeddings are {workload.outputs:,} wide: lower model.hidden or {vector_key(workload)}"
     widest = max(workload.layers, key=lambda layer: layer.parameters)
-    advice = [f"lower model.hidden from {workload.model.hidden:,}"] * (len(workload.layers) > 1)
+    if workload.encoder_parameters > widest.parameters:
+        return f"Its encoders take {sum(workload.feature_widths):,} features: use fewer, or lower model.hidden"
+    advice = [f"lower model.hidden from {workload.model.hidden:,}"] * (len(workload.layers) > 1 or workload.is_typed)
     advice += [f"use fewer than {workload.features:,} features"] * widest.first
     return f"Its largest layer is {widest.inputs:,} by {widest.outputs:,}: {' or '.join(advice)}"

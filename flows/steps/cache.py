@@ -8,15 +8,17 @@ from halograph.storage.profile import ClusterProfile
 from halograph.storage.stages import Stage
 from halograph.tasks.cache import plan_cache, rooms_left
 from halograph.tasks.map.stage import Placement
+from halograph.tasks.workload import node_counts
 
 
 def cache(run: Run, graph: StoredGraph, parts: Stage, cluster: ClusterProfile, placement: Placement) -> CachePlan:
     used, workload = cluster.subset(placement.ranks), placement.workload
-    width = workload.feature_width
+    width = workload.feature_widths
     hosts = {member.name: member.memory_bytes for member in run.cluster.members if member.worker.device != "cpu"}
 
     def work() -> Stage:
-        rooms = rooms_left(run.job, width, parts, used, placement.forecast, [hosts.get(name) for name in used.names])
+        host_bytes = [hosts.get(name) for name in used.names]
+        rooms = rooms_left(run.job, width, parts, used, placement.forecast, host_bytes, node_counts(graph))
         return plan_cache(run.job, graph, width, parts, used, rooms, run.store, run.cluster.pool, workload.pairs)
 
     stage = run.monitor.stage("cache", work)

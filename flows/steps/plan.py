@@ -1,6 +1,7 @@
 """The steps that depend on the workers, and the plan that they make together."""
 
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 from halograph.flows.reports import presentation
@@ -23,7 +24,7 @@ from halograph.storage.stages import Stage
 from halograph.tasks.cluster.connection import Member
 from halograph.tasks.map.stage import Placement
 from halograph.tasks.profile import Measurements
-from halograph.tasks.workload import workload_of
+from halograph.tasks.workload import node_counts, workload_of
 from halograph.trainer.cost.memory import VECTOR_COPIES
 from halograph.trainer.cost.resource_tree import Branch, resource_tree
 
@@ -101,6 +102,7 @@ def _summary(
         )
 
     workers, pairs = {rank: worker(index, rank) for index, rank in enumerate(placement.ranks)}, workload.pairs
+    with_vectors = sum(compress(node_counts(graph), workload.vector_types))
     return PlanSummary(
         workers=list(workers.values()),
         profile="declared" if run.site.profile else "measured",
@@ -123,7 +125,7 @@ def _summary(
         cached_embeddings=sum(rank.embedding_rows for rank in cached.ranks),
         lossy_links=sum(sum(rank.rounded) for rank in cached.ranks) // 2,
         steps=PairSteps(graph.unit, pairs.steps, pairs.examples, pairs.draws, pairs.hides) if pairs else None,
-        vector_bytes=parts.num_nodes * VECTOR_COPIES * workload.vector_bytes or None,
+        vector_bytes=with_vectors * VECTOR_COPIES * workload.vector_bytes or None,
     )
 
 

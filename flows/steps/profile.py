@@ -10,13 +10,13 @@ from halograph.storage.stages import Stage
 from halograph.tasks import feasibility
 from halograph.tasks import profile as task
 from halograph.tasks.profile import Measurements
-from halograph.tasks.workload import workload_of
+from halograph.tasks.workload import node_counts, workload_of
 from halograph.trainer.cost.workload import Workload
 
 
 def check_feasible(run: Run, graph: StoredGraph, card: ModelCard) -> None:
     workload = workload_of(run.job, card, graph)
-    feasibility.check_memory(run.job, workload, graph.num_nodes, run.site, run.cluster.members)
+    feasibility.check_memory(run.job, workload, node_counts(graph), run.site, run.cluster.members)
     feasibility.check_backend(run.job, run.cluster)
 
 

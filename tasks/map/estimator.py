@@ -12,6 +12,8 @@ from halograph.storage.topology import Topology
 from halograph.tasks.map.loads import FullLoads, Sampling, sampled_load
 from halograph.tasks.map.pair_draws import PairDraws
 from halograph.tasks.map.route_search import TECHNIQUES, RouteSearch
+from halograph.tasks.map.typed_graph import TypedGraph
+from halograph.tasks.map.typed_loads import TypedBatches
 from halograph.trainer.cost.costs import CostModel, Estimate
 from halograph.trainer.cost.load import Load
 from halograph.trainer.cost.resource_tree import resource_tree
@@ -22,6 +24,7 @@ from halograph.trainer.full.routing import Router
 # largest, which would also need gigabytes to find partial sums, only what takes no further pass is decided.
 THOROUGH_EDGES = 8_000_000
 ROUTED_EDGES = 30_000_000
+SAMPLED_EDGE_EFFORT = 10
 WITHOUT_A_PASS = ("reduction", "overlap")
 
 
@@ -44,8 +47,14 @@ class Estimator:
         techniques: Collection[str] = TECHNIQUES,
         seeds: NDArray[np.bool_] | None = None,
         draws: PairDraws | None = None,
+        typed: TypedGraph | None = None,
+        batches: TypedBatches | None = None,
     ) -> None:
-        """`seeds` are those of a full-graph step, if its memory depends on them. Pairs have `draws` in either mode."""
+        """`seeds` are those of a full-graph step, if its memory depends on them. Pairs have `draws` in either mode.
+
+        A typed graph has `batches` in sampled mode.
+        """
+        self.typed, self._batches = typed, batches
         self.topology, self.sampling, self._seeds, self._draws = topology, sampling, seeds, draws
         self.model = CostModel(workload, cluster)
         self._keys = keys
@@ -85,6 +94,11 @@ class Estimator:
         rank = min(range(len(by_rank)), key=lambda rank: (by_rank[rank].overflow, by_rank[rank].seconds))
         return Candidate(owner + rank, (rank,), routes, by_rank[rank])
 
+    @property
+    def pricing_edges(self) -> int:
+        """How long pricing a mapping takes, in the edges of a plain graph that take as long. Ask after `alone`."""
+        return self.topology.num_edges + (SAMPLED_EDGE_EFFORT * self._batches.drawn_edges if self._batches else 0)
+
     def _subset(self, ranks: tuple[int, ...]) -> tuple[CostModel, list[tuple[int, ...]]]:
         if ranks not in self._subsets:
             cluster = self.model.cluster.subset(ranks)
@@ -94,8 +108,11 @@ class Estimator:
     def _loads(self, owner: NDArray[np.int32], ranks: int) -> Callable[[Routes], Load]:
         router, has_vectors = Router(self.topology, owner, self._keys), self.model.workload.inputs.vector_width > 0
         if self.sampling is None:
-            return FullLoads(router, ranks, self._seeds, self._draws, has_vectors)
-        load = sampled_load(router, ranks, self.sampling, self._draws, has_vectors)
+            return FullLoads(router, ranks, self._seeds, self._draws, has_vectors, self.typed)
+        if self._batches:
+            load = self._batches.load(router, ranks)
+        else:
+            load = sampled_load(router, ranks, self.sampling, self._draws, has_vectors)
         return lambda routes: load
 
 

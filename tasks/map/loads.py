@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from halograph.storage.routes import LayerRoutes, Routes
 from halograph.storage.topology import Topology
 from halograph.tasks.map.pair_draws import PairDraws
+from halograph.tasks.map.typed_graph import TypedGraph
 from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Scoring, Traffic
 from halograph.trainer.full.routing import NO_COPIES, Copies, Router
 
@@ -21,7 +22,7 @@ class Sampling:
     seeds: NDArray[np.bool_]  # [nodes]
     fanouts: tuple[int, ...]
     batch_size: int
-    cache_rows: int
+    cache_rows: int  # in a typed graph, bytes
 
 
 class FullLoads:
@@ -34,6 +35,7 @@ class FullLoads:
         seeds: NDArray[np.bool_] | None = None,
         draws: PairDraws | None = None,
         has_vectors: bool = False,
+        typed: TypedGraph | None = None,
     ) -> None:
         """Without `seeds` or `draws`, any node may be a seed."""
         self._router, self._ranks, self._has_vectors = router, ranks, has_vectors
@@ -44,18 +46,25 @@ class FullLoads:
         if draws:
             self._steps, self._pairs = draws.work.steps, draws.load(router.owner, self._nodes)
             self._seeds = self._by_rank(router.owner, draws.chance())
-        self._scoring = _scoring(router, self._nodes)
+        self._scoring = scoring_load(router, self._nodes)
         self._edges = self._scoring.edges
+        self._typed, self._runs = typed, None if typed is None else self._by_rank(router.owner, typed.runs.counts())
+        self._owned = None if typed is None else typed.owned(router.owner, ranks)
         self._copies: dict[Any, tuple[Copies, Copies]] = {}
         self._layers: dict[Any, LayerLoad] = {}
 
     def __call__(self, routes: Routes) -> Load:
         if self._ranks == 1:
-            layers = [LayerLoad(self._nodes, self._nodes, self._edges)] * len(routes.layers)
+            layers = [LayerLoad(self._nodes, self._nodes, self._edges, runs=self._runs)] * len(routes.layers)
         else:
             layers = [self._layer(routes, index) for index in range(len(routes.layers))]
         weighted = self._router.topology.weights is not None
         load = Load(self._nodes, self._seeds, tuple(layers), self._scoring, self._steps, weighted=weighted)
+        if self._typed is not None and self._owned is not None:
+            held = self._copies_of(routes)[0] if self._ranks > 1 else NO_COPIES
+            remote = self._typed.traffic(held.nodes, self._router.owner[held.nodes], held.ranks, self._ranks)
+            types = self._typed.load(self._owned, self._owned + remote.sum(axis=1), remote)
+            return replace(load, pairs=self._pairs, vectors=types.remote_vectors, types=types)
         return replace(load, pairs=self._pairs, vectors=self._held(routes) if self._has_vectors else None)
 
     def _held(self, routes: Routes) -> Traffic:
@@ -89,15 +98,19 @@ class FullLoads:
     def _count(self, groups: tuple[int, ...], choice: LayerRoutes | None, local: Copies, again: Copies) -> LayerLoad:
         sources, targets = self._nodes + self._by_rank(local.ranks), self._nodes + self._by_rank(again.ranks)
         edges = self._edges + self._by_rank(again.ranks, self._degrees[again.nodes])
+        runs = self._runs
+        if self._typed is not None and runs is not None:
+            runs = runs + self._by_rank(again.ranks, self._typed.runs.counts(again.nodes))
         crossing = None if choice is None else self._router.crossing(groups, choice, local)
         if crossing is None or not len(crossing.cross.items):
-            return LayerLoad(sources, targets, edges)
+            return LayerLoad(sources, targets, edges, runs=runs)
         owner = self._router.owner
         collect, cross, spread = (hop.counts(self._ranks).astype(np.float64) for hop in crossing.hops)
         sums = self._by_rank(crossing.cross.receivers[crossing.cross.items >= len(owner)])
         edges = edges - self._by_rank(owner[crossing.summed_targets]) + sums
         summed = self._by_rank(owner[self._router.topology.sources[crossing.summed_edges]])
-        return LayerLoad(sources, targets, edges, (collect, cross, spread), summed, far_edges=crossing.far_edges + sums)
+        hops = collect, cross, spread
+        return LayerLoad(sources, targets, edges, hops, summed, far_edges=crossing.far_edges + sums, runs=runs)
 
     @staticmethod
     def _overlapped(load: LayerLoad) -> LayerLoad:
@@ -138,12 +151,12 @@ def sampled_load(
     owned = np.bincount(owner, minlength=ranks).astype(np.float64)
     layers = tuple(LayerLoad(*counts) for counts in sizes[::-1])
     fetches, weighted = Fetches(rows, reach, sampling.cache_rows), topology.weights is not None
-    scoring = _scoring(router, owned) if any(sampling.fanouts) else Scoring(owned, 0 * owned, 0)
+    scoring = scoring_load(router, owned) if any(sampling.fanouts) else Scoring(owned, 0 * owned, 0)
     load = Load(owned, layers[-1].targets, layers, scoring, steps, fetches, weighted)
     return replace(load, pairs=draws.load(owner, owned) if draws else None, vectors=rows if has_vectors else None)
 
 
-def _scoring(router: Router, owned: Counts) -> Scoring:
+def scoring_load(router: Router, owned: Counts) -> Scoring:
     ranks, degrees = len(owned), router.topology.in_degrees()
     sources = np.full(ranks, owned.sum())
     if ranks > 1 and router.topology.num_edges <= COUNTED_EDGES:
@@ -154,15 +167,18 @@ def _scoring(router: Router, owned: Counts) -> Scoring:
 def _neighbours(
     topology: Topology, nodes: NDArray[np.int64], fanout: int, random: np.random.Generator
 ) -> NDArray[np.int32]:
-    """Evenly spaced in-neighbours from a random start: as many as the sampler takes, each as likely."""
     starts = topology.offsets[nodes]
-    degrees = topology.offsets[nodes + 1] - starts
+    return topology.sources[spaced_edges(starts, topology.offsets[nodes + 1] - starts, fanout, random)[0]]
+
+
+def spaced_edges(
+    starts: NDArray[np.int64], degrees: NDArray[np.int64], fanout: int, random: np.random.Generator
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Evenly spaced in each row from a random start: as many as the sampler takes, each as likely. Also their rows."""
     counts = degrees if fanout < 0 else np.minimum(degrees, fanout)
-    row = np.repeat(np.arange(len(nodes)), counts)
+    row = np.repeat(np.arange(len(starts)), counts)
     place = np.arange(len(row)) - (np.cumsum(counts) - counts)[row]
-    return topology.sources[
-        starts[row] + (place * degrees[row] + random.integers(degrees + (degrees == 0))[row]) // counts[row]
-    ]
+    return starts[row] + (place * degrees[row] + random.integers(degrees + (degrees == 0))[row]) // counts[row], row
 
 
 def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:

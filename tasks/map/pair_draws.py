@@ -31,6 +31,9 @@ class PairDraws:
         sources, answers = _count_ends(training, graph.num_nodes)
         named = sources + answers
         pool = answers > 0 if graph.two_sided else named > 0 if graph.split_by_time else np.ones(len(named), bool)
+        if graph.end_types:  # only nodes of the destinations' type are negatives
+            answering = graph.end_types[1]
+            pool[: answering.start] = pool[answering.stop :] = False
         answered = named if graph.undirected or graph.relations else answers
         weights = pool * (1.0 + answered) ** (POPULARITY_POWER * work.by_popularity)
         drawn = -np.expm1(-work.draws * weights / max(weights.sum(), 1))

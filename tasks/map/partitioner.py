@@ -24,13 +24,19 @@ RESOLUTION = 16  # the weight of a mean node
 
 class Partitioner:
     def __init__(
-        self, graph: Adjacency, costs: NDArray[np.float64], seeds: NDArray[np.bool_] | None, tree: Branch, scratch: Path
+        self,
+        graph: Adjacency,
+        costs: NDArray[np.float64],
+        seeds: NDArray[np.bool_] | None,
+        tree: Branch,
+        scratch: Path,
+        sizes: NDArray[np.int64] | None = None,
     ) -> None:
-        """Shares are of the nodes' `costs`; or, given `seeds`, of those and of the other nodes alike."""
+        """Shares are of the nodes' `costs`; or, given `seeds`, of those and of the other nodes' `sizes` alike."""
         if seeds is None:
             loads = np.maximum(np.rint(costs / costs.mean() * RESOLUTION), 1)[:, None]
         else:
-            loads = np.stack([seeds, ~seeds], axis=1)
+            loads = np.stack([seeds, ~seeds if sizes is None else sizes - seeds], axis=1)
         self._fine, self._tree = Level(graph, loads.astype(np.int64)), tree
         self._totals = self._fine.loads.sum(axis=0)
         self._tolerances = (TOLERANCE, NON_SEED_TOLERANCE)[: loads.shape[1]]

@@ -1,5 +1,6 @@
 """How much of each kind of node a part should get, and how far from that it may end up."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 TOLERANCE = 0.03  # METIS's own
 # In sampled mode work follows the seeds. The other nodes only take memory, so they give way to a smaller cut.
 NON_SEED_TOLERANCE = 0.1
+BARE_WIDTH = 64  # beside its own features, a node takes about as much as so many more: its edges and hidden rows
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Quotas:
         """The least and the most [parts, kinds]. The least is 0 only where the target is."""
         slack = (self.targets * np.array(self.tolerances)).astype(np.int64)
         return self.targets - slack, self.targets + slack
+
+
+def row_weights(widths: Sequence[int] | NDArray[np.integer]) -> NDArray[np.int64]:
+    """How many of the lightest type's nodes one node of each type counts as, if their rows are so wide."""
+    sizes = np.add(widths, BARE_WIDTH)
+    return np.rint(sizes / sizes.min()).astype(np.int64)
 
 
 def apportion(total: int, weights: NDArray[np.number]) -> NDArray[np.int64]:

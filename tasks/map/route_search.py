@@ -74,7 +74,8 @@ class RouteSearch:
         layers = self.model.workload.layers
         if "reduction" in self.techniques:
             yield self._reductions
-        if "project" in self.techniques and layers[0].narrows:
+        # A typed graph's first rows may cross in each step, where its halo's features are too wide to hold.
+        if "project" in self.techniques and (layers[0].narrows or self.model.workload.is_typed):
             yield lambda routes: (replace(routes, project=_toggled(routes.project, links)) for links in link_sets)
         if "project" in self.techniques and self.model.workload.inputs.vector_width:
             yield lambda routes: self._routed_vectors(routes, link_sets)

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from halograph.tasks.map.adjacency import Adjacency
 from halograph.tasks.map.estimator import Candidate, Estimator
 from halograph.tasks.map.partitioner import Partitioner
+from halograph.tasks.map.quotas import row_weights
 from halograph.tasks.map.route_search import better
-from halograph.trainer.cost.memory import fixed_bytes
+from halograph.trainer.cost.memory import VECTOR_COPIES, fixed_bytes
 from halograph.trainer.cost.resource_tree import Branch, resource_tree
 
 Shares = NDArray[np.float64]  # [ranks]; 0 leaves a worker out
@@ -48,13 +49,18 @@ class _Search:
         self._tree = resource_tree(model.cluster, self._speeds.tolist())
         per_node, per_edge = (np.average(cost, weights=self._speeds) for cost in model.unit_seconds())
         seeds = estimator.sampling.seeds if estimator.sampling else None
-        self._partitioner = Partitioner(graph, per_node + per_edge * topology.in_degrees(), seeds, self._tree, scratch)
+        costs, sizes = per_node + per_edge * topology.in_degrees(), None
+        if typed := estimator.typed:
+            costs += np.average(model.type_seconds(), axis=1, weights=self._speeds)[typed.types]
+            sizes = row_weights(typed.widths + typed.has_vectors * VECTOR_COPIES * model.workload.inputs.vector_width)
+            sizes = sizes[typed.types]
+        self._partitioner = Partitioner(graph, costs, seeds, self._tree, scratch, sizes)
         self._alone = estimator.alone()
         self._fixed_bytes = fixed_bytes(model.workload)
         self._room = np.maximum(model.memory - self._fixed_bytes, 0)
         # The largest share of each worker if it had no halo. A sampled rank's batch does not shrink with its share.
         self._limits = self._room / (self._alone.estimate.memory_bytes[0] - self._fixed_bytes)
-        effort = EFFORT_EDGES * self._size**0.5 / (topology.num_edges + 1)
+        effort = EFFORT_EDGES * self._size**0.5 / (estimator.pricing_edges + 1)
         self._effort = float(np.clip(effort, LEAST_EFFORT, MOST_EFFORT))
         self._tried: set[bytes] = set()
         self._best: Candidate = self._alone

@@ -19,7 +19,8 @@ from halograph.tasks.map.adjacency import Undirected, undirected
 from halograph.tasks.map.coarsen import Level
 from halograph.tasks.map.limits import require_memory
 from halograph.tasks.map.multilevel import cut
-from halograph.tasks.map.quotas import Quotas
+from halograph.tasks.map.quotas import Quotas, row_weights
+from halograph.tasks.workload import node_counts
 from halograph.trainer.objectives.base import Objective
 
 VERSION = 1
@@ -39,6 +40,7 @@ def map_nodes(
     """Give each node an owner. `shares` is each worker's relative speed, in rank order.
 
     Only `proportional` heeds the speeds. Given an objective to `balance`, its training seeds follow the shares too.
+    In a typed graph, a node with a wide row counts as several.
     """
     fractions = _fractions(shares, strategy)
     several = len(fractions) > 1
@@ -51,12 +53,15 @@ def map_nodes(
         "shares": fractions,
         "labels": graph.fingerprints.labels if balance else None,
     }
+    # Random owners are even in each type as it is.
+    weights = row_weights([table.raw_width for table in graph.node_tables]).tolist() if method == "metis" else [1]
+    inputs |= {"weights": weights} if max(weights) > 1 else {}
 
     def write(folder: Path) -> dict[str, Any]:
         pool.submit(_check_size, graph).result()  # before any edge is read
         edges = undirected(graph, store, pool) if method == "metis" else None
         (folder / "scratch").mkdir()
-        pool.submit(_write_owners, graph, edges, fractions, balance, folder).result()
+        pool.submit(_write_owners, graph, edges, fractions, balance, weights, folder).result()
         shutil.rmtree(folder / "scratch")
         return {"shares": fractions}
 
@@ -82,12 +87,18 @@ def _check_size(graph: StoredGraph) -> None:
 
 
 def _write_owners(
-    graph: StoredGraph, edges: Undirected | None, fractions: list[float], balance: type[Objective] | None, folder: Path
+    graph: StoredGraph,
+    edges: Undirected | None,
+    fractions: list[float],
+    balance: type[Objective] | None,
+    weights: list[int],
+    folder: Path,
 ) -> None:
     _check_size(graph)
     seeds = balance.seeds(graph, TRAIN) if balance else np.zeros(graph.num_nodes, bool)
-    quotas = Quotas.of(np.array(fractions), graph.num_nodes, int(seeds.sum()))
-    kinds = np.stack([seeds, ~seeds], axis=1) if seeds.any() else ~seeds[:, None]
+    others = np.repeat(weights, node_counts(graph)) - seeds if max(weights) > 1 else ~seeds
+    quotas = Quotas.of(np.array(fractions), int(seeds.sum() + others.sum()), int(seeds.sum()))
+    kinds = np.stack([seeds, others], axis=1) if seeds.any() else others[:, None]
     if edges is None:
         owner = _random_owners(kinds, quotas)
     else:

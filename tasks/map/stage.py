@@ -13,9 +13,10 @@ from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.mapping import OWNER
 from halograph.storage.profile import ClusterProfile
-from halograph.storage.settings.fields import size_text
+from halograph.storage.settings.fields import identifying, setting, size_text
 from halograph.storage.settings.job import Job
 from halograph.storage.stages import Stage, StageStore
+from halograph.tasks.feasibility import vector_key
 from halograph.tasks.map.adjacency import Undirected, undirected
 from halograph.tasks.map.estimator import Estimator, renumbered
 from halograph.tasks.map.forecast import Forecast
@@ -23,6 +24,10 @@ from halograph.tasks.map.loads import Sampling
 from halograph.tasks.map.pair_draws import PairDraws
 from halograph.tasks.map.route_search import TECHNIQUES
 from halograph.tasks.map.shares import map_nodes
+from halograph.tasks.map.timed_draws import TimedDraws
+from halograph.tasks.map.typed_graph import TypedGraph
+from halograph.tasks.map.typed_loads import TypedBatches
+from halograph.tasks.workload import cache_bytes
 from halograph.trainer.cost.costs import CostModel
 from halograph.trainer.cost.resource_tree import resource_tree
 from halograph.trainer.cost.workload import Workload
@@ -60,22 +65,28 @@ class Problem:
     objective: type[Objective]
     workload: Workload
     cluster: ClusterProfile
-    batches: tuple[tuple[int, ...], int, int] | None  # fanouts, batch size and cache rows; None in full mode
+    batches: tuple[tuple[int, ...], int, int] | None  # fanouts, batch size and cache size; None in full mode
     techniques: tuple[str, ...]
+    latest: bool = setting(True, doc="In time: whether the latest neighbours are taken.", added=True)
 
     def inputs(self) -> dict[str, Any]:
         found = self.graph.fingerprints
         data = {"topology": found.topology, "labels": found.labels if self._needs_seeds() else None}
-        return {"version": VERSION, **{k: v for k, v in vars(self).items() if k != "objective"}, "graph": data}
+        return {"version": VERSION, **{k: v for k, v in identifying(self).items() if k != "objective"}, "graph": data}
 
     def estimator(self) -> Estimator:
         sampling, seeds = None, self.objective.seeds(self.graph, TRAIN) if self._needs_seeds() else None
         if self.batches and seeds is not None:
             sampling = Sampling(seeds if seeds.any() else ~seeds, *self.batches)  # unlabelled nodes are all scored
         graph, pairs = self.graph, self.workload.pairs
-        draws = PairDraws.of(graph, self.objective, pairs) if pairs else None
+        draws = PairDraws.of(graph, self.objective, pairs) if pairs and not graph.timed else None
+        typed, batches = TypedGraph.of(graph, self.workload) if graph.schema else None, None
+        if typed and sampling:
+            timed = TimedDraws.of(graph, self.objective, sampling.batch_size, pairs) if graph.timed else None
+            batches = TypedBatches(typed, sampling, draws, timed, self.latest)
+        of_graph = graph.topology(), graph.keys()
         return Estimator(
-            graph.topology(), graph.keys(), self.workload, self.cluster, sampling, self.techniques, seeds, draws
+            *of_graph, self.workload, self.cluster, sampling, self.techniques, seeds, draws, typed, batches
         )
 
     def _needs_seeds(self) -> bool:
@@ -101,11 +112,11 @@ def place(
     """
     sampled, strategy = job.mode == "sampled", job.mapping.strategy
     cached = job.cache.rows(graph.num_nodes, workload.features * workload.element_bytes) * (job.cache.policy != "none")
+    cached = cache_bytes(job, workload, graph) if workload.is_typed else cached
     batches = (job.fanouts, job.train.batch_size, cached) if sampled else None
     objective = objective_type(job.task, graph.label_kind)
-    problem = Problem(
-        graph, objective, workload, cluster, batches, tuple(techniques) if job.mapping.migration == "auto" else ()
-    )
+    allowed = tuple(techniques) if job.mapping.migration == "auto" else ()
+    problem = Problem(graph, objective, workload, cluster, batches, allowed, job.train.neighbours == "latest")
     basis = _basis(workload, cluster, store) if measured else cluster
     speeds = [float(f"{s:.2g}") for s in CostModel(workload, basis).speeds(graph.num_nodes, graph.num_edges)]
     everyone, large = tuple(range(len(speeds))), graph.num_edges > LARGE_EDGES
@@ -151,7 +162,8 @@ def check_fit(job: Job, placement: Placement, cluster: ClusterProfile) -> None:
     advice = ["add workers or memory", *(["set mapping.strategy to auto"] * (job.mapping.strategy != "auto"))]
     advice += ["raise train.steps_per_epoch"] * (job.mode == "full" and workload.pairs is not None)
     advice += ["set train.mode to sampled" if job.mode == "full" else "lower train.batch_size"]
-    advice += ["lower data.nodes.embedding"] * (workload.inputs.vector_width > 0)
+    advice += ["lower train.fanouts"] * (job.mode == "sampled" and workload.is_typed)  # they count for each edge type
+    advice += [f"lower {vector_key(workload)}"] * (workload.inputs.vector_width > 0)
     raise InputError(
         f"The graph does not fit. The {'best' if job.mapping.strategy == 'auto' else placement.strategy} mapping "
         f"needs {size_text(sum(needs))} in all, and the workers have "

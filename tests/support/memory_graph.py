@@ -32,7 +32,7 @@ class MemoryGraph:
     label_kind = "classes"
     unit = "nodes"
     holds_out_edges = has_edge_ids = False
-    schema, timed = None, False
+    schema, timed, end_types, examples_are_nodes = None, False, None, True
     node_tables = property(lambda self: (self,))
     num_edges = property(lambda self: len(self.src))
     num_all_edges = num_edges

@@ -22,7 +22,7 @@ from halograph.tasks.map.stage import check_fit, place
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
-from halograph.tasks.workload import workload_of
+from halograph.tasks.workload import node_counts, workload_of
 from halograph.trainer.model.label_inputs import store_known_labels
 
 HOST_BYTES = 16 << 30
@@ -90,11 +90,12 @@ def plan(job, workspace, workers, memory="16GB", gpu=True):
         graph = StoredGraph.open(ingest_job(job, store, pool).folder)
         card = draft_card(job, graph, pool)
         workload = workload_of(job, card, graph)
-        width = workload.feature_width
+        width = workload.feature_widths
         placement = place(job, graph, workload, cluster, store, pool, keep_all=True, measured=False)
         check_fit(job, placement, cluster)
         parts = partition(graph, placement.mapping, reorder(graph, ["none"], store, pool), "none", store, pool)
-        rooms = rooms_left(job, width, parts, cluster, placement.forecast, [HOST_BYTES if gpu else None] * workers)
+        hosts = [HOST_BYTES if gpu else None] * workers
+        rooms = rooms_left(job, width, parts, cluster, placement.forecast, hosts, node_counts(graph))
         cache = plan_cache(job, graph, width, parts, cluster, rooms, store, pool, workload.pairs)
     out = workspace / "out" / uuid.uuid4().hex
     card.save(out / "model")
@@ -113,5 +114,5 @@ def plan(job, workspace, workers, memory="16GB", gpu=True):
         memory_bytes=tuple(worker.memory_bytes for worker in cluster.workers),
     )
     hidden, caches = job.model.hidden * job.model.heads, CachePlan.open(cache.folder).ranks
-    cached = [rank.device_elements(width, hidden) * workload.element_bytes for rank in caches]
+    cached = [rank.device_elements(workload.feature_width, hidden) * workload.element_bytes for rank in caches]
     return Planned(assignment, np.add(placement.forecast.memory_bytes, cached or 0).tolist())

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.profile import ClusterProfile
-from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Traffic
+from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Traffic, TypeLoad
 from halograph.trainer.cost.memory import MemoryModel, cache_capacity
 from halograph.trainer.cost.workload import PASS, Layer, Workload
 from halograph.trainer.distributed.reduction import reduction_rounds
@@ -26,6 +26,8 @@ SAMPLE_LAYERS = 0.7
 PAIR_LAYERS = 3.0
 VECTOR_LAYERS = 1.0
 VECTOR_WORK = 12 * PASS  # for each entry of a vector that a step reads: its copies, its gradient and Adam
+ENCODER_LAYERS = 0.4  # for each node type
+TYPICAL_RUNS = 2  # into a node, where they have not been counted
 # As multiples of the time that sampling an edge takes.
 PAIR_EDGES = 4  # to put an example in its batch, which every rank does for all
 HIDDEN_PAIR_EDGES = 12  # to find its edges in the graph
@@ -73,6 +75,9 @@ class CostModel:
         vectors = None if load.vectors is None else load.vectors * self.workload.vector_bytes
         if vectors is not None:
             step.exchange(vectors)
+        if load.types is not None:
+            encoding = self.workload.encoder_work @ load.types.inputs + load.layers[0].sources * self.workload.age_work
+            step.compute(encoding / self.dense + ENCODER_LAYERS * len(load.types.widths) * self.fixed)
         for phase in phases:
             phase.run(step, backward=False)
         step.compute(load.seeds * (6 * self.workload.head_parameters + 3 * PASS * self.workload.head_row) / self.dense)
@@ -103,11 +108,18 @@ class CostModel:
         )
 
     def unit_seconds(self) -> tuple[Counts, Counts]:
-        """What an owned node and an in-edge cost each rank in a step, with nothing remote."""
+        """What an owned node and an in-edge cost each rank in a step, with nothing remote and encoders aside."""
         works = [layer.work(layer.narrows) for layer in self.workload.layers]
-        per_node = sum(w.source + w.target for w in works) + self.workload.inputs.vector_width * VECTOR_WORK
+        per_node = sum(w.source + w.target + TYPICAL_RUNS * w.run for w in works)
+        per_node += self.workload.inputs.vector_width * VECTOR_WORK * (not self.workload.is_typed)
         per_edge = sum(w.edge for w in works) / self.sparse + sum(w.edge_dense for w in works) / self.dense
         return per_node / self.dense, per_edge
+
+    def type_seconds(self) -> NDArray[np.float64]:
+        """[types, ranks]: what an owned node of a typed graph costs beyond `unit_seconds`."""
+        workload = self.workload
+        vectors = np.array(workload.vector_types) * workload.inputs.vector_width * VECTOR_WORK
+        return (workload.encoder_work + vectors)[:, None] / self.dense
 
     def speeds(self, nodes: float, edges: float) -> Counts:
         """Each rank's speed on a graph of this size, the fastest being 1."""
@@ -140,7 +152,8 @@ class CostModel:
         if work is None or load.pairs is None:
             return
         embeddings = load.pairs.travelling * workload.outputs * workload.parameter_bytes
-        step.ask_for(load.pairs.travelling)
+        if not workload.inputs.timed:  # in time, a rank embeds all that its examples name
+            step.ask_for(load.pairs.travelling)
         step.exchange(embeddings)
         dense = load.pairs.examples * work.example_work + 2 * PASS * work.draws * work.draw_elements
         step.compute(dense / self.dense + PAIR_LAYERS * self.fixed)
@@ -151,6 +164,7 @@ class CostModel:
         rows = counts.sources + (0 if spread else counts.incoming)
         work = layer.work(layer.narrows if spread else layer.projects_first(rows, counts.targets, counts.edges))
         on_sources, on_targets = rows * work.source / self.dense, counts.targets * work.target / self.dense
+        on_targets = on_targets + layer.runs(counts) * work.run / self.dense
         per_edge, width = work.edge / self.sparse + work.edge_dense / self.dense, layer.sent_width
         whole = on_sources + on_targets + counts.edges * per_edge + self.fixed
         nothing = np.zeros(len(rows))
@@ -177,16 +191,24 @@ class CostModel:
         row = workload.feature_width * workload.element_bytes
         if not row:
             return
+        byte_seconds, size = self.fetching.cluster.byte_seconds, workload.element_bytes
         # The cache of a rank that spills is in host memory too.
-        cached = np.where(spills, fetches.cache_rows, cache_capacity(fetches.cache_rows, spare_bytes, row))
-        missed = fetches.rows * (1 - _hit_rates(fetches, cached, self.fetching.cluster.byte_seconds))
+        if load.types is None:
+            cached = np.where(spills, fetches.cache_rows, cache_capacity(fetches.cache_rows, spare_bytes, row))
+            missed = fetches.rows * (1 - _hit_rates(fetches, cached, byte_seconds))
+            missed_bytes, room = row * missed, cache_capacity(load.nodes, spare_bytes, row) * row
+        else:
+            room = cache_capacity(np.inf, spare_bytes, 1)
+            cached = np.minimum(load.types.cache_bytes, np.where(spills, np.inf, room))
+            missed, missed_bytes = _missed_by_type(load.types, size, cached, byte_seconds)
         everyone = 8 * (1 - np.eye(len(missed)))
-        for traffic in (everyone, 4 * missed.T, row * missed):  # counts, ids and rows
+        for traffic in (everyone, 4 * missed.T, missed_bytes):  # counts, ids and rows
             step.in_background(traffic)
-        step.compute(load.layers[0].sources * workload.features * 2 * PASS / self.dense)
+        owned, inputs = load.feature_elements(workload.feature_width)
+        step.compute(inputs * 2 * PASS / self.dense)
         # At worst, the rows that a spilling GPU has room for are no likelier than the others.
-        absent = 1 - np.minimum(cache_capacity(load.nodes, spare_bytes, row) / np.maximum(load.nodes, 1), 1)
-        step.compute(spills * absent * load.layers[0].sources * row * self._upload_seconds)
+        absent = 1 - np.minimum(room / np.maximum(owned * size, row), 1)
+        step.compute(spills * absent * inputs * size * self._upload_seconds)
 
     def _gradient_rounds(self, groups: tuple[int, ...] | None) -> list[tuple[Traffic, int]]:
         """Each round's bytes, and how often it is repeated."""
@@ -215,6 +237,20 @@ def _hit_rates(fetches: Fetches, cached: Counts, byte_seconds: Traffic) -> Traff
         left = np.maximum(cached - (rates * reach).sum(axis=0), 0)
         rates = np.minimum(rates + weights * left / np.maximum((weights * reach).sum(axis=0), 1e-30), 1)
     return rates
+
+
+def _missed_by_type(types: TypeLoad, size: int, cache_bytes: Counts, byte_seconds: Traffic) -> tuple[Traffic, Traffic]:
+    """The rows and the bytes that a step fetches. A byte of cache saves most on the type whose rows return soonest."""
+    assert types.reach is not None
+    rows, sizes, left = np.zeros(byte_seconds.shape), np.zeros(byte_seconds.shape), cache_bytes
+    chances = types.remote.sum(axis=(1, 2)) / np.maximum(types.reach.sum(axis=1), 1)
+    for kind in np.argsort(-chances, kind="stable"):
+        if row := types.widths[kind] * size:
+            cached = np.minimum(left / row, types.reach[kind])
+            fetches, left = Fetches(types.remote[kind], types.reach[kind], 0), left - cached * row
+            missed = fetches.rows * (1 - _hit_rates(fetches, cached, byte_seconds))
+            rows, sizes = rows + missed, sizes + missed * row
+    return rows, sizes
 
 
 class _Step:

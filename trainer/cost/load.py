@@ -18,6 +18,7 @@ class LayerLoad:
     summed_edges: Counts | float = 0.0  # that it aggregates for other ranks
     far_edges: Counts | float = 0.0  # those of `edges` that need an incoming row
     overlap: bool = False  # whether the others are aggregated while the rows travel
+    runs: Counts | None = None  # in a typed graph, the distinct pairs of a target and a message type among `edges`
 
     @property
     def incoming(self) -> Counts:
@@ -35,6 +36,23 @@ class Fetches:
     rows: Traffic  # in a step, without a cache
     reach: Counts  # how many rows a rank's steps draw from, as if all were equally likely
     cache_rows: int  # the most that a cache may hold
+
+
+@dataclass(frozen=True, eq=False)
+class TypeLoad:
+    """A typed graph's nodes, whose features and vectors cost what their type's do. Each array's first axis is types."""
+
+    widths: NDArray[np.int64]
+    has_vectors: NDArray[np.bool_]
+    owned: NDArray[np.float64]  # [types, ranks]
+    inputs: NDArray[np.float64]  # [types, ranks]: the distinct nodes that a step encodes
+    remote: NDArray[np.float64]  # [types, owner, holder]: those of them that another rank owns
+    reach: NDArray[np.float64] | None = None  # [types, ranks], in sampled mode: as in `Fetches`
+    cache_bytes: int = 0  # the most that a cache may hold
+
+    @property
+    def remote_vectors(self) -> Traffic | None:
+        return self.remote[self.has_vectors].sum(axis=0) if self.has_vectors.any() else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +87,25 @@ class Load:
     weighted: bool = False
     pairs: PairLoad | None = None
     vectors: Traffic | None = None  # the other ranks' learned vectors that a step reads
+    types: TypeLoad | None = None
+    scored_batch: "Load | None" = None  # where examples have times, scoring takes such batches and not `scoring`
+
+    def feature_elements(self, width: int) -> tuple[Counts, Counts]:
+        """In the owned nodes' features, and in those that a step reads. `width` is that of a plain graph."""
+        if self.types is None:
+            return self.nodes * width, self.layers[0].sources * width
+        return self.types.widths @ self.types.owned, self.types.widths @ self.types.inputs
+
+    def fetched_elements(self, width: int) -> Traffic:
+        """In a sampled step without a cache."""
+        assert self.fetches is not None
+        return (
+            self.fetches.rows * width if self.types is None else np.tensordot(self.types.widths, self.types.remote, 1)
+        )
+
+    @property
+    def vectors_owned(self) -> Counts:
+        return self.nodes if self.types is None else self.types.has_vectors @ self.types.owned
 
     @property
     def distinct_layers(self) -> list[LayerLoad]:
@@ -79,5 +116,6 @@ class Load:
     def vectors_read(self) -> Counts:
         """At most so many of a rank's own vectors are read in a step, by any rank, and so updated."""
         assert self.vectors is not None
-        own = self.layers[0].sources - self.vectors.sum(axis=0)
-        return np.minimum(own + self.vectors.sum(axis=1), self.nodes)
+        wanted = self.layers[0].sources if self.types is None else self.types.has_vectors @ self.types.inputs
+        own = wanted - self.vectors.sum(axis=0)
+        return np.minimum(own + self.vectors.sum(axis=1), self.vectors_owned)

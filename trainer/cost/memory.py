@@ -3,10 +3,19 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from halograph.storage.model_types import AGE_WIDTH
 from halograph.storage.settings.job import ATTENTION_TYPES
 from halograph.trainer.cost.gpu_edges import kept_bytes, passing_bytes
 from halograph.trainer.cost.load import Counts, LayerLoad, Load, Scoring
-from halograph.trainer.cost.scoring import ROW_INDEX_BYTES, chunk_bytes, is_wide, scoring_bytes
+from halograph.trainer.cost.scoring import (
+    ENCODER_COPIES,
+    ROW_INDEX_BYTES,
+    TYPED_EDGE_BYTES,
+    chunk_bytes,
+    is_wide,
+    pair_scoring_bytes,
+    scoring_bytes,
+)
 from halograph.trainer.cost.workload import Layer, Workload, label_input_width
 
 SPARE_FOR_CACHE = 0.5  # of the memory that the rest does not need; larger batches and the allocator take the remainder
@@ -17,6 +26,7 @@ VECTOR_COPIES = 4  # of a learned vector: itself, Adam's two moments, and the be
 READ_COPIES = 4  # of one that a step reads, while it is updated: itself, its gradient and the two moments
 PIECE_ELEMENTS = 1 << 19  # of the scores of links that a CPU takes at once, so that they stay in its cache
 PIECE_COPIES = 3
+RUN_INDEX_BYTES = 48  # its offset, its destination both ways, its degree and its scale
 GRAPHS_WHILE_HIDING = 3  # in full mode: the whole one, the last step's, and the one that is being built
 
 
@@ -34,36 +44,71 @@ class MemoryModel:
 
     def peak_bytes(self, load: Load) -> tuple[Counts, Counts]:
         """What each rank needs on its device, and what a GPU must leave in host memory to need no more than that."""
-        workload, first = self._workload, load.layers[0]
-        row = workload.feature_width * workload.element_bytes
+        workload, size = self._workload, self._workload.element_bytes
+        owned, inputs = (elements * size for elements in load.feature_elements(workload.feature_width))
+        moved = 3 if workload.is_typed else 2  # rows of unlike widths are copied into a message, and out of it
         # Label inputs are float32, and stay in host memory.
         label_row = workload.model.label_inputs * 4 * label_input_width(workload.outputs)
         fixed = fixed_bytes(workload) + ~self._is_gpu * load.nodes * label_row
-        fixed = fixed + load.nodes * VECTOR_COPIES * workload.vector_bytes  # which never leave the device
+        fixed = fixed + load.vectors_owned * VECTOR_COPIES * workload.vector_bytes  # which never leave the device
         if self._scored is None or self._scored[0] is not load.scoring:
-            self._scored = load.scoring, scoring_bytes(workload, load, self._chunk)
+            self._scored = load.scoring, self._scoring_bytes(load)
         chunk, hidden = self._scored[1]
         indices, step = self._index_bytes(load), self._step_bytes(load)
         if load.fetches is None:
             # Remote features arrive in one exchange, which for a moment holds them twice, beside those that are sent.
-            beside = np.maximum(2 * (first.sources - load.nodes) * row, chunk + hidden)
-            return np.maximum(step, first.sources * row + beside) + indices + fixed, np.zeros(len(step))
+            beside = np.maximum(moved * (inputs - owned), chunk + hidden)
+            return np.maximum(step, inputs + beside) + indices + fixed, np.zeros(len(step))
 
-        arriving, leaving = load.fetches.rows.sum(axis=0) * row, load.fetches.rows.sum(axis=1) * row
+        fetched = load.fetched_elements(workload.feature_width)
+        arriving, leaving = fetched.sum(axis=0) * size, fetched.sum(axis=1) * size
         # A CPU holds the rows of the steps that are fetched ahead, as many as an empty cache would miss, and those
         # being sent. A GPU gets one step's at a time, while it still has the blocks of the step before.
-        travelling = np.where(self._is_gpu, 0, FETCH_DEPTH * arriving + leaving)
-        step = np.where(self._is_gpu, np.maximum(step, 2 * (first.sources * row + arriving)) + indices, step) + indices
-        resident = load.nodes * row + travelling + np.maximum(step, chunk + hidden) + fixed
+        travelling = np.where(self._is_gpu, 0, FETCH_DEPTH * arriving + leaving + (moved - 2) * (arriving + leaving))
+        step = np.where(self._is_gpu, np.maximum(step, 2 * (inputs + arriving)) + indices, step) + indices
+        resident = owned + travelling + np.maximum(step, chunk + hidden) + fixed
         spills = self._is_gpu & (resident > self._memory)
-        return np.where(spills, np.maximum(step, chunk) + fixed, resident), spills * (load.nodes * row + hidden)
+        return np.where(spills, np.maximum(step, chunk) + fixed, resident), spills * (owned + hidden)
+
+    def _scoring_bytes(self, load: Load) -> tuple[Counts, Counts]:
+        """As `scoring_bytes`. In time, a batch keeps only its inputs and first rows beside the layer at work."""
+        workload, batch, size = self._workload, load.scored_batch, self._workload.element_bytes
+        if batch is None or load.types is None:
+            return scoring_bytes(workload, load, self._chunk)
+        _, inputs = batch.feature_elements(workload.feature_width)
+        fetched = batch.fetched_elements(workload.feature_width)
+        kept, most = self._encoder_bytes(batch)
+        most = np.maximum(most, 2 * (fetched.sum(axis=0) + fetched.sum(axis=1)) * size)
+        for layer, counts in zip(workload.layers, batch.layers, strict=True):
+            rows = counts.sources * layer.inputs * (layer is not workload.layers[0])
+            most = np.maximum(most, (rows + _forward_elements(layer, counts)) * size)
+        most = inputs * size + kept + most + self._index_bytes(batch)
+        tables = np.zeros(len(most))
+        if (work := workload.pairs) and work.embedded_types:  # one table has a row for every node
+            rows = load.nodes + work.embedding_tables * load.types.owned[list(work.embedded_types)].sum(axis=0)
+            tables = rows * workload.outputs * workload.parameter_bytes
+        return np.maximum(most, pair_scoring_bytes(workload, self._chunk)), tables
+
+    def _encoder_bytes(self, load: Load) -> tuple[Counts, Counts]:
+        """In a typed graph: the first rows with the vectors that they are made of, and what making them takes."""
+        assert load.types is not None
+        workload, size, width = self._workload, self._workload.element_bytes, self._workload.model.width
+        nodes, in_time = load.types.inputs.sum(axis=0), workload.inputs.timed * load.layers[0].sources
+        kept = nodes * (width * size + workload.vector_bytes + 16) + in_time * (width + AGE_WIDTH) * size
+        return kept, np.maximum((ENCODER_COPIES - 1) * nodes, 2 * in_time) * width * size
 
     def _step_bytes(self, load: Load) -> Counts:
         """The most in rows of any width, from the features to the loss and back."""
         workload, size = self._workload, self._workload.element_bytes
         for_seeds_only = load.fetches is None and is_wide(workload, load.nodes, self._chunk).any()
-        inputs = load.layers[0].sources * workload.feature_width * size
+        inputs = load.feature_elements(workload.feature_width)[1] * size
         peak = held = inputs + self._joined_bytes(load)
+        if load.types is not None:
+            kept, passing = self._encoder_bytes(load)
+            # The features' copy after dropout, and the first rows' after their activation.
+            activated = workload.model.projection * load.layers[0].sources * workload.model.width * size
+            held = held + kept + inputs * (workload.model.feature_dropout > 0) + activated
+            peak = held + passing
         for layer, counts in zip(workload.layers, load.layers, strict=True):
             only = load.seeds if for_seeds_only and layer is workload.layers[-1] else None
             kept, passing = _elements(workload, layer, counts, only)
@@ -80,7 +125,7 @@ class MemoryModel:
         if load.vectors is None:
             return 0.0
         read = load.vectors_read * workload.vector_bytes
-        row = workload.inputs.width(workload.features) * workload.element_bytes
+        row = 0 if workload.is_typed else workload.inputs.width(workload.features) * workload.element_bytes
         return (load.fetches is not None) * read + load.layers[0].sources * row
 
     def _loss_elements(self, load: Load) -> Counts:
@@ -111,17 +156,30 @@ class MemoryModel:
         per_row = ROW_INDEX_BYTES + self._is_gpu * 2 * per_edge  # a row's loop and its place in a halo are edges too
         if layer.edge_width:  # and each edge's features, key and dropout word
             per_edge = per_edge + layer.edge_width * workload.element_bytes + 24
+        if layer.message_types:
+            per_edge, per_row = per_edge + TYPED_EDGE_BYTES, per_row + RUN_INDEX_BYTES
         total = np.zeros(len(load.nodes))
         for counts in load.distinct_layers:
             rows = counts.sources + counts.incoming + counts.outgoing
             total += counts.edges * per_edge + counts.summed_edges * (24 + self._is_gpu * per_edge) + rows * per_row
+            total += layer.runs(counts) * RUN_INDEX_BYTES
         is_rebuilt = workload.pairs is not None and workload.pairs.hides and load.fetches is None
         return total * (GRAPHS_WHILE_HIDING if is_rebuilt else 1)
 
 
-def cache_capacity(wanted: Counts | int, spare_bytes: Counts, row_bytes: int) -> Counts:
+def cache_capacity(wanted: Counts | float, spare_bytes: Counts, row_bytes: int) -> Counts:
     """The rows that each rank's cache may hold."""
     return np.minimum(wanted, np.maximum(spare_bytes, 0) * SPARE_FOR_CACHE // max(row_bytes, 1))
+
+
+def _forward_elements(layer: Layer, counts: LayerLoad) -> Counts:
+    """The most that a layer makes of a block when nothing is kept for a backward pass."""
+    runs = layer.has_runs * (layer.runs(counts) + counts.targets)
+    on_source = layer.products[0] * layer.outputs + layer.inputs * (layer.kind in ATTENTION_TYPES)  # it may widen them
+    on_target = layer.inputs + 3 * max(layer.outputs, layer.hidden)
+    of_edges = 2 * (counts.edges + counts.targets) * (layer.edge_width + layer.edge_outputs)
+    of_runs = runs * (layer.by_relation * layer.inputs * (1 + layer.extreme) + 2 * layer.outputs)
+    return counts.sources * on_source + counts.targets * on_target + of_edges + of_runs
 
 
 def _elements(workload: Workload, layer: Layer, counts: LayerLoad, only: Counts | None) -> tuple[Counts, Counts]:
@@ -153,6 +211,10 @@ def _elements(workload: Workload, layer: Layer, counts: LayerLoad, only: Counts 
     passing = (2 * rows + counts.outgoing) * width + 2 * targets * layer.outputs
     if layer.first and not attends:  # no gradient goes back through an aggregation of features
         passing = np.where(projected, passing, 3 * targets * layer.outputs + (layer.kind == "gin") * targets * width)
+    if layer.has_runs:  # each run's aggregate is kept. Its terms and its product pass, and later their gradients
+        runs, aggregated = layer.runs(counts), layer.by_relation * layer.inputs * (1 + layer.extreme)
+        kept = kept + runs * aggregated + (runs + targets) * (layer.edge_width + 1)
+        passing = passing + (runs + targets) * (layer.outputs + max(layer.outputs, aggregated))
     # An edge's features and their projection, each also in the kernel's order; and that projection's gradients.
     of_edges = (counts.edges + targets) * (layer.edge_width + layer.edge_outputs)
     kept, passing = kept + of_edges, passing + 2 * of_edges

@@ -23,6 +23,7 @@ def timed_nodes(workload: Workload, on_gpu: bool) -> int:
     """Of the largest of the graphs that a worker's speeds are timed on."""
     per_node = sum(work.source + work.target for work in (layer.work(layer.narrows) for layer in workload.layers))
     per_node += MOST_EDGES_A_NODE * sum(layer.work(False).edge_dense for layer in workload.layers)
+    per_node += sum(min(x.message_types, MOST_EDGES_A_NODE) * x.work(False).run for x in workload.layers)
     return int(np.clip(MOST_WORK / per_node, 256, MOST_NODES)) * (GPU_SCALE if on_gpu else 1)
 
 
@@ -31,11 +32,15 @@ def for_timing_speeds(workload: Workload, memory_bytes: int, on_gpu: bool) -> Wo
 
     def needs(timed: Workload) -> int:
         weights = (len(SHAPES) + 2) * timed.parameters * timed.parameter_bytes  # a model a graph, and gradients
-        row = timed.inputs.width(timed.features) + sum(layer.outputs for layer in timed.layers)
+        row = timed.first_width + sum(layer.outputs for layer in timed.layers)
+        row += sum(x.has_runs * min(x.message_types, MOST_EDGES_A_NODE) * x.inputs for x in timed.layers) // 2
         row += MOST_EDGES_A_NODE * sum(layer.edge_width + layer.edge_outputs for layer in timed.layers)
         return weights + ROW_COPIES * timed_nodes(timed, on_gpu) * row * timed.parameter_bytes
 
     encoder = replace(workload, pairs=None)
+    if workload.is_typed:  # the layers start from `model.width`, so new columns need no new timing
+        inputs = replace(workload.inputs, vector_width=0, vector_types=(), features=True)
+        encoder = replace(encoder, inputs=replace(inputs, type_widths=(1,) * len(inputs.type_widths)))
     if workload.is_shallow:  # it has too little dense work to time, and its head has much
         width = workload.layers[-1].outputs
         stand_in = ModelSettings(type="gcn", hidden=width, dropout=0.0)

@@ -12,9 +12,11 @@ from halograph.trainer.cost.workload import Layer, Workload
 CHUNK_BYTES, LEAST_CHUNK_BYTES = 256 << 20, 256 << 10
 CHUNKS_IN_MEMORY = 16  # a chunk at work takes several times that, and most memory must be left for other things
 EDGE_BYTES = 64  # while the sampler cuts an edge out; a quarter of it stays
+TYPED_EDGE_BYTES = 64  # its type, its count of like edges, and its place among the runs or beside the loops
 EDGE_FEATURE_COPIES = 3  # raw, coded, and beside their direction
 ROW_INDEX_BYTES = 64  # offsets both ways, key, degree, scales and dropout words
 TALLY_BYTES = 40  # for each output, in the float64 copies that metrics are computed from
+ENCODER_COPIES = 4  # of a first row in a typed graph: by type, joined, in place, and beside its vector
 OUTPUT_COPIES = 3  # two terms and their sum
 BLOCK_SCORES = 1 << 23  # of links, at once: about what a processor's last cache holds
 LEAST_BLOCK_ROWS = 96  # a matrix product repacks all candidates, which with fewer rows takes most of its time
@@ -32,6 +34,19 @@ def chunk_row_bytes(workload: Workload, layer: Layer) -> tuple[int, int]:
     return source * workload.element_bytes, target * workload.parameter_bytes
 
 
+def chunk_edge_bytes(workload: Workload, layer: Layer) -> int:
+    """What a layer takes for an edge. Its features are projected to the layer's width, and it may be a run alone."""
+    source_bytes, target_bytes = chunk_row_bytes(workload, layer)
+    projected = max(source_bytes, target_bytes) if layer.by_relation else bool(layer.edge_width) * target_bytes
+    return EDGE_BYTES + EDGE_FEATURE_COPIES * 4 * layer.edge_width + projected
+
+
+def first_row_bytes(workload: Workload) -> int:
+    """What a node takes while its inputs become its first row."""
+    encoded = workload.is_typed * ENCODER_COPIES * workload.model.width
+    return (workload.feature_width + encoded) * workload.element_bytes + workload.vector_bytes
+
+
 def is_wide(workload: Workload, nodes: Any, chunk: Any) -> Any:
     """Whether the outputs of so many nodes take more than a chunk, and more than the last layer's inputs."""
     return workload.widens & (nodes * workload.outputs * workload.parameter_bytes > chunk)
@@ -43,7 +58,7 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
     most = np.zeros(len(chunk))
     for layer in workload.layers:
         source_bytes, target_bytes = chunk_row_bytes(workload, layer)
-        edge_bytes = EDGE_BYTES + bool(layer.edge_width) * (EDGE_FEATURE_COPIES * 4 * layer.edge_width + target_bytes)
+        edge_bytes = chunk_edge_bytes(workload, layer)
         edges = np.minimum(scoring.edges, chunk / edge_bytes + scoring.longest_row)
         sources = np.minimum(scoring.sources, chunk / source_bytes + scoring.longest_row + 1)
         targets = np.minimum(np.minimum(load.nodes, sources), chunk / target_bytes + 1)
@@ -52,6 +67,10 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
         working = _working_elements(layer, sources, targets, size) * size + OUTPUT_COPIES * targets * target_bytes
         working = working + bool(layer.features) * 2 * sources * layer.inputs * size
         working = working + 2 * (edges + targets) * (layer.edge_width + layer.edge_outputs) * size
+        if layer.message_types:  # each run's aggregate, its terms and its product; and the edges again, by type
+            runs = np.minimum(edges, targets * (layer.message_types - 1)) + targets
+            of_run = layer.by_relation * layer.inputs + 2 * layer.outputs
+            working = working + layer.has_runs * runs * of_run * size + (edges + targets) * TYPED_EDGE_BYTES
         # The chunk before is still there: a hidden layer's outputs, or the last one's with their scores.
         earlier = (targets < load.nodes) * targets * target_bytes
         if layer is workload.layers[-1]:
@@ -61,14 +80,22 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
         most = np.maximum(most, block + np.maximum(moving, working) + earlier)
     hidden = workload.model.hidden * workload.model.heads * size
     tables = min(2, len(workload.layers) - 1) * hidden
-    if workload.inputs.vector_width or workload.is_shallow:  # the first layer's inputs are a table of their own
+    if workload.is_typed:
+        most = np.maximum(most, np.minimum(load.nodes * first_row_bytes(workload), chunk))
+    if workload.inputs.vector_width or workload.is_shallow or workload.is_typed:  # first rows are a table of their own
         tables += max(workload.layers[0].row_width, workload.layers[0].inputs) * size
     if workload.pairs:  # and so are the embeddings, which are then scored in chunks
         embedding = workload.outputs * workload.parameter_bytes
         tables = max(tables + embedding, workload.pairs.embedding_tables * embedding)
-        at_once = float(workload.pairs.scoring_elements * workload.parameter_bytes)
-        most = np.maximum(most, workload.pairs.scoring_chunks * np.minimum(at_once, chunk))
-    return most, load.nodes * tables
+    return np.maximum(most, pair_scoring_bytes(workload, chunk)), load.nodes * tables
+
+
+def pair_scoring_bytes(workload: Workload, chunk: Counts) -> Counts | float:
+    """The most that the scores of pairs take at once."""
+    if workload.pairs is None:
+        return 0.0
+    at_once = float(workload.pairs.scoring_elements * workload.parameter_bytes)
+    return workload.pairs.scoring_chunks * np.minimum(at_once, chunk)
 
 
 def _working_elements(layer: Layer, sources: Counts, targets: Counts, size: int) -> Counts:

@@ -13,26 +13,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.model import FEATURES_ALONE, Inputs
+from halograph.storage.model_types import AGE_WIDTH
 from halograph.storage.settings.fields import setting
 from halograph.storage.settings.job import ATTENTION_TYPES, MODEL_TYPES, Job, ModelSettings
-from halograph.trainer.cost.load import Counts
+from halograph.trainer.cost.load import Counts, LayerLoad
 
 ELEMENT_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 PASS = 16  # reading or writing an element takes as long as about this many operations of a matrix product
 LEAST_CHANNELS = 24  # below this width an edge costs what its index does
 OWN_ROW = "own row"  # the kind of the one layer of `layers: 0`
+TYPE_VECTOR_WIDTH = 16  # of a message type, among each edge's features in GATv2 and the transformer
+TYPE_SCORE_WIDTH = 64  # of a message type in GAT, which makes one score of it
 
 
 def aggregation_of(settings: ModelSettings) -> str:
     return settings.aggr or ("mean" if settings.type == "sage" else "sum")
 
 
-def is_linear(settings: ModelSettings, backend: str) -> bool:
+def is_linear(settings: ModelSettings, backend: str, inputs: Inputs) -> bool:
     """Whether aggregation is a constant matrix that we may take apart. DGL's operators get their layers whole."""
     return (
         settings.type in ("gcn", "sage", "gin", "lightgcn")
         and aggregation_of(settings) in ("sum", "mean")
         and backend != "dgl"
+        and not (settings.type == "sage" and inputs.message_types)  # each type of message has weights of its own
     )
 
 
@@ -53,6 +57,7 @@ class Work:
     target: Any  # dense, for each output row
     edge: Any  # sparse, for each edge
     edge_dense: int = 0  # for each edge, where its features are projected
+    run: int = 0  # dense, for the edges of one message type into one output row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +78,8 @@ class PairWork:
     by_popularity: bool = False
     score_elements: int = 0  # what an example's negatives take while they are scored, which is done in pieces
     chunks: int = 1  # of examples that share their negatives; a piece has at least one
+    own_negatives: int = setting(0, doc="In time: of each query, embedded at its moment.", added=True)
+    embedded_types: tuple[int, ...] = setting((), doc="In time: the node types whose embeddings are kept.", added=True)
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,28 @@ class Layer:
     features: int = 0  # the width of the rows that it first projects to `inputs`, if it does
     edge_width: int = 0  # of each edge's features
     weightless: bool = False  # LightGCN's, and that of `layers: 0` where vectors are the embeddings
+    message_types: int = 0  # that it tells apart
+    node_types: int = 1
+    type_width: int = 0  # how much of `edge_width` is a vector for the edge's type
+
+    @property
+    def by_relation(self) -> bool:
+        """Whether it aggregates and projects each run: the edges of one message type into one destination."""
+        return self.kind == "sage" and self.message_types > 0
+
+    @property
+    def has_runs(self) -> bool:
+        """Attention has them too, for the terms of its edges' mean features."""
+        return self.by_relation or bool(self.message_types and self.edge_width > self.type_width)
+
+    def runs(self, counts: LayerLoad) -> Counts | float:
+        """Where they were not counted, each edge is taken to be of any type but the last, which is for unseen ones."""
+        if not self.has_runs:
+            return 0.0
+        if counts.runs is not None:
+            return counts.runs
+        kinds, degrees = max(self.message_types - 1, 1), counts.edges / np.maximum(counts.targets, 1)
+        return np.minimum(counts.targets * kinds * (1 - (1 - 1 / kinds) ** degrees), counts.edges)
 
     @property
     def row_width(self) -> int:
@@ -110,14 +139,14 @@ class Layer:
         """How many matrix products each source and each destination goes through, if it aggregates first."""
         if self.weightless:
             return 0, 0
-        if self.kind in ("gcn", "gin", OWN_ROW):
+        if self.kind in ("gcn", "gin", OWN_ROW) or self.by_relation:
             return 0, 1
         return {"gat": (1, 1), "gatv2": (1, 1), "transformer": (2, 2)}.get(self.kind, (0, 2))
 
     @property
     def edge_outputs(self) -> int:
         """What an edge's features are projected to. GAT makes only a score of them."""
-        return bool(self.edge_width) * (1 if self.kind == "gat" else self.outputs)
+        return (self.edge_width > 0 and not self.by_relation) * (1 if self.kind == "gat" else self.outputs)
 
     @property
     def product_work(self) -> int:
@@ -133,15 +162,23 @@ class Layer:
             return 0
         if self.kind == "gin":
             return (inputs + 1) * self.hidden + (self.hidden + 1) * outputs
+        of_run = (self.edge_width - self.type_width) * outputs + self.type_width
+        of_types = bool(self.message_types) * self.node_types * outputs + self.message_types * of_run
+        if self.by_relation:
+            return (self.message_types + self.node_types) * inputs * outputs + of_types
+        if self.kind == "gat" and self.message_types:  # with its residual
+            scores = TYPE_SCORE_WIDTH + self.message_types * (TYPE_SCORE_WIDTH + self.edge_width)
+            return ((1 + (inputs != outputs)) * inputs + 2) * outputs + of_types + scores
         sizes = {"gcn": (1, 1), OWN_ROW: (1, 1), "gat": (1, 3), "gatv2": (2, 4), "transformer": (4, 4)}
         matrices, vectors = sizes.get(self.kind, (2, 1))
         for_edges = self.edge_width + (self.edge_width > 0 and self.kind == "gat")
-        return (matrices * inputs + vectors + for_edges) * outputs
+        return (matrices * inputs + vectors + for_edges) * outputs + of_types
 
     def projects_first(self, sources: Counts, targets: Counts, edges: Counts) -> NDArray[np.bool_]:
         """The order that the whole layer takes on a block, as `kernels.nn` decides it."""
         narrower = self.inputs - self.outputs
         may = narrower >= 0 if self.kind == "gcn" else self.kind == "sage" and not self.extreme and narrower > 0
+        may = may and not self.by_relation
         return may & (8 * edges * narrower >= (sources - targets) * self.inputs * self.outputs)
 
     def work(self, projected: Any) -> Work:
@@ -152,11 +189,13 @@ class Layer:
         if self.kind in ATTENTION_TYPES:
             width, sweeps = np.array(outputs), np.array(6)
         projecting = bool(self.features) * (4 * self.features * inputs + PASS * (4 * self.features + 4 * inputs))
+        on_run = self.by_relation * product + self.has_runs * (4 * self.edge_width + 8 * PASS) * outputs
         return Work(
             projecting + (on_source + projected) * product + PASS * (2 * ways * inputs * self.dropout + sweeps * width),
             (on_target - projected) * product + PASS * (8 * outputs + sweeps * width),
             sweeps * np.maximum(width, LEAST_CHANNELS),
             4 * self.edge_width * self.edge_outputs + 6 * PASS * (self.edge_width + self.edge_outputs),
+            on_run + self.by_relation * 4 * PASS * inputs,
         )
 
 
@@ -182,13 +221,46 @@ class Workload:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         model, inputs = ModelSettings(**stored["model"]), Inputs.from_json(stored.get("inputs", {}))
-        pairs = PairWork(**stored["pairs"]) if stored.get("pairs") else None
+        work = stored.get("pairs")
+        pairs = PairWork(**{**work, "embedded_types": tuple(work.get("embedded_types", ()))}) if work else None
         return cls(**{**stored, "model": model, "inputs": inputs, "pairs": pairs})
 
     @property
     def feature_width(self) -> int:
         """Of the rows that are loaded, fetched and cached. It is 0 where learned vectors stand alone."""
-        return self.features * self.inputs.features
+        return max(self.feature_widths)
+
+    @property
+    def feature_widths(self) -> tuple[int, ...]:
+        """The same for each node type. `feature_width` is the widest."""
+        return self.inputs.type_widths or (self.features * self.inputs.features,)
+
+    @property
+    def vector_types(self) -> tuple[bool, ...]:
+        """For each node type, whether its nodes have learned vectors."""
+        return self.inputs.vector_types or (self.inputs.vector_width > 0,)
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether each node type has an encoder, which gives rows of `model.width`."""
+        return bool(self.inputs.type_widths)
+
+    @property
+    def first_width(self) -> int:
+        """Of a node's first row."""
+        return self.model.width if self.is_typed else self.inputs.width(self.features)
+
+    @property
+    def encoder_work(self) -> NDArray[np.float64]:
+        """Dense, by node type: for one node's first row, forward and backward."""
+        own, width, vector = np.array(self.feature_widths, np.float64), self.model.width, self.inputs.vector_width
+        of_vector = (vector not in (0, width)) * 6 * vector * width + 3 * PASS * vector  # zeros are mapped too
+        return 4 * own * width + PASS * (4 * own + 10 * width) + of_vector
+
+    @property
+    def age_work(self) -> int:
+        """Dense, in time: for a node's first row at one moment."""
+        return self.inputs.timed * (4 * AGE_WIDTH * self.model.width + PASS * (8 * self.model.width + 4 * AGE_WIDTH))
 
     @property
     def vector_bytes(self) -> int:
@@ -206,7 +278,7 @@ class Workload:
 
     @property
     def linear(self) -> bool:
-        return is_linear(self.model, self.backend)
+        return is_linear(self.model, self.backend, self.inputs)
 
     @property
     def aggregation(self) -> str:
@@ -236,9 +308,9 @@ class Workload:
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         model = self.model
-        row = self.inputs.width(self.features)
+        row = self.first_width
         first, last = model.width if model.projection else row, model.width if model.head else self.outputs
-        is_ready = first == last and not (self.inputs.features or model.projection)
+        is_ready = first == last and (self.is_typed or not (self.inputs.features or model.projection))
         if model.type == "lightgcn" and model.layers:
             light = Layer(model.type, last, last, model.hidden, False, self.linear, False, False, weightless=True)
             return replace(light, features=0 if is_ready else row), *[light] * (model.layers - 1)
@@ -246,14 +318,15 @@ class Workload:
         kind = model.type if model.type in MODEL_TYPES else "sage"  # the stand-in for a user's class
         extreme = model.aggr in ("min", "max")
         hidden = Layer(kind, 0, 0, model.hidden, False, self.linear, extreme, model.dropout > 0)
-        layers = [
-            replace(hidden, inputs=inputs, outputs=outputs, edge_width=self.inputs.edge_width)
-            for inputs, outputs in pairwise(widths)
-        ]
-        layers[0] = replace(layers[0], first=not self.inputs.vector_width)
+        kinds = self.inputs.message_types
+        of_type = TYPE_VECTOR_WIDTH * (kinds > 0 and kind in ("gatv2", "transformer"))
+        hidden = replace(hidden, edge_width=self.inputs.edge_width + of_type, type_width=of_type)
+        hidden = replace(hidden, message_types=kinds, node_types=len(self.feature_widths))
+        layers = [replace(hidden, inputs=inputs, outputs=outputs) for inputs, outputs in pairwise(widths)]
+        layers[0] = replace(layers[0], first=not (self.inputs.vector_width or self.is_typed))
         if not model.layers:
             layers[0] = replace(layers[0], kind=OWN_ROW, extreme=False, weightless=is_ready)
-        if model.projection:
+        if model.projection and not self.is_typed:
             layers[0] = replace(layers[0], first=False, features=row)
         return tuple(layers)
 
@@ -265,9 +338,16 @@ class Workload:
         norms = sum(2 * layer.outputs for layer in hidden if model.layer_norm)
         skips = sum(x.inputs * x.outputs for x in hidden if model.residual and x.inputs != x.outputs)
         first = self.layers[0]
-        before = bool(first.features) * (first.features + 1) * first.inputs + 2 * self.inputs.vector_width  # fallbacks
+        before = bool(first.features) * (first.features + 1) * first.inputs
+        before += self.encoder_parameters + (len(self.inputs.type_widths) or 2) * self.inputs.vector_width  # fallbacks
         after = self.head_parameters + (self.pairs.parameters if self.pairs else 0)
         return before + sum(layer.parameters for layer in self.layers) + norms + skips + after
+
+    @property
+    def encoder_parameters(self) -> int:
+        inputs, width = self.inputs, self.model.width
+        rows = sum(own + bool(own) + 1 for own in inputs.type_widths) + inputs.timed * AGE_WIDTH
+        return self.is_typed * (rows + (inputs.vector_width != width) * inputs.vector_width) * width
 
     @property
     def parameter_bytes(self) -> int:

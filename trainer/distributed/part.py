@@ -152,8 +152,7 @@ class Part:
 
     def feature_chunks(self, table: int) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
         """Offsets among the owned nodes, with their raw features, for one of the graph's `node_tables`."""
-        rank = self.transport.rank
-        return self._parts.feature_chunks(rank, table) if self.stored.schema else self._parts.feature_chunks(rank)
+        return self._parts.feature_chunks(self.transport.rank, table)
 
     def prepare_blocks(
         self, blocks: Sequence[Block], workload: Workload, backward: bool = True

@@ -106,7 +106,7 @@ class _Builder:
         part, settings = self._part, self._model.settings
         if crossing is None or not len(crossing.cross.items):
             return self.whole(local, num_targets, wanted)
-        if is_linear(settings, part.backend):
+        if is_linear(settings, part.backend, self._model.card.inputs):
             aggregation = spread_aggregation(part, settings, self._model.dtype, local, num_targets, crossing, overlap)
             rows = None if wanted is None else part.tensor(wanted.astype(np.int64) - part.start)
             return _Spread(aggregation, part.tensor(part.keys[local]), rows)

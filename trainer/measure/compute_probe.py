@@ -14,11 +14,13 @@ from torch import nn
 
 from halograph.kernels import Graph
 from halograph.kernels.backend import is_gpu
-from halograph.kernels.graph import WholeGraph
+from halograph.kernels.graph import GraphTypes, WholeGraph
 from halograph.kernels.noise import dropout
 from halograph.storage.graph import StoredGraph
+from halograph.storage.model import Inputs
 from halograph.storage.settings.job import MODEL_TYPES, ModelSettings
 from halograph.storage.topology import Topology
+from halograph.trainer.cost.load import LayerLoad
 from halograph.trainer.cost.probes import SHAPES, timed_nodes
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import CopyStream, now, plannable_memory, staging
@@ -43,19 +45,21 @@ class Timer:
         workload, settings = self.workload, self.workload.model
         dtype, inputs = getattr(torch, workload.precision), workload.inputs
         of_edges = torch.randn(len(sources), inputs.edge_width, dtype=dtype) if inputs.edge_width else None
-        graph = _graph(offsets, sources, num_src, of_edges).to(self.device).with_backend(workload.backend)
+        types = _random_types(inputs, num_src, len(sources)) if inputs.message_types else None
+        graph = _graph(offsets, sources, num_src, of_edges, types).to(self.device).with_backend(workload.backend)
         exact_dtype = torch.promote_types(dtype, torch.float32)
         if settings.type not in MODEL_TYPES:
             around = {"dropout": settings.dropout, "projection": settings.projection, "head": settings.head}
             settings = ModelSettings(type="sage", layers=settings.layers, hidden=settings.width, **around)  # type: ignore[arg-type]
             inputs = replace(inputs, edge_width=0)
         model = build_encoder(workload.features, workload.outputs, settings, 0, inputs).to(self.device, exact_dtype)
-        features = torch.randn(num_src, inputs.width(workload.features), device=self.device, dtype=dtype)
-        features.requires_grad_(inputs.vector_width > 0 or (settings.layers == 1 and not settings.projection))
+        features = torch.randn(num_src, workload.first_width, device=self.device, dtype=dtype)
+        are_learned = inputs.vector_width > 0 or workload.is_typed
+        features.requires_grad_(are_learned or (settings.layers == 1 and not settings.projection))
 
         def forward_and_backward() -> None:
             x = features
-            projection = [model.get_submodule(PROJECTION)] if settings.projection else []
+            projection = [model.get_submodule(PROJECTION)] if settings.projection and not workload.is_typed else []
             for layer in [*projection, *cast(nn.ModuleList, model.layers)]:
                 x = dropout(x, graph.keys, settings.dropout, 0, backend=graph.backend)
                 with torch.autocast(self.device.type, dtype, enabled=dtype != exact_dtype):
@@ -139,11 +143,25 @@ def fit_costs(sizes: Sequence[Sequence[float]], seconds: Sequence[float]) -> lis
 
 
 def _graph(
-    offsets: NDArray[np.int64], sources: NDArray[np.int32], num_src: int, edge_features: torch.Tensor | None = None
+    offsets: NDArray[np.int64],
+    sources: NDArray[np.int32],
+    num_src: int,
+    edge_features: torch.Tensor | None = None,
+    types: GraphTypes | None = None,
 ) -> Graph:
     whole = WholeGraph(torch.full((num_src,), 2.0, dtype=torch.float64))
     csr = torch.from_numpy(offsets), torch.from_numpy(sources), num_src
-    return Graph.from_csr(*csr, whole=whole, edge_features=edge_features)
+    return Graph.from_csr(*csr, whole=whole, edge_features=edge_features, types=types)
+
+
+def _random_types(inputs: Inputs, nodes: int, edges: int) -> GraphTypes:
+    """Of all message types but the last, which is for unseen ones. `Layer.runs` expects that."""
+    draw = np.random.default_rng(0).integers
+    of_nodes, of_edges = (
+        draw(max(len(inputs.type_widths), 1), size=nodes),
+        draw(max(inputs.message_types - 1, 1), size=edges),
+    )
+    return GraphTypes(torch.from_numpy(of_nodes), torch.from_numpy(of_edges))
 
 
 def _random_graph(nodes: int, degree: int) -> Topology:
@@ -178,6 +196,7 @@ def _work(workload: Workload, graph: Topology) -> tuple[float, float]:
     nodes, edges = np.array([graph.num_nodes], np.float64), np.array([graph.num_edges], np.float64)
     works = [layer.work(layer.projects_first(nodes, nodes, edges)) for layer in workload.layers]
     dense = sum(nodes * (w.source + w.target) + edges * w.edge_dense for w in works)
+    dense += sum(x.runs(LayerLoad(nodes, nodes, edges)) * w.run for x, w in zip(workload.layers, works, strict=True))
     return dense.item(), sum(edges * w.edge for w in works).item()  # type: ignore[union-attr]
 
 

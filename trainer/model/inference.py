@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.trainer.cost.scoring import EDGE_BYTES, EDGE_FEATURE_COPIES, chunk_row_bytes
+from halograph.trainer.cost.scoring import chunk_edge_bytes, chunk_row_bytes, first_row_bytes
 from halograph.trainer.distributed.features import FeatureTable
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
@@ -69,8 +69,7 @@ def infer(
 
 
 def _first_rows(model: Model, part: Part, features: FeatureTable) -> Iterator[Tensor]:
-    row_bytes = features.row_bytes + model.card.inputs.vector_width * model.workload.parameter_bytes
-    for rows in part.chunks(len(part.owned), row_bytes):
+    for rows in part.chunks(len(part.owned), first_row_bytes(model.workload)):
         own, keys = features.owned_rows(rows), part.tensor(part.keys[part.owned[rows]])
         yield model.first_rows(own, model.vectors and model.vectors.settled(rows), keys, part.backend, None)
 
@@ -94,9 +93,7 @@ def layer_in_chunks(
         return model.with_first_rows(out, partial(first_rows, chunk))
 
     source_bytes, target_bytes = chunk_row_bytes(model.workload, model.workload.layers[index])
-    edge_bytes = EDGE_BYTES + EDGE_FEATURE_COPIES * model.card.inputs.edge_width * 4
-    if model.card.inputs.edge_width:  # each edge's features are projected to the layer's width
-        edge_bytes += target_bytes
+    edge_bytes = chunk_edge_bytes(model.workload, model.workload.layers[index])
     for chunk in _chunks(part, targets, source_bytes, target_bytes, edge_bytes):
         yield outputs_of(chunk)
         part.transport.events.advance()

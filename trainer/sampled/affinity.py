@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from halograph.storage.schema import Moments
 from halograph.storage.topology import Topology
 
 CHUNK_EDGES = 4 << 20
@@ -24,6 +25,48 @@ def affinity(topology: Topology, seed_chance: NDArray[np.float64], fanouts: Sequ
         log_missed = np.log1p(-chance) + sum_over_out_edges(topology, np.log1p(-edge_chance))
         chance = np.minimum(-np.expm1(log_missed), ALMOST_ONE)
     return chance
+
+
+def typed_affinity(
+    topology: Topology, seed_chance: NDArray[np.float64], fanouts: Sequence[int], moments: Moments | None = None
+) -> NDArray[np.float64]:
+    """`affinity` where a fanout counts for each message type. `moments` are the examples', ascending.
+
+    Over all examples, the latest edges of a type and a uniform draw of them come to about the same rows.
+    """
+    chance = np.minimum(seed_chance, ALMOST_ONE)
+    for fanout in fanouts:
+        log_missed = np.log1p(-chance)
+        for sources, destinations, taken in _taken_edges(topology, fanout, moments):
+            missed = np.log1p(-chance[destinations] * taken) * (sources != destinations)
+            log_missed += np.bincount(sources, missed, len(chance))
+        chance = np.minimum(-np.expm1(log_missed), ALMOST_ONE)
+    return chance
+
+
+def sum_over_taken_edges(topology: Topology, values: NDArray[np.float64], fanout: int) -> NDArray[np.float64]:
+    """For each node of a typed graph, the expected sum of `values` over its sampled neighbours."""
+    total = np.zeros(topology.num_nodes)
+    for sources, destinations, taken in _taken_edges(topology, fanout, None):
+        total += np.bincount(destinations, values[sources] * taken * (sources != destinations), len(total))
+    return total
+
+
+def _taken_edges(
+    topology: Topology, fanout: int, moments: Moments | None
+) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.float64]]]:
+    """A typed graph's edges in chunks, each with its chance of being sampled when its destination is expanded."""
+    assert topology.types is not None
+    start = 0
+    for sources, destinations in _edge_chunks(topology):
+        edges, start = slice(start, start + len(sources)), start + len(sources)
+        seen = np.ones(len(sources))  # by this share of the examples
+        if moments is not None and topology.moments is not None:
+            seen -= np.searchsorted(moments, topology.moments[edges], "right") / max(len(moments), 1)
+        is_first = (np.diff(destinations, prepend=-1) != 0) | (np.diff(topology.types[edges], prepend=-1) != 0)
+        runs = np.cumsum(is_first) - 1
+        visible = np.maximum(np.bincount(runs, seen > 0), 1)[runs]
+        yield sources, destinations, seen if fanout < 0 else np.minimum(seen, fanout / visible)
 
 
 def sum_over_out_edges(topology: Topology, values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -9,6 +9,14 @@ from halograph.trainer.sampled.cache.directory import Directory, Rule
 
 MOST_ROWS = 8192  # every n-th row with 1/n of the slots behaves like the whole
 STEPS, WINDOW = 24, 24
+SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # the sizes that the plan shows
+EMBEDDING_SHARE = 0.25  # the most of a cache's bytes that embeddings take
+ID_BYTES = 4
+
+
+def reuse_value(chance: NDArray[np.float64], max_age: int) -> NDArray[np.float64]:
+    """How often in a step a node's kept embedding would stand in for it, given its chance of being needed."""
+    return chance * (chance * max_age / (1 + chance * max_age))
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +25,9 @@ class Hits:
 
     by_owner: NDArray[np.float64]
     on_device: float
+
+    def __add__(self, other: "Hits") -> "Hits":
+        return Hits(self.by_owner + other.by_owner, self.on_device + other.on_device)
 
 
 class Simulation:
