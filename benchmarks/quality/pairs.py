@@ -44,6 +44,16 @@ def gowalla(tables: Path, scratch: Path) -> Sections:
     return {"data": {"edges": {"path": str(path)}}, "predict": {"top_k": 20}}
 
 
+def typed_gowalla(tables: Path, scratch: Path) -> Sections:
+    """The same as users and items, under their own ids."""
+    visits = {"path": str(tables / "gowalla" / "visited.parquet"), "src_type": "user", "dst_type": "item"}
+    return {"data": {"edge_types": {"visited": visits}}, "predict": {"top_k": 20}}
+
+
+def uci_messages(tables: Path, scratch: Path) -> Sections:
+    return {"data": {"edges": {"path": str(tables / "uci-messages" / "message.parquet"), "time": "time"}}}
+
+
 def bitcoin_alpha(tables: Path, scratch: Path) -> Sections:
     rates, path = pd.read_parquet(tables / "bitcoin-alpha" / "rates.parquet"), scratch / "rates.parquet"
     validates = (rates.split == "train") & (np.random.default_rng(0).random(len(rates)) < VALIDATION_SHARE)
@@ -69,6 +79,8 @@ PAIR_CASES = {
     "heart-citeseer": PairCase(citeseer("negatives"), "mrr", 0.50, seeds=3),
     "heart-citeseer-hard": PairCase(citeseer("hard_negatives"), "mrr", 0.21, seeds=3),
     "gowalla": PairCase(gowalla, "recall_at_20", 0.18, seeds=1),
+    "gowalla-typed": PairCase(typed_gowalla, "recall_at_20", 0.18, seeds=1),
+    "uci-messages": PairCase(uci_messages, "average_precision", 0.88, seeds=3),
     "umls": PairCase(knowledge_graph("umls"), "mrr", 0.90, seeds=1),
     "codex-s": PairCase(knowledge_graph("codex-s"), "mrr", 0.44, seeds=1),
     "bitcoin-alpha": PairCase(bitcoin_alpha, "roc_auc", 0.89, seeds=3),

@@ -103,6 +103,7 @@ def _check_suits_time(train: TrainSettings, graph: StoredGraph) -> None:
     by = train.negatives_by
     require(by == "uniform", "train.negatives_by", by, "uniform, where links have times")
     require(train.mask_batch, "train.mask_batch", False, "left out, as an event never sees its own message")
+    require(not train.delay, "train.delay", train.delay, "left out, as a link's score takes its pair's latest events")
     training = graph.splits() == TRAIN
     if not (exists_since(graph)[graph.pairs().dst[training]] < graph.example_moments()[training]).any():
         raise InputError(
