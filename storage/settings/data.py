@@ -328,7 +328,8 @@ class DataSettings:
 
     @property
     def has_times(self) -> bool:
-        return any(each.time not in (None, AUTO) for each in (*self.node_entries, *self.edge_entries))
+        times = [each.time for each in self.node_entries] + [each.time for each in self.edge_entries]
+        return any(time not in (None, AUTO) for time in times)
 
     @property
     def has_schema(self) -> bool:

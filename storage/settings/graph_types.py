@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -102,7 +103,7 @@ def naming(*keys: str) -> Iterator[None]:
 
 def _mentions(data: DataSettings) -> dict[str, str]:
     """Each key that names a node type, and that type."""
-    found = {}
+    found: dict[str, str] = {}
     for name, nodes in (data.node_types or {}).items():
         found |= {f"data.node_types.{name}.references.{x}": to for x, to in (nodes.references or {}).items()}
     for name, edges in (data.edge_types or {}).items():
@@ -111,6 +112,9 @@ def _mentions(data: DataSettings) -> dict[str, str]:
 
 
 def _closest(name: str, names: Iterable[str], cutoff: float) -> str | None:
-    by_case = {each.casefold(): each for each in names}
-    close = difflib.get_close_matches(name.casefold()[:100], by_case, 1, cutoff)
-    return by_case[close[0]] if close else None
+    def plain(text: str) -> str:
+        return unicodedata.normalize("NFKC", text[:100]).casefold()
+
+    by_plain = {plain(each): each for each in names}
+    close = difflib.get_close_matches(plain(name), by_plain, 1, cutoff)
+    return by_plain[close[0]] if close else None

@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from halograph.storage.keys import GOLDEN, mix, node_keys
-from halograph.tasks.ingest.values import is_list, is_numeric, is_text
+from halograph.tasks.ingest.values import fits, is_list, is_numeric, is_text, without_gaps
 
 Hashes = NDArray[np.uint64]
-_WHOLE_FLOAT = r"^(-?\d+)\.0+$"  # pandas writes a whole column so once any other row has a gap
+_DIGITS = 15  # that a float64 holds exactly
+_NUMBER = rf"-?\d{{1,{_DIGITS}}}(\.\d+)?([eE][-+]?\d\d?)?"
 
 
 def content_hashes(columns: Mapping[str, pa.Array]) -> pa.Array:
@@ -37,8 +38,16 @@ def _hashes(values: pa.Array) -> Hashes:
         values = values.cast(pa.timestamp("us", getattr(kind, "tz", None)), safe=False).cast(pa.int64())
     if is_numeric(values.type):
         numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        return np.where(np.isnan(numbers), 0, mix((numbers + 0.0).view(np.uint64) + GOLDEN))
+        hashes = np.where(np.isnan(numbers), 0, mix((numbers + 0.0).view(np.uint64) + GOLDEN))
+        if pa.types.is_integer(values.type):  # a float would round 64-bit foreign keys together
+            long = np.abs(numbers) >= 10**_DIGITS
+            hashes[long] = node_keys(values.filter(long)).view(np.uint64)
+        return hashes
     if not is_text(kind):
         values = pa.array([None if value is None else str(value) for value in values.to_pylist()], pa.string())
-    text = pc.replace_substring_regex(values.fill_null(""), _WHOLE_FLOAT, r"\1")
-    return np.where(pc.equal(text, "").to_numpy(zero_copy_only=False), 0, node_keys(text).view(np.uint64))
+    # A number counts by its value, as pandas writes 7 as `7.0` once any other row has a gap.
+    text = without_gaps(values)
+    is_number = fits(text, _NUMBER)
+    is_word = pc.invert(is_number).fill_null(False).to_numpy(zero_copy_only=False)
+    of_numbers = _hashes(pc.if_else(is_number, text, None).cast(pa.float64()))
+    return np.where(is_word, node_keys(text.fill_null("")).view(np.uint64), of_numbers)

@@ -57,8 +57,8 @@ class MessageWriter:
 
     def write(self, chosen: Mapping[str, Mask], scratch: Path, folder: Path) -> StoredEdges:
         """The edges of the `chosen` rows. A type that is not named there has all its rows."""
-        runs, first_type = [], 0
-        offsets = np.zeros(len(self.numbering) + 1, np.int64)
+        runs: list[Path] = []
+        first_type, offsets = 0, np.zeros(len(self.numbering) + 1, np.int64)
         for edges, first_row in zip(self.edge_types, first_rows(self.edge_types), strict=True):
             for source, columns in _directions(edges, _rows(edges, chosen.get(edges.name), first_row)):
                 runs.append(scratch / str(len(runs)))

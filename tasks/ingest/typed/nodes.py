@@ -82,7 +82,8 @@ def read_nodes(request: Request, tables: Tables) -> Numbering:
     start = 0
     for name in request.types.nodes:
         key, scratch, source = request.types.node_key(name), request.new_scratch(), tables.nodes.get(name)
-        chunks, order = [], np.empty(0, np.int64)
+        chunks: list[Chunk] = []
+        order = np.empty(0, np.int64)
         if source:
             with naming(key):
                 nodes, chunks, order = _from_table(request, name, source, scratch)

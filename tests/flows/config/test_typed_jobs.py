@@ -77,6 +77,7 @@ def test_one_type_of_each_is_the_plain_job(load, task, model):
         ({USER: "users.csv"}, f"{USER} is 'users.csv', but must hold keys"),
         ({"data.nodes.path": "n.csv"}, "Move data.nodes under data.node_types"),
         ({f"{FOLLOWS}.dst_type": "Users"}, f"{FOLLOWS}.dst_type is 'Users', which is not among data.node_types. Did"),
+        ({f"{FOLLOWS}.dst_type": "\uff55\uff53\uff45\uff52"}, "Did you mean user?"),  # in full-width letters
         ({f"{FOLLOWS}.dst_type": "a.b"}, "a type's name has letters"),
         ({"data.node_types.tag": None}, "data.node_types.tag has no table, and no edge type"),
         ({FOLLOWS: None, f"{ORDER}.references": None}, "Nothing joins the tables"),

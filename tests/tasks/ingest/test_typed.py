@@ -13,6 +13,7 @@ from halograph.storage.graph import NO_SPLIT, TRAIN
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import edges as merging
+from halograph.tasks.ingest.row_ids import content_hashes
 from halograph.tasks.map.adjacency import undirected
 from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
@@ -136,6 +137,15 @@ def test_rows_without_ids_are_known_by_their_content(tmp_path):
     write_table(job, "reviews", {"order_id": [None, 2.0, 1.0, 1.0, 1.0], "stars": [None, 5, 4, 5, 5]})
     after = set(node_type(ingested(job, without), "review").keys())
     assert len(before) == 4 and before < after
+    (tmp_path / "reviews.csv").write_text("order_id,stars\n1.0,5\n2.0,5\nNaN,\n1.0,4\n1.0,5\n")
+    assert set(node_type(ingested(job, without | {f"{REVIEW}.path": "reviews.csv"}), "review").keys()) == after
+
+
+def test_content_tells_apart_long_keys_and_the_order_within_lists():
+    keys = pa.array([2**60, 2**60 + 1, None, 7])
+    assert content_hashes({"key": keys}).equals(content_hashes({"key": keys.cast(pa.string())}))
+    for column in (keys, pa.array([[1, 2], [2, 1], [], [1, 2, 0]])):
+        assert len(content_hashes({"column": column}).unique()) == 4
 
 
 @pytest.mark.parametrize("null", ["", "NULL", "\\N", "NaN"])
