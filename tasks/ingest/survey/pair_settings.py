@@ -27,6 +27,7 @@ from halograph.tasks.ingest.survey.node_settings import as_ranges, choose_label,
 from halograph.tasks.ingest.survey.pair_roles import PairFiles
 from halograph.tasks.ingest.survey.proposal import GUESS, SCALING, Choices, Proposal
 from halograph.tasks.ingest.survey.samples import Sample
+from halograph.tasks.ingest.times import read_times
 from halograph.tasks.ingest.values import is_text, without_gaps
 
 _RELATIONS = ("relation", "predicate", "rel", "relationship", "relationtype", "edgetype", "reltype", "type", "kind")
@@ -158,7 +159,7 @@ def _propose_scored(proposal: Proposal, files: PairFiles) -> None:
 
 def _propose_links(proposal: Proposal, rest: Sample, link: Link, ends: _Ends, collision: Collision | None) -> None:
     relation, time = _find_relation(rest, link), _find_time(rest)
-    is_strict = time is not None and _are_events(ends)
+    is_strict = _are_events(ends) and _splits_follow(rest, time)
     if declared := declared_direction(rest.values):
         proposal.set(f"{EDGES}.undirected", declared.undirected, f"the column {declared.column!r} says so")
     elif relation or collision or not np.isin(ends.dst, ends.src, kind="table").any():
@@ -237,7 +238,7 @@ def _propose_labelled(proposal: Proposal, rest: Sample, link: Link, target: Samp
     time = _find_time(table.without(_named(table, choices.label)))
     label, guess = choose_label(proposal, table.without([time]), None, choices)
     assert label is not None  # with a task, and no node table, it is found or asked for
-    _propose_time(proposal, table, time, is_strict=target is None)
+    _propose_time(proposal, table, time, is_strict=target is None and _splits_follow(table, time))
     propose_pair_split(proposal, table, time)
     if target:
         _offer_features(proposal, rest)
@@ -293,6 +294,20 @@ def _are_events(ends: _Ends) -> bool:
     """Whether pairs recur, as messages do. Otherwise the training period's links make a graph that leaks nothing."""
     pairs = count_returned(ends.src, ends.dst)[0]
     return len(ends.src) - pairs > _REPEATS_OF_EVENTS * len(ends.src)
+
+
+def _splits_follow(sample: Sample, time: str | None) -> bool:
+    """Whether training comes first. Someone who splits at random does not ask what could be known at the time."""
+    splits = sample.named(names.SPLITS)
+    if time is None or not splits or not is_text(sample.values[splits[0]].type):
+        return time is not None
+    origin, split = sample.piece(time).origin, pc.utf8_lower(sample.values[splits[0]])
+    times = read_times([(sample.values[time], origin)], origin)
+    training, held_out = (
+        times[pc.match_substring_regex(split, form).fill_null(False).to_numpy(zero_copy_only=False)]
+        for form in ("^train", "^(val|test)")
+    )
+    return bool(training.max(initial=-np.inf) <= held_out.min(initial=np.inf))
 
 
 def _propose_time(proposal: Proposal, sample: Sample, time: str | None, *, is_strict: bool) -> None:

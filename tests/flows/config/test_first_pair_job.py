@@ -94,6 +94,11 @@ def test_links_that_recur_are_events_which_see_only_their_past(folder):
     assert graph.timed and (job.data.edges.time, job.data.edges.weight) == ("time", None)
 
 
+@pytest.mark.parametrize(("split", "timed"), [(["train"] * 500 + ["val"] * 100, True), (["train", "val"] * 300, False)])
+def test_labelled_edges_see_only_their_past_unless_their_split_ignores_time(folder, split, timed):
+    assert folder.init(CLASSES, log=RATED | {"time": range(ROWS), "split": split})[1].timed == timed
+
+
 def test_a_time_with_gaps_does_not_decide_the_split(folder):
     _, graph = folder.init(LINKS, edges=PAIRS | {"time": [None, *range(1, ROWS)]})
     assert not graph.split_by_time

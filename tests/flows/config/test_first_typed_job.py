@@ -16,6 +16,7 @@ from halograph.tasks.ingest import ingest_job
 from halograph.tasks.ingest.survey.proposal import Choices
 from halograph.tasks.ingest.survey.related import key_columns
 from support.cli import halograph
+from support.jobs import account_here, assign
 
 USERS, ITEMS, ORDERS = 150, 60, 900
 KEYS = {
@@ -236,6 +237,19 @@ def test_options_are_checked_against_the_tables(tmp_path, choices, message):
     assert not (tmp_path / "job.yaml").exists()
 
 
+def test_three_tables_are_typed_only_if_a_plain_job_cannot_read_them(tmp_path):
+    tables = shop()
+    users = tables["users"].assign(parent_id=[None, *[1] * (USERS - 1)])
+    labels = tables["churn"][:USERS].drop(columns="asked")
+    hubs = pd.DataFrame({"fan": tables["follows"]["src"], "idol": tables["follows"]["dst"] % 9 + 1})
+    assert (
+        Written(tmp_path / "plain", {"users": users, "edges": hubs, "labels": labels}).job["data"]["edges"]["dst"]
+        == "idol"
+    )
+    tables = {"users": users, "orders": tables["orders"].drop(columns="item_id"), "churn": tables["churn"]}
+    assert list(Written(tmp_path / "typed", tables).nodes) == ["orders", "users"]
+
+
 def test_nodes_with_edges_in_split_files_are_not_taken_for_types(tmp_path):
     tables = shop()
     splits = dict.fromkeys(("train", "val", "test"), tables["follows"])
@@ -244,7 +258,7 @@ def test_nodes_with_edges_in_split_files_are_not_taken_for_types(tmp_path):
 
 
 @pytest.mark.slow
-def test_published_races_train_once_the_target_is_named(tmp_path, real_data, prefect):
+def test_published_races_train_once_the_target_is_named(tmp_path, real_data):
     halograph("init", real_data / "tables/rel-f1", "--target", "tasks/driver-top3.parquet", cwd=tmp_path)
     types = yaml.safe_load((tmp_path / "job.yaml").read_text())["data"]["node_types"]
     kinds = {"raceId": "races", "driverId": "drivers", "constructorId": "constructors", "statusId": "status"}
@@ -253,5 +267,5 @@ def test_published_races_train_once_the_target_is_named(tmp_path, real_data, pre
     for name, each in types.items():
         columns = pd.read_parquet(real_data / f"tables/rel-f1/{name}.parquet").columns
         assert each.get("references", {}) == {key: to for key, to in kinds.items() if key in columns and to != name}
-    short = ("--set", "train.epochs=2", "--set", "train.fanouts=[8,4]")
-    assert halograph("run", "job.yaml", *short, "--json", cwd=tmp_path).json()["metrics"]["val_roc_auc"] > 0.6
+    account = account_here(assign(tmp_path / "job.yaml", 1, {"train.epochs": 4, "train.fanouts": [8]}))
+    assert account.val["roc_auc"] > 0.7

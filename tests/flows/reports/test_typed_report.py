@@ -48,9 +48,9 @@ def test_the_schema_is_drawn_and_each_table_reported(tmp_path):
     assert "| review | 100 | 'review_id' | 2 | 0 | through 'order_id' | 2024-" in report
     assert "| order.user_id | order | user | 379 | 21 | 0 |" in report
     assert "| looks | 5 numbers" in report and "| channel | one of 'app', 'web' |" in report
-    assert "| Test | 56 | 2024-04-10 | 2024-04-10 |" in report and "Unlabelled examples: 18." in report
+    assert "| Test | 56 | 2024-04-10 | 2024-04-10 |" in report and "Unlabelled examples: 20." in report
     assert warnings == ""
-    assert GraphCounts.of(graph) == GraphCounts(596, 180 + 360 + 30 + 100 + 379 + 382, 13, 3)
+    assert GraphCounts.of(graph) == GraphCounts(596, 180 + 360 + 30 + 100 + 379 + 382, 12, 3)
 
 
 @pytest.mark.parametrize("timed", [False, True])
@@ -78,7 +78,7 @@ def test_a_giveaway_is_found_in_the_own_row_and_in_related_rows(tmp_path):
     group = np.arange(300) % 3
     change_table(job, "users", label=group == 0, code=7.0 * group, closed=pa.array(np.arange(300.0), mask=group > 0))
     buyers = read_table(job, "orders")["user_id"].fill_null("u0").to_pylist()
-    change_table(job, "orders", refund=[float(int(user[1:]) % 3 == 0) for user in buyers])
+    change_table(job, "orders", amount=None, refund=[float(int(user[1:]) % 3 == 0) for user in buyers])
     write_table(job, "left", {"user_id": [f"u{number}" for number in range(0, 300, 3)]})
     warnings = read(job)[1]
     assert "'code' of data.node_types.user gives" in warnings and "'closed' of data.node_types.user gives" in warnings

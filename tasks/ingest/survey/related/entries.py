@@ -168,7 +168,7 @@ class Entries:
                 name for name in rest.named(names.LABELS) if name in unused and name not in leaks
             ],
         }
-        reasons["as neither amounts, categories nor text"] = [
+        reasons["as of no use to a model"] = [
             name for name in unused if not any(name in found for found in reasons.values())
         ]
         remarks = [f"left out {reason}: {names.listing(found)}" for reason, found in reasons.items() if found]

@@ -165,7 +165,7 @@ def _bits_against_chance(values: NDArray[np.int64], ids: NDArray[np.int64]) -> f
 def _worth_of_range(column: KeyColumn, ids: KeyColumn, known: NDArray[np.bool_]) -> float:
     """For ids that count up with few gaps or none."""
     like_a_key, used = is_key_name(column.name), column.codes[known]
-    if any(map(_AMOUNT.fullmatch, _words(column.name))) and not like_a_key:
+    if is_amount_name(column.name):
         return 0
     lowest, highest, unknown = int(ids.codes[0]), int(ids.codes[-1]), column.codes[~known]
     gaps = highest - lowest + 1 - len(ids.codes)
@@ -226,6 +226,10 @@ def _words(name: str) -> list[str]:
     """In lower case and the singular: `orderItems` has `order` and `item`."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
     return [re.sub(r"(?<=ss|us)es$|(?<![su])s$", "", re.sub(r"(?<=..)ies$", "y", word)) or word for word in words]
+
+
+def is_amount_name(name: str) -> bool:
+    return any(map(_AMOUNT.fullmatch, _words(name))) and not is_key_name(name)
 
 
 def _is_named_after(column: str, table: str, *, last_word: bool = False) -> bool:

@@ -12,7 +12,7 @@ from halograph.tasks.ingest.survey.node_settings import is_label_name
 from halograph.tasks.ingest.survey.proposal import Choices
 from halograph.tasks.ingest.survey.related.files import Found
 from halograph.tasks.ingest.survey.related.key_columns import ENDS, KeyColumn, key_columns
-from halograph.tasks.ingest.survey.related.keys import Keys, Reference, find_keys
+from halograph.tasks.ingest.survey.related.keys import Keys, Reference, find_keys, is_amount_name, likeliest_references
 from halograph.tasks.ingest.survey.samples import Sample
 
 _OF_LABELS = re.compile(r"(?i).*(label|target|task|churn|fraud|outcome).*")
@@ -82,11 +82,18 @@ class RelatedTables:
         if self._has_split_files():
             return False
         pairs = [name for name in tables if len(self.references(name)) > 1]
-        logs = [name for name in tables if [bool(each.column.repeats) for each in self.references(name)] == [True]]
         if len(tables) > 3 or (len(pairs) > 1 and of_nodes):
             return True
-        is_unread = any(len(self.samples[name].named(ENDS)) > 1 for name in logs)  # edges, with one end unclear
-        return not is_unread and any(not self.holds_labels(name, None) for name in logs)
+        return any(self._is_log(name) for name in tables)
+
+    def _is_log(self, table: str) -> bool:
+        """Many rows for a node of another table, which are neither its labels nor edges with one end unclear."""
+        references, sample = self.references(table), self.samples[table]
+        if len(references) != 1 or not references[0].column.repeats or references[0].to == table:
+            return False
+        first_two = [each for each in self.columns[table] if each.name in sample.free[:2] and each.repeats]
+        ends = likeliest_references([x for x in first_two if not is_amount_name(x.name)], [references[0].ids])
+        return len(ends) < 2 and len(sample.named(ENDS)) < 2 and not self.holds_labels(table, None)
 
     def _has_split_files(self) -> bool:
         return any(is_split_file(name) for name in self.samples if name not in self.aside)

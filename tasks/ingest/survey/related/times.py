@@ -17,6 +17,7 @@ from halograph.tasks.ingest.times import Times, read_dates_or_numbers
 _DAY = 86_400  # seconds
 _A_CHILDHOOD = 15 * 365  # days
 _MOST_GAPS = 0.2
+_UNLIKE = "holds numbers, and can be the time only once it is exported as dates, like the others"
 _OWN = re.compile(r"time|timestamp|ts|date|datetime|day|(created|event|signup|signedup|joined|registered).*")
 _NUMBERED = re.compile(r"time|timestamp|ts")
 _BIRTH = re.compile(r"dob|.*(birth|born).*")
@@ -64,7 +65,7 @@ def find_times(tables: dict[str, Sample]) -> dict[str, TableTimes]:
             if each is not own and _tells_the_future(each, own, bool(past)):
                 times.later.append(each.name)
             elif own is None:
-                times.not_times[each.name] = reasons[table][each.name] or "holds numbers, and the other times are dates"
+                times.not_times[each.name] = reasons[table][each.name] or _UNLIKE
     return result
 
 
