@@ -16,8 +16,7 @@ from halograph.storage.settings.job import ATTENTION_TYPES, MODEL_TYPES, Job, Mo
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.ingest.names import listing
 
-SEE_TYPES = ("sage", *ATTENTION_TYPES)  # the built-in layers that tell edge types apart, and take edges' features
-TAKE_DEGREES = ("sage", "gat")
+SEE_TYPES = ("sage", *ATTENTION_TYPES)  # the built-in layers that take edge types, edges' features and degrees
 
 
 def sees_types(settings: ModelSettings) -> bool:
@@ -99,8 +98,10 @@ def _timing(job: Job, graph: StoredGraph, earlier: ModelTypes | None) -> Timing 
 def typed_inputs(job: Job, graph: StoredGraph, types: ModelTypes) -> Inputs:
     model, widths = job.model, tuple(transform.width for transform in types.nodes.values())
     if job.data.degrees:
-        fits = model.type in TAKE_DEGREES and model.layers > 0
-        require(fits, "data.degrees", True, "left out, as with types or times only sage and gat layers take degrees")
+        fits = model.type in SEE_TYPES and model.layers > 0
+        require(
+            fits, "data.degrees", True, "left out, as with types or times only sage and attention layers take degrees"
+        )
     with_vectors = tuple(has_vectors(job.data, table) for table in _schema(graph).nodes)
     ages = AGE_WIDTH if types.timing and types.timing.edge_ages else 0
     return Inputs(

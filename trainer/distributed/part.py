@@ -20,6 +20,7 @@ from halograph.storage.model import ModelCard
 from halograph.storage.pairs import Pairs
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.schema import Moments
+from halograph.storage.settings.job import MODEL_TYPES
 from halograph.trainer.cost.scoring import CHUNK_BYTES, chunk_bytes
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import HOST, CopyStream, staging, upload
@@ -162,7 +163,8 @@ class Part:
         if not is_gpu(self.device):
             return lambda: graphs
         dtype = getattr(torch, workload.precision)
-        packed = pack(graphs, workload.aggregation, dtype, lambda size: staging(self.device, size), backward=backward)
+        options = {"backward": backward, "by_type": workload.model.type in MODEL_TYPES}
+        packed = pack(graphs, workload.aggregation, dtype, lambda size: staging(self.device, size), **options)
         return lambda: packed.unpack(self.copies.upload(packed.buffer))
 
     def graph(self, block: Block) -> Graph:

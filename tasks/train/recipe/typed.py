@@ -7,7 +7,7 @@ from halograph.storage.pairs import EDGES, LINKS, NODES
 from halograph.storage.settings.job import AutoJob
 from halograph.tasks.train.recipe import edges, links, nodes, pairs_in_time
 from halograph.tasks.train.recipe.choices import Choices, by_dotted_key, fanouts, given, schedule
-from halograph.tasks.train.typed_card import TAKE_DEGREES
+from halograph.tasks.train.typed_card import SEE_TYPES
 
 RECIPES = {NODES: nodes.choices, EDGES: edges.choices, LINKS: links.choices}
 TYPED_FANOUTS = (10, 5)  # of each message type
@@ -21,7 +21,7 @@ def choices(job: AutoJob, graph: StoredGraph) -> Choices:
         chosen = pairs_in_time.choices(job, graph, chosen)
     kind, layers = chosen["model.type"], given(job, "model.layers", chosen["model.layers"])
     # Among the inputs of a link model without times, a degree would count the very links that a step learns from.
-    return chosen | {"data.degrees": kind in TAKE_DEGREES and layers > 0 and (graph.timed or graph.unit != LINKS)}
+    return chosen | {"data.degrees": kind in SEE_TYPES and layers > 0 and (graph.timed or graph.unit != LINKS)}
 
 
 def _without_time(job: AutoJob, graph: StoredGraph) -> Choices:
