@@ -27,7 +27,7 @@ AsOf = str | int | float | None  # as `predict.as_of`
 
 def with_settings_of(card: ModelCard, job: Job) -> Job:
     """The job as it will in fact be scored. Its own `data.fill` holds only for a model that has no rule for gaps."""
-    as_trained.check_same_tables(job.data, card)
+    as_trained.check_same_tables(job.data, job.target, card)
     transform = card.transform
     fill = job.data.fill if transform.fill == "error" else transform.fill
     fanouts = job.train.fanouts if job.model.layers == card.settings.layers else None

@@ -11,7 +11,7 @@ from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, EDGE_TYPE, NO
 from halograph.storage.inputs.column import CATEGORIES, DATES, EMBEDDED, TAGS, TEXT
 from halograph.storage.model import ModelCard
 from halograph.storage.pairs import LINKS, NODES
-from halograph.storage.settings.data import AUTO, DataSettings, EdgeSettings, NodeSettings
+from halograph.storage.settings.data import AUTO, DataSettings, EdgeSettings, NodeSettings, TargetSettings
 from halograph.storage.settings.graph_types import GraphTypes
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.ingest.pairs.columns import NODE_EXAMPLE_KEYS
@@ -70,7 +70,7 @@ def edge_tables(data: DataSettings) -> Mapping[str, EdgeSettings]:
     return {EDGE_TYPE: data.edges} if data.edges else data.edge_types or {}
 
 
-def check_same_tables(data: DataSettings, card: ModelCard) -> None:
+def check_same_tables(data: DataSettings, target: TargetSettings | None, card: ModelCard) -> None:
     """What would make the tables mean something else to the model, and can be told before they are read."""
     was_typed = card.data.get("edges") is None
     if was_typed != data.is_typed:
@@ -78,6 +78,11 @@ def check_same_tables(data: DataSettings, card: ModelCard) -> None:
         raise InputError(
             f"The model was trained on {typed if was_typed else plain}, unlike this job. Score it with tables like "
             "those of its training, or train a new one."
+        )
+    if card.types and target and target.type not in (None, card.types.target):
+        raise InputError(
+            f"The model was trained for the type {card.types.target!r}, and target.type is {target.type!r}. Correct "
+            "that, or name another model."
         )
     if not (card.types and card.types.timing):
         return

@@ -1,5 +1,7 @@
 """What the MLflow model takes and gives, for each kind of example."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,7 @@ from halograph.storage.errors import InputError
 from support.few_nodes import train
 from support.jobs import write_job
 from support.pair_jobs import write_edge_job, write_link_job
+from support.tables import write_shop
 
 pytestmark = pytest.mark.slow
 
@@ -43,3 +46,30 @@ def test_edges_whose_labels_had_a_table_of_their_own_are_scored_as_given_pairs(t
     asked = served(trained, edges=ends, nodes=tmp_path / "nodes.parquet", target=ends[::2])
     np.testing.assert_allclose(asked.prediction, trained.predictions["prediction"], rtol=1e-5)
     assert len(served(trained, edges=ends, nodes=tmp_path / "nodes.parquet")) == len(edges)
+
+
+def shop_tables(folder):
+    files = {"user": "users", "item": "items", "order": "orders", "review": "reviews"}
+    files |= {name: name for name in ("follows", "rated", "tagged")}
+    return {name: pd.read_parquet(folder / f"{file}.parquet") for name, file in files.items()}
+
+
+@pytest.mark.parametrize("task", ["node_regression", "edge_regression", "link_prediction"])
+def test_a_typed_model_takes_a_table_for_each_type_that_had_one(tmp_path, task):
+    trained, tables = train(write_shop(tmp_path, task=task, train={"epochs": 1})), shop_tables(tmp_path)
+    pd.testing.assert_frame_equal(served(trained, **tables), trained.predictions.to_pandas(), atol=1e-4)
+    del tables["review"]
+    with pytest.raises(InputError, match=r"the keys \['follows', 'item', 'order', 'rated', 'review', 'tagged', 'user'"):
+        served(trained, **tables)
+
+
+def test_a_model_of_nodes_in_time_takes_a_date_or_a_table_of_times(tmp_path):
+    trained = train(write_shop(tmp_path, task="node_regression", timed=True, train={"epochs": 1}))
+    tables, whole = shop_tables(tmp_path), trained.predictions.to_pandas()
+    pd.testing.assert_frame_equal(served(trained, **tables, target=whole[["id", "time"]]), whole, atol=1e-4)
+    at_date = Scorer(trained.model, replace(trained.job.predict, as_of="2024-02-25")).predict(tables)
+    expected = whole[whole.time == "2024-02-25"].sort_values("id", ignore_index=True)
+    pd.testing.assert_frame_equal(at_date.sort_values("id", ignore_index=True), expected, atol=1e-4)
+    for target in ({}, {"target": at_date[["id"]]}):
+        with pytest.raises(InputError, match="as of a time, and none is given"):
+            served(trained, **tables, **target)

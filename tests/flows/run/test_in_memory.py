@@ -91,3 +91,18 @@ def test_a_dict_is_read_as_a_file_in_the_working_directory_would_be(tmp_path):
 def test_what_cannot_be_used_is_named(job, message):
     with pytest.raises(InputError, match=message), loaded(job):
         pass
+
+
+def test_frames_stand_for_the_tables_of_types():
+    users = pd.DataFrame({"id": ["a", "b"], "label": ["p", "q"]})
+    orders = {"path": pd.DataFrame({"id": [1, 2, 3], "buyer": ["a", "a", "b"]}), "references": {"buyer": "user"}}
+    knows = {"path": "gone.csv", "src_type": "user", "dst_type": "user"}
+    data = {"node_types": {"user": users, "order": orders}, "edge_types": {"knows": knows}}
+    stage = ingested({"data": data, "target": {"type": "user"}}, {"data.edge_types.knows": EDGES[:1]})
+    schema = StoredGraph.open(stage.folder).schema
+    assert {each.name: each.count for each in (*schema.nodes, *schema.edges)} == {
+        "order": 3,
+        "user": 2,
+        "knows": 1,
+        "order.buyer": 3,
+    }
