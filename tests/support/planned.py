@@ -75,6 +75,7 @@ def job_on(data, model=None, train=None, **sections):
 class Planned:
     assignment: Assignment
     memory_bytes: list[int]  # what each rank is predicted to take, its cache included
+    row_bytes: int  # that all are predicted to send in an epoch
 
     def again(self, **changes):
         """The assignment with folders of its own for what it writes."""
@@ -115,4 +116,5 @@ def plan(job, workspace, workers, memory="16GB", gpu=True):
     )
     hidden, caches = job.model.hidden * job.model.heads, CachePlan.open(cache.folder).ranks
     cached = [rank.device_elements(workload.feature_width, hidden) * workload.element_bytes for rank in caches]
-    return Planned(assignment, np.add(placement.forecast.memory_bytes, cached or 0).tolist())
+    forecast = placement.forecast
+    return Planned(assignment, np.add(forecast.memory_bytes, cached or 0).tolist(), int(np.sum(forecast.row_bytes)))

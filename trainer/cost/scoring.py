@@ -42,7 +42,7 @@ def chunk_edge_bytes(workload: Workload, layer: Layer) -> int:
 
 
 def first_row_bytes(workload: Workload) -> int:
-    """What a node takes while its inputs become its first row."""
+    """The most that a node takes while its inputs become its first row."""
     encoded = workload.is_typed * ENCODER_COPIES * workload.model.width
     return (workload.feature_width + encoded) * workload.element_bytes + workload.vector_bytes
 
@@ -80,8 +80,10 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
         most = np.maximum(most, block + np.maximum(moving, working) + earlier)
     hidden = workload.model.hidden * workload.model.heads * size
     tables = min(2, len(workload.layers) - 1) * hidden
-    if workload.is_typed:
-        most = np.maximum(most, np.minimum(load.nodes * first_row_bytes(workload), chunk))
+    if workload.is_typed:  # a chunk of first rows
+        features = load.feature_elements(workload.feature_width)[0] * size
+        beside_features = first_row_bytes(workload) - workload.feature_width * size
+        most = np.maximum(most, np.minimum(features + load.nodes * beside_features, chunk))
     if workload.inputs.vector_width or workload.is_shallow or workload.is_typed:  # first rows are a table of their own
         tables += max(workload.layers[0].row_width, workload.layers[0].inputs) * size
     if workload.pairs:  # and so are the embeddings, which are then scored in chunks
