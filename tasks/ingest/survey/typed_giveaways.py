@@ -11,7 +11,7 @@ from halograph.storage.feature_rows import RELATION_COLUMN, FeatureRows
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.inputs.passes import with_spans
 from halograph.storage.pairs import LINKS, NODES
-from halograph.storage.schema import Moments, Schema
+from halograph.storage.schema import Moments, NodeType, Schema
 from halograph.tasks.ingest.survey.giveaways import Series, gives_away
 
 _MOST_EXAMPLES = 4000
@@ -41,15 +41,18 @@ def typed_giveaways(graph: StoredGraph) -> list[Giveaway]:
     labels = graph.labels()[chosen]
     if labels.ndim > 1 or not len(chosen):
         return []
-    label, found = Series(labels, not graph.classes), []
-    nodes = [chosen] if graph.examples_are_nodes else [graph.pairs().src[chosen], graph.pairs().dst[chosen]]
-    for kind, end in zip(ends, nodes, strict=False):
-        found += [Giveaway(kind.section, name, None) for name in _telling(kind, (end - kind.start)[:, None], label)]
-        if graph.unit == NODES:
-            found += _in_related_rows(
-                graph, schema, end, graph.example_moments()[chosen] if graph.timed else None, label
-            )
-            break
+    label = Series(labels, not graph.classes)
+
+    def in_own_rows(kind: NodeType, nodes: NDArray[Any]) -> list[Giveaway]:
+        return [Giveaway(kind.section, name, None) for name in _telling(kind, (nodes - kind.start)[:, None], label)]
+
+    nodes: NDArray[Any] = chosen if graph.examples_are_nodes else graph.pairs().src[chosen]
+    found = in_own_rows(ends[0], nodes)
+    if graph.unit == NODES:
+        moments = graph.example_moments()[chosen] if graph.timed else None
+        found += _in_related_rows(graph, schema, nodes, moments, label)
+    else:
+        found += in_own_rows(ends[1], graph.pairs().dst[chosen])
     return list(dict.fromkeys(found))
 
 
@@ -123,6 +126,6 @@ def _read(table: FeatureRows, rows: Rows, places: list[int]) -> tuple[NDArray[np
     is_read, pieces = rows[:, 0] < 0, list(enumerate(table.feature_pieces))
     for piece, (start, stop) in pieces[:: pieces[-1][1][1] * table.raw_width // _MOST_VALUES + 1]:
         if (inside := (rows >= start) & (rows < stop)).any():
-            values[inside] = table.read_features(piece)[np.ix_(rows[inside] - start, places)]
+            values[inside] = table.read_features(piece)[np.ix_(rows[inside] - start, np.array(places))]
             is_read |= inside[:, 0]
     return values, is_read

@@ -267,5 +267,6 @@ def test_published_races_train_once_the_target_is_named(tmp_path, real_data):
     for name, each in types.items():
         columns = pd.read_parquet(real_data / f"tables/rel-f1/{name}.parquet").columns
         assert each.get("references", {}) == {key: to for key, to in kinds.items() if key in columns and to != name}
-    account = account_here(assign(tmp_path / "job.yaml", 1, {"train.epochs": 4, "train.fanouts": [8]}))
+    small = {"model.type": "sage", "model.layers": 1, "model.hidden": 16, "train.epochs": 4, "train.batch_size": 256}
+    account = account_here(assign(tmp_path / "job.yaml", 1, small))
     assert account.val["roc_auc"] > 0.7

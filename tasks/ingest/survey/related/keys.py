@@ -138,7 +138,7 @@ def _compare(column: KeyColumn, ids: KeyColumn) -> Reference | None:
         return None
     dangling = column.rows - found if ids.share_read == 1 else 0
     if column.are_words:
-        worth = _PROVEN * (np.count_nonzero(known) > 1)
+        worth = _PROVEN if np.count_nonzero(known) > 1 else 0.0
     elif _bits_against_chance(probes, ids.codes) >= _PROOF_BITS:
         worth = _PROVEN
     else:

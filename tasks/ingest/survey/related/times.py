@@ -60,7 +60,7 @@ def find_times(tables: dict[str, Sample]) -> dict[str, TableTimes]:
     for table, found in dates.items():
         alike = [each for each in possible[table] if each.are_dates == are_dates]
         own = max(alike, key=lambda each: _likeness(each, table), default=None)
-        result[table] = times = TableTimes(own and own.name, _span(own) if own else "")
+        result[table] = times = TableTimes(own.name if own else None, _span(own) if own else "")
         for each in found:
             if each is not own and _tells_the_future(each, own, bool(past)):
                 times.later.append(each.name)
