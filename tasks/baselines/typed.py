@@ -92,7 +92,7 @@ class TypedRows:
 
     def _own(self, examples: Places) -> Rows:
         """The rows of the edge and its ends, or of the node. With times, also the example's and those rows' ages."""
-        columns = [np.zeros((len(examples), 0), np.float32)]
+        columns: list[NDArray[np.floating]] = [np.zeros((len(examples), 0), np.float32)]
         if table := self._own_edge_table():
             columns.append(table.rows(examples))
         for end, node_type in enumerate(self._types):

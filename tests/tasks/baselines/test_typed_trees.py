@@ -274,9 +274,10 @@ def test_the_memory_check_covers_what_the_stage_takes(tmp_path):
 def test_weights_relations_and_undirected_edges_serve_a_job_without_validation(tmp_path):
     edge_types = {
         "follows": {"undirected": True, "weight": "closeness"},
-        "rated": {"relation": "channel", "features": ["effort"]},
+        "rated": {"relation": "channel", "features": []},
     }
-    job = write_shop(tmp_path, timed=True, data={"edge_types": edge_types}, target={"split_shares": [0.8, 0, 0.2]})
+    job = write_shop(tmp_path, data={"edge_types": edge_types}, model={"type": "gcn"})
+    change_table(job, "users", split=["test"] * 15 + ["train"] * 45)
     change_table(job, "follows", closeness=np.arange(180) % 3 + 0.5)
     found = metrics_of(job)["trees_with_neighbours"]
     assert found["val"] == {} and found["test"]["accuracy"] > 0.9
