@@ -11,6 +11,7 @@ from halograph.flows.config.job_file import load_job
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.tasks.train.model_card import check_trainable
+from halograph.tasks.train.recipe import settled
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
@@ -131,6 +132,7 @@ def test_the_best_new_links_are_those_that_score_best_when_asked_for_at_that_tim
     assert len(checked) == len(found) and bool(len(replies)) != ("data.edges.undirected" in settings)
 
 
+@pytest.mark.slow
 def test_random_links_score_at_chance_and_repeated_ones_above_both_baselines(tmp_path):
     settings = {"train.epochs": 3, "train.loss": "binary", "data.degrees": True, "train.lr": 0.03}
     random = account_here(assign(write_events(tmp_path / "random", nodes=50, events=2500, repeats=0), 1, settings))
@@ -258,3 +260,25 @@ def test_what_links_in_time_cannot_honour_is_refused(tmp_path, settings, message
     change_table(job, "events", dst=np.arange(400) + 40)
     with pytest.raises(InputError, match=message):
         check_trainable(load_job(job, settings), StoredGraph.open(assign(job, 1).graph))
+
+
+@pytest.mark.parametrize(
+    ("task", "key"), [("link_prediction", "train.loss"), ("edge_regression", "model.label_inputs")]
+)
+def test_what_auto_chooses_in_time_trains(tmp_path, task, key):
+    job, auto = write_shop(tmp_path, task=task, timed=True), {"model": {"type": "auto"}, "train": {"epochs": 1}}
+    chosen = settled(load_job(job, auto), StoredGraph.open(assign(job, 1).graph))[1]
+    assert chosen[key] and len(chosen["train.fanouts"]) == chosen["model.layers"] == 2
+    assert account_here(assign(job, 1, {"train.epochs": 1} | chosen)).test
+
+
+def test_edges_of_a_table_of_their_own_are_scored_as_of_its_times(tmp_path):
+    job = write_events(tmp_path, task="edge_regression")
+    rows = frame(job, "events")
+    expected = account_here(assign(job, 1, EXACT))
+    write_table(job, "asked", rows[::-1].reset_index(drop=True))
+    change_table(job, "events", label=None, split=None)
+    assignment = assign(job, 1, EXACT | {"target.path": "asked.parquet", "train.batch_size": 1000})
+    assert account_here(assignment).baselines["ends"]["test"] == pytest.approx(expected.baselines["ends"]["test"])
+    found = output_of(assignment)[0].to_pandas()
+    assert found[["src", "dst", "time"]].equals(frame(job, "asked")[["src", "dst", "time"]])
