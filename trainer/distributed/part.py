@@ -58,7 +58,7 @@ class Part:
         self.owned = np.arange(self.start, self.stop, dtype=np.int32)
         self.nodes = parts.nodes()  # the stored index at each position
         self.keys = parts.keys()
-        self.node_types = stored.schema and stored.schema.types_of(self.nodes)
+        self.node_types = stored.schema.types_of(self.nodes) if stored.schema else None
         self._parts = parts
         self._take_model(assignment.card())
         self._take_edges(all_edges=False)

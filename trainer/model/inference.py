@@ -58,9 +58,9 @@ def infer(
 
     The embeddings come in chunks, each made when it is asked for. Every rank must ask for all of its own.
     """
-    first = inputs = (
-        RowTable(part, joined(part, _first_rows(model, part, features))) if model.joins_inputs else features
-    )
+    first = RowTable(part, joined(part, _first_rows(model, part, features))) if model.joins_inputs else features
+    assert isinstance(first, RowTable)  # a typed graph's inputs are always joined
+    inputs = first
     last = len(model.layers) - 1
     for index in range(last):
         inputs = RowTable(part, joined(part, layer_in_chunks(model, index, part, inputs, part.owned, first)))
@@ -71,7 +71,7 @@ def infer(
 def _first_rows(model: Model, part: Part, features: FeatureTable) -> Iterator[Tensor]:
     for rows in part.chunks(len(part.owned), first_row_bytes(model.workload)):
         own, keys = features.owned_rows(rows), part.tensor(part.keys[part.owned[rows]])
-        yield model.first_rows(own, model.vectors and model.vectors.settled(rows), keys, part.backend, None)
+        yield model.first_rows(own, model.vectors.settled(rows) if model.vectors else None, keys, part.backend, None)
 
 
 @torch.no_grad()

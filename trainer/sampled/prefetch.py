@@ -41,7 +41,7 @@ class Sample:
     batch: Batch
     blocks: list[Block]
     nodes: NDArray[np.int32]  # the distinct nodes whose features and vectors the step needs
-    places: NDArray[np.intp] | None  # for each of the first block's nodes, its place in `nodes`; None if they are those
+    places: NDArray[np.integer] | None  # in `nodes`, of each of the first block's nodes; None if they are those
     remote: NDArray[np.intp]  # `remote_places` of `nodes`
     reuse: Reuse | None
 

@@ -34,7 +34,7 @@ class CachePolicy:
             self._directory = Directory(value, bounds, plan.rows, plan.device_rows)
         self._rule, self._costs = first_rule(policy), plan.row_seconds()
         adapts = policy == "auto" and plan.rows > 0
-        self._links = LinkWatch(plan, value, bounds, index and index.types) if adapts else None
+        self._links = LinkWatch(plan, value, bounds, index.types if index else None) if adapts else None
         self._bandit = Bandit() if adapts else None
         self._decisions: list[str | None] = []
 

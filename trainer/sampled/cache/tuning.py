@@ -80,7 +80,7 @@ class LinkWatch:
             f"a new division saves {saving:.3g} s in each of {steps_left} steps, for a refill of {refill:.3g} s."
         )
 
-    def _held(self, value: NDArray[np.float64]) -> NDArray[np.integer]:
+    def _held(self, value: NDArray[np.floating]) -> NDArray[np.integer]:
         """The rows that the cache tends to, if they are worth so much. Each node type keeps its share of it."""
         if self._types is None:
             return most_valuable(value, self._plan.rows)
