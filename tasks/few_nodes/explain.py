@@ -87,7 +87,7 @@ def explain(
         labelled_neighbours=labelled,
         sampled=found.sampled,
         type=effects.type_of(0),
-        time=when and _plain_time(when.times[0].as_py()),
+        time=_plain_time(when.times[0].as_py()) if when else None,
     )
 
 

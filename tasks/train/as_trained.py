@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from halograph.storage.errors import InputError
@@ -25,7 +26,7 @@ AnyEdges = TypeVar("AnyEdges", bound=EdgeSettings)
 def read_as_in_training(data: DataSettings, card: ModelCard) -> DataSettings:
     """Which columns are text, tags or dates, which features edges have, and whether degrees are inputs."""
     has_degrees = any(column.name in DEGREE_COLUMNS for column in card.transform.columns)
-    data = _each_table(data, lambda *x: _nodes_as_in_training(*x, card), lambda *x: edges_as_in_training(*x, card))
+    data = _each_table(data, partial(_nodes_as_in_training, card=card), partial(edges_as_in_training, card=card))
     return replace(data, degrees=card.inputs.degrees if card.types else has_degrees or data.degrees)
 
 
@@ -87,13 +88,11 @@ def check_same_tables(data: DataSettings, target: TargetSettings | None, card: M
     if not (card.types and card.types.timing):
         return
     types = GraphTypes.of(data)
-    tables = [("node", name, types.node_key(name), x) for name, x in types.nodes.items()]
-    for noun, name, key, table in [
-        *tables,
-        *(("edge", name, types.edge_key(name), x) for name, x in types.edges.items()),
-    ]:
+    times = [("node", name, types.node_key(name), each.time) for name, each in types.nodes.items()]
+    times += [("edge", name, types.edge_key(name), each.time) for name, each in types.edges.items()]
+    for noun, name, key, time in times:
         trained = trained_entry(card, noun, name)
-        had, has = (column not in (None, AUTO) for column in (trained.get("time"), table.time))
+        had, has = (column not in (None, AUTO) for column in (trained.get("time"), time))
         if had and not has:
             raise InputError(
                 f"The model was trained with {key}.time, and without it examples would see rows from their future. "

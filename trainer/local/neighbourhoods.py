@@ -23,7 +23,7 @@ class Neighbourhoods:
         self.keys = stored.keys()
         self.sampler = sampler_for(self.topology, self.keys, stored.schema, "uniform")
         self.bounds = stored.schema.bounds if stored.schema else np.array([0, stored.num_nodes])  # of the tables
-        self.node_types = stored.schema and stored.schema.types_of(np.arange(stored.num_nodes))
+        self.node_types = stored.schema.types_of(np.arange(stored.num_nodes)) if stored.schema else None
         self._chunk_bytes = chunk_bytes
         # Filled in for the nodes that a block names.
         self._gcn_degrees, self._loop_weights = np.full((2, stored.num_nodes), np.nan)

@@ -24,6 +24,7 @@ from support.tables import write_shop
 
 IN_TIME = {"train.fanouts", "train.neighbours"}
 DATE = "2024-04-11"
+PAIR_TASKS = [pytest.param(task, marks=pytest.mark.slow) for task in ("edge_classification", "link_prediction")]
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def prepared(path, pool):
 
 
 @pytest.mark.parametrize("timed", [False, True])
-@pytest.mark.parametrize("task", ["node_classification", "edge_classification", "link_prediction"])
+@pytest.mark.parametrize("task", ["node_classification", *PAIR_TASKS])
 def test_every_trial_can_be_trained_is_priced_as_it_is_and_can_be_written(tmp_path, pool, task, timed):
     predict = {"as_of": "{date}"} if timed and task == "node_classification" else {}
     path = write_shop(tmp_path, task=task, timed=timed, model={"type": "auto"}, predict=predict)
