@@ -266,7 +266,10 @@ def test_what_links_in_time_cannot_honour_is_refused(tmp_path, settings, message
     ("task", "key"), [("link_prediction", "train.loss"), ("edge_regression", "model.label_inputs")]
 )
 def test_what_auto_chooses_in_time_trains(tmp_path, task, key):
-    job, auto = write_shop(tmp_path, task=task, timed=True), {"model": {"type": "auto"}, "train": {"epochs": 1}}
+    job = (
+        write_shop(tmp_path, task=task, timed=True) if task == "link_prediction" else write_events(tmp_path, task=task)
+    )
+    auto = {"model": {"type": "auto"}, "train": {"epochs": 1}}
     chosen = settled(load_job(job, auto), StoredGraph.open(assign(job, 1).graph))[1]
     assert chosen[key] and len(chosen["train.fanouts"]) == chosen["model.layers"] == 2
     assert account_here(assign(job, 1, {"train.epochs": 1} | chosen)).test

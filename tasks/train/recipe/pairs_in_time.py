@@ -26,7 +26,9 @@ def choices(job: AutoJob, graph: StoredGraph, common: Choices) -> Choices:
 
 def _edges(job: AutoJob, graph: StoredGraph, examples: int) -> Choices:
     fits = examples * max(len(graph.classes), 1) <= MOST_LABEL_VALUES
-    return {"model.label_inputs": given(job, "model.head", True) and fits} | _fanouts(job.model.layers, EDGE_FANOUTS)
+    chosen = {"model.label_inputs": given(job, "model.head", True) and fits} | _fanouts(job.model.layers, EDGE_FANOUTS)
+    # As without times, a plain graph gets no vectors, which would learn its labels by heart.
+    return chosen | ({"data.nodes.embedding": 0} if job.model.layers and not job.data.is_typed else {})
 
 
 def _links(job: AutoJob, graph: StoredGraph, common: Choices) -> Choices:
