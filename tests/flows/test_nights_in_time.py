@@ -2,6 +2,7 @@
 
 import pyarrow.parquet as pq
 import pytest
+from mlflow import MlflowClient
 
 from support.cli import halograph
 from support.few_nodes import assert_same_rows
@@ -22,10 +23,13 @@ def test_two_nights_and_then_the_champion_scores_and_explains(tmp_path, prefect_
         drift={"action": "stop", "ignore": ["scores"]},
         baselines={"trees": False},
         reorder="none",
+        mapping={"strategy": "equal"},
     )
 
+    (tmp_path / "site.yaml").write_text("profile: {workers: {w: {count: 2}}}")  # which saves measuring them
+
     def command(*arguments, date):
-        options = ("--date", date, "--json")
+        options = ("--date", date, "--site", "site.yaml", "--json")
         return halograph(*arguments, *options, cwd=tmp_path, env={"PREFECT_API_URL": prefect_server.url}).json()
 
     first = command("run", job, "--workers", 2, date=FIRST)
@@ -36,12 +40,13 @@ def test_two_nights_and_then_the_champion_scores_and_explains(tmp_path, prefect_
     add_rows(job, "orders", order_id=[900, 901], user_id=["new"] * 2, amount=[1.0] * 2, ordered_at=day([101, 102]))
     second = command("run", job, "--workers", 2, date=SECOND)
     assert second["loss"][0] < first["loss"][0]
-    assert not [text for text in second.get("warnings", ()) if "champion" in text or "drift" in text]
+    record = MlflowClient(second["mlflow"]["tracking_uri"]).get_run(second["mlflow"]["run_id"]).data
+    assert "for version 1 on the same" in record.tags["champion"] and record.metrics["drift/features"] == 0
     published = pq.read_table(second["predictions"])
     assert published["time"].to_pylist() == [day(102).item()] * 61
 
     serving = ("--model", "shop@champion", "--set", "target={type: user}")
-    whole = command("predict", job, *serving, "--workers", 1, date=SECOND)
+    whole = command("predict", job, *serving, "--workers", 2, date=SECOND)
     assert_same_rows(pq.read_table(whole["predictions"]), published, published["id"].to_pylist())
     few = command("predict", job, *serving, "--ids", ",".join(IDS), date=SECOND)
     assert_same_rows(pq.read_table(few["predictions"]), published, IDS)
