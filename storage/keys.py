@@ -26,6 +26,11 @@ def node_keys(ids: pa.Array) -> NDArray[np.int64]:
     return keys.view(np.int64)
 
 
+def keys_at(keys: NDArray[np.int64], moments: NDArray[np.float64] | None) -> NDArray[np.int64]:
+    """Keys that differ from one moment to another, if there are moments."""
+    return keys if moments is None else (keys.view(np.uint64) ^ mix(moments.view(np.uint64))).view(np.int64)
+
+
 def check_distinct(ids: pa.Array, keys: NDArray[np.int64]) -> None:
     """Refuse two different ids with one key. Among ten million ids the chance is 3 in a million."""
     rising = np.sort(keys)

@@ -84,6 +84,8 @@ def _about_graph(evaluation: Evaluation) -> str:
 def _threshold(evaluation: Evaluation) -> str:
     if not (threshold := evaluation.threshold):
         return ""
+    if threshold.label is None:
+        return f"each class from a probability of {threshold.probability:.4g}"
     chosen = f", for the best validation {threshold.rule}" if isinstance(threshold.rule, str) else ""
     splits = {"validation": evaluation.model.val, "test": evaluation.model.test}
     return f"{threshold.label!r} from a probability of {threshold.probability:.4g}{chosen}" + "".join(

@@ -43,7 +43,8 @@ class PredictSettings:
     threshold: Literal["f1", "balanced_accuracy"] | float | None = setting(
         None,
         doc="For two classes: the probability from which the rarer one is predicted, or the validation score by which "
-        "to choose it. It is stored with the model. Default: the likelier class is predicted.",
+        "to choose it. It is stored with the model. Default: the likelier class is predicted. For lists of classes: "
+        "the probability above which each is predicted, by default 0.5.",
         added=True,
     )
     as_of: str | int | float | None = setting(

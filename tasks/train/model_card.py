@@ -79,9 +79,12 @@ def _check_weights(job: Job, graph: StoredGraph) -> None:
     """No built-in layer takes both weights and edge features, so sending such a job to gcn would not help it."""
     model = job.model
     if graph.weighted and model.type in MODEL_TYPES and model.type not in HEEDS_WEIGHTS and model.layers:
-        advice = "Use gcn, or leave out data.edges.weight"
-        if model.attends and any(edges.features or edges.categories for edges in job.data.edge_entries):
-            advice = "Name that column in data.edges.features instead of data.edges.weight"
+        named = [name for name, edges in (job.data.edge_types or {}).items() if edges.weight is not None]
+        key = f"data.edge_types.{named[0]}" if named else "data.edges"
+        advice = f"Use gcn, or leave out {key}.weight"
+        has_features = any(edges.features or edges.categories for edges in job.data.edge_entries)
+        if (model.attends and has_features) or (named and typed_card.sees_types(model)):
+            advice = f"Name that column in {key}.features instead of {key}.weight"
         raise InputError(f"The edges have weights, which {model.type} would ignore. {advice}.")
 
 

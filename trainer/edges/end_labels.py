@@ -18,10 +18,9 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from halograph.storage.graph import NO_SPLIT, TRAIN, StoredGraph
-from halograph.storage.keys import mix
+from halograph.storage.keys import keys_at, mix
 from halograph.storage.model import KNOWN_LABELS
 from halograph.storage.pairs import unordered_codes
-from halograph.trainer.model.edge_inputs import keys_at
 from halograph.trainer.objectives._edges import PRIOR_COUNTS, EdgeRecipe
 from halograph.trainer.objectives.base import Floats, LabelObjective
 from halograph.trainer.streams import stream, uniform

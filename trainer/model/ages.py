@@ -8,9 +8,9 @@ from torch import Tensor
 from halograph.storage.model_types import AGE_WIDTH
 from halograph.storage.schema import Moments
 
-# Steps on the logarithm of an age over the training period's length. They rise from ages of about twice that period
-# down to a millionth of it, which is half a minute in a year. The last is 1 for every age, and tells it from none.
-_STEPS = (*np.linspace(1.0, 3.0 - AGE_WIDTH, AGE_WIDTH - 1).tolist(), 1e9)
+# Steps on the logarithm of an age over the training period's length. They are 1 apart, from ages of about twice that
+# period down to a millionth of it, which is half a minute in a year.
+_OLDEST_STEP = 1.0
 
 
 def log_ages(seen_from: Moments, moments: Moments, span: float) -> NDArray[np.float32]:
@@ -21,4 +21,6 @@ def log_ages(seen_from: Moments, moments: Moments, span: float) -> NDArray[np.fl
 
 def age_code(log_age: Tensor) -> Tensor:
     """[ages, AGE_WIDTH], each between 0 and 1. The newer a row, the more of them are 1. All are 0 without a time."""
-    return (torch.tensor(_STEPS, dtype=log_age.dtype, device="cpu").to(log_age.device) - log_age[:, None]).clamp_(0, 1)
+    steps = _OLDEST_STEP - torch.arange(AGE_WIDTH - 1, dtype=log_age.dtype, device=log_age.device)
+    has_time = (log_age < torch.inf).to(log_age.dtype)
+    return torch.cat([(steps - log_age[:, None]).clamp_(0, 1), has_time[:, None]], dim=1)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from halograph.kernels import Graph
 from halograph.kernels.graph import GraphTypes, WholeGraph
+from halograph.storage.keys import keys_at
 from halograph.storage.settings.job import ATTENTION_TYPES, ModelSettings
-from halograph.trainer.model.edge_inputs import MessageInputs, Messages, keys_at
+from halograph.trainer.model.edge_inputs import MessageInputs, Messages
 from halograph.trainer.sampled.sampler import Block, Sampler
 
 

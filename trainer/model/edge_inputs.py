@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halograph.storage.feature_rows import RELATION_COLUMN, EdgeTable
 from halograph.storage.graph import StoredGraph
-from halograph.storage.keys import mix
+from halograph.storage.keys import keys_at
 from halograph.storage.model import ModelCard
 from halograph.storage.transform import FeatureTransform
 from halograph.trainer.model.ages import age_code, log_ages
@@ -123,8 +123,3 @@ class _TypedMessages:
         own = (rows >= 0) & (rows < table.count)
         coded[own] = table.coded(rows[own])
         return coded
-
-
-def keys_at(keys: NDArray[np.int64], moments: NDArray[np.float64] | None) -> NDArray[np.int64]:
-    """Keys that differ from one moment to another, if there are moments."""
-    return keys if moments is None else (keys.view(np.uint64) ^ mix(moments.view(np.uint64))).view(np.int64)

@@ -12,10 +12,10 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from halograph.storage.graph import NO_SPLIT, TRAIN, StoredGraph
+from halograph.storage.keys import keys_at
 from halograph.storage.model import KNOWN_LABELS
 from halograph.storage.schema import Moments
 from halograph.storage.vectors import KeyIndex
-from halograph.trainer.model.edge_inputs import keys_at
 from halograph.trainer.model.label_inputs import Nodes, described, weighted_sums
 from halograph.trainer.objectives.base import Floats, LabelObjective
 from halograph.trainer.sampled.sampler import Block

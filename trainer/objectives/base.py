@@ -65,7 +65,10 @@ class Score:
 
 @dataclass(frozen=True)
 class Threshold:
-    """A model with two classes predicts `label` where its probability is `probability` or more."""
+    """A model with two classes predicts `label` where its probability is `probability` or more.
+
+    With lists of classes `label` is None, and each class is predicted whose probability is higher.
+    """
 
     label: Any
     probability: float
@@ -83,6 +86,7 @@ class Objective(ABC):
     noun: ClassVar[str] = "node"  # and what messages call it
     shown: ClassVar[tuple[Score, ...]]  # in the order of reports
     losses: ClassVar[tuple[str, ...]] = ()  # what `train.loss` may choose from
+    usual_threshold: ClassVar[float | None] = None  # what `model.type: auto` takes for `predict.threshold`
 
     def __init_subclass__(cls) -> None:
         if hasattr(cls, "task"):
@@ -175,7 +179,7 @@ class Objective(ABC):
 
     @property
     def threshold(self) -> Threshold | None:
-        """Where a trained model has one, its metrics include `precision` and `recall`."""
+        """Where a trained model has one, and two classes, its metrics include `precision` and `recall`."""
         return None
 
     def metadata(self) -> dict[str, str]:
@@ -207,7 +211,7 @@ class LabelObjective(Objective):
     @classmethod
     def check_threshold(cls, job: Job, graph: StoredGraph) -> None:
         """Refuse a `predict.threshold` that cannot be applied."""
-        expected = f"left out, as it is only for jobs in which each {cls.noun} has one of two classes"
+        expected = f"left out, as it is only for jobs in which each {cls.noun} has one of two classes, or a list"
         require(False, "predict.threshold", job.predict.threshold, expected)
 
     @classmethod

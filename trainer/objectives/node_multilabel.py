@@ -14,6 +14,7 @@ from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import Target
 from halograph.storage.predictions import list_column
+from halograph.storage.settings.fields import require
 from halograph.storage.settings.job import Job
 from halograph.trainer.boosting import Examples, Predictor, fit_flags
 from halograph.trainer.objectives._classes import check_named_weights, named_weights, places_among
@@ -24,6 +25,7 @@ from halograph.trainer.objectives.base import (
     LabelObjective,
     Labels,
     Score,
+    Threshold,
     labels_key,
 )
 
@@ -37,11 +39,13 @@ MICRO_F1 = Score("micro_f1", "micro F1")
 
 
 class NodeMultilabel(LabelObjective):
-    """The outputs are logits, one for each class. A class is predicted where its probability is above a half."""
+    """The outputs are logits, one for each class. A class is predicted where its probability is above a threshold."""
 
     task = "node_classification"
     label_kind = "class_lists"
     shown = (MICRO_F1, Score("macro_f1", "macro F1"))
+    # F1 is highest where the threshold is half of that F1 itself. This suits 0.7, and costs others little.
+    usual_threshold = 0.35
 
     @classmethod
     def check_trainable(cls, job: Job, graph: StoredGraph) -> None:
@@ -51,13 +55,34 @@ class NodeMultilabel(LabelObjective):
         check_named_weights(job.train, graph.classes)
 
     @classmethod
+    def check_threshold(cls, job: Job, graph: StoredGraph) -> None:
+        given = job.predict.threshold
+        is_share = isinstance(given, float) and 0 < given < 1
+        require(
+            is_share, "predict.threshold", given, "a number above 0 and below 1, as the labels are lists"
+        )
+
+    @classmethod
     def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:
         """A class's weight is that of the nodes that have it, against 1 for those that do not."""
         weights, counted = named_weights(job.train, graph.classes), graph.report["labels"]
         if job.train.class_weights == "balanced":
             members = np.array(counted["splits"]["train"])
             weights = np.maximum(counted["split_sizes"]["train"] - members, 1) / np.maximum(members, 1)
-        return {"class_weights": weights.tolist()}
+        threshold = {} if job.predict.threshold is None else {"threshold": job.predict.threshold}
+        return {"class_weights": weights.tolist(), **threshold}
+
+    @property
+    def threshold(self) -> Threshold | None:
+        given = self.target.fitted.get("threshold")
+        return given and Threshold(None, given, given)
+
+    def judged_by(self) -> dict[str, Any]:
+        return {"threshold": self._cut} if self.threshold else {}
+
+    @property
+    def _cut(self) -> float:
+        return float(self.target.fitted.get("threshold", 0.5))
 
     def label_rows(self, labels: Labels, graph: StoredGraph) -> Floats:
         places, rows = places_among(self.target.classes, graph.classes), np.zeros((len(labels), self.width))
@@ -96,7 +121,8 @@ class NodeMultilabel(LabelObjective):
         truth = np.pad(truth, ((0, 0), (0, gone.sum())))
         logits = np.full(truth.shape, -np.inf)  # the model never predicts a class that it lacks
         logits[:, rows] = outputs
-        predicted, losses = logits > 0, np.logaddexp(0, np.where(truth, -logits, logits))
+        predicted = logits > np.log(self._cut / (1 - self._cut))
+        losses = np.logaddexp(0, np.where(truth, -logits, logits))
         sums = [each.sum(axis=0) for each in (truth, predicted, truth & predicted, losses)]
         return np.stack([*sums, np.full(truth.shape[1], len(truth))], axis=1)
 
@@ -135,13 +161,14 @@ class NodeMultilabel(LabelObjective):
         return outputs.sigmoid()
 
     def columns(self, scores: NDArray[np.floating]) -> dict[str, pa.Array]:
-        chosen, classes = scores > 0.5, pa.array(self.target.classes, self.target.label_type)
+        chosen, classes = scores > self._cut, pa.array(self.target.classes, self.target.label_type)
         offsets = np.concatenate([[0], np.cumsum(chosen.sum(axis=1))]).astype(np.int32)
         prediction = pa.ListArray.from_arrays(offsets, classes.take(np.nonzero(chosen)[1]))
         return {"prediction": prediction, "probabilities": list_column(scores)}
 
     def metadata(self) -> dict[str, str]:
-        return {"classes": json.dumps(list(self.target.classes))}
+        threshold = {"threshold": json.dumps(vars(self.threshold))} if self.threshold else {}
+        return {"classes": json.dumps(list(self.target.classes)), **threshold}
 
     def _totals(self, tallies: Floats, graph: StoredGraph) -> Floats:
         """[5, classes]: the sums of all ranks' tallies."""

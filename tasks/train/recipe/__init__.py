@@ -15,7 +15,7 @@ from halograph.storage.settings.data import NodeSettings
 from halograph.storage.settings.job import AutoJob, Job
 from halograph.tasks.train.recipe import edges, links, nodes, typed
 from halograph.tasks.train.recipe.choices import Choices, by_dotted_key
-from halograph.trainer.objectives import example_unit, task_names
+from halograph.trainer.objectives import example_unit, objective_type, task_names
 
 RECIPES = {NODES: nodes.choices, EDGES: edges.choices, LINKS: links.choices}
 VECTOR_WIDTH = "data.nodes.embedding"
@@ -37,6 +37,8 @@ def settled(job: Job, graph: StoredGraph, warm: ModelCard | None = None) -> tupl
     shape = {key: value for key, value in shape.items() if key not in given}
     shaped = replace(_with(job, shape), given=given | shape.keys())
     wanted = _inputs(graph.unit) | (typed.choices if graph.schema else RECIPES[graph.unit])(shaped, graph) | shape
+    if threshold := objective_type(job.task, graph.label_kind).usual_threshold:
+        wanted["predict.threshold"] = threshold
     chosen = {key: value for key, value in wanted.items() if key not in given}
     return _with(job, chosen).plain(), {key: list(x) if isinstance(x, tuple) else x for key, x in chosen.items()}
 
@@ -64,4 +66,4 @@ def _with(job: AutoJob, chosen: Choices) -> AutoJob:
         if width := chosen.get(f"data.node_types.{name}.embedding"):
             data = replace(data, node_types={**(data.node_types or {}), name: replace(entry, embedding=width)})
     model, train = replace(job.model, **section("model")), replace(job.train, **section("train"))
-    return replace(job, data=data, model=model, train=train)
+    return replace(job, data=data, model=model, train=train, predict=replace(job.predict, **section("predict")))

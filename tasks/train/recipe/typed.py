@@ -11,6 +11,7 @@ from halograph.tasks.train.typed_card import SEE_TYPES
 
 RECIPES = {NODES: nodes.choices, EDGES: edges.choices, LINKS: links.choices}
 TYPED_FANOUTS = (10, 5)  # of each message type
+BRIEF_EPOCHS = 80
 TIMED_FANOUTS = (32, 8, 4)
 TIMED_STEPS, LEAST_EPOCHS, MOST_EPOCHS = 400, 3, 20
 
@@ -30,9 +31,20 @@ def _without_time(job: AutoJob, graph: StoredGraph) -> Choices:
         chosen.pop("data.nodes.embedding", None)  # each type has a key of its own
     if chosen["model.type"] == "transformer":  # GraphSAGE's messages hold the edges' features here too
         chosen["model.type"] = "gat" if job.model.heads > 1 else "sage"
+    if graph.unit == NODES:
+        chosen |= _for_nodes(job, graph, chosen)
     if "train.fanouts" in chosen:
         chosen["train.fanouts"] = fanouts(len(chosen["train.fanouts"]), TYPED_FANOUTS)
     return chosen
+
+
+def _for_nodes(job: AutoJob, graph: StoredGraph, as_if_plain: Choices) -> Choices:
+    """Weights for each message type score better here than attention, and fit few examples in few epochs."""
+    sizes = nodes.Sizes.of(job, graph)
+    model: Choices = {"dropout": 0.1, "input_dropout": 0.75 if sizes.is_wide else 0.0}
+    model |= {"type": "sage"} if not graph.weighted and job.model.heads == 1 else {}
+    is_brief = sizes.can_memorise and as_if_plain["train.mode"] == "full"
+    return by_dotted_key(model=model, train=schedule(job, BRIEF_EPOCHS) if is_brief else {})
 
 
 def _in_time(job: AutoJob, graph: StoredGraph) -> Choices:

@@ -20,6 +20,7 @@ from halograph.tasks.train.model_card import check_trainable
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.objectives._two_classes import best_threshold, curves_of
 from support.jobs import account_here, account_of, assign, change_nodes, write_job
+from support.typed_jobs import predictions_of
 
 SCORERS = {"f1": sklearn.f1_score, "balanced_accuracy": sklearn.balanced_accuracy_score}
 
@@ -93,7 +94,7 @@ def test_neither_the_workers_nor_the_test_labels_change_it(tmp_path):
     ("tables", "overrides", "reason"),
     [
         ({"classes": 3}, {}, "the labels have 3"),
-        ({"labels": "list", "classes": 1}, {}, "one of two classes"),
+        ({"labels": "list", "classes": 1}, {}, "a number above 0 and below 1"),
         ({"labels": "number"}, {}, "one of two classes"),
         ({"classes": 2}, {"predict.threshold": 1.5}, "below 1"),
         ({"classes": 2}, {"data.nodes.split": None, "data.nodes.split_shares": [1, 0, 0]}, "both classes"),
@@ -116,3 +117,16 @@ def test_the_curves_are_true_and_are_drawn_whatever_the_classes_are_called(tmp_p
     np.testing.assert_allclose(curves["actual_share"], curves["predicted_share"], atol=0.05)
     save_figures(two_class_figures(curves, None), tmp_path)
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["calibration", "confusion", "precision-recall"]
+
+
+def test_with_lists_of_classes_it_decides_the_predictions_and_their_metrics(tmp_path):
+    job = write_job(tmp_path, labels="list", predict={"threshold": 0.2})
+    assignment = assign(job, 1)
+    account = account_here(assignment)
+    rows = predictions_of(assignment).to_pandas().merge(pq.read_table(tmp_path / "nodes.parquet").to_pandas(), on="id")
+    classes, probabilities = np.array(assignment.card().target.classes), np.stack(rows.probabilities)
+    assert ((probabilities > 0.2) & (probabilities < 0.5)).any()
+    assert [list(x) for x in rows.prediction] == [list(classes[row > 0.2]) for row in probabilities]
+    test = rows[(rows.split == "test") & rows.label.notna()]
+    right = sum(len({*given} & {*true}) for given, true in zip(test.prediction, test.label, strict=True))
+    assert account.test["micro_f1"] == pytest.approx(2 * right / (test.prediction.map(len) + test.label.map(len)).sum())
