@@ -74,7 +74,7 @@ class ModelCard:
     @property
     def type_names(self) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
         """Of the node types and of the message types, as the layers number them."""
-        return self.types and (tuple(self.types.nodes), self.types.messages)
+        return (tuple(self.types.nodes), self.types.messages) if self.types else None
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -140,7 +140,9 @@ class Schema:
         def rows(table: FeatureRows) -> dict[str, Any]:
             return {"columns": table.columns, "feature_pieces": table.feature_pieces, "key": table.section}
 
-        nodes = [{name: getattr(x, name) for name in ("name", "start", "stop", "has_times")} | rows(x) for x in self.nodes]
+        nodes = [
+            {name: getattr(x, name) for name in ("name", "start", "stop", "has_times")} | rows(x) for x in self.nodes
+        ]
         return {
             "nodes": nodes,
             "edges": [{**vars(each), "table": each.table and rows(each.table)} for each in self.edges],

@@ -20,10 +20,11 @@ from benchmarks.quality.honesty import LEAKY, explanations, leaks
 from benchmarks.quality.newcomer import TABLES
 from benchmarks.quality.pairs import PAIR_CASES, pairs
 from benchmarks.quality.race import RACED, race
+from benchmarks.quality.tables import TABLE_CASES, tables
 from halograph.flows.reports.markdown import table
 
 CASES_BY_STUDY = {"first": TABLES, "leaks": LEAKY, "explain": ("planted",), "tune": TUNED, "examples": CASES}
-CASES_BY_STUDY |= {"pairs": PAIR_CASES, "race": RACED}
+CASES_BY_STUDY |= {"pairs": PAIR_CASES, "race": RACED, "tables": TABLE_CASES}
 
 
 def main() -> None:
@@ -46,7 +47,7 @@ def main() -> None:
 
     search = partial(tuned, minutes=options.tune_minutes)
     studies = {"first": first_model, "leaks": leaks, "explain": explanations, "tune": search, "examples": examples}
-    studies |= {"pairs": pairs, "race": race}
+    studies |= {"pairs": pairs, "race": race, "tables": tables}
     print(summary("torch", "scikit-learn"))
     missed = []
     for study, names in chosen.items():

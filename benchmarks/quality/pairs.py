@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
@@ -62,7 +62,7 @@ def bitcoin_alpha(tables: Path, scratch: Path) -> Sections:
 
 
 @dataclass(frozen=True)
-class PairCase:
+class AutoCase:
     sections: Callable[[Path, Path], Sections]  # of the job, from the folder of real tables and one to write in
     metric: str
     target: float  # for the mean test score
@@ -76,14 +76,14 @@ class PairCase:
 
 
 PAIR_CASES = {
-    "heart-citeseer": PairCase(citeseer("negatives"), "mrr", 0.50, seeds=3),
-    "heart-citeseer-hard": PairCase(citeseer("hard_negatives"), "mrr", 0.21, seeds=3),
-    "gowalla": PairCase(gowalla, "recall_at_20", 0.18, seeds=1),
-    "gowalla-typed": PairCase(typed_gowalla, "recall_at_20", 0.18, seeds=1),
-    "uci-messages": PairCase(uci_messages, "average_precision", 0.88, seeds=3),
-    "umls": PairCase(knowledge_graph("umls"), "mrr", 0.90, seeds=1),
-    "codex-s": PairCase(knowledge_graph("codex-s"), "mrr", 0.44, seeds=1),
-    "bitcoin-alpha": PairCase(bitcoin_alpha, "roc_auc", 0.89, seeds=3),
+    "heart-citeseer": AutoCase(citeseer("negatives"), "mrr", 0.50, seeds=3),
+    "heart-citeseer-hard": AutoCase(citeseer("hard_negatives"), "mrr", 0.21, seeds=3),
+    "gowalla": AutoCase(gowalla, "recall_at_20", 0.18, seeds=3),
+    "gowalla-typed": AutoCase(typed_gowalla, "recall_at_20", 0.18, seeds=3),
+    "uci-messages": AutoCase(uci_messages, "average_precision", 0.88, seeds=3),
+    "umls": AutoCase(knowledge_graph("umls"), "mrr", 0.90, seeds=1),
+    "codex-s": AutoCase(knowledge_graph("codex-s"), "mrr", 0.44, seeds=1),
+    "bitcoin-alpha": AutoCase(bitcoin_alpha, "roc_auc", 0.89, seeds=3),
 }
 
 
@@ -95,22 +95,26 @@ def timed_run(job: Path, *options: str) -> tuple[dict[str, Any], float]:
 
 
 def pairs(names: Sequence[str], data: Path, folder: Path) -> Report:
+    return scores_of_cases({name: PAIR_CASES[name] for name in names}, data, folder)
+
+
+def scores_of_cases(cases: Mapping[str, AutoCase], data: Path, folder: Path) -> Report:
     scores = ("mean", "lowest", "highest", "target", "best baseline's score")
     report = Report(("case", "metric", "seeds", *scores, "best baseline", "slowest run (s)"))
-    for name in names:
-        case = PAIR_CASES[name]
+    for name, case in cases.items():
         job, key = case.write_job(data, folder / name), f"test_{case.metric}"
         results, seconds = zip(*(timed_run(job, f"--set=train.seed={seed}") for seed in range(case.seeds)), strict=True)
         found = [result["metrics"][key] for result in results]
         baselines = {rule: metrics[key] for rule, metrics in results[0]["baselines"].items()}
         print(f"{name}: {key} {found}, baselines {baselines}", file=sys.stderr)
-        best = max(baselines, key=baselines.__getitem__)
+        sign = -1 if case.metric == "mae" else 1
+        best = max(baselines, key=lambda rule: sign * baselines[rule])
         figures = [f"{x:.4f}" for x in (mean(found), min(found), max(found), case.target, baselines[best])]
         report.rows.append([name, case.metric, case.seeds, *figures, best, f"{max(seconds):.0f}"])
-        if mean(found) < case.target:
-            report.missed.append(f"{name} is below its target")
-        if mean(found) < baselines[best]:
-            report.missed.append(f"{name} is below the baseline {best}")
+        if sign * mean(found) < sign * case.target:
+            report.missed.append(f"{name} misses its target")
+        if sign * mean(found) < sign * baselines[best]:
+            report.missed.append(f"{name} is behind the baseline {best}")
         if max(seconds) > MOST_SECONDS:
             report.missed.append(f"a run on {name} took over {MOST_SECONDS} s")
     return report

@@ -141,7 +141,7 @@ def typed_warnings(graph: StoredGraph, schema: Schema) -> Iterator[str]:
         )
     yield from _giveaway_warnings(graph, schema)
     yield from _time_warnings(graph, schema)
-    gaps = {}
+    gaps: dict[str, Any] = {}
     for name, rows, found in _tables(graph, schema):
         if rows:
             yield from (f"{name}: {each}" for each in column_warnings(rows, found["features"], with_gaps=False))

@@ -77,7 +77,8 @@ class RunTerms(Module):
     def __init__(self, outputs: int, sizes: TypedSizes, fan_in: int) -> None:
         super().__init__()
         self.sizes = sizes
-        self.bias = Parameter(torch.zeros(sizes.node_types, outputs))
+        # Not zeros: where a bias has no true gradient, Adam with weight decay would follow the rounding errors from 0.
+        self.bias = Parameter(torch.empty(sizes.node_types, outputs).uniform_(-0.05, 0.05))
         self.edge_weight = self.degree_weight = None
         if sizes.edge_width:
             self.edge_weight = _by_edge_type(sizes.edge_types, outputs, sizes.edge_width, fan_in + sizes.edge_width)

@@ -152,10 +152,10 @@ def check_types_scorable(card: ModelCard, graph: StoredGraph) -> None:
     tables = {each.name: each.table for each in _schema(graph).edges}
     pairs = [*zip(card.types.nodes.values(), graph.node_tables, strict=True)]
     pairs += [(transform, table) for name, transform in card.types.edges.items() if (table := tables[name])]
-    for transform, table in pairs:
+    for transform, rows in pairs:
         if transform.columns:
-            transform.bind(table)
-            transform.check_precision(table, card.precision)
+            transform.bind(rows)
+            transform.check_precision(rows, card.precision)
 
 
 def filling(types: ModelTypes, graph: StoredGraph, fill: str) -> ModelTypes:

@@ -20,7 +20,7 @@ from support.typed_jobs import with_owners
 from support.typed_pairs import assert_same, output_of
 
 # A softmax gives no gradient to a bias that all items share. Adam with weight decay would magnify its rounding errors.
-EXACT = {"train.precision": "float64", "train.epochs": 2, "train.weight_decay": 0}
+EXACT = {"train.precision": "float64", "train.epochs": 2}
 
 
 @pytest.mark.parametrize(("name", "source", "destination"), [("rated", "user", "item"), ("follows", "user", "user")])

@@ -40,7 +40,7 @@ class _TimedNodeSchedule:
         return Batch(examples, part.pairs.src[mine], None, moments=part.example_moments[mine])
 
 
-def _owned(part: Part, examples: NDArray[np.integer]) -> Places:
+def _owned(part: Part, examples: NDArray[np.integer]) -> NDArray[np.integer]:
     return examples[part.owns(part.pairs.src[examples])]
 
 

@@ -13,6 +13,7 @@ from halograph.storage.keys import keys_at
 from halograph.storage.settings.job import ATTENTION_TYPES, ModelSettings
 from halograph.trainer.model.edge_inputs import MessageInputs, Messages
 from halograph.trainer.sampled.sampler import Block, Sampler
+from halograph.trainer.sampled.typed_sampler import TypedSampler
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class BlockGraphs:
 
     def in_time(self, block: Block, sampler: Sampler, settings: ModelSettings) -> Graph:
         """Degrees are those at each node's moment. They are counted only for the layers that may divide by them."""
-        assert block.moments is not None
+        assert block.moments is not None and isinstance(sampler, TypedSampler)
         if settings.type in ("sage", "gin", *ATTENTION_TYPES):
             return self.graph(block, np.ones(len(block.nodes)), None)
         return self.graph(block, sampler.visible_degrees(block.nodes, block.moments) + 1.0, None)

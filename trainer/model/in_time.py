@@ -76,7 +76,7 @@ class ModelInTime:
         x = last_inputs = first = model.aged(rows.index_select(0, tensor(past.places)), tensor(ages))
         for index, graph in enumerate(past.graphs):
             last_inputs, x = x, model.with_first_rows(model.layer(index, x, graph, step), lambda: first)
-        labels = self._labels and tensor(self._labels.inputs(past.blocks, numbering.nodes[inputs.nodes]))
+        labels = tensor(self._labels.inputs(past.blocks, numbering.nodes[inputs.nodes])) if self._labels else None
         head_rows = HeadRows(past.graphs[-1].keys[: len(x)], labels) if model.settings.head else None
         return model.embeddings(x, head_rows, numbering.backend, step), last_inputs[: len(x)]
 

@@ -58,9 +58,7 @@ class NodeMultilabel(LabelObjective):
     def check_threshold(cls, job: Job, graph: StoredGraph) -> None:
         given = job.predict.threshold
         is_share = isinstance(given, float) and 0 < given < 1
-        require(
-            is_share, "predict.threshold", given, "a number above 0 and below 1, as the labels are lists"
-        )
+        require(is_share, "predict.threshold", given, "a number above 0 and below 1, as the labels are lists")
 
     @classmethod
     def fit(cls, job: Job, graph: StoredGraph, warm: Target | None) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.pairs import EDGES, LINKS, NODES, Unit
 from halograph.storage.settings.data import NodeSettings
+from halograph.storage.settings.graph_types import GraphTypes
 from halograph.storage.settings.job import AutoJob, Job
 from halograph.tasks.train.recipe import edges, links, nodes, typed
 from halograph.tasks.train.recipe.choices import Choices, by_dotted_key
@@ -51,6 +52,11 @@ def _inputs(unit: Unit) -> Choices:
 def _shape_of(card: ModelCard, unit: Unit) -> Choices:
     shape = by_dotted_key(model=asdict(card.settings))
     if card.types:
+        sections = (
+            [f"data.node_types.{name}" for name in card.types.nodes] if card.data["edges"] is None else ["data.nodes"]
+        )
+        widths = (card.inputs.vector_width * has_vectors for has_vectors in card.inputs.vector_types)
+        shape |= {f"{section}.embedding": width for section, width in zip(sections, widths, strict=True)}
         return shape | {"data.degrees": card.inputs.degrees}
     return shape | ({VECTOR_WIDTH: card.inputs.vector_width} if card.inputs.vector_width or unit == LINKS else {})
 
@@ -62,8 +68,8 @@ def _with(job: AutoJob, chosen: Choices) -> AutoJob:
     data = replace(job.data, degrees=chosen.get("data.degrees", job.data.degrees))
     if VECTOR_WIDTH in chosen:
         data = replace(data, nodes=replace(data.nodes or NodeSettings(), embedding=chosen[VECTOR_WIDTH]))
-    for name, entry in (data.node_types or {}).items():
-        if width := chosen.get(f"data.node_types.{name}.embedding"):
+    for name, entry in GraphTypes.of(data).nodes.items() if data.is_typed else ():
+        if (width := chosen.get(f"data.node_types.{name}.embedding")) is not None:
             data = replace(data, node_types={**(data.node_types or {}), name: replace(entry, embedding=width)})
     model, train = replace(job.model, **section("model")), replace(job.train, **section("train"))
     return replace(job, data=data, model=model, train=train, predict=replace(job.predict, **section("predict")))

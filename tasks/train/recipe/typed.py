@@ -2,8 +2,11 @@
 
 import math
 
+import numpy as np
+
 from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.pairs import EDGES, LINKS, NODES
+from halograph.storage.settings.graph_types import GraphTypes
 from halograph.storage.settings.job import AutoJob
 from halograph.tasks.train.recipe import edges, links, nodes, pairs_in_time
 from halograph.tasks.train.recipe.choices import Choices, by_dotted_key, fanouts, given, schedule
@@ -12,6 +15,8 @@ from halograph.tasks.train.typed_card import SEE_TYPES
 RECIPES = {NODES: nodes.choices, EDGES: edges.choices, LINKS: links.choices}
 TYPED_FANOUTS = (10, 5)  # of each message type
 BRIEF_EPOCHS = 80
+LEAST_EDGES_FOR_VECTORS = 8  # of a type's nodes, on average
+LONG_AFTER = 0.05  # of the training period's length
 TIMED_FANOUTS = (32, 8, 4)
 TIMED_STEPS, LEAST_EPOCHS, MOST_EPOCHS = 400, 3, 20
 
@@ -44,7 +49,35 @@ def _for_nodes(job: AutoJob, graph: StoredGraph, as_if_plain: Choices) -> Choice
     model: Choices = {"dropout": 0.1, "input_dropout": 0.75 if sizes.is_wide else 0.0}
     model |= {"type": "sage"} if not graph.weighted and job.model.heads == 1 else {}
     is_brief = sizes.can_memorise and as_if_plain["train.mode"] == "full"
-    return by_dotted_key(model=model, train=schedule(job, BRIEF_EPOCHS) if is_brief else {})
+    return by_dotted_key(model=model, train=schedule(job, BRIEF_EPOCHS) if is_brief else {}) | _no_vectors(job, graph)
+
+
+def _no_vectors(job: AutoJob, graph: StoredGraph) -> Choices:
+    """Beside a target with features, the vector of a node with few edges would only learn labels by heart."""
+    assert graph.schema is not None
+    if not graph.schema.nodes[graph.schema.target].columns:
+        return {}
+    offsets, entries = graph.topology().offsets, GraphTypes.of(job.data).nodes
+    return {
+        f"{kind.key}.embedding": 0
+        for kind in graph.schema.nodes
+        if not kind.columns
+        and entries[kind.name].embedding is None
+        and offsets[kind.stop] - offsets[kind.start] < LEAST_EDGES_FOR_VECTORS * kind.count
+    }
+
+
+def _delay(graph: StoredGraph) -> Choices:
+    """For examples long after the tables' end. It goes by times alone.
+
+    Old rows shift a model's outputs. A predicted number feels that, and the order of a class's probabilities does not.
+    """
+    assert graph.schema is not None and graph.schema.times is not None
+    times, moments = graph.schema.times, graph.topology().moments
+    if graph.unit != NODES or graph.classes or moments is None:
+        return {}
+    gap = graph.example_moments().max() - np.max(moments, where=np.isfinite(moments), initial=-np.inf)
+    return {"train.delay": float(f"{gap / times.unit:.2g}")} if LONG_AFTER * times.span < gap < np.inf else {}
 
 
 def _in_time(job: AutoJob, graph: StoredGraph) -> Choices:
@@ -56,4 +89,5 @@ def _in_time(job: AutoJob, graph: StoredGraph) -> Choices:
     epochs = round(TIMED_STEPS / max(math.ceil(examples / batch_size), 1))
     train: Choices = {"mode": "sampled", "lr": 0.003, "batch_size": batch_size}
     train |= {"fanouts": fanouts(asked.layers, TIMED_FANOUTS)} if asked.layers else {}
-    return by_dotted_key(model=model, train=train | schedule(job, min(max(epochs, LEAST_EPOCHS), MOST_EPOCHS)))
+    train |= schedule(job, min(max(epochs, LEAST_EPOCHS), MOST_EPOCHS))
+    return by_dotted_key(model=model, train=train) | _delay(graph)

@@ -245,7 +245,11 @@ KINDS = "src,dst,kind\na,b,x\nb,c,y\n"
         (LINKS, {"nodes": "id,at\na,1\n", "node": {"split_time": "at"}}, "data.nodes.split_time is set"),
         (LINKS, {"nodes": "id\na\n", "node": {"split_shares": (1, 0, 0)}}, "whose keys are under data.edges"),
         (LINKS, {"edge": {"features": ("split",)}}, "both the split and a feature"),
-        ("src,dst,at\na,b,1\nb,c,\n", {"edge": {"split_time": "at"}}, "no time for 1 examples, such as that from 'b' to 'c'"),
+        (
+            "src,dst,at\na,b,1\nb,c,\n",
+            {"edge": {"split_time": "at"}},
+            "no time for 1 examples, such as that from 'b' to 'c'",
+        ),
         ("src,dst,at\na,b,1\n", {"edge": {"split_time": "at", "weight": "at"}}, "both the time and the weight"),
         ("src,dst,w\na,b,-1\n", {"edge": {"weight": "w"}}, "negative"),
         ("src,dst,kind\na,b,x\nb,c,\n", {"edge": {"relation": "kind"}}, "no relation in a row from 'b'"),
