@@ -110,6 +110,7 @@ class Rank:
                 dict(peer.sage.convs.get_submodule(str(index)).named_children()),
             )
             conv.own_weight.zero_()
+            conv.terms.bias.zero_()
             for number, message in enumerate(schema.messages):
                 relation = pyg.relation(schema.edges[message.edge_type].name, message.is_reverse)
                 if (other := theirs.get("__".join(relation))) is not None:

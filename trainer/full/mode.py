@@ -33,11 +33,20 @@ class _Chosen:
     head_rows: HeadRows | None
 
 
+def _of_target_type(part: Part) -> NDArray[np.int32] | None:
+    """The owned nodes of the type that a task on nodes learns, where there are several types."""
+    schema = part.stored.schema
+    if schema is None or part.node_types is None or part.stored.unit != NODES or len(schema.nodes) == 1:
+        return None
+    return part.owned[part.node_types[part.start : part.stop] == schema.target]
+
+
 class FullGraph:
     """Remote feature rows are fetched once; hidden rows, learned vectors and their gradients cross in each step.
 
     Where the outputs are too wide to hold for all nodes, as with thousands of classes, a step computes them for its
-    seeds only, and validation and scoring take the last layer in chunks.
+    seeds only, and validation and scoring take the last layer in chunks. In a task on one type of
+    node, the last layer leaves out the other types.
     """
 
     def __init__(self, model: Model, part: Part, train: TrainSettings, routes: Routes) -> None:
@@ -48,7 +57,8 @@ class FullGraph:
         wide = part.objective.unit == NODES and is_wide(model.workload, len(part.owned), part.chunk_bytes)
         self._wide = bool(part.transport.max(int(wide)))
         self._routing = Routing(model, part, routes)
-        self._layers = self._routing.layers(part, part.owned_in(TRAIN) if self._wide else None)
+        self._outputs = part.owned_in(TRAIN) if self._wide else _of_target_type(part)  # None for all owned nodes
+        self._layers = self._routing.layers(part, self._outputs)
         remote = self._routing.remote
         self.features = feature_table(part, model.card, remote)
         self._x = self.features.held()
@@ -92,8 +102,9 @@ class FullGraph:
         model, part, hidden = self._model, self._part, len(self._layers) - 1
         first = self._first_rows(None)
         inputs = self._run(self._layers[:hidden], 0, first, first, None)
-        if self._wide:
-            return layer_in_chunks(model, hidden, part, RowTable(part, inputs), targets), inputs
+        if self._wide or (self._outputs is not None and targets is part.owned):
+            chunked = layer_in_chunks(model, hidden, part, RowTable(part, inputs), targets)
+            return self._embedder.in_chunks(chunked, targets), inputs
         last = self._run(self._layers[hidden:], hidden, inputs, first, None)
         _, row_bytes = chunk_row_bytes(model.workload, model.workload.layers[-1])
         chunks = part.chunks(len(targets), row_bytes)
@@ -105,7 +116,9 @@ class FullGraph:
         return (model.embeddings(last[rows], head_rows and head_rows[rows], part.backend) for rows in chunks), inputs
 
     def _choose(self, nodes: NDArray[np.int32]) -> _Chosen:
-        return _Chosen(nodes, self._part.tensor(nodes.astype(np.int64) - self._part.start), self._embedder.rows(nodes))
+        part, outputs = self._part, self._outputs
+        offsets = nodes.astype(np.int64) - part.start if outputs is None else np.searchsorted(outputs, nodes)
+        return _Chosen(nodes, part.tensor(offsets), self._embedder.rows(nodes))
 
     def _first_rows(self, step: int | None) -> Tensor:
         table = self._model.vectors
