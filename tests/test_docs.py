@@ -27,7 +27,7 @@ def test_mlflows_registry_goes_by_the_name_in_its_menu(guide):
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
 def test_each_example_is_a_valid_job(path):
     job = load_job(path)
-    assert job.data.nodes is not None or example_unit(job.task) != NODES
+    assert job.data.node_entries or example_unit(job.task) != NODES
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

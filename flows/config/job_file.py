@@ -31,7 +31,9 @@ def load_job(path: str | Path, overrides: Mapping[str, Any] | None = None, date:
     elif isinstance(tree["name"], str):
         tree["name"] = unicodedata.normalize("NFC", tree["name"])  # one model, however its accents were typed
     day = checked_date(date)
-    if isinstance(as_of := flatten(tree).get("predict.as_of"), str):
+    given = flatten(tree)
+    as_of = "{date}" if "predict.as_of.date" in given else given.get("predict.as_of")  # unquoted, YAML makes it a map
+    if isinstance(as_of, str):
         tree = with_overrides(tree, {"predict.as_of": as_of.replace("{date}", day)})
     job = _checked_job(tree, path, day)
     plain = as_plain_job(tree, job)

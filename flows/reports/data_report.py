@@ -9,6 +9,7 @@ from halograph.flows.reports.pair_report import link_section, pair_warnings
 from halograph.storage.graph import StoredGraph
 from halograph.storage.pairs import EDGES, LINKS, NODES
 from halograph.storage.quoting import for_markdown
+from halograph.storage.schema import Schema
 from halograph.storage.settings.data import DataSettings
 from halograph.storage.settings.fields import size_text
 from halograph.storage.settings.job import Job
@@ -19,6 +20,7 @@ from halograph.tasks.ingest.values import MISSING
 from halograph.tasks.train.recipe import settled
 
 _RARE_SHARE = 0.1  # of the largest class
+_LARGE_NUMBER = 100
 _MUCH_TEXT = 8e9  # bytes of model input
 _SPLIT_RULES = {"column": "the data's own split", "hash": "a hash of the {key}", "time": "time"}
 _NOUNS = {NODES: "node", EDGES: "edge", LINKS: "link"}  # for one example
@@ -41,7 +43,9 @@ def job_warnings(graph: StoredGraph, job: Job, layers: int | None = None) -> lis
     warnings = [*report_warnings(graph), *size_warnings(graph, job.data)]
     if graph.schema is None:
         return warnings
-    layers = settled(job, graph)[0].model.layers if layers is None else layers
+    if layers is None:
+        layers = settled(job, graph)[0].model.layers
+        warnings += _scale_warnings(graph.schema, job.data)
     return [*typed_report.reach_warnings(graph, graph.schema, layers), *warnings]
 
 
@@ -71,6 +75,23 @@ def size_warnings(graph: StoredGraph, data: DataSettings) -> list[str]:
                 f"{size_text(size)} of the workers' memory in float32. If that is too much, lower data.text_width."
             )
     return warnings
+
+
+def _scale_warnings(schema: Schema, data: DataSettings) -> list[str]:
+    """A database's columns come in their own units, and the layers add up those of every edge type."""
+    tables = [*((each.name, each) for each in schema.nodes), *((x.name, x.table) for x in schema.edges if x.table)]
+    large = [
+        f"{name}.{column['name']}"
+        for name, table in tables
+        for column in table.columns
+        if column.get("largest", 0) >= _LARGE_NUMBER
+    ]
+    if data.normalize != "none" or not large:
+        return []
+    return [
+        f"The numbers in {listing(large)} reach {_LARGE_NUMBER} or more, and unscaled they may keep the model from "
+        "learning. Set data.normalize to piecewise, or model.type to auto."
+    ]
 
 
 def _plain_sections(graph: StoredGraph) -> dict[str, str | None]:

@@ -116,7 +116,7 @@ def _pair_warnings(graph: StoredGraph) -> Iterator[str]:
         yield (
             f"{ends[0]!r} and {ends[1]!r} seem to be different kinds of node, such as users and items, as "
             f"{collision.sign}. But {collision.shared:,} ids stand in both, and each is taken for one node. To tell "
-            f"them apart, {collision.advice}."
+            f"them apart, name their types under data.edge_types, or {collision.advice}."
         )
     if leaks := edge_giveaways(graph):
         key = "data.edges.relation" if leaks == [columns["relation"]] else "data.edges.features"

@@ -66,8 +66,8 @@ class EdgeSettings(TableSettings):
     unlabelled: tuple[str | int, ...] = setting((), doc=_UNLABELLED, added=True)
     split: str | int | None = setting(
         AUTO,
-        doc="Edges and links: column of `train`, `val`, `test` or null. Without one, `time` decides, or else a hash "
-        "of the pair.",
+        doc="Edges and links: column of `train`, `val`, `test` or null. Without one, `time` or `split_time` decides, "
+        "or else a hash of the pair.",
         added=True,
     )
     time: str | int | None = setting(
@@ -196,7 +196,12 @@ class EdgeTypeSettings(EdgeSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TargetSettings(TableSettings):
-    type: str | None = setting(None, doc="In a typed graph: the node or edge type that is learned.", added=True)
+    type: str | None = setting(
+        None,
+        doc="In a typed graph: the node or edge type that is learned. Default: [the only one that "
+        "fits](data.md#typed-graphs).",
+        added=True,
+    )
     path: str | None = setting(
         None,
         doc="Examples in a table of their own, or for links the pairs to score: a file, folder, pattern or URL. The "
@@ -240,7 +245,8 @@ class TargetSettings(TableSettings):
         of_negatives = {"negatives", "relation", *(each.name for each in fields(TableSettings))}
         given = set(self.keys_set()) - {"type", "val_from", "test_from"}
         if self.path is None and (given - of_negatives if self.negatives else given or not self.keys_set()):
-            raise InputError("target.path is missing.")
+            advice = " A column of a table of the graph is named beside that table's path instead."
+            raise InputError("target.path is missing." + advice * bool(given & {"label", "split", "time"}))
 
 
 def _check_one_time(table: EdgeSettings | NodeSettings, key: str) -> None:

@@ -3,17 +3,19 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 from halograph.storage.errors import InputError
 from halograph.storage.settings.data import (
+    AUTO,
     DataSettings,
     EdgeTypeSettings,
     NodeSettings,
     NodeTypeSettings,
+    TableSettings,
     TargetSettings,
 )
 
@@ -48,8 +50,10 @@ class GraphTypes:
         """The node type, or else the edge type, that the examples are of."""
         names = list(self.nodes if of_nodes else self.edges)
         given, kind = target.type if target else None, "a node type" if of_nodes else "one of data.edge_types"
-        if given in names or (given is None and len(names) == 1):
-            return given or names[0]
+        if given in names:
+            return str(given)
+        if given is None and len(meant := self._implied(target, of_nodes=of_nodes) or names) == 1:
+            return meant[0]
         if not names:
             raise InputError(
                 "This task learns from a table of edges, and data.edge_types has none. Name the table there, with its "
@@ -59,7 +63,22 @@ class GraphTypes:
             raise InputError(f"target.type is missing. It says what is learned, and is {kind}: {', '.join(names)}.")
         close = _closest(given, names, 0.6)
         advice = f"Did you mean {close}?" if close else f"They are: {', '.join(names)}."
+        if of_nodes and given in self.edges:
+            advice += f" To learn from {given}, set task to link_prediction, edge_classification or edge_regression."
+        elif given in self.nodes and self.nodes[given].references:
+            advice += f" To learn the pairs that the rows of {given} refer to, list its table there too."
         raise InputError(f"target.type is {given!r}, but in this task must be {kind}. {advice}")
+
+    def _implied(self, target: TargetSettings | None, *, of_nodes: bool) -> list[str]:
+        """The types whose label the job names, or whose id columns it names as it does those of `target.path`."""
+        entries: Mapping[str, TableSettings] = self.nodes if of_nodes else self.edges
+        labelled = [name for name, each in entries.items() if vars(each)["label"] not in (AUTO, None)]
+        if labelled or not (target and target.path):
+            return labelled
+        ids = {key: getattr(target, key) for key in (("id",) if of_nodes else ("src", "dst"))}
+        if any(isinstance(column, int) or column in (AUTO, key) for key, column in ids.items()):
+            return []  # a position, or a name that any table might have
+        return [name for name, each in entries.items() if ids.items() <= vars(each).items()]
 
 
 def check_type_names(data: DataSettings) -> None:

@@ -112,8 +112,8 @@ def end_columns(table: Table, settings: EdgeSettings | TargetSettings, taken: Se
     spaces = [re.search(r"_ID\((.+)\)", name) for name in (src, dst)]
     if spaces[0] and spaces[1] and spaces[0][1] != spaces[1][1] and AUTO in (settings.src, settings.dst):
         raise InputError(
-            f"{table.name} joins two id spaces, {src!r} and {dst!r}, and Halograph has one. "
-            f"If no id occurs in both, name the two columns in {key}.src and {key}.dst."
+            f"{table.name} joins two id spaces, {src!r} and {dst!r}, and a plain graph has one. "
+            f"If no id occurs in both, or they are of two node types, name the two columns in {key}.src and {key}.dst."
         )
     return src, dst
 

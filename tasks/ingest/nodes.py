@@ -176,6 +176,8 @@ def _refuse_endless_repeats(ids: pa.Array, part: FilePart, columns: NodeColumns)
 
 
 def _on_repeats(columns: NodeColumns) -> str:
+    if columns.time and not (columns.features or columns.references):  # as a table of labels is
+        return "Keep one row for each node. Labels at several times need a `time` on the graph's tables too."
     return "Keep one row for each node" + (
         ", or set data.nodes.id to null if they have no ids." if columns.references else "."
     )

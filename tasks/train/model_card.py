@@ -126,9 +126,8 @@ def _edge_transform(
             return None
         what = job.model.type if job.model.layers else "a model without layers"
         key = f"data.edges.{given[0] if given else 'relation'}"
-        raise InputError(
-            f"{key} is set, but {what} would ignore it. Use layers of {', '.join(ATTENTION_TYPES)}, or leave out {key}."
-        )
+        layers = ", ".join(ATTENTION_TYPES if given else typed_card.SEE_TYPES)
+        raise InputError(f"{key} is set, but {what} would ignore it. Use layers of {layers}, or leave out {key}.")
     if warm and warm.edge_transform:
         return pool.submit(warm.edge_transform.filling, table, job.data.fill).result()
     return pool.submit(FeatureTransform.fit, table, job.data).result()

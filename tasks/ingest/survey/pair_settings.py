@@ -119,7 +119,8 @@ def _with_some_ends(edges: Sample, nodes: Sample, link: Link, collision: Collisi
         raise InputError(
             f"{link.src!r} and {link.dst!r} of {edges.table.name} seem to be different kinds of node, as "
             f"{collision.sign}, and {nodes.table.name} does not have them all, so no job was written. Put both kinds "
-            f"in one node table and {collision.advice}. Or name the edge table alone."
+            f"in one node table and {collision.advice}. Or name the other kind's table too, for a typed job, or the "
+            "edge table alone."
         )
     if link.kept < 0.5:
         raise mismatch(edges, nodes, link)

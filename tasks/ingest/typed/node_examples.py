@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import NO_SPLIT
-from halograph.storage.pairs import Pairs
+from halograph.storage.pairs import NODES, Pairs
 from halograph.storage.schema import NEVER, Moments
 from halograph.storage.settings.data import AUTO, TargetSettings
+from halograph.tasks.ingest.columns import is_bookkeeping
 from halograph.tasks.ingest.ids import IdIndex
 from halograph.tasks.ingest.labels.column import Labels
 from halograph.tasks.ingest.names import listing
@@ -49,6 +50,8 @@ def target_has_times(request: Request, table: PairTable, *, has_others: bool) ->
     if not request.sources.data.has_times or not (columns.time or may_have):
         return False
     if columns.label and not (columns.time or has_others):
+        if request.unit == NODES and all(x in columns.used or is_bookkeeping(rows, x) for x in rows.columns):
+            return False  # no column could be a time, so these are as labels in the nodes' own table
         raise InputError(
             f"The graph's tables have times, but it is unclear when the examples of {rows.name} are: it has the "
             f"columns {listing(rows.columns)}. Name one in target.time, or set that to null to let examples see "

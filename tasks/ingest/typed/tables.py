@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 
 from halograph.storage.errors import InputError
 from halograph.storage.pairs import EDGES, LINKS, NODES, Unit
-from halograph.storage.settings.data import AUTO, NodeTypeSettings, TableSettings, TargetSettings
+from halograph.storage.settings.data import AUTO, EdgeTypeSettings, NodeTypeSettings, TableSettings, TargetSettings
 from halograph.storage.settings.graph_types import PLAIN_EDGES, PLAIN_NODES, GraphTypes, naming
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest import names
@@ -112,7 +112,8 @@ class Tables:
                 nodes[name] = _node_table(request, name, table)
         for name, table in edge_tables.items():
             with naming(types.edge_key(name)):
-                columns = pair_columns.edge_row_columns(table, types.edges[name], sources.passed_over)
+                settings = _with_ends(table, types.edges[name], nodes)
+                columns = pair_columns.edge_row_columns(table, settings, sources.passed_over)
             are_examples = request.unit == EDGES and name == request.learned and not request.own_table
             edges[name] = table, columns if are_examples else TypedRowColumns(**vars(columns))
         with naming(request.learned_key):
@@ -136,6 +137,31 @@ def _open_all(request: Request) -> tuple[dict[str, Table], dict[str, Table]]:
         {name: opened(types.node_key(name), readers.NODES, x, expected_names(x)) for name, x in with_tables.items()},
         {name: opened(types.edge_key(name), readers.EDGES, x, expected_names(x)) for name, x in types.edges.items()},
     )
+
+
+def _named_after(type_name: str) -> set[str]:
+    """What a column of a type's ids may be called, as `names.plain` gives it."""
+    return {names.plain(f"{each} id") for each in (type_name, type_name.removesuffix("s"))}
+
+
+def _with_ends(table: Table, settings: EdgeTypeSettings, nodes: dict[str, NodeTable]) -> EdgeTypeSettings:
+    """Between two types, an end that is not called as ends are is the column named after its type, or as its ids."""
+    if settings.src_type == settings.dst_type or not table.named:
+        return settings
+    by_plain = {names.plain(column): column for column in table.columns}
+
+    def end(given: str | int, type_name: str, usual: tuple[str, ...]) -> str | int:
+        if given != AUTO or by_plain.keys() & set(usual):
+            return given
+        wanted = _named_after(type_name)
+        wanted |= {each.removesuffix("id") for each in wanted}
+        wanted |= {names.plain(nodes[type_name].roles.id)} - set(names.IDS) if type_name in nodes else set()
+        found = wanted & by_plain.keys()
+        return by_plain[found.pop()] if len(found) == 1 else AUTO
+
+    src = end(settings.src, settings.src_type, names.SOURCES)
+    dst = end(settings.dst, settings.dst_type, names.TARGETS)
+    return settings if src == dst else replace(settings, src=src, dst=dst)
 
 
 def _node_table(request: Request, name: str, table: Table) -> NodeTable:
@@ -173,8 +199,7 @@ def _id_column(table: Table, type_name: str, settings: NodeTypeSettings, referri
     """A foreign key is taken for the id only where the job says so. Rows that have one need no id of their own."""
     if settings.id != AUTO:
         return NO_ID if settings.id is None else one_column(table, settings.id, "id")
-    own_names = {names.plain(f"{each} id") for each in (type_name, type_name.removesuffix("s"))}
-    named_after_type = [x for x in table.columns if names.plain(x) in own_names and x not in referring]
+    named_after_type = [x for x in table.columns if names.plain(x) in _named_after(type_name) and x not in referring]
     try:
         found = id_column(table)
     except InputError:

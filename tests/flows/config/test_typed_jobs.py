@@ -5,6 +5,7 @@ import yaml
 
 from halograph.flows.config.job_file import load_job
 from halograph.storage.errors import InputError
+from halograph.storage.settings.graph_types import GraphTypes
 
 SHOP = """
 data:
@@ -18,6 +19,8 @@ target: {type: user}
 PLAIN = "data: {edges: {path: e.csv}, nodes: {path: n.csv}}"
 TIMED = {"data.node_types.order.time": "at"}
 USER, ORDER, FOLLOWS = "data.node_types.user", "data.node_types.order", "data.edge_types.follows"
+LIKES = "data.edge_types.likes"
+OF_LIKES = {"path": "l.csv", "src": "a", "dst": "b", "src_type": "user", "dst_type": "shop"}
 
 
 @pytest.fixture
@@ -83,6 +86,11 @@ def test_one_type_of_each_is_the_plain_job(load, task, model):
         ({FOLLOWS: None, f"{ORDER}.references": None}, "Nothing joins the tables"),
         ({"target": None}, "target.type is missing"),
         ({"target.type": "usr"}, "must be a node type. Did you mean user?"),
+        ({"target.type": "follows"}, "To learn from follows, set task to link_prediction"),
+        ({"task": "link_prediction", "target.type": "order"}, "list its table there too"),
+        ({"target": None, f"{USER}.label": "a", f"{ORDER}.label": "b"}, "target.type is missing"),
+        ({"target": {"path": "t.csv", "id": "id"}, f"{USER}.id": "id"}, "target.type is missing"),
+        ({"target.label": "churned"}, "is named beside that table's path"),
         ({"task": "link_prediction"}, "must be one of data.edge_types"),
         ({f"{USER}.time": "a", f"{USER}.split_time": "b"}, f"{USER}.time and {USER}.split_time are both set"),
         ({f"{ORDER}.label": "late"}, f"{ORDER}.label is set, but what is learned is user"),
@@ -99,6 +107,24 @@ def test_a_mistake_is_laid_at_the_key_that_the_user_wrote(load, overrides, expec
     with pytest.raises(InputError) as raised:
         load(overrides)
     assert expected in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({f"{ORDER}.label": "late"}, "order"),
+        ({"target": {"path": "t.csv", "id": "user_id"}}, "user"),
+        ({"task": "edge_regression", LIKES: {**OF_LIKES, "label": "stars"}}, "likes"),
+        ({"task": "edge_regression", LIKES: OF_LIKES, "target": {"path": "t.csv", "src": "a", "dst": "b"}}, "likes"),
+    ],
+)
+def test_the_only_type_that_fits_is_learned(load, overrides, expected):
+    job = load({"target": None} | overrides)
+    assert GraphTypes.of(job.data).learned(job.target, of_nodes="task" not in overrides) == expected
+
+
+def test_the_date_needs_no_quotes(load):
+    assert load(TIMED, SHOP + "predict:\n  as_of: {date}").predict.as_of == "2031-05-24"
 
 
 def test_a_plain_job_has_no_target_type(load):

@@ -113,6 +113,13 @@ def test_each_table_is_guarded_against_shrinking(tmp_path):
         check_shrinkage(read(job)[0], before, load_job(job, {"data.max_shrink": 0.2}).data)
 
 
+def test_large_numbers_are_pointed_out_unless_they_are_scaled(tmp_path):
+    job = write_shop(tmp_path)
+    change_table(job, "items", price=np.arange(30) * 100.0)
+    assert "The numbers in 'item.price' reach 100" in read(job)[1]
+    assert "unscaled" not in read(job, **{"model.type": "auto"})[1]
+
+
 @pytest.mark.slow
 def test_validate_prints_the_schema_and_refuses_a_gap_in_any_table(tmp_path):
     job = write_shop(tmp_path, timed=True)
@@ -120,3 +127,9 @@ def test_validate_prints_the_schema_and_refuses_a_gap_in_any_table(tmp_path):
     change_table(job, "items", price=[None] + [1.0] * 29)
     failed = halograph("validate", job, cwd=tmp_path, status=2)
     assert "'item.price'" in failed.stdout and "data.fill" in failed.stderr
+
+
+@pytest.mark.slow
+def test_validate_refuses_what_cannot_honour_time(tmp_path):
+    job = write_shop(tmp_path, timed=True, train={"mode": "full"})
+    assert "train.mode is full" in halograph("validate", job, cwd=tmp_path, status=2).stderr

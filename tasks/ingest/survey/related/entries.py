@@ -93,7 +93,7 @@ class Entries:
             propose_weight(self.proposal, rest, key)
         if unused := rest.without([self.proposal.values.get(f"{key}.weight")]).free:
             usable = [column for column in plain_columns(rest)[0] if column in unused]
-            advice = f"; attention layers could use {names.listing(usable, 5)}" if usable else ""
+            advice = f"; the model could use {names.listing(usable, 5)}" if usable else ""
             self.proposal.set(f"{key}.features", [], f"left out: {names.listing(unused)}{advice}")
 
     def add_examples(self, target: Target, times: TableTimes) -> None:
