@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from halograph.storage.graph import TRAIN
 from halograph.storage.keys import GOLDEN, mix
 from halograph.storage.pairs import DESTINATION, NODES
+from halograph.storage.schema import ALWAYS
 from halograph.storage.vectors import ROWS_AT_ONCE, VECTORS, read_vectors, write_vectors
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowRequest
+from halograph.trainer.sampled.typed_sampler import TypedSampler
 from halograph.trainer.streams import stream, uniform
 
 INITIAL_DEVIATION = 0.1
@@ -70,7 +72,7 @@ class NodeVectors:
         self._trainable = np.ones(len(self.keys), bool)
         if part.stored.unit != NODES:
             # A node without training edges would only ever be a negative, and learn that nothing links to it.
-            has_edges = np.diff(part.topology.offsets[part.start : part.stop + 1]) > 0
+            has_edges = _training_degrees(part) > 0
             has_edges[part.owned_in(TRAIN) - part.start] = True
             self._trainable = self.learned | has_edges[self._nodes - part.start]
         self.read: tuple[Lookup, Tensor] | None = None  # the rows that the last step took, which get the gradient
@@ -162,6 +164,15 @@ class NodeVectors:
     def _with_fallback(self, rows: Tensor, places: NDArray[np.intp], offsets: NDArray[np.integer]) -> Tensor:
         tensor = self._part.tensor
         return rows.index_copy(0, tensor(places), self._fallback.index_select(0, tensor(self._kinds[offsets])))
+
+
+def _training_degrees(part: Part) -> NDArray[np.int64]:
+    """Of the owned nodes. In time the topology holds the later edges too, which must not show in who has a vector."""
+    if not part.stored.timed:
+        return np.diff(part.topology.offsets[part.start : part.stop + 1])
+    assert isinstance(part.sampler, TypedSampler)
+    last = part.example_moments.max(where=part.stored.splits() == TRAIN, initial=ALWAYS)
+    return part.sampler.visible_degrees(part.owned, np.full(len(part.owned), last))
 
 
 def _fallback_kinds(part: Part, nodes: NDArray[np.int32]) -> NDArray[np.int64]:
