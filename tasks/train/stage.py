@@ -35,6 +35,8 @@ def training_identity(job: Job, graph: StoredGraph, card: ModelCard, warm_start:
         settings["class_weights"] = {str(name): weight for name, weight in job.train.class_weights.items()}
     if job.mode == "sampled" and (job.cache.embedding_max_age or job.cache.lossy_below):
         settings["approximate"] = job.cache.embedding_max_age, job.cache.lossy_below
+    if graph.label_kind == "class_lists" and job.predict.threshold is not None:  # its F1 chooses the epoch to keep
+        settings["threshold"] = job.predict.threshold
     start = warm_start and hashlib.sha256((warm_start / WEIGHTS).read_bytes()).hexdigest()
     source = model_source(job.model)
     code = source and hashlib.sha256(b"".join(path.read_bytes() for path in _code_files(job, source))).hexdigest()
