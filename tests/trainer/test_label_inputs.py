@@ -42,6 +42,21 @@ def test_the_inputs_are_means_over_walks_that_do_not_end_at_the_node(seed, monke
         np.testing.assert_allclose(label_inputs(topology, known, targets), np.hstack(expected)[targets], atol=1e-6)
 
 
+@pytest.mark.parametrize("marked_by", ["ids", "types"])
+@pytest.mark.parametrize("seed", range(3))
+def test_parallel_edges_in_any_order_count_once_and_return_no_nodes_own_label(seed, marked_by):
+    (hears, topology, known), random = random_case(seed), np.random.default_rng(seed)
+    rows = [random.permutation(np.repeat(np.arange(len(row)), row * random.integers(1, 4, len(row)))) for row in hears]
+    sources, everyone = np.concatenate(rows).astype(np.int32), np.arange(len(hears))
+    marks = {marked_by: np.zeros(len(sources), np.int64 if marked_by == "ids" else np.int16)}
+    parallel = Topology(np.cumsum([0, *map(len, rows)]), sources, **marks)
+    inputs = label_inputs(parallel, known, everyone)
+    np.testing.assert_allclose(inputs, label_inputs(topology, known, everyone), atol=1e-6)
+    for place, node in enumerate(known.nodes):
+        without = KnownLabels(np.delete(known.nodes, place), np.delete(known.rows, place, axis=0))
+        np.testing.assert_allclose(label_inputs(parallel, without, everyone)[node], inputs[node], atol=1e-6)
+
+
 def scores_of(assignment):
     graph = StoredGraph.open(assignment.graph)
     return dict(zip(graph.ids().to_pylist(), np.load(assignment.scores / "scores-0.npy"), strict=True))

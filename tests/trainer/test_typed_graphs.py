@@ -171,6 +171,16 @@ def test_any_workers_give_one_result_though_some_lack_a_type_or_all_examples(tmp
         np.testing.assert_allclose(found, wanted, atol=1e-7)
 
 
+def test_full_mode_on_two_workers_gives_the_embeddings_and_scores_of_inference_over_every_type(tmp_path):
+    job, settings = write_shop(tmp_path), AROUND | EXACT | {"predict.embeddings": True}
+    trained = with_owners(job, 2, settings, never={"item": 0})
+    account_of(trained, 2)
+    found, wanted = predictions_of(trained), scored_by(trained, job, settings)
+    assert found["id"].equals(wanted["id"]) and len(found) == 60
+    for name in ("probabilities", "embedding"):
+        np.testing.assert_allclose(found[name].to_pylist(), wanted[name].to_pylist(), atol=1e-7)
+
+
 @pytest.mark.parametrize("mode", ["full", "sampled"])
 def test_a_plain_graph_given_as_one_type_gives_the_plain_result(tmp_path, mode):
     job = write_job(tmp_path, model={"type": "sage"}, train={"mode": mode, "epochs": 3})
