@@ -101,7 +101,8 @@ def _facts(graph: GraphCounts, plan: PlanSummary) -> dict[str, str]:
 
 def _messages(plan: PlanSummary, steps: PairSteps) -> str:
     """The workers' table counts these, where the graph's line counts the user's rows."""
-    edges, rows = sum(worker.edges for worker in plan.workers), "training rows" if steps.unit == LINKS else "rows"
+    edges = sum(worker.edges for worker in plan.workers)
+    rows = "rows in the training graph" if steps.unit == LINKS else "rows"  # which in time are all of them
     return f"both ways along the {rows}, which gives the workers {edges:,} edges"
 
 
