@@ -40,7 +40,7 @@ def test_only_a_plan_for_pairs_has_steps_and_vectors():
     assert links.to_json().keys() - nodes.to_json().keys() == {"steps", "vector_bytes"}
     text = plan_markdown(GRAPH, links)
     assert "8 steps of 1,500 links and 256 shared negatives" in text and "1.00 MB with optimiser state" in text
-    assert f"training rows, which gives the workers {sum(each.edges for each in links.workers):,} edges" in text
+    assert f"training graph, which gives the workers {sum(each.edges for each in links.workers):,} edges" in text
     assert "steps of" not in plan_markdown(GRAPH, nodes) and "Messages" not in plan_markdown(GRAPH, nodes)
 
 
