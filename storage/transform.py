@@ -113,7 +113,7 @@ class FeatureTransform:
             if has_gaps:
                 rows = np.where(np.isfinite(rows), rows, filler)
             if counts.any():
-                rows = np.log1p(np.maximum(rows, 0), where=counts, out=rows.copy())
+                rows = np.copysign(np.log1p(np.abs(rows)), rows, where=counts, out=rows.copy())
             if standard.any():
                 rows = rows - shift
                 rows /= scale

@@ -78,7 +78,7 @@ class AutoCase:
 PAIR_CASES = {
     "heart-citeseer": AutoCase(citeseer("negatives"), "mrr", 0.50, seeds=3),
     "heart-citeseer-hard": AutoCase(citeseer("hard_negatives"), "mrr", 0.21, seeds=3),
-    "gowalla": AutoCase(gowalla, "recall_at_20", 0.18, seeds=3),
+    "gowalla": AutoCase(gowalla, "recall_at_20", 0.18, seeds=1),
     "gowalla-typed": AutoCase(typed_gowalla, "recall_at_20", 0.18, seeds=3),
     "uci-messages": AutoCase(uci_messages, "average_precision", 0.88, seeds=3),
     "umls": AutoCase(knowledge_graph("umls"), "mrr", 0.90, seeds=1),

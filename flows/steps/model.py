@@ -15,7 +15,7 @@ from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.settings.job import MODEL_TYPES, AutoJob, CacheSettings, Job
-from halograph.tasks.train import adoption, model_card, recipe
+from halograph.tasks.train import adoption, model_card, recipe, typed_card
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
             run.monitor.warn(warning)
         warm = _warm_start(run)
     card = model_card.draft_card(run.job, graph, run.cluster.pool, ModelCard.open(warm) if warm else None)
-    for warning in model_card.input_warnings(card):
+    for warning in [*model_card.input_warnings(card), *typed_card.message_warnings(card, graph)]:
         run.monitor.warn(warning)
     check_feasible(run, graph, card)  # first, as checking a user's class builds its weights
     return Draft(card, warm, _checked_code_paths(run, card))

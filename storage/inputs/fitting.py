@@ -128,7 +128,8 @@ def _are_flags(seen: Observed, span: slice) -> NDArray[np.bool_]:
 def _number_column(column: dict[str, Any], span: slice, seen: Observed, bins: int) -> InputColumn:
     flags, gaps = _are_flags(seen, span), seen.present[span] < seen.nodes
     if not _is_short(column):
-        is_sparse = seen.low[span].min() >= 0 and seen.zeros[span].sum() >= _SPARSE * seen.present[span].sum()
+        # Standardising would make a rare word huge, also where a few of the list's places hold amounts of either sign.
+        is_sparse = seen.zeros[span].sum() >= _SPARSE * seen.present[span].sum()
         scale = None if flags.all() else "log" if is_sparse else "standard"
         return replace(_as_stored(column), scale=scale)
     samples = [seen.samples[place] for place in range(span.start, span.stop)]

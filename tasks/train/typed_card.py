@@ -3,9 +3,11 @@
 from concurrent.futures import Executor
 from dataclasses import replace
 
+import numpy as np
+
 from halograph.storage.errors import InputError
 from halograph.storage.feature_rows import EdgeTable
-from halograph.storage.graph import StoredGraph
+from halograph.storage.graph import TRAIN, StoredGraph
 from halograph.storage.model import Inputs, ModelCard
 from halograph.storage.model_types import AGE_WIDTH, ModelTypes, Timing
 from halograph.storage.pairs import NODES
@@ -63,9 +65,20 @@ def fit_types(job: Job, graph: StoredGraph, pool: Executor, warm: ModelCard | No
         passed = tables if sees_types(job.model) else {}
         edges = {name: pool.submit(FeatureTransform.fit, table, data).result() for name, table in passed.items()}
         _check_edge_features_count(job, graph, {} if passed else tables)
-    messages = earlier.messages if earlier else tuple(each.name for each in schema.messages)
+    messages = earlier.messages if earlier else _trained_messages(graph)
     nodes = {table.name: fit(table) for table in schema.nodes}
     return ModelTypes(nodes, edges, messages, _target_name(graph), _timing(job, graph, earlier))
+
+
+def _trained_messages(graph: StoredGraph) -> tuple[str, ...]:
+    """Not those that begin after the last training example. Their weights would stay as drawn, and add only noise."""
+    messages, topology = _schema(graph).messages, graph.topology()
+    training = graph.example_moments()[graph.splits() == TRAIN] if graph.timed else ()
+    if not len(training) or topology.types is None or topology.moments is None:
+        return tuple(each.name for each in messages)
+    is_seen = np.zeros(len(messages), bool)
+    is_seen[topology.types[topology.moments < np.max(training)]] = True
+    return tuple(each.name for each, seen in zip(messages, is_seen, strict=True) if seen)
 
 
 def _check_edge_features_count(job: Job, graph: StoredGraph, not_passed: dict[str, EdgeTable]) -> None:
@@ -170,13 +183,16 @@ def filling(types: ModelTypes, graph: StoredGraph, fill: str) -> ModelTypes:
 
 
 def message_warnings(card: ModelCard, graph: StoredGraph) -> list[str]:
-    """For scoring, where the edges may be of other types than in training."""
+    """Of edge types that the model and the graph do not share."""
     if card.types is None or not card.inputs.message_types:
         return []
     today = [each.name for each in _schema(graph).messages]
     warnings = []
     if new := [name for name in today if name not in card.types.messages]:
-        warnings.append(f"The model was trained without the edges {listing(new[:5])}. Train again to make use of them.")
+        warnings.append(
+            f"The model passes over the edges {listing(new[:5])}, as it was trained without them. To make use of them, "
+            "train afresh on examples that see some."
+        )
     if gone := [name for name in card.types.messages if name not in today]:
         warnings.append(f"The model was trained with the edges {listing(gone[:5])}, which this data lacks.")
     return warnings

@@ -83,6 +83,12 @@ def test_each_kind_of_number_gets_the_code_that_suits_it(load):
     np.testing.assert_allclose([found["vector"].mean(0), found["vector"].std(0)], [[0] * 40, [1] * 40], atol=1e-5)
 
 
+def test_a_few_signed_amounts_in_a_list_of_words_do_not_make_rare_words_huge(load):
+    values = np.column_stack([RANDOM.normal(size=(100, 2)), RANDOM.random((100, 40)) < 0.02])
+    found = inputs(*fit(load, {"mixed": values.tolist()}, normalize="piecewise"))["mixed"]
+    np.testing.assert_allclose(found, np.sign(values) * np.log1p(np.abs(values)), rtol=1e-6)
+
+
 def test_very_many_numbers_get_fewer_bins(load):
     table = {f"x{at}": RANDOM.random((20, 32)).tolist() for at in range(8)}
     assert fit(load, table, normalize="piecewise")[1].width == 256 * (1 + 4)
@@ -185,7 +191,7 @@ def test_a_job_that_scores_reads_its_columns_as_the_model_did(load):
     node = {"features": ("views", "joined"), **KINDS}
     graph, transform = fit(load, MIXED, node, normalize="piecewise", fill="mean", degrees=True)
     target, data = SimpleNamespace(task="node_classification"), {"edges": {"undirected": False}}
-    card = SimpleNamespace(transform=transform, edge_transform=None, target=target, data=data)
+    card = SimpleNamespace(transform=transform, edge_transform=None, types=None, target=target, data=data)
     table = {name: MIXED[name] for name in ("kinds", "id", "bio", "views")} | {"joined": MIXED["joined"].cast("string")}
     asked = load.settings(EDGE, table, node={"label": "label", "categories": ("bio",), "text": ("views",)})
     scored = StoredGraph.open(load.stage(without_labels(asked, card)).folder)

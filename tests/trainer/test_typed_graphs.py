@@ -10,6 +10,7 @@ import pytest
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
+from halograph.tasks.train.typed_card import message_warnings
 from support.jobs import account_here, account_of, assign, losses, write_job
 from support.tables import add_rows, change_table, day, keep_rows, read_table, write_shop
 from support.typed_jobs import predictions_of, scored_by, with_owners
@@ -258,3 +259,15 @@ def test_a_warm_start_begins_at_the_earlier_scores_though_a_table_has_gained_a_c
     account = account_here(replace(later, warm_start=earlier.model, champion=earlier.model))
     assert account.val == pytest.approx(expected.val, rel=1e-6)
     assert account.champion_val == pytest.approx(expected.val, rel=1e-9)
+
+
+def test_edges_that_begin_after_the_training_period_add_no_noise(tmp_path):
+    job, settings = write_shop(tmp_path, timed=True), EXACT | {"data.degrees": True}
+    change_table(job, "follows", at=day(np.full(180, 90)))
+    trained = assign(job, 1, settings)
+    account_here(trained)
+    [warning] = message_warnings(trained.card(), StoredGraph.open(trained.graph))
+    assert "passes over the edges 'follows'" in warning
+    keep_rows(job, "follows", [0])
+    with_all, with_one = predictions_of(trained), scored_by(trained, job, settings)
+    np.testing.assert_allclose(*(np.stack(x["probabilities"].to_numpy()) for x in (with_all, with_one)), atol=1e-12)

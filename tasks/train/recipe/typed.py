@@ -44,12 +44,13 @@ def _without_time(job: AutoJob, graph: StoredGraph) -> Choices:
 
 
 def _for_nodes(job: AutoJob, graph: StoredGraph, as_if_plain: Choices) -> Choices:
-    """Weights for each message type score better here than attention, and fit few examples in few epochs."""
+    """Weights for each message type score better here than attention, and soon fit few examples by heart."""
     sizes = nodes.Sizes.of(job, graph)
-    model: Choices = {"dropout": 0.1, "input_dropout": 0.75 if sizes.is_wide else 0.0}
+    model: Choices = {"input_dropout": 0.75 if sizes.is_wide else 0.0}
     model |= {"type": "sage"} if not graph.weighted and job.model.heads == 1 else {}
-    is_brief = sizes.can_memorise and as_if_plain["train.mode"] == "full"
-    return by_dotted_key(model=model, train=schedule(job, BRIEF_EPOCHS) if is_brief else {}) | _no_vectors(job, graph)
+    is_brief = sizes.is_wide and sizes.can_memorise and as_if_plain["train.mode"] == "full"
+    train = {"lr": 0.0015, **schedule(job, BRIEF_EPOCHS)} if is_brief else {}
+    return by_dotted_key(model=model, train=train) | _no_vectors(job, graph)
 
 
 def _no_vectors(job: AutoJob, graph: StoredGraph) -> Choices:
