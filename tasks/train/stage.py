@@ -22,6 +22,7 @@ from halograph.tasks.cluster.connection import Member
 from halograph.tasks.cluster.launcher import Launcher
 from halograph.tasks.train.model_card import model_source
 from halograph.trainer.model.label_inputs import store_known_labels
+from halograph.trainer.objectives import objective_of
 from halograph.trainer.requests import RunAssignment
 
 # These change how fast a result comes, and not what it is. Nor do the workers, ordering, mapping or exact caching.
@@ -35,8 +36,8 @@ def training_identity(job: Job, graph: StoredGraph, card: ModelCard, warm_start:
         settings["class_weights"] = {str(name): weight for name, weight in job.train.class_weights.items()}
     if job.mode == "sampled" and (job.cache.embedding_max_age or job.cache.lossy_below):
         settings["approximate"] = job.cache.embedding_max_age, job.cache.lossy_below
-    if graph.label_kind == "class_lists" and job.predict.threshold is not None:  # its F1 chooses the epoch to keep
-        settings["threshold"] = job.predict.threshold
+    if threshold := objective_of(card.target).threshold:  # one that holds from the start chooses the epoch to keep
+        settings["threshold"] = threshold.probability
     start = warm_start and hashlib.sha256((warm_start / WEIGHTS).read_bytes()).hexdigest()
     source = model_source(job.model)
     code = source and hashlib.sha256(b"".join(path.read_bytes() for path in _code_files(job, source))).hexdigest()

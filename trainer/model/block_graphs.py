@@ -45,7 +45,7 @@ class BlockGraphs:
         assert block.moments is not None and isinstance(sampler, TypedSampler)
         if settings.type in ("sage", "gin", *ATTENTION_TYPES):
             return self.graph(block, np.ones(len(block.nodes)), None)
-        return self.graph(block, sampler.visible_degrees(block.nodes, block.moments) + 1.0, None)
+        return self.graph(block, sampler.visible_degrees(block.nodes, block.moments).astype(np.float64) + 1, None)
 
     def _types(self, block: Block, of_edges: Tensor | None) -> GraphTypes | None:
         if of_edges is None:
