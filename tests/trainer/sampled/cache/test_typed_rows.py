@@ -120,16 +120,21 @@ def test_no_policy_changes_a_bit_of_the_loss(tmp_path, timed):
 
 @pytest.mark.slow
 def test_the_approximate_caches_serve_a_typed_graph(job):
+    """Where the weights stand still and nothing is drawn, a kept row is the one that would be computed."""
+    still = {"train.lr": 1e-12, "model.dropout": 0, "train.fanouts": [-1, -1], "data.node_types.tag.embedding": 0}
     settings = [{}, {"cache.lossy_below": "500Mbit"}, {"cache.embedding_max_age": 4}]
+    settings += [still, still | settings[2]]
     assignments = [assign(job, 4, changes, cluster=two_sites()) for changes in settings]
     rescoring = replace(assignments[1], train=None)
-    exact, rounded, stale, rescored = on_ranks(4, in_turn, [*assignments, rescoring])[0]
+    exact, rounded, stale, computed, kept, rescored = on_ranks(4, in_turn, [*assignments, rescoring])[0]
     assert rounded.history[0]["row_bytes"][0][2] < 0.7 * exact.history[0]["row_bytes"][0][2]
     assert rounded.val == rescored.val
     assert all(rank.embedding_rows for rank in CachePlan.open(assignments[2].cache).ranks)
-    for account in (rounded, stale):
-        assert losses(account) != losses(exact)
-        np.testing.assert_allclose(losses(account), losses(exact), rtol=0.05)
+    assert losses(rounded) != losses(exact) != losses(stale)
+    np.testing.assert_allclose(losses(rounded), losses(exact), rtol=0.05)
+    assert losses(stale)[-1] < losses(stale)[0]
+    np.testing.assert_allclose(losses(kept), losses(computed), rtol=1e-6)
+    assert np.sum(kept.history[-1]["ranks"]["cache_hits"]) < np.sum(computed.history[-1]["ranks"]["cache_hits"])
 
 
 @pytest.mark.parametrize("size", ["10%", "3kB"])
