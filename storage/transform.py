@@ -113,7 +113,8 @@ class FeatureTransform:
             if has_gaps:
                 rows = np.where(np.isfinite(rows), rows, filler)
             if counts.any():
-                rows = np.copysign(np.log1p(np.abs(rows)), rows, where=counts, out=rows.copy())
+                sizes = np.abs(rows)
+                rows = np.copysign(np.log1p(sizes, where=counts, out=sizes), rows, out=sizes)
             if standard.any():
                 rows = rows - shift
                 rows /= scale

@@ -15,6 +15,7 @@ from halograph.storage.settings.job import AutoJob, Job, ModelSettings, TrainSet
 from halograph.storage.stages import Stage, StageStore
 from halograph.tasks.drift.tables import column_prefix
 from halograph.tasks.ingest import ingest, ingest_job
+from halograph.tasks.ingest.typed.job_keys import AsOf
 from halograph.tasks.train import as_trained
 from halograph.tasks.train.as_trained import read_as_in_training, without_labels
 from halograph.tasks.train.typed_card import has_given_times, message_warnings
@@ -22,7 +23,6 @@ from halograph.trainer.objectives import example_unit
 
 _NAMED = 5  # columns in a warning
 _EDGE_INPUTS = ("features", "categories", "relation")
-AsOf = str | int | float | None  # as `predict.as_of`
 
 
 def with_settings_of(card: ModelCard, job: Job) -> Job:

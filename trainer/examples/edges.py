@@ -26,7 +26,14 @@ from halograph.trainer.edges.end_labels import EndLabels, TimedEdges, head_input
 from halograph.trainer.edges.head import EdgeHead
 from halograph.trainer.evaluation import Tally, evaluate
 from halograph.trainer.examples.base import Batch, Embeddings, Examples, Schedule
-from halograph.trainer.examples.pairs import PairBatch, ShuffledPairs, finished_table, owned_among, wanted_rows
+from halograph.trainer.examples.pairs import (
+    PairBatch,
+    ShuffledPairs,
+    even_share,
+    finished_table,
+    owned_among,
+    wanted_rows,
+)
 from halograph.trainer.model.edge_inputs import EdgeRows
 from halograph.trainer.model.model import Model
 from halograph.trainer.objectives._edges import MOST_LABEL_VALUES, EdgeRecipe
@@ -80,8 +87,7 @@ class EdgeExamples(Examples):
         self._features = (
             EdgeRows(model.card.edge_transform, part.stored.edge_table()) if self._recipe.features else None
         )
-        first, last = np.array([part.start, part.stop]) * part.stored.num_pairs // part.topology.num_nodes
-        self._run = np.arange(first, last)  # those that this rank scores
+        self._run = even_share(part, np.arange(part.stored.num_pairs))  # those that this rank scores
         # Read at once, so that a champion whose stored labels are unusable fails before any collective.
         self._known = _KnownLabels(model, part, TimedEdges.of(part.stored)) if self._recipe.label_inputs else None
         self._known_in_learning: _KnownLabels | None = None

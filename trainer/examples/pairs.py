@@ -50,6 +50,12 @@ class ShuffledPairs:
         return self._batches[number]
 
 
+def even_share(part: Part, examples: NDArray[np.intp]) -> NDArray[np.intp]:
+    """This rank's run of them. It follows that of the rank before."""
+    first, last = np.array([part.start, part.stop]) * len(examples) // part.topology.num_nodes
+    return examples[first:last]
+
+
 def owned_among(part: Part, ascending: NDArray[np.int32]) -> NDArray[np.int32]:
     first, last = np.searchsorted(ascending, [part.start, part.stop])
     return ascending[first:last]

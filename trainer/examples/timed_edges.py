@@ -13,8 +13,7 @@ from halograph.trainer.distributed.part import Part
 from halograph.trainer.evaluation import evaluate
 from halograph.trainer.examples.base import Embeddings, Schedule
 from halograph.trainer.examples.edges import EdgeBatch, EdgeExamples, Places
-from halograph.trainer.examples.pairs import ShuffledPairs, table_as_of
-from halograph.trainer.examples.timed_nodes import even_share
+from halograph.trainer.examples.pairs import ShuffledPairs, even_share, table_as_of
 from halograph.trainer.model.in_time import InferenceInTime, distinct_seeds
 from halograph.trainer.model.model import Model
 from halograph.trainer.scoring import save_embeddings

@@ -17,8 +17,7 @@ from halograph.storage.schema import Moments
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.examples.base import Embeddings
 from halograph.trainer.examples.link_scoring import NewLinkFinder
-from halograph.trainer.examples.pairs import table_as_of
-from halograph.trainer.examples.timed_nodes import even_share
+from halograph.trainer.examples.pairs import even_share, table_as_of
 from halograph.trainer.links.candidates import Candidates
 from halograph.trainer.links.events import History, TimedNegatives
 from halograph.trainer.links.heads import Dot

@@ -14,19 +14,13 @@ from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.evaluation import Tally, evaluate, metrics_of
 from halograph.trainer.examples.base import Batch, Embeddings, Examples, Schedule
-from halograph.trainer.examples.pairs import ShuffledPairs
+from halograph.trainer.examples.pairs import ShuffledPairs, even_share
 from halograph.trainer.model.in_time import InferenceInTime
 from halograph.trainer.model.model import Model
 from halograph.trainer.objectives.base import Floats
 from halograph.trainer.scoring import NOT_FINITE, account_of
 
 Places = NDArray[np.intp]  # among the graph's examples
-
-
-def even_share(part: Part, examples: Places) -> Places:
-    """This rank's run of them. It follows that of the rank before."""
-    first, last = np.array([part.start, part.stop]) * len(examples) // part.topology.num_nodes
-    return examples[first:last]
 
 
 class _TimedNodeSchedule:

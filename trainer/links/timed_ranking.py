@@ -11,7 +11,7 @@ from halograph.storage.assignment import Metrics
 from halograph.storage.pairs import GivenNegatives, Pairs
 from halograph.storage.schema import Moments
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.examples.timed_nodes import even_share
+from halograph.trainer.examples.pairs import even_share
 from halograph.trainer.links.events import Events, TimedNegatives, Timeline
 from halograph.trainer.links.link_set import LinkSet
 from halograph.trainer.links.ranking import Budget, counts_of, has_new_end, nan_last
