@@ -1,4 +1,4 @@
-"""How rows and gradients travel in full-graph training. Every choice here changes speed only."""
+"""How rows and gradients travel in training. Every choice here changes speed only."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,6 +14,9 @@ class LayerRoutes:
     relay: frozenset[GroupLink] = frozenset()  # a row crosses once, and spreads inside the far group
     sums: frozenset[GroupLink] = frozenset()  # partial sums replace rows wherever that takes fewer
     overlap: bool = False  # local edges are aggregated while the rows travel
+    # Sampled mode: over these links, from the owner's group to the group that needs it, a node's output of this layer
+    # crosses, and its gradient comes back. The owner computes it once for all. Always empty for the last layer.
+    at_owner: frozenset[GroupLink] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,16 @@ class Routes:
             "partial sums": any(layer.sums for layer in self.layers),
             "projection at the owner": self.project,
             "overlap": any(layer.overlap for layer in self.layers),
+            "nodes computed at their owners": any(layer.at_owner for layer in self.layers),
             "grouped gradient sums": self.reduction,
         }
         return [name for name, chosen in used.items() if chosen]
 
     def to_json(self) -> dict[str, Any]:
-        layers = [{"relay": sorted(x.relay), "sums": sorted(x.sums), "overlap": x.overlap} for x in self.layers]
+        layers = [
+            {"relay": sorted(x.relay), "sums": sorted(x.sums), "overlap": x.overlap, "at_owner": sorted(x.at_owner)}
+            for x in self.layers
+        ]
         return {**vars(self), "layers": layers, "recompute": sorted(self.recompute), "project": sorted(self.project)}
 
     @classmethod
@@ -53,7 +60,10 @@ class Routes:
 
         return cls(
             tuple(stored["groups"]),
-            tuple(LayerRoutes(links(x["relay"]), links(x["sums"]), x["overlap"]) for x in stored["layers"]),
+            tuple(
+                LayerRoutes(links(x["relay"]), links(x["sums"]), x["overlap"], links(x.get("at_owner", [])))
+                for x in stored["layers"]
+            ),
             frozenset(((first, second), limit) for (first, second), limit in stored["recompute"]),
             links(stored["project"]),
             stored["reduction"] and tuple(stored["reduction"]),
