@@ -83,6 +83,14 @@ class PairWork:
 
 
 @dataclass(frozen=True)
+class CompactRow:
+    """A node table's features in their exact compact form."""
+
+    row_bytes: int  # held, cached and sent
+    product_share: float  # the work of its first product, as a share of a dense row's
+
+
+@dataclass(frozen=True)
 class Layer:
     kind: str
     inputs: int
@@ -210,6 +218,7 @@ class Workload:
     backend: str
     inputs: Inputs = setting(FEATURES_ALONE, doc="What the layers take beside node features.", added=True)
     pairs: PairWork | None = setting(None, doc="The rest of a step, where the examples are pairs.", added=True)
+    compact: tuple[CompactRow | None, ...] = setting((), doc="For each node table; None if it is dense.", added=True)
 
     @classmethod
     def of(cls, job: Job, features: int, outputs: int) -> Self:
@@ -223,7 +232,8 @@ class Workload:
         model, inputs = ModelSettings(**stored["model"]), Inputs.from_json(stored.get("inputs", {}))
         work = stored.get("pairs")
         pairs = PairWork(**{**work, "embedded_types": tuple(work.get("embedded_types", ()))}) if work else None
-        return cls(**{**stored, "model": model, "inputs": inputs, "pairs": pairs})
+        compact = tuple(CompactRow(**row) if row else None for row in stored.get("compact", ()))
+        return cls(**{**stored, "model": model, "inputs": inputs, "pairs": pairs, "compact": compact})
 
     @property
     def feature_width(self) -> int:
@@ -234,6 +244,15 @@ class Workload:
     def feature_widths(self) -> tuple[int, ...]:
         """The same for each node type. `feature_width` is the widest."""
         return self.inputs.type_widths or (self.features * self.inputs.features,)
+
+    @property
+    def feature_bytes(self) -> tuple[int, ...]:
+        """For each node type, of a row as it is held, cached and sent."""
+        compact = self.compact or (None,) * len(self.feature_widths)
+        return tuple(
+            row.row_bytes if row else width * self.element_bytes
+            for row, width in zip(compact, self.feature_widths, strict=True)
+        )
 
     @property
     def vector_types(self) -> tuple[bool, ...]:
