@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halograph.kernels.compact import CompactRows
 from halograph.kernels.cpu import native
 from halograph.kernels.cpu.native import address
 from halograph.kernels.tensors import is_plain, packed
@@ -105,14 +106,17 @@ class _Add(torch.autograd.Function):
 
 
 def _can_multiply(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
-    return is_native(x, weight, *(other for other in others if other is not None)) and x.shape[1] == weight.shape[1]
+    given = (other for other in others if other is not None)
+    return isinstance(x, Tensor) and is_native(x, weight, *given) and x.shape[1] == weight.shape[1]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
     """As torch's, and x may be sparse. An `addend` of the result's shape is added, and decides the dtype."""
     if _can_multiply(x, weight, bias, addend):
         return _Linears.apply(x, addend, weight, bias)[0]
-    if x.layout == torch.strided:
+    if isinstance(x, CompactRows):
+        out = x.linear(weight, bias)
+    elif x.layout == torch.strided:
         out = torch.nn.functional.linear(x, weight, bias)
     else:
         out = torch.sparse.mm(x, weight.T) if bias is None else torch.sparse.mm(x, weight.T) + bias

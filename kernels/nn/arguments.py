@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import checks
+from halograph.kernels.compact import CompactRows
 from halograph.kernels.graph import Graph, is_dgl_graph
 from halograph.kernels.nn import adjacency
 from halograph.kernels.tensors import is_pyg_index, plain
@@ -101,6 +102,8 @@ def _convert_untraced(edges: Edges, num_src: int, num_dst: int) -> Graph:
 
 
 def _node_features(name: str, x: Features) -> Tensor:
+    if isinstance(x, CompactRows):
+        return x
     if not isinstance(x, Tensor):
         raise TypeError("x must be a torch tensor, or a pair (x_src, x_dst) of them")
     if not adjacency.is_sparse(x):
@@ -122,6 +125,8 @@ def _check_rows(name: str, x: Tensor, rows: int, each: str, graph: Graph) -> Non
 def _first_rows(x: Tensor, rows: int) -> Tensor:
     if rows >= x.shape[-2]:
         return x
+    if isinstance(x, CompactRows):
+        return x[:rows]
     if adjacency.is_sparse(x):
         return x.to_sparse_coo().index_select(0, torch.arange(rows, device=x.device))
     return x[..., :rows, :]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from halograph.kernels import checks, dense, functional
 from halograph.kernels.backend import Attention, accumulation_dtype
+from halograph.kernels.compact import CompactRows
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.arguments import (
     Attended,
@@ -63,7 +64,7 @@ def head_scores(x: Tensor, vectors: Tensor) -> Tensor:
 
 def projected_scores(lin: Any, x: Tensor, vectors: Tensor) -> Tensor:
     """The scores of lin(x). A row needs only H numbers, not H * C, so the two linear maps are folded into one."""
-    if not is_bare(lin):
+    if isinstance(x, CompactRows) or not is_bare(lin):
         return head_scores(project(lin, x), vectors)
     check_input(lin, x)
     folded = head_scores(lin.weight.T, vectors)

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from halograph.kernels import checks, dense, functional
 from halograph.kernels.backend import accumulation_dtype
+from halograph.kernels.compact import CompactRows
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.adjacency import is_sparse
 from halograph.kernels.nn.arguments import Edges, Features, Inputs, Layer, positive, refuse_unsupported, resolve
@@ -95,7 +96,12 @@ def propagate(
 
 def convolve(layer: Any, graph: Graph, x: Tensor, weights: Tensor | None, how: Normalisation) -> Tensor:
     """The forward pass of a GCNConv, ours or PyG's."""
-    if is_sparse(x) or not is_bare(layer.lin) or projects_first(x.shape[-1], layer.out_channels, graph):
+    if (
+        isinstance(x, CompactRows)
+        or is_sparse(x)
+        or not is_bare(layer.lin)
+        or projects_first(x.shape[-1], layer.out_channels, graph)
+    ):
         return propagate(graph, project(layer.lin, x), weights, how, layer.bias)
     check_input(layer.lin, x)
     return dense.linear(propagate(graph, x, weights, how), layer.lin.weight, layer.bias)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import dense
+from halograph.kernels.compact import CompactRows
 from halograph.kernels.graph import Graph
 from halograph.kernels.tensors import plain
 
@@ -93,6 +94,7 @@ def is_bare(layer: Any) -> bool:
 def project(layer: Any, x: Tensor, addend: Tensor | None = None) -> Tensor:
     """addend + layer(x), on our dense kernels where that makes no other difference."""
     if not is_bare(layer):
+        x = x.dense() if isinstance(x, CompactRows) else x
         return layer(x) if addend is None else dense.add(addend, layer(x))
     check_input(layer, x)
     return dense.linear(x, layer.weight, layer.bias, addend)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halograph.kernels import dense, functional
 from halograph.kernels.backend import accumulation_dtype
+from halograph.kernels.compact import CompactRows
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.arguments import (
     Channels,
@@ -28,6 +29,8 @@ from halograph.kernels.nn.linear import check_input, is_bare, linear, project, p
 
 def _dense(x: Tensor) -> Tensor:
     """Compiled by torch 2.9, `to_dense` on a tensor that is dense already loses the gradient."""
+    if isinstance(x, CompactRows):
+        return x.dense()
     return x if x.layout == torch.strided else x.to_dense()
 
 
@@ -62,7 +65,11 @@ class Aggregation:
         """layer(self.of(x)), in the cheaper order."""
         if self.is_linear and is_bare(layer):
             narrow, wide = layer.weight.shape
-            if x.layout != torch.strided or (wide > narrow and projects_first(wide, narrow, self.graph)):
+            if (
+                isinstance(x, CompactRows)
+                or x.layout != torch.strided
+                or (wide > narrow and projects_first(wide, narrow, self.graph))
+            ):
                 check_input(layer, x)
                 return self.of(dense.linear(x, layer.weight), layer.bias)
         return project(layer, self.of(x))
