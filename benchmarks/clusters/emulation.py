@@ -5,9 +5,11 @@
     one per worker:    w0   w1                       w2   w3
 
 The driver and the Dask scheduler sit on the near bridge. No namespace has a route to anywhere else.
+A trunk with a delay ends in a third bridge, which `delay_relay.cpp` joins to the far one.
 """
 
 import ctypes
+import functools
 import json
 import os
 import shlex
@@ -15,6 +17,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -39,9 +42,11 @@ class Shape:
     far: tuple[int, ...] = ()  # the workers behind the trunk
     trunk_mbit: int = 100  # each way, shared by all that crosses
     card_mbit: int | None = 1000  # each worker's own link, each way; None leaves it unshaped
+    trunk_delay_ms: float = 0  # each way
 
     def __str__(self) -> str:
-        behind = f"; {self.trunk_mbit} Mbit/s to {' and '.join(f'w{n}' for n in self.far)}" if self.far else ""
+        trunk = f"{self.trunk_mbit} Mbit/s" + (f" and {self.trunk_delay_ms:g} ms" if self.trunk_delay_ms else "")
+        behind = f"; {trunk} to {' and '.join(f'w{n}' for n in self.far)}" if self.far else ""
         links = f"{self.card_mbit / 1000:g} Gbit/s" if self.card_mbit else "unshaped"
         return f"quotas {'/'.join(map(str, self.quotas))}; links {links}{behind}"
 
@@ -59,6 +64,8 @@ class Emulation:
         self._in_hub("link add trunk-near type veth peer name trunk-far")
         for side in ("near", "far"):
             self._in_hub(f"link add name {side} up type bridge", f"link set trunk-{side} master {side} up")
+        self._in_hub("link add name delayed up type bridge")
+        self._relay = stack.enter_context(ExitStack())
         self._in_hub(f"address add {HUB_ADDRESS}/24 dev near")
         for number, (host, group) in enumerate(zip(self._hosts, self._groups, strict=True)):
             self._in_hub(f"link add port{number} type veth peer name eth0 netns {host}")
@@ -74,6 +81,7 @@ class Emulation:
             _limit(self._hub, f"port{number}", shape.card_mbit)
             _limit(self._hosts[number], "eth0", shape.card_mbit)
         self.limit_trunk(shape.trunk_mbit)
+        self._delay_trunk(shape.trunk_delay_ms)
         for side in ("near", "far"):
             self._in_hub(f"link set dev {side} type bridge fdb_flush")  # or frames would seek a host where it was
 
@@ -135,6 +143,35 @@ class Emulation:
             process = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
         self._stack.callback(_end_group, process)
         return process
+
+    def _delay_trunk(self, milliseconds: float) -> None:
+        self._relay.close()
+        self._in_hub(f"link set trunk-far master {'delayed' if milliseconds else 'far'}")
+        if not milliseconds:
+            return
+        program = [str(self._relay_program), "relay-delayed", "relay-far", str(milliseconds)]
+        relay = self._relay.enter_context(
+            subprocess.Popen(
+                ["nsenter", f"--net=/run/netns/{self._hub}", *program],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+        self._relay.callback(relay.kill)
+        assert relay.stdout
+        if (answer := relay.stdout.readline().strip()) != "ready":
+            raise Unavailable(f"cannot delay the trunk: {answer}")
+        for side in ("delayed", "far"):
+            self._in_hub(f"link set relay-{side} master {side} txqueuelen 10000 up")  # long enough to drop nothing
+
+    @functools.cached_property
+    def _relay_program(self) -> Path:
+        program = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "delay_relay")
+        source = Path(__file__).with_name("delay_relay.cpp")
+        subprocess.run([os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-o", program, source], check=True)
+        return program
 
     def _in_hub(self, *commands: str) -> None:
         for command in commands:
