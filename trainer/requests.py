@@ -78,17 +78,18 @@ class ProfileCluster(RankRequest):
 
     workload: Workload
     machines: list[str]  # each rank's host
+    links: bool = True  # false where an earlier measurement of them stands
 
     def carry_out(self, transport: "Transport") -> Json:
         from halograph.trainer.measure.compute_probe import Timer, measure_worker
         from halograph.trainer.measure.link_probe import measure_links
 
         speeds = measure_worker(Timer(self.workload, transport.device), transport, self.machines)
-        return speeds | measure_links(transport)
+        return speeds | measure_links(transport) if self.links else speeds
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        return cls(Workload.from_json(stored["workload"]), stored["machines"])
+        return cls(Workload.from_json(stored["workload"]), stored["machines"], stored["links"])
 
 
 @dataclass(frozen=True)
