@@ -16,7 +16,7 @@ from halograph.storage.stages import read_manifest
 class TypeCache:
     """One node type's share of a rank's cache."""
 
-    width: int
+    width: int  # a compact row counts as the numbers that take as many bytes
     rows: int = 0
     device_rows: int = 0
     hot_rows: int = 0
@@ -35,6 +35,7 @@ class RankCache:
     rounded: tuple[bool, ...]  # whether rows travel as bfloat16
     hot_rows: int | None = setting(None, doc="Owned rows on a GPU that has no room for all of them.", added=True)
     types: tuple[TypeCache, ...] = setting((), doc="In a typed graph, one for each node type.", added=True)
+    mapped: bool = setting(False, doc="Whether a CPU rank maps its own rows from a file, for want of room.", added=True)
 
     @classmethod
     def none(cls, ranks: int) -> Self:
@@ -112,6 +113,10 @@ class CachePlan:
     def spills(self, rank: int) -> bool:
         """Whether the rank's features and hidden rows stay in host memory."""
         return bool(self.ranks) and self.ranks[rank].hot_rows is not None
+
+    def maps(self, rank: int) -> bool:
+        """Whether the rank maps its own features from a file. Its cache is in memory all the same."""
+        return bool(self.ranks) and self.ranks[rank].mapped
 
     def hottest(self, rank: int) -> NDArray[np.int32]:
         """The owned positions whose features a rank that spills has on its GPU too."""

@@ -44,6 +44,7 @@ class Room:
     device: int
     host: int = 0  # none where the device is the host
     spills: bool = False  # whether its own rows are left in host memory, beside `host`
+    maps: bool = False  # whether they are left in a file, as a CPU's are
 
 
 def rooms_left(
@@ -163,6 +164,7 @@ def _most(job: Job, nodes: int, width: int, cluster: ClusterProfile, rank: int, 
         byte_seconds=tuple(byte_seconds.tolist()),
         latency_seconds=tuple(cluster.latency[rank].tolist()),
         rounded=tuple(rounded.tolist()),
+        mapped=room.maps,
     )
     if room.spills:  # its own rows compete for the device, so the cache counts on the host alone
         on_device = int(cache_capacity(nodes, np.array(room.device), row))
