@@ -12,6 +12,7 @@ from halograph.flows.steps.plan import fit_to_cluster
 from halograph.flows.steps.predict import as_trial, check_destination, embeddings_at, predict, score_and_predict
 from halograph.flows.steps.register import register, remember_counts
 from halograph.flows.steps.reorder import reorder
+from halograph.flows.steps.replan import PlanCheck
 from halograph.flows.steps.train import Trained, checkpoints, train
 
 
@@ -24,10 +25,13 @@ def retrain(run: Run, *, trial: bool = False) -> Outcome:
     check_destination(run, graph, draft.card)
     guard = guard_training(run, graph, draft.card)
     orderings = reorder(run, graph)
+    check = PlanCheck(run)
 
     def plan_and_train() -> Trained:  # done again, on the workers that remain, if a rank is lost
-        fitted = fit_to_cluster(run, graph, draft.card, orderings)
-        return train(run, graph, draft, fitted, checkpoint_folder, challenge=not trial)
+        return check.replanning(
+            lambda measured: fit_to_cluster(run, graph, draft.card, orderings, measured),
+            lambda fitted: train(run, graph, draft, fitted, checkpoint_folder, check, challenge=not trial),
+        )
 
     with checkpoints(run, graph, draft) as checkpoint_folder:
         trained = run.with_restarts(plan_and_train)

@@ -33,7 +33,7 @@ def write_checkpoint(folder: Path, epochs: int, content: bytes) -> None:
         scratch.write_bytes(content)
     # Whatever claims a later epoch was passed over as damaged when this run began.
     others = [other for other in _listed(folder) if other != path]
-    earlier = [other for other in others if _epochs(other) < epochs]
+    earlier = [other for other in others if epochs_in(other) < epochs]
     for other in set(others) - set(earlier[: KEPT - 1]):
         other.unlink()
     kept = {name for other in _listed(folder) for name in _shards(other)}
@@ -71,7 +71,8 @@ def _file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _epochs(path: Path) -> int:
+def epochs_in(path: Path) -> int:
+    """How many had finished when this checkpoint was written."""
     return int(path.name.split("-")[1])
 
 

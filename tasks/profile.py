@@ -1,22 +1,25 @@
 """The profile stage: times the workers, their links and the candidate orderings, and chooses from the timings."""
 
+import os
 import statistics
 import tempfile
 import time
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from halograph.storage.graph import StoredGraph
 from halograph.storage.profile import ClusterProfile
+from halograph.storage.settings.declared import DeclaredProfile
 from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
 from halograph.storage.stages import Stage, StageStore, read_manifest
 from halograph.tasks.cluster.connection import Member
-from halograph.tasks.cluster.hardware import quick_check
+from halograph.tasks.cluster.hardware import quick_check, usable_cores
 from halograph.tasks.cluster.launcher import Launcher
 from halograph.tasks.feasibility import device_memory
 from halograph.tasks.reorder import load_order
@@ -24,7 +27,7 @@ from halograph.trainer.cost.probes import for_timing_orderings, for_timing_speed
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.requests import ProfileCluster, TimeOrderings
 
-VERSION = 4
+VERSION = 5
 DRIFT = 0.2  # a quick check this far off ends a profile
 # Local workers speed up and slow down together, as a virtual machine's neighbours come and go, and that moves no share.
 LOCAL_DRIFT = 1.0
@@ -32,11 +35,30 @@ CHECK_ATTEMPTS = 20  # one timing that agrees is enough: a passing disturbance s
 LEAST_GAIN = 0.05  # an ordering must beat the noise of its own timing
 SAME_SPEED = 0.25  # like workers measured this close count as equal, so that noise causes no new partition
 SPEEDS = ("dense_speed", "sparse_speed", "sample_speed", "fixed_seconds")
+LINKS = ("links", "shared", "host_links", "host_shared")
+
+Processors = tuple[float, set[int]]  # how many cores a worker may use, and which
+
+
+@dataclass(frozen=True)
+class StoredSpeeds:
+    """Where the workers' measured speeds are kept."""
+
+    inputs: Mapping[str, Any]  # that name the stage
+    stage: Stage
+    kinds: Sequence[Hashable]  # by worker; those of one kind may count as equal
+
+    @property
+    def are_corrected(self) -> bool:
+        """By the epochs of a run."""
+        return "corrected_at" in self.stage.manifest
 
 
 @dataclass(frozen=True)
 class Measurements:
     cluster: ClusterProfile
+    source: Literal["measured", "declared", "assumed"]
+    speeds: StoredSpeeds | None  # None unless they were measured
     ordering: str
     layer_seconds: dict[str, float]  # by ordering; empty where there was no choice
     reused: bool
@@ -52,18 +74,21 @@ def profile(
     launcher: Launcher,
 ) -> Measurements:
     members = launcher.cluster.members
-    memory = device_memory(site, members)
+    memory, speeds = device_memory(site, members), None
+    source: Literal["measured", "declared", "assumed"]
     if site.profile:
-        cluster, reused = site.profile.cluster(), False
+        cluster, source, reused = site.profile.cluster(), "declared", False
+    elif len(members) == 1 and members[0].gpu_bytes is None:  # only a rank can tell how much of a GPU is free
+        stage = _assume_speeds(members[0], store)
+        cluster, source, reused = ClusterProfile.open(stage.folder), "assumed", stage.reused
     else:
         timed = workload
         for member in members:  # all time the same model, or their speeds would not compare
             timed = for_timing_speeds(timed, memory[member.name], on_gpu=member.gpu_bytes is not None)
-        stage = _profile_cluster(timed, site, store, launcher)
+        speeds = _profile_cluster(timed, site, store, launcher)
         # Workers that we started on one kind of processor are alike, whatever else the machine was doing meanwhile.
-        kinds = [(member.worker.processor, member.worker.threads) for member in members]
-        cluster = evened(ClusterProfile.open(stage.folder), kinds, SAME_SPEED if site.scheduler else 1.0)
-        reused = stage.reused
+        cluster = evened(ClusterProfile.open(speeds.stage.folder), speeds.kinds, SAME_SPEED if site.scheduler else 1.0)
+        source, reused = "measured", speeds.stage.reused
     caps = site.memory_caps(cluster.names)
     workers = (replace(w, memory_bytes=min(w.memory_bytes, caps.get(w.name, w.memory_bytes))) for w in cluster.workers)
     cluster = replace(cluster, workers=tuple(workers))
@@ -71,13 +96,14 @@ def profile(
     costs = orderings.manifest["seconds"]
     imagined = not {member.name for member in members} & set(cluster.names)
     if job.reorder != "auto" or len(costs) == 1 or imagined:
-        return Measurements(cluster, "none" if job.reorder == "auto" else job.reorder, {}, reused)
+        return Measurements(cluster, source, speeds, "none" if job.reorder == "auto" else job.reorder, {}, reused)
     timed = for_timing_orderings(workload, memory[members[0].name], graph.num_nodes)
     timings = _profile_orderings(timed, graph, orderings, store, launcher)
     seconds = timings.manifest["layer_seconds"]
     steps = workload.pairs.steps if workload.pairs else 1
     passes = job.train.epochs * steps * job.model.layers / len(cluster.workers)
-    return Measurements(cluster, best_ordering(seconds, costs, passes), seconds, reused and timings.reused)
+    ordering = best_ordering(seconds, costs, passes)
+    return Measurements(cluster, source, speeds, ordering, seconds, reused and timings.reused)
 
 
 def best_ordering(layer_seconds: dict[str, float], costs: dict[str, float], passes: float) -> str:
@@ -117,8 +143,50 @@ def cluster_of(members: Sequence[Member], results: Sequence[dict[str, Any]]) -> 
     return ClusterProfile.from_json({**results[0], "workers": workers})
 
 
-def _profile_cluster(workload: Workload, site: Site, store: StageStore, launcher: Launcher) -> Stage:
+def store_correction(measured: Measurements, corrected: ClusterProfile, store: StageStore) -> Measurements:
+    """Replaces the stored speeds, for as long as the measurement would have stood."""
+    assert measured.speeds is not None
+    stored = measured.speeds.stage.manifest
+    workers = [
+        {**worker, **{name: getattr(new, name) for name in SPEEDS}}
+        for worker, new in zip(stored["workers"], corrected.workers, strict=True)
+    ]
+    kept = {name: stored[name] for name in (*asdict(corrected), "check_seconds", "measured_at")}
+    entries = {**kept, "workers": workers, "corrected_at": time.time()}
+    stage = store.build("profile", measured.speeds.inputs, lambda folder: entries, lambda folder: False)
+    speeds = replace(measured.speeds, stage=stage)
+    return replace(measured, cluster=evened(corrected, speeds.kinds), speeds=speeds)
+
+
+def rivals_for_cores(members: Sequence[Member], processors: Sequence[Processors]) -> list[str]:
+    """A label for each worker. Those that share one compete for cores, and so must take turns at being timed."""
+    wanted: dict[str, float] = defaultdict(float)
+    present: dict[str, set[int]] = defaultdict(set)
+    for member, (usable, allowed) in zip(members, processors, strict=True):
+        wanted[member.host_id] += min(member.worker.threads, usable)
+        present[member.host_id] |= allowed
+    crowded = {host for host in wanted if wanted[host] > len(present[host])}
+    return [member.host_id if member.host_id in crowded else member.address for member in members]
+
+
+def processors() -> Processors:
+    return usable_cores(), os.sched_getaffinity(0)
+
+
+def _assume_speeds(member: Member, store: StageStore) -> Stage:
+    """A lone worker gets all nodes whatever its speed, so typical cores stand in for its own."""
+    core = DeclaredProfile(workers={member.name: {}}).cluster().workers[0]
+    threads = member.worker.threads
+    speeds = {"dense_speed": core.dense_speed * threads, "sparse_speed": core.sparse_speed * threads}
+    cluster = ClusterProfile((replace(core, **speeds, memory_bytes=member.memory_bytes),), ())
+    return store.build("profile", {"version": VERSION, "assumed": cluster}, lambda folder: asdict(cluster))
+
+
+def _profile_cluster(workload: Workload, site: Site, store: StageStore, launcher: Launcher) -> StoredSpeeds:
+    """The links are a stage of their own, which serves every model on these workers."""
     cluster, members = launcher.cluster, launcher.cluster.members
+    workers = [[asdict(member.worker), member.host, member.memory_bytes] for member in members]
+    measured_now: dict[str, Any] = {}
 
     def checked() -> list[float]:
         return [statistics.median(cluster.call(m.address, quick_check) for _ in range(3)) for m in members]
@@ -127,20 +195,34 @@ def _profile_cluster(workload: Workload, site: Site, store: StageStore, launcher
         timings = (cluster.call(member.address, quick_check) for _ in range(CHECK_ATTEMPTS))
         return any(is_near(seconds, recorded, DRIFT if site.scheduler else LOCAL_DRIFT) for seconds in timings)
 
-    def write(folder: Path) -> dict[str, Any]:
-        request = ProfileCluster(workload, [member.host_id for member in members])
+    def measure(with_links: bool) -> dict[str, Any]:
+        labels = rivals_for_cores(members, [cluster.call(member.address, processors) for member in members])
         before = checked()
-        measured = cluster_of(members, launcher.run("profile", request))
+        found = cluster_of(members, launcher.run("profile", ProfileCluster(workload, labels, with_links)))
         checks = [sorted(pair) for pair in zip(before, checked(), strict=True)]
-        return {**asdict(measured), "check_seconds": checks, "measured_at": time.time()}
+        return {**asdict(found), "check_seconds": checks, "measured_at": time.time()}
+
+    def is_fresh(folder: Path) -> bool:
+        return bool(time.time() - read_manifest(folder)["measured_at"] < site.profile_days * 86400)
+
+    def write_links(folder: Path) -> dict[str, Any]:
+        measured_now.update(measure(with_links=True))  # the speeds too, while the ranks are up
+        return {name: measured_now[name] for name in (*LINKS, "measured_at")}
+
+    links = store.build("profile", {"version": VERSION, "links between": workers}, write_links, is_fresh)
+
+    def write(folder: Path) -> dict[str, Any]:
+        found = measured_now or measure(with_links=False)
+        return {**found, **{name: links.manifest[name] for name in LINKS}}
 
     def stands(folder: Path) -> bool:
         recorded = read_manifest(folder)
-        fresh = time.time() - recorded["measured_at"] < site.profile_days * 86400
-        return fresh and all(map(agrees, members, recorded["check_seconds"]))
+        has_these_links = all(recorded[name] == links.manifest[name] for name in LINKS)
+        return has_these_links and is_fresh(folder) and all(map(agrees, members, recorded["check_seconds"]))
 
-    workers = [[asdict(member.worker), member.host, member.memory_bytes] for member in members]
-    return store.build("profile", {"version": VERSION, "workers": workers, "workload": workload}, write, stands)
+    inputs = {"version": VERSION, "workers": workers, "workload": workload}
+    kinds = [(member.worker.processor, member.worker.threads) for member in members]
+    return StoredSpeeds(inputs, store.build("profile", inputs, write, stands), kinds)
 
 
 def is_near(seconds: float, recorded: Sequence[float], drift: float) -> bool:

@@ -36,6 +36,7 @@ class Plan:
     routes: Routes
     partition: Path
     cache: Path
+    measured: Measurements
 
     @property
     def members(self) -> tuple[Member, ...]:
@@ -65,15 +66,19 @@ class Plan:
         )
 
 
-def fit_to_cluster(run: Run, graph: StoredGraph, card: ModelCard, orderings: Stage) -> Plan:
+def fit_to_cluster(
+    run: Run, graph: StoredGraph, card: ModelCard, orderings: Stage, measured: Measurements | None = None
+) -> Plan:
+    """`measured` takes the place of the profile."""
     workload = workload_of(run.job, card, graph)
-    measured = profile(run, graph, workload, orderings)
-    placement = map_nodes(run, graph, workload, measured.cluster)
+    measured = measured or profile(run, graph, workload, orderings)
+    exact = measured.speeds is not None and measured.speeds.are_corrected
+    placement = map_nodes(run, graph, workload, measured.cluster, exact=exact)
     parts = partition(run, graph, placement.mapping, orderings, measured.ordering)
     cached = cache(run, graph, parts, measured.cluster, placement)
     summary = _summary(run, graph, measured, placement, PartitionedGraph.open(parts.folder), cached)
     presentation.show_plan(run, GraphCounts.of(graph), summary)
-    return Plan(summary, run.cluster.members, placement.forecast.routes, parts.folder, cached.folder)
+    return Plan(summary, run.cluster.members, placement.forecast.routes, parts.folder, cached.folder, measured)
 
 
 def _summary(
@@ -105,7 +110,7 @@ def _summary(
     with_vectors = sum(compress(node_counts(graph), workload.vector_types))
     return PlanSummary(
         workers=list(workers.values()),
-        profile="declared" if run.site.profile else "measured",
+        profile=measured.source,
         ordering=measured.ordering,
         layer_seconds_by_ordering=measured.layer_seconds,
         strategy=placement.strategy,

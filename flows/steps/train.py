@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from halograph.flows.reports import presentation
@@ -14,10 +13,12 @@ from halograph.flows.steps.baselines import baselines
 from halograph.flows.steps.champion import fetch_champion, warn_if_unscored
 from halograph.flows.steps.model import Draft
 from halograph.flows.steps.plan import Plan
+from halograph.flows.steps.replan import FarOff, PlanCheck
 from halograph.flows.tracking import records
 from halograph.flows.tracking.champion import Champion
 from halograph.storage.assignment import Account, Assignment
 from halograph.storage.graph import StoredGraph
+from halograph.tasks.cluster.launcher import Event
 from halograph.tasks.train import stage as task
 from halograph.trainer.objectives import objective_of
 
@@ -38,8 +39,10 @@ def checkpoints(run: Run, graph: StoredGraph, draft: Draft) -> Iterator[Path]:
         yield folder
 
 
-def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: Path, *, challenge: bool) -> Trained:
-    """With `challenge`, the ranks also score the champion."""
+def train(
+    run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: Path, check: PlanCheck, *, challenge: bool
+) -> Trained:
+    """With `challenge`, the ranks also score the champion. Raises `FarOff` if the check of the plan does."""
     trees = baselines(run, graph, draft.card.target)
     stored, champion = fetch_champion(run, graph) if challenge else (None, None)
     assignment = replace(
@@ -50,10 +53,8 @@ def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: P
         champion=stored.folder if stored else None,
     )
     draft.card.save(assignment.model)
-    objective = objective_of(draft.card.target)
     code_paths = [*draft.code_paths, *([str(stored.code)] if stored and stored.code.exists() else [])]
-    launcher = run.launcher(code_paths, partial(run.monitor.on_training_event, run.job.train.epochs, objective))
-    account = run.monitor.stage("train", lambda: task.train(assignment, launcher, plan.members))
+    account = _run_ranks(run, assignment, plan, code_paths, check)
 
     objective = objective_of(assignment.card().target)  # the ranks may have added a threshold
     evaluation = Evaluation.of(account, objective).compared(trees, objective, graph)
@@ -65,6 +66,25 @@ def train(run: Run, graph: StoredGraph, draft: Draft, plan: Plan, checkpoints: P
         champion = Champion(stored.version, account.champion_val or {}, account.champion_error)
     warn_if_unscored(run, champion)
     return Trained(assignment, plan.summary, evaluation, summary, champion)
+
+
+def _run_ranks(run: Run, assignment: Assignment, plan: Plan, code_paths: list[str], check: PlanCheck) -> Account:
+    objective = objective_of(assignment.card().target)
+
+    def on_event(event: Event) -> None:
+        run.monitor.on_training_event(run.job.train.epochs, objective, event)
+        check.on_event(event)
+
+    def work() -> Account | FarOff:
+        try:
+            return task.train(assignment, run.launcher(code_paths, on_event), plan.members)
+        except FarOff as far_off:  # which is no failure of the stage
+            return far_off
+
+    outcome = run.monitor.stage("train", work)
+    if isinstance(outcome, FarOff):
+        raise outcome
+    return outcome
 
 
 def _record(run: Run, account: Account, evaluation: Evaluation, summary: TrainingSummary, plan: PlanSummary) -> None:
