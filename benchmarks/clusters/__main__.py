@@ -19,7 +19,7 @@ from itertools import product
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.clusters.cases import AUTO, BASELINE, CLUSTERS, PLANS, Case
+from benchmarks.clusters.cases import AUTO, BASELINE, CLUSTERS, MISREAD, OVERESTIMATE, PLANS, Case
 from benchmarks.clusters.command import emulating, parse_options
 from benchmarks.clusters.report import report
 from benchmarks.clusters.session import Session, open_session
@@ -27,6 +27,7 @@ from halograph.storage.files import read_json, write_json
 from halograph.storage.profile import ClusterProfile
 from halograph.storage.stages import StageStore, fingerprint
 from halograph.tasks.profile import cluster_of, evened
+from halograph.tasks.replan import CHECKED_EPOCHS, Misreading, with_slowness
 
 STEPS = ("profile", "plan", "train", "memory")
 TIMED_SECONDS, FEWEST_EPOCHS, MOST_EPOCHS = 1.2, 5, 15
@@ -62,12 +63,12 @@ class Benchmark:
         return shared[key]
 
     def _profile(self, cell: dict[str, Any], case: Case) -> dict[str, Any]:
-        shape, session, workload = CLUSTERS[cell["cluster"]], self._session, asdict(case.workload)
+        shape, session, workload = CLUSTERS[cell["cluster"]], self._session, case.workload
         session.emulation.wire(shape)
         with session.emulation.slowed(shape):
             network = self._once(f"network {shape}", lambda: session.order("network")[0])
             key = f"speeds {shape.quotas} {fingerprint(workload)}"
-            speeds = self._once(key, lambda: session.order("speeds", workload=workload))
+            speeds = self._once(key, lambda: session.speeds(case.workload))
         measured = cluster_of(session.members, [{**speed, **network} for speed in speeds])
         return asdict(evened(measured, [None] * len(speeds)))
 
@@ -84,10 +85,29 @@ class Benchmark:
             if _identity(plan) not in timed:  # a technique that the planner declined gives the baseline again
                 timed[_identity(plan)] = self._time(cell, plan)
         found = {name: timed[_identity(plan)] for name, plan in cell["plan"].items()}
+        cluster = ClusterProfile.from_json(cell["profile"])
+        found[AUTO] = self._checked(cell, case, cluster, cell["plan"][AUTO], found[AUTO])
+        if cell["cluster"] == "uniform":
+            overestimates = {name: 1 / OVERESTIMATE if name == cluster.names[0] else 1.0 for name in cluster.names}
+            wrong = with_slowness(cluster, overestimates)
+            plan = case.automatic(wrong, cell["cap"])
+            found[MISREAD] = self._checked(cell, case, wrong, plan, self._time(cell, plan))
         for name, run in found.items():
             if not math.isclose(run["loss"], found[BASELINE]["loss"], rel_tol=1e-3):
                 raise RuntimeError(f"the plan `{name}` gave a loss of {run['loss']}, not {found[BASELINE]['loss']}")
         return found
+
+    def _checked(
+        self, cell: dict[str, Any], case: Case, cluster: ClusterProfile, plan: dict[str, Any], run: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The run, or that of a second plan if its first epochs would have had a job planned again."""
+        names = [cluster.names[rank] for rank in plan["ranks"]]
+        epochs = [{"seconds": epoch["seconds"], "ranks": epoch} for epoch in run["epochs"][:CHECKED_EPOCHS]]
+        misreading = Misreading.found_in(epochs, dict(zip(names, plan["forecast"]["busy_seconds"], strict=True)))
+        if misreading is None:
+            return run
+        corrected = evened(with_slowness(cluster, misreading.slowness), [None] * len(cluster.workers))
+        return {**self._time(cell, case.automatic(corrected, cell["cap"])), "first_plan_seconds": run["seconds"]}
 
     def _time(self, cell: dict[str, Any], plan: dict[str, Any]) -> dict[str, Any]:
         session, emulation, first = self._session, self._session.emulation, plan["ranks"][0]
@@ -101,6 +121,7 @@ class Benchmark:
             "seconds": statistics.median(epoch["seconds"] for epoch in epochs),
             "trunk_bytes": (emulation.trunk_bytes() - before) / number,
             "row_bytes": epochs[-1]["row_bytes"],
+            "forecast": plan["forecast"],
             "epochs": [{"seconds": epoch["seconds"], **epoch["ranks"]} for epoch in epochs],
         }
 

@@ -19,8 +19,8 @@ from halograph.tasks.map.stage import Placement, place
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
+from halograph.tasks.workload import workload_of
 from halograph.trainer.cost.workload import Workload
-from halograph.trainer.objectives import objective_of
 
 CLUSTERS = {
     "uniform": Shape((0.4, 0.4, 0.4, 0.4)),
@@ -29,6 +29,8 @@ CLUSTERS = {
     "strongest far": Shape((0.3, 0.3, 0.3, 0.7), far=(3,)),
 }
 BASELINE, AUTO, ALONE = "equal", "auto", "one worker"
+MISREAD = "auto, from a wrong profile"  # on the uniform cluster, with the first worker's speed overestimated
+OVERESTIMATE = 1.5
 # By name: the strategy, and the techniques that the routes may use.
 PLANS: dict[str, tuple[Any, tuple[str, ...]]] = {
     BASELINE: ("equal", ()),
@@ -59,9 +61,7 @@ class Case:
         graph = StoredGraph.open(ingest(data, store, pool).folder)
         card, saved = draft_card(job, graph, pool), store.root.parent / "models" / f"{folder.name}-{model}"
         card.save(saved)
-        return cls(
-            job, graph, Workload.of(job, card.transform.width, objective_of(card.target).width), saved, store, pool
-        )
+        return cls(job, graph, workload_of(job, card, graph), saved, store, pool)
 
     def place(self, cluster: ClusterProfile, strategy: Any, techniques: tuple[str, ...]) -> Placement:
         job = replace(self.job, mapping=MappingSettings(strategy=strategy))
@@ -84,6 +84,9 @@ class Case:
         return plans | {
             ALONE: {**self._described(self.place(cluster.subset([fastest]), "equal", ())), "ranks": [fastest]}
         }
+
+    def automatic(self, cluster: ClusterProfile, cap: int) -> dict[str, Any]:
+        return self._described(self.place(capped(cluster, cap), *PLANS[AUTO]))
 
     def _described(self, placement: Placement) -> dict[str, Any]:
         orderings = reorder(self.graph, ["none"], self.store, self.pool)

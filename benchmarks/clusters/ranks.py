@@ -71,9 +71,9 @@ def peak_during(work: Callable[[], object]) -> int:
 def probes(transport: Transport) -> dict[str, Callable[..., Any]]:
     """The orders that measure a cluster."""
 
-    def speeds(workload: dict[str, Any]) -> dict[str, Any]:
+    def speeds(workload: dict[str, Any], labels: list[str]) -> dict[str, Any]:
         timer = Timer(Workload.from_json(workload), transport.device)
-        return measure_worker(timer, transport, ["this machine"] * transport.size)
+        return measure_worker(timer, transport, labels)
 
     return {"speeds": speeds, "network": lambda: measure_links(transport), "ready": transport.barrier}
 

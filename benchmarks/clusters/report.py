@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from benchmarks.clusters.cases import ALONE, AUTO, BASELINE, CLUSTERS, PLANS
+from benchmarks.clusters.cases import ALONE, AUTO, BASELINE, CLUSTERS, MISREAD, PLANS
 from halograph.flows.reports.markdown import table
 
 Cell = dict[str, Any]
@@ -15,7 +15,7 @@ def report(results: dict[str, Any]) -> str:
     if not cells:
         return "Nothing has been trained yet."
     heading = f"Emulated on {results['machine']}. Speed-ups are over equal METIS parts without migration."
-    return "\n\n".join([heading, _summary(cells), _details(cells), _techniques(cells), _checks(cells)])
+    return "\n\n".join([heading, _summary(cells), _details(cells), _misread(cells), _techniques(cells), _checks(cells)])
 
 
 def _speed_up(cell: Cell, plan: str) -> float:
@@ -61,6 +61,19 @@ def _details(cells: Sequence[Cell]) -> str:
     return table(["cluster", "graph", "model", *headings], rows)
 
 
+def _misread(cells: Sequence[Cell]) -> str:
+    rows = []
+    for cell in _where(cells, cluster="uniform"):
+        equal, row = cell["train"][BASELINE]["seconds"], [cell["graph"], cell["model"]]
+        for run in (cell["train"][AUTO], cell["train"][MISREAD]):
+            first = run.get("first_plan_seconds")
+            row += [f"{equal / (first or run['seconds']):.2f}x", f"{equal / run['seconds']:.2f}x" if first else ""]
+        rows.append(row)
+    again = sum("first_plan_seconds" in cell["train"][AUTO] for cell in cells)
+    headings = ["graph", "model", AUTO, "planned again", MISREAD, "planned again"]
+    return f"Of {len(cells)} auto plans, {again} were made again. On the uniform cluster:\n\n{table(headings, rows)}"
+
+
 def _techniques(cells: Sequence[Cell]) -> str:
     cells = [cell for cell in cells if set(PLANS) <= set(cell["train"])]
     names = [*(name for name in PLANS if name not in (BASELINE, AUTO)), AUTO]
@@ -79,7 +92,7 @@ def _techniques(cells: Sequence[Cell]) -> str:
 
 
 def _checks(cells: Sequence[Cell]) -> str:
-    runs = [(cell["plan"][name]["forecast"], run) for cell in cells for name, run in cell["train"].items()]
+    runs = [(run["forecast"], run) for cell in cells for name, run in cell["train"].items() if name != MISREAD]
     runs = list({(forecast["epoch_seconds"], run["seconds"]): (forecast, run) for forecast, run in runs}.values())
     errors = [abs(forecast["epoch_seconds"] / run["seconds"] - 1) for forecast, run in runs]
     exact = sum(forecast["row_bytes"] == run["row_bytes"] for forecast, run in runs)

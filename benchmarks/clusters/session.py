@@ -4,13 +4,18 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from benchmarks.clusters.emulation import Emulation, emulate
 from benchmarks.clusters.orders import Orders
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster.connection import Cluster, open_cluster
 from halograph.tasks.cluster.launcher import Launcher
+from halograph.tasks.profile import processors, rivals_for_cores
+from halograph.trainer.cost.probes import for_timing_speeds
+from halograph.trainer.cost.workload import Workload
 from halograph.trainer.requests import CallFunction
 
 WORKERS = 4
@@ -18,7 +23,7 @@ WORKERS = 4
 
 class Session(Orders):
     def __init__(self, emulation: Emulation, cluster: Cluster, folder: Path, function: str, thread: Executor) -> None:
-        self.emulation, self.members = emulation, cluster.members
+        self.emulation, self.members, self._cluster = emulation, cluster.members, cluster
         launcher = Launcher(cluster, cluster.workspace / "logs", 120, (str(Path(__file__).parents[2]),))
         group = thread.submit(launcher.run, "benchmark", CallFunction(function, {"orders": str(folder)}))
 
@@ -27,6 +32,12 @@ class Session(Orders):
                 raise group.exception() or RuntimeError("the ranks have ended")
 
         super().__init__(folder, WORKERS, check)
+
+    def speeds(self, workload: Workload) -> list[dict[str, Any]]:
+        """Each worker's, timed as the profile stage would under the quotas that hold now."""
+        labels = rivals_for_cores(self.members, [self._cluster.call(each.address, processors) for each in self.members])
+        timed = for_timing_speeds(workload, min(member.memory_bytes for member in self.members), on_gpu=False)
+        return self.order("speeds", workload=asdict(timed), labels=labels)
 
 
 @contextmanager

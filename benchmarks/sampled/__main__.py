@@ -30,8 +30,10 @@ from benchmarks.clusters.session import Session, open_session
 from benchmarks.sampled.cases import (
     ALL,
     APPROXIMATE,
+    DISTANT,
     MODELS,
     NETWORKS,
+    ON_UNIFORM,
     SETTINGS,
     SHAPED,
     UNSHAPED,
@@ -39,6 +41,7 @@ from benchmarks.sampled.cases import (
     Case,
     Variant,
 )
+from benchmarks.sampled.dense_graph import dense_graph
 from benchmarks.sampled.peer import Peer
 from benchmarks.sampled.report import report
 from halograph.storage.files import read_json, write_json
@@ -47,7 +50,7 @@ from halograph.storage.settings.job import CacheSettings
 from halograph.storage.stages import StageStore
 from halograph.tasks.profile import cluster_of, evened
 
-STUDIES = ("halograph", "distdgl", "contributions", "slowdown", "approximate")
+STUDIES = ("halograph", "distdgl", "contributions", "uniform", "latency", "slowdown", "approximate")
 SLOWED = {"two workers": (2, 3), "one worker": (3,)}  # those behind the link that slows down
 EPOCHS_BEFORE, EPOCHS_AFTER = 3, 5
 
@@ -87,27 +90,26 @@ class Benchmark:
         case, name, studies = self._case(folder, model), f"{folder.name}/{model}", self._options.studies
 
         def profiled(shape: Shape) -> tuple[ClusterProfile, float]:
-            links = self._once(f"links/{shape}", lambda: _timed(session, shape, "network"))
-            speeds = self._once(
-                f"speeds/{name}", lambda: _timed(session, shape, "speeds", workload=asdict(case.workload))
-            )
+            links = self._once(f"links/{shape}", lambda: _timed(session, shape, lambda: session.order("network")))
+            speeds = self._once(f"speeds/{name}", lambda: _timed(session, shape, lambda: session.speeds(case.workload)))
             measured = cluster_of(session.members, [{**speed, **links["found"][0]} for speed in speeds["found"]])
             return evened(measured, [None] * len(measured.workers)), links["seconds"] + speeds["seconds"]
 
-        def timed(network: str, variant: Variant) -> dict[str, Any]:
-            cluster, profiling = profiled(NETWORKS[network])
+        def timed(shape: Shape, variant: Variant) -> dict[str, Any]:
+            cluster, profiling = profiled(shape)
             began = time.perf_counter()
-            order = case.order(cluster, variant)
+            order, forecast = case.order(cluster, variant)
             planning = {"planning": case.ingest_seconds + time.perf_counter() - began, "profiling": profiling}
-            session.emulation.wire(NETWORKS[network])
+            planning |= {"predicted": forecast.epoch_seconds, "techniques": forecast.routes.techniques()}
+            session.emulation.wire(shape)
             session.order("start", **order)
-            with session.emulation.slowed(NETWORKS[network]):
+            with session.emulation.slowed(shape):
                 answers = session.order("epochs", number=case.warm_epochs + case.timed_epochs)
             session.order("finish")
             return _timing(answers, case) | planning | {"last": answers[0]["records"][-1]}
 
         def learned(variant: Variant, seed: int) -> list[dict[str, float]]:
-            order = case.order(profiled(NETWORKS[SHAPED])[0], variant, seed)
+            order, _ = case.order(profiled(NETWORKS[SHAPED])[0], variant, seed)
             session.emulation.wire(NETWORKS[UNSHAPED])  # the result does not depend on it
             session.order("start", **order)
             records = session.order("epochs", number=case.learning_epochs, scored=True)[0]["records"]
@@ -123,7 +125,7 @@ class Benchmark:
 
         def slowed(policy: Any, far: tuple[int, ...]) -> list[dict[str, float]]:
             before = replace(CLUSTERS["uniform"], far=far, trunk_mbit=1000)
-            order = case.order(profiled(before)[0], Variant(CacheSettings(policy=policy)))
+            order, _ = case.order(profiled(before)[0], Variant(CacheSettings(policy=policy)))
             session.emulation.wire(before)
             session.order("start", **order)
             with session.emulation.slowed(before):
@@ -141,12 +143,17 @@ class Benchmark:
             ]
 
         for network in NETWORKS if "halograph" in studies else ():
-            self._once(f"time/halograph/{ALL}/{network}/{name}", partial(timed, network, Variant()))
+            self._once(f"time/halograph/{ALL}/{network}/{name}", partial(timed, NETWORKS[network], Variant()))
         for seed in case.seeds if "halograph" in studies else ():
             self._once(f"scores/exact/{seed}/{name}", partial(learned, APPROXIMATE["exact"], seed))
         for left_out, variant in WITHOUT.items() if "contributions" in studies else ():
-            self._once(f"time/halograph/{left_out}/{SHAPED}/{name}", partial(timed, SHAPED, variant))
+            self._once(f"time/halograph/{left_out}/{SHAPED}/{name}", partial(timed, NETWORKS[SHAPED], variant))
+        for label, variant in ON_UNIFORM.items() if "uniform" in studies else ():
+            self._once(f"uniform/{label}/{name}", partial(timed, CLUSTERS["uniform"], variant))
         if model == "sage":
+            for label, variant in {ALL: Variant(), "pipelining": WITHOUT["pipelining"]}.items():
+                if "latency" in studies:
+                    self._once(f"latency/{label}/{name}", partial(timed, DISTANT, variant))
             if "slowdown" in studies and folder.name == self._options.slowdown_on:
                 for (behind, far), policy in product(SLOWED.items(), ("auto", "lookahead")):
                     self._once(f"slowdown/{behind}/{policy}", partial(slowed, policy, far))
@@ -193,11 +200,11 @@ class Benchmark:
                         self._once(key, partial(measure, *running))
 
 
-def _timed(session: Session, shape: Shape, action: str, **arguments: Any) -> dict[str, Any]:
+def _timed(session: Session, shape: Shape, measure: Callable[[], Any]) -> dict[str, Any]:
     session.emulation.wire(shape)
     with session.emulation.slowed(shape):
         began = time.perf_counter()
-        return {"found": session.order(action, **arguments), "seconds": time.perf_counter() - began}
+        return {"found": measure(), "seconds": time.perf_counter() - began}
 
 
 def _timing(answers: list[Any], case: Case) -> dict[str, Any]:
@@ -219,7 +226,9 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--studies", nargs="*", choices=STUDIES, default=STUDIES, help="none prints the report only")
     parser.add_argument("--slowdown-on", default="amazon-photo", help="the graph on which a link is slowed in mid-run")
+    parser.add_argument("--no-dense", action="store_true", help="leave out the generated graph with dense features")
     options = parse_options(parser, "build/benchmarks/sampled")
+    options.graphs += [] if options.no_dense else [dense_graph(options.workspace / "graphs")]
     with emulating() as stack:
         benchmark = Benchmark(options, stack)
         benchmark.run()

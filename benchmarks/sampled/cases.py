@@ -19,17 +19,20 @@ from halograph.storage.settings.job import CacheSettings, Job, MappingSettings, 
 from halograph.storage.stages import StageStore
 from halograph.tasks.cache import Room, plan_cache
 from halograph.tasks.ingest import ingest
+from halograph.tasks.map.forecast import Forecast
+from halograph.tasks.map.route_search import TECHNIQUES
 from halograph.tasks.map.stage import place
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
+from halograph.tasks.workload import workload_of
 from halograph.trainer.cost.memory import FETCH_DEPTH
-from halograph.trainer.cost.workload import Workload
 from halograph.trainer.model.encoders import build_encoder
 from halograph.trainer.objectives import objective_of
 
 SHAPED, UNSHAPED = "two sites", "unshaped"
 NETWORKS = {SHAPED: CLUSTERS[SHAPED], UNSHAPED: Shape(CLUSTERS[SHAPED].quotas, card_mbit=None)}
+DISTANT = replace(CLUSTERS[SHAPED], trunk_delay_ms=20)  # each way, as across a continent
 # No dropout: torch's takes DistDGL longer than a layer does, and most of its users leave the features undropped.
 MODELS = {
     "gcn": ModelSettings(type="gcn", layers=3, hidden=128, dropout=0),
@@ -45,14 +48,18 @@ class Variant:
     cache: CacheSettings = CacheSettings()  # noqa: RUF009 (it is frozen)
     backend: str = "native"
     depth: int = FETCH_DEPTH
+    strategy: Any = "equal"
+    techniques: tuple[str, ...] = TECHNIQUES
 
 
 ALL = "all"
 WITHOUT = {
     "cache": Variant(CacheSettings(policy="none")),
     "pipelining": Variant(depth=0),
+    "computing at the owner": Variant(techniques=tuple(name for name in TECHNIQUES if name != "at_owner")),
     "kernels": Variant(backend="dgl"),
 }
+ON_UNIFORM = {"equal": Variant(techniques=()), "auto": Variant(strategy="auto")}
 APPROXIMATE = {  # under `lookahead`, whose bytes depend on no timing
     "exact": Variant(CacheSettings(policy="lookahead")),
     "embeddings": Variant(CacheSettings(policy="lookahead", embedding_max_age=EMBEDDING_AGE)),
@@ -65,15 +72,15 @@ class Case:
 
     def __init__(self, folder: Path, model: str, store: StageStore, pool: Executor) -> None:
         edges, nodes = EdgeSettings(path=f"{folder}/edges.parquet"), NodeSettings(path=f"{folder}/nodes.parquet")
-        data, mapping = DataSettings(edges=edges, nodes=nodes), MappingSettings(strategy="equal")
-        self.job = Job(name="benchmark", data=data, model=MODELS[model], train=SETTINGS, mapping=mapping)
+        data = DataSettings(edges=edges, nodes=nodes)
+        self.job = Job(name="benchmark", data=data, model=MODELS[model], train=SETTINGS)
         self._store, self._pool, self._model = store, pool, store.root.parent / "models" / f"{folder.name}-{model}"
         began = time.perf_counter()
         self._graph = StoredGraph.open(ingest(data, store, pool).folder)
         self._card = draft_card(self.job, self._graph, pool)
+        self.workload = workload_of(self.job, self._card, self._graph)
         self.ingest_seconds = time.perf_counter() - began
         self._card.save(self._model)
-        self.workload = Workload.of(self.job, self._card.transform.width, objective_of(self._card.target).width)
         self.steps = math.ceil((self._graph.splits() == TRAIN).sum() / SETTINGS.batch_size)
 
     @property
@@ -98,10 +105,13 @@ class Case:
         save_file(model.state_dict(), path := self._model / f"first-{seed}.safetensors")
         return path
 
-    def order(self, cluster: ClusterProfile, variant: Variant, seed: int = 0) -> dict[str, Any]:
-        """The stages before training, as the arguments of a rank's `start`."""
-        job, graph, stages = replace(self.job, cache=variant.cache), self._graph, (self._store, self._pool)
-        placement = place(job, graph, self.workload, cluster, *stages, keep_all=True, measured=False)
+    def order(self, cluster: ClusterProfile, variant: Variant, seed: int = 0) -> tuple[dict[str, Any], Forecast]:
+        """The stages before training, as the arguments of a rank's `start`, and what is expected of it."""
+        job = replace(self.job, cache=variant.cache, mapping=MappingSettings(strategy=variant.strategy))
+        graph, stages = self._graph, (self._store, self._pool)
+        placement = place(
+            job, graph, self.workload, cluster, *stages, keep_all=True, measured=False, techniques=variant.techniques
+        )
         parts = partition(graph, placement.mapping, reorder(graph, ["none"], *stages), "none", *stages)
         rooms = [Room(worker.memory_bytes) for worker in cluster.workers]
         assignment = Assignment(
@@ -114,4 +124,4 @@ class Case:
             cache=plan_cache(job, graph, self._card.transform.width, parts, cluster, rooms, *stages).folder,
             routes=placement.forecast.routes,
         )
-        return {"assignment": assignment.to_json(), "depth": variant.depth}
+        return {"assignment": assignment.to_json(), "depth": variant.depth}, placement.forecast

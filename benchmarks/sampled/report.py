@@ -1,9 +1,10 @@
 """The benchmark's results as Markdown. They are keyed by paths such as `time/SYSTEM/VARIANT/NETWORK/GRAPH/MODEL`."""
 
-from statistics import geometric_mean, mean
+from statistics import geometric_mean, mean, median
 from typing import Any
 
-from benchmarks.sampled.cases import ALL, APPROXIMATE, NETWORKS, SHAPED, WITHOUT
+from benchmarks.sampled.cases import ALL, APPROXIMATE, DISTANT, NETWORKS, SHAPED, WITHOUT
+from benchmarks.sampled.dense_graph import NAME as DENSE
 from halograph.flows.reports.markdown import table
 
 Results = dict[str, Any]
@@ -13,7 +14,8 @@ def report(results: Results) -> str:
     if "machine" not in results:
         return "Nothing has been measured yet."
     sections = [f"Emulated on {results['machine']}.", *(_epochs(results, network) for network in NETWORKS)]
-    sections += [_learning(results), _contributions(results), _slowdown(results), _approximate(results)]
+    sections += [_learning(results), _contributions(results), _latency(results), _uniform(results)]
+    sections += [_predictions(results), _slowdown(results), _approximate(results)]
     return "\n\n".join(sections)
 
 
@@ -47,12 +49,17 @@ def _epochs(results: Results, network: str) -> str:
             f"{theirs['seconds'] / ours['seconds']:.1f}x",
             *(f"{run['bytes'] / 1e6:.1f}" for run in (theirs, ours)),
             theirs["samplers"],
+            ", ".join(ours["techniques"]),
         ]
         for name, (ours, theirs) in pairs.items()
     ]
-    overall = geometric_mean([theirs["seconds"] / ours["seconds"] for ours, theirs in pairs.values()] or [1])
-    headings = ["graph", "model", *_both("(s)"), "speed-up", *_both("(MB)"), "DistDGL sampler processes"]
-    return f"An epoch, {network} ({NETWORKS[network]}): {overall:.2f}x, geometric mean.\n\n{table(headings, rows)}"
+    ratios: dict[str, list[float]] = {}
+    for name, (ours, theirs) in pairs.items():
+        group = "the generated dense graph" if name.startswith(f"{DENSE}/") else "real graphs"
+        ratios.setdefault(group, []).append(theirs["seconds"] / ours["seconds"])
+    means = "".join(f"\n- {group}: {geometric_mean(each):.2f}x" for group, each in ratios.items())
+    headings = ["graph", "model", *_both("(s)"), "speed-up", *_both("(MB)"), "DistDGL sampler processes", "routes"]
+    return f"An epoch, {network} ({NETWORKS[network]}), as geometric means:{means}\n\n{table(headings, rows)}"
 
 
 def _test_score(runs: list[Any]) -> float:
@@ -90,6 +97,34 @@ def _contributions(results: Results) -> str:
         ["geometric mean", "", *(f"{geometric_mean(column):.2f}x" for column in zip(*ratios.values(), strict=True))]
     ]
     return table(["graph", "model", *(f"without {left_out}" for left_out in WITHOUT)], rows)
+
+
+def _two_ways(results: Results, first: str, second: str) -> list[list[str]]:
+    """For each graph and model: the seconds under two prefixes, and how many times faster the second is."""
+    one, other = _under(results, first), _under(results, second)
+    pairs = {name: (one[name]["seconds"], other[name]["seconds"]) for name in one if name in other}
+    return [[*name.split("/"), f"{a:.3f}", f"{b:.3f}", f"{a / b:.2f}x"] for name, (a, b) in pairs.items()]
+
+
+def _latency(results: Results) -> str:
+    rows = _two_ways(results, "latency/pipelining/", f"latency/{ALL}/")
+    headings = ["graph", "model", "without pipelining (s)", "with (s)", "gain"]
+    return f"An epoch on a link with latency ({DISTANT}):\n\n{table(headings, rows)}"
+
+
+def _uniform(results: Results) -> str:
+    rows = _two_ways(results, "uniform/equal/", "uniform/auto/")
+    return f"On the uniform cluster:\n\n{table(['graph', 'model', 'equal parts (s)', 'auto (s)', 'speed-up'], rows)}"
+
+
+def _predictions(results: Results) -> str:
+    groups = {"the uniform cluster": "uniform/", **{each: f"time/halograph/{ALL}/{each}/" for each in NETWORKS}}
+    rows = []
+    for label, prefix in groups.items():
+        if errors := [run["predicted"] / run["seconds"] - 1 for run in _under(results, prefix).values()]:
+            figures = median(map(abs, errors)), max(map(abs, errors)), median(errors)
+            rows.append([label, str(len(errors)), *(f"{figure:.0%}" for figure in figures)])
+    return table(["predicted epoch time on", "runs", "median error", "largest", "median bias"], rows)
 
 
 def _slowdown(results: Results) -> str:

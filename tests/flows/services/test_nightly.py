@@ -176,6 +176,7 @@ def test_a_browser_starts_a_run_from_the_form_and_compares_two(compared, ui, ser
         page.get_by_label("Run Name").fill("short-trial")
         with page.expect_response(lambda response: response.url.endswith("create_flow_run")) as answer:
             page.get_by_role("button", name="Submit").click()
+        assert answer.value.ok, answer.value.text()
         run_id = answer.value.json()["id"]
         page.goto("about:blank")  # the page's animations would take a core from the run
         record = finished(service, ui, run_id)
