@@ -43,10 +43,10 @@ def tune(
     request = Request.of(job, overrides, checked_date(date), workspace, workers, scheduler, site)
     check_keys(request.load_job())  # a mistake should not wait for a server
     tuned = TunedFile.of(request)
-    with redirect_stdout(sys.stderr), progress_display() as display, serving(request):
+    with redirect_stdout(sys.stderr), progress_display() as display, serving("tune", request) as machine:
         from halograph.flows.tuning import flow  # now: Prefect reads its settings as it is imported
 
-        result, findings = flow.tune(request, budget, tuned, Caller(display))
+        result, findings = flow.tune(request, budget, tuned, Caller(display, machine=machine))
     if as_json:
         print(for_json(findings.to_json() | {key: v for key, v in result.to_json().items() if key in _SHARED_KEYS}))
     else:

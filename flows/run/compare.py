@@ -18,6 +18,7 @@ from halograph.flows.run.request import Caller, Request, assignments
 from halograph.flows.run.workspace import Workspace
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.quoting import for_line, for_run_name, for_terminal
+from halograph.tasks.cluster.local import LocalMachine
 
 if TYPE_CHECKING:
     from halograph.flows.run.result import Result
@@ -82,11 +83,11 @@ def compare(variants: Sequence[Variant]) -> tuple[list[Trial], Exception | None]
     """Every variant's trial, as one failure does not stop the rest; and what to raise for those that failed."""
     print(f"Comparing {len(variants)} runs...", file=sys.stderr)
     trials, errors = [], {}
-    with serving(variants[0].request), _parent_run(variants) as parent:
+    with serving("compare", variants[0].request) as machine, _parent_run(variants) as parent:
         for number, variant in enumerate(variants, start=1):
             print(f"\nRun {number} of {len(variants)}: {for_line(variant.label)}", file=sys.stderr)
             try:
-                trials.append(Trial(variant.values, _run(variant, parent.state["run_id"])))
+                trials.append(Trial(variant.values, _run(variant, parent.state["run_id"], machine)))
             except (InputError, RunError) as error:
                 print(for_terminal(f"Error: {error}"), file=sys.stderr)
                 trials.append(Trial(variant.values, error=str(error)))
@@ -126,11 +127,11 @@ def _shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-def _run(variant: Variant, parent_id: str) -> "Result":
+def _run(variant: Variant, parent_id: str, machine: LocalMachine | None) -> "Result":
     from halograph.flows.run.prefect_flow import run_as_flow
 
     with progress_display() as display:
-        caller = Caller(display, {"mlflow.parentRunId": parent_id}, variant.label)
+        caller = Caller(display, {"mlflow.parentRunId": parent_id}, variant.label, machine)
         return run_as_flow("run", variant.request, caller, trial=True)
 
 

@@ -6,10 +6,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from halograph.flows.run.request import Caller, Request
+from halograph.flows.run.request import Caller, Request, needs_ranks
 from halograph.flows.services.prefect_server import prefect_api
+from halograph.tasks.cluster.local import LocalMachine, local_machine
 
 if TYPE_CHECKING:
     from halograph.flows.run.result import Result
@@ -19,19 +21,22 @@ Command = Literal["run", "plan", "predict"]
 
 def launch(command: Command, request: Request, caller: Caller | None = None, **options: Any) -> "Result":
     request.load_job()  # a mistake in it should not wait for a server
-    with serving(request):
+    with serving(command, request) as machine:
         from halograph.flows.run.prefect_flow import run_as_flow  # now: Prefect reads its settings as it is imported
 
-        return run_as_flow(command, request, caller or Caller(), **options)
+        return run_as_flow(command, request, replace(caller or Caller(), machine=machine), **options)
 
 
 @contextmanager
-def serving(request: Request) -> Iterator[None]:
+def serving(command: str, request: Request) -> Iterator[LocalMachine | None]:
+    """Within this, flows have their Prefect server. Give each one the machine that is yielded, in its `Caller`."""
+    site = request.load_site()
     with (
         _unwinding_on_sigterm(),
-        prefect_api(request.load_site(), meanwhile=lambda: importlib.import_module("halograph.flows.run.prefect_flow")),
+        local_machine(site, for_ranks=needs_ranks(command, site)) as machine,
+        prefect_api(site, meanwhile=lambda: importlib.import_module("halograph.flows.run.prefect_flow")),
     ):
-        yield
+        yield machine
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from halograph.flows.run.lost_runs import close_lost_runs, open_record
 from halograph.flows.run.monitor import Monitor, explaining_dask
 from halograph.flows.run.prefect_watch import Watch, why_stopped
 from halograph.flows.run.published import ModelAndScorer
-from halograph.flows.run.request import Caller, Request
+from halograph.flows.run.request import Caller, Request, needs_ranks
 from halograph.flows.run.result import ModelOutcome, Outcome, Result
 from halograph.flows.run.workspace import Workspace
 from halograph.flows.tracking import records
@@ -50,8 +50,14 @@ def carry_out(command: str, request: Request, steps: Callable[[Run], Outcome], c
                     records.log_job(tracker, job, folder)
                 for warning in close_lost_runs(workspace, site.tracking_uri):
                     monitor.warn(warning)
-                with explaining_dask(), _scratch(folder / "scratch"), open_cluster(site, folder / "logs") as cluster:
+                with (
+                    explaining_dask(),
+                    _scratch(folder / "scratch"),
+                    open_cluster(site, folder / "logs", caller.machine) as cluster,
+                ):
                     cluster.check()
+                    if needs_ranks(command, site):
+                        cluster.expect_ranks()
                     tracker.check()
                     for warning in cluster.warnings():
                         monitor.warn(warning)

@@ -12,6 +12,7 @@ from halograph.flows.config.settings_file import parse_overrides
 from halograph.flows.reports.terminal import Display
 from halograph.storage.settings.job import Job
 from halograph.storage.settings.site import Site
+from halograph.tasks.cluster.local import LocalMachine
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,12 @@ class Caller:
     display: Display = field(default_factory=Display)
     tags: Mapping[str, str] = field(default_factory=dict)  # for the MLflow run
     run_name: str | None = None  # by default, the time and the job's name
+    machine: LocalMachine | None = None  # readied for local workers; by default, the run readies it
+
+
+def needs_ranks(command: str, site: Site) -> bool:
+    """Whether the command is likely to start any, so that torch is worth importing ahead."""
+    return command != "plan" or site.profile is None
 
 
 def assignments(overrides: Mapping[str, Any]) -> list[str]:

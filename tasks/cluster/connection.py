@@ -3,7 +3,6 @@
 import ipaddress
 import logging
 import re
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,18 +15,19 @@ from typing import Any
 
 import dask
 import distributed
-from dask.system import CPU_COUNT
 from distributed.comm import get_address_host
 
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.profile import Worker
 from halograph.storage.settings.site import Site
-from halograph.tasks.cluster import hardware
-from halograph.tasks.cluster.gpus import find_gpus
-from halograph.tasks.cluster.processes import end, log_tail, spawn_python
+from halograph.tasks.cluster import hardware, supervisor
+from halograph.tasks.cluster.forking import Child
+from halograph.tasks.cluster.local import WORKER, LocalMachine, local_machine
+from halograph.tasks.cluster.processes import log_tail
+from halograph.tasks.cluster.rank_server import SHARED_SERVER
 from halograph.tasks.cluster.scheduler import RanksLost, Scheduler
 from halograph.tasks.cluster.supervisor import SCHEDULER_SECONDS
-from halograph.tasks.cluster.worker import ALL_GPUS, JOIN_SECONDS, command_for, inspect
+from halograph.tasks.cluster.worker import ALL_GPUS, JOIN_SECONDS, argument_for, inspect
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,12 @@ class Cluster:
         )
         self.members = tuple(sorted(members, key=lambda member: _natural(member.name)))
 
+    def expect_ranks(self) -> None:
+        """Have the workers import torch while the stages before the first rank run."""
+        for member in self.members:
+            with suppress(RanksLost):  # whatever needs that worker will say so
+                self.call(member.address, supervisor.prepare, member.worker.threads)
+
     def problems(self, member: Member) -> dict[str, str | None]:
         """The cheap checks of one worker: what is wrong, or None, by subject."""
         ours, theirs = hardware.versions(), member.worker.versions
@@ -163,14 +169,15 @@ class Cluster:
 
 
 @contextmanager
-def open_cluster(site: Site, logs: Path) -> Iterator[Cluster]:
-    """The site's cluster, surveyed but not yet checked."""
+def open_cluster(site: Site, logs: Path, machine: LocalMachine | None = None) -> Iterator[Cluster]:
+    """The site's cluster, surveyed but not yet checked. `machine` is for a caller that has readied it ahead."""
     with ExitStack() as stack:
+        machine = machine or stack.enter_context(local_machine(site))
         stack.enter_context(_logging_to(logs / "dask.log"))
         # Dask's sampling profiler and its monitor of the event loop cost a few percent of a core each.
         stack.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
         address = site.scheduler or stack.enter_context(_local_scheduler())
-        children = {} if site.scheduler else _start_workers(address, site.workers, logs, stack)
+        children = _start_workers(address, machine, logs, stack) if machine else {}
         cluster = Cluster(partial(Scheduler, address, site.tls), Path(site.workspace))
         stack.callback(lambda: cluster.scheduler.close())
         _await_workers(cluster, len(children) or site.workers or 1, children)
@@ -188,34 +195,25 @@ def _local_scheduler() -> Iterator[str]:
         yield local.scheduler_address
 
 
-def _start_workers(
-    address: str, count: int | None, logs: Path, stack: ExitStack
-) -> dict[Path, subprocess.Popen[bytes]]:
-    gpus = find_gpus()
+def _start_workers(address: str, machine: LocalMachine, logs: Path, stack: ExitStack) -> dict[Path, Child]:
+    gpus, count = machine.gpus, machine.count
     devices = [gpu.device for gpu in gpus.usable]
-    count = count or len(devices) or 1
     if 0 < len(devices) < count:
         raise InputError(
             f"--workers is {count}, but this machine has {len(devices)} GPU(s) and each worker needs its own. "
             "Ask for fewer, or hide the GPUs with CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
-    threads = max(1, CPU_COUNT // count)
-    env = {**thread_limits(threads), "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
-    children = {}
+    children, inherited = {}, {SHARED_SERVER: machine.ranks.share()}
     for rank, device in enumerate(devices[:count] or ["cpu"] * count):
         told = gpus if rank == 0 else replace(gpus, problem=None)  # one warning is enough for one machine
-        command = command_for(address, told, name=f"w{rank}", host="127.0.0.1", device=device, threads=threads)
+        given = argument_for(address, told, name=f"w{rank}", host="127.0.0.1", device=device, threads=machine.threads)
         log = logs / f"worker-w{rank}.log"
-        children[log] = spawn_python(command, log, env)
-        stack.callback(end, children[log])
+        children[log] = machine.workers.start(WORKER, [given], log, {}, inherited)
+        stack.callback(children[log].end)
     return children
 
 
-def thread_limits(threads: int) -> dict[str, str]:
-    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-
-
-def _await_workers(cluster: Cluster, count: int, children: dict[Path, subprocess.Popen[bytes]]) -> None:
+def _await_workers(cluster: Cluster, count: int, children: dict[Path, Child]) -> None:
     deadline = time.monotonic() + JOIN_SECONDS
     while (joined := len(cluster.addresses())) < count:
         for log, child in children.items():

@@ -14,7 +14,7 @@ from typing import Any
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import write_json
 from halograph.tasks.cluster import supervisor
-from halograph.tasks.cluster.connection import Cluster, Member, thread_limits
+from halograph.tasks.cluster.connection import Cluster, Member
 from halograph.tasks.cluster.scheduler import RanksLost
 from halograph.trainer.requests import Launch, RankRequest
 
@@ -86,10 +86,9 @@ class _RankGroup:
                 "RANK": str(number),
                 "WORLD_SIZE": str(len(self._ranks)),
                 "HALOGRAPH_DEVICE": member.worker.device,
-                **thread_limits(member.worker.threads),
                 **meeting,
             }
-            arguments = rank.name, str(self._request), str(rank.log), env, member.host
+            arguments = rank.name, str(self._request), str(rank.log), env, member.worker.threads, member.host
             meeting["HALOGRAPH_STORE"] = self._cluster.call(member.address, supervisor.launch, *arguments)
             threading.Thread(target=self._poll, args=(number,), name=f"poll-{number}", daemon=True).start()
         threading.Thread(target=self._watch_members, name="members", daemon=True).start()

@@ -5,22 +5,24 @@ interrupted.
 """
 
 import asyncio
+import functools
 import json
 import os
 import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, cast
 
 import distributed
 
+from halograph.tasks.cluster.forking import Child, ForkServer
 from halograph.tasks.cluster.hardware import interface_of
-from halograph.tasks.cluster.processes import end, log_tail, spawn_python
+from halograph.tasks.cluster.processes import log_tail
+from halograph.tasks.cluster.rank_server import RANK, SHARED_SERVER, defaults_for, rank_server
 
 LIFELINE_SECONDS = 20  # without a poll for this long, the driver is taken for dead
 SCHEDULER_SECONDS = 120  # for which the driver and the ranks wait out a scheduler that is silent or restarting
@@ -29,21 +31,11 @@ _ranks: dict[str, "_Rank"] = {}
 
 
 class _Rank:
-    def __init__(
-        self, name: str, request: str, log: Path, env: dict[str, str], pass_fds: list[int], worker: distributed.Worker
-    ) -> None:
+    def __init__(self, name: str, process: Child, reader: int, log: Path, worker: distributed.Worker) -> None:
         self.events: deque[dict[str, Any]] = deque()
         self.unpolled_seconds = 0
+        self.process = process
         self._name, self._log, self._worker = name, log, worker
-        reader, writer = os.pipe()
-        try:
-            env = {**env, "HALOGRAPH_EVENTS_FD": str(writer)}
-            self.process = spawn_python(["-m", "halograph.trainer.rank", request], log, env, [writer, *pass_fds])
-        except BaseException:
-            os.close(reader)
-            raise
-        finally:
-            os.close(writer)
         self._listener = threading.Thread(target=self._listen, args=(reader,), daemon=True)
         self._listener.start()
         threading.Thread(target=self._report_exit, daemon=True).start()
@@ -55,7 +47,6 @@ class _Rank:
 
     def _report_exit(self) -> None:
         status = self.process.wait()
-        end(self.process)  # its children, which may hold the pipe open
         self._listener.join(5)
         self.events.append({"kind": "exit", "status": status, "log": log_tail(self._log) if status else ""})
 
@@ -81,30 +72,38 @@ class _Rank:
         return False
 
 
-def launch(name: str, request: str, log: str, env: dict[str, str], host: str, dask_worker: distributed.Worker) -> str:
+@functools.cache
+def _server(threads: int) -> ForkServer:
+    shared = os.environ.pop(SHARED_SERVER, None)
+    return rank_server(threads, int(shared) if shared else None)
+
+
+def prepare(threads: int) -> None:
+    """Import torch for the ranks to come, beside whatever this worker does meanwhile."""
+    _server(threads).warm()
+
+
+def launch(
+    name: str, request: str, log: str, env: dict[str, str], threads: int, host: str, dask_worker: distributed.Worker
+) -> str:
     """Start a rank, and return the address where its group meets. Rank 0 is given none, and opens it."""
     env = {**defaults_for(interface_of(host), os.environ), **env}
-    if "HALOGRAPH_STORE" in env:
-        _ranks[name] = _Rank(name, request, Path(log), env, [], dask_worker)
-        return env["HALOGRAPH_STORE"]
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
-        store = f"{host}:{listener.getsockname()[1]}"
-        env = {**env, "HALOGRAPH_STORE": store, "HALOGRAPH_STORE_FD": str(listener.fileno())}
-        _ranks[name] = _Rank(name, request, Path(log), env, [listener.fileno()], dask_worker)
-    return store
-
-
-def defaults_for(interface: str | None, site: Mapping[str, str]) -> dict[str, str]:
-    """What a rank's environment needs, apart from whatever the worker's own environment (`site`) has settled."""
-    defaults = {
-        # Huge pages for large tensors: faulting a fresh one in 4 KB pages costs more than filling it.
-        "THP_MEM_ALLOC_ENABLE": "1",
-        # Idle OpenMP threads would spin, and on shared cores keep the thread that they wait for from running.
-        "OMP_WAIT_POLICY": "passive",
-    }
-    if interface:  # without `=`, NCCL takes the name for a prefix, and `eth1` would match `eth10`
-        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    return {name: value for name, value in defaults.items() if not site.get(name)}
+    reader, writer = os.pipe()
+    with ExitStack() as handed_over:
+        handed_over.callback(os.close, writer)
+        descriptors = {"HALOGRAPH_EVENTS_FD": writer}
+        try:
+            if "HALOGRAPH_STORE" not in env:
+                family = socket.AF_INET6 if ":" in host else socket.AF_INET
+                listener = handed_over.enter_context(socket.create_server((host, 0), family=family))
+                env["HALOGRAPH_STORE"] = f"{host}:{listener.getsockname()[1]}"
+                descriptors["HALOGRAPH_STORE_FD"] = listener.fileno()
+            process = _server(threads).start(RANK, [request], Path(log), env, descriptors)
+        except BaseException:
+            os.close(reader)
+            raise
+    _ranks[name] = _Rank(name, process, reader, Path(log), dask_worker)
+    return env["HALOGRAPH_STORE"]
 
 
 def poll(name: str) -> list[dict[str, Any]]:
@@ -118,8 +117,8 @@ def poll(name: str) -> list[dict[str, Any]]:
 
 def stop(name: str) -> None:
     rank = _ranks.pop(name, None)
-    if rank is not None and rank.process.poll() is None:
-        end(rank.process)
+    if rank is not None:
+        rank.process.end()
 
 
 def stop_all() -> None:

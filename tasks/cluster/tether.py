@@ -7,8 +7,13 @@ import sys
 
 PR_SET_PDEATHSIG = 1
 
-if __name__ == "__main__":
+
+def die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(sys.argv[1]):
+    if os.getppid() != parent:
         sys.exit("the parent has already ended")
+
+
+if __name__ == "__main__":
+    die_with(int(sys.argv[1]))
     os.execv(sys.argv[2], sys.argv[2:])

@@ -90,8 +90,12 @@ def default_name(gpu: Gpu | None) -> str:
 
 def command_for(address: str, gpus: Gpus, tls: TlsSettings | None = None, **options: Any) -> list[str]:
     """Python's arguments for a process that calls `serve`."""
-    given = {"address": address, "gpus": asdict(gpus), "tls": tls and asdict(tls), **options}
-    return ["-m", "halograph.tasks.cluster.worker", json.dumps(given)]
+    return ["-m", "halograph.tasks.cluster.worker", argument_for(address, gpus, tls, **options)]
+
+
+def argument_for(address: str, gpus: Gpus, tls: TlsSettings | None = None, **options: Any) -> str:
+    """The one that `main` takes."""
+    return json.dumps({"address": address, "gpus": asdict(gpus), "tls": tls and asdict(tls), **options})
 
 
 def inspect(workspace_token: str, dask_worker: distributed.Worker) -> dict[str, Any]:
@@ -182,7 +186,7 @@ async def _again_and_again(join: Callable[[], Awaitable[distributed.Worker]]) ->
             return await join()
 
 
-if __name__ == "__main__":
+def main() -> None:
     logging.basicConfig(level=logging.WARNING)
     given = json.loads(sys.argv[1])
     given["tls"] = TlsSettings(**given["tls"]) if given.get("tls") else None
@@ -191,3 +195,7 @@ if __name__ == "__main__":
         serve(**given)
     except (InputError, RunError) as failure:
         sys.exit(f"Error: {failure}")
+
+
+if __name__ == "__main__":
+    main()

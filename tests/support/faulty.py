@@ -9,6 +9,7 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 from torch import nn
 
 from halograph.kernels.nn import GCNConv
@@ -49,7 +50,8 @@ def meet_fault(epoch):
         case "stop rank":
             os.kill(os.getpid(), signal.SIGSTOP)
         case "kill worker":
-            os.kill(os.getppid(), signal.SIGKILL)
+            family = psutil.Process().parent().parent().children(recursive=True)  # of the driver
+            next(process for process in family if '"name": "w1"' in " ".join(process.cmdline())).kill()
             time.sleep(60)
         case "hold":
             (HERE / "held").touch()

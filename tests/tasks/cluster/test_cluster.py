@@ -13,7 +13,7 @@ from halograph.storage.profile import Worker
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster import hardware, scheduler
 from halograph.tasks.cluster.connection import Cluster, Member, open_cluster
-from halograph.tasks.cluster.supervisor import defaults_for
+from halograph.tasks.cluster.rank_server import defaults_for
 from halograph.tasks.cluster.worker import serve
 
 

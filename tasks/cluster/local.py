@@ -1,0 +1,43 @@
+"""Workers on this machine. Their imports, and their ranks', are made while the driver is busy with its own."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from halograph.storage.settings.site import Site
+from halograph.tasks.cluster.forking import ForkServer
+from halograph.tasks.cluster.gpus import Gpus, find_gpus
+from halograph.tasks.cluster.rank_server import rank_server, thread_limits
+
+WORKER = "halograph.tasks.cluster.worker"
+WORKER_MODULES = (WORKER,)
+
+
+@dataclass(frozen=True)
+class LocalMachine:
+    """It serves any number of clusters, one after another, each of which gets new workers."""
+
+    gpus: Gpus
+    count: int  # of workers
+    threads: int  # of each
+    workers: ForkServer
+    ranks: ForkServer
+
+
+@contextmanager
+def local_machine(site: Site, *, for_ranks: bool = False) -> Iterator[LocalMachine | None]:
+    """None if the site has a cluster of its own. Unless it is `for_ranks`, torch waits for the first rank."""
+    if site.scheduler:
+        yield None
+        return
+    from dask.system import CPU_COUNT
+
+    gpus = find_gpus()
+    count = site.workers or len(gpus.usable) or 1
+    threads = max(1, CPU_COUNT // count)
+    env = {**thread_limits(threads), "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
+    with closing(ForkServer(WORKER_MODULES, env)) as workers, closing(rank_server(threads)) as ranks:
+        workers.warm()
+        if for_ranks:
+            ranks.warm()
+        yield LocalMachine(gpus, count, threads, workers, ranks)
