@@ -1,12 +1,14 @@
 """One optimiser step over all ranks."""
 
 import math
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from halograph.kernels.backend import is_gpu
-from halograph.storage.settings.job import TrainSettings
+from halograph.storage.settings.job import MODEL_TYPES, TrainSettings
+from halograph.trainer.adam import Adam
+from halograph.trainer.distributed.gradients import GradientSum
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.examples import examples_in
 from halograph.trainer.model.model import Model
@@ -33,35 +35,44 @@ class Optimiser:
         self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
         self.examples = examples_in(part.stored)(model, part)
         self.vectors = SparseAdam(model.vectors, part) if model.vectors else None
-        # The fused form takes one launch, and skips a step that overflowed without asking the host.
-        fused = is_gpu(part.device) or None
-        self.adam = torch.optim.Adam(self._parameters, train.lr, weight_decay=train.weight_decay, fused=fused)
+        self.adam = Adam(self._parameters, train.lr, train.weight_decay)
+        self._sum: GradientSum | None = None
+        if part.transport.size > 1:
+            self._sum = GradientSum(*_early_and_late(model, self._parameters), part.transport, part.meter)
         # Small gradients vanish in float16. The scaler sees summed gradients, so all ranks skip the same steps.
         # It starts low, as in full mode each step that overflows costs an epoch.
         self.scaler = torch.amp.GradScaler(part.device.type, 2.0**10, enabled=model.dtype == torch.float16)
 
     def backward(self, step: Step) -> tuple[Tensor, float]:
         """Leave the batch's gradient in the parameters; return its mean loss, and its weight within the epoch."""
-        part = self._part
         loss, weight = self.examples.loss(step.batch, step.embeddings)
-        self.adam.zero_grad()
+        for parameter in self._parameters:
+            parameter.grad = None
+        if self._sum:
+            return self._sum.backward(self.scaler.scale(loss), loss, step.reduction, step.before_waiting), weight
         self.scaler.scale(loss).backward()
-
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
-        flat = torch.cat([tensor.reshape(-1) for tensor in (*gradients, loss.detach())])
-        with part.meter.phase("wait"):
-            flat = part.transport.sum(flat, step.reduction)
-        *sums, total_loss = flat.split([*(p.numel() for p in self._parameters), 1])
-        for parameter, total in zip(self._parameters, sums, strict=True):
-            parameter.grad = total.view_as(parameter)
-        return total_loss, weight
+        step.before_waiting()
+        for parameter in self._parameters:
+            if parameter.grad is None:  # as in a sum over ranks
+                parameter.grad = torch.zeros_like(parameter)
+        return loss.detach().reshape(1), weight
 
     def follow_schedule(self, step: int, steps_per_epoch: int) -> None:
-        self.adam.param_groups[0]["lr"] = learning_rate(self._train, step, steps_per_epoch)
+        self.adam.rate = learning_rate(self._train, step, steps_per_epoch)
 
     def update(self) -> None:
         if self.vectors:
             scale = self.scaler.scale(torch.ones((), device=self._part.device)) if self.scaler.is_enabled() else None
-            self.vectors.update(self.adam.param_groups[0]["lr"], scale)
-        self.scaler.step(self.adam)
+            self.vectors.update(self.adam.rate, scale)
+        self.scaler.step(cast(torch.optim.Optimizer, self.adam))
         self.scaler.update()
+
+
+def _early_and_late(model: Model, parameters: list[nn.Parameter]) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """The parameters whose gradients are complete before the first layer's backward pass, and the others.
+
+    A user's class has no early ones: one that recomputes its activations may add to a gradient more than once.
+    """
+    later = [*model.layers[1:], model.head] if model.settings.type in MODEL_TYPES else []
+    early = {parameter for module in later for parameter in module.parameters()}
+    return [p for p in parameters if p in early], [p for p in parameters if p not in early]

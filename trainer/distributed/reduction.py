@@ -1,10 +1,18 @@
-"""The steps of a sum over ranks that crosses between groups only once."""
+"""The steps of a sum over ranks: around a ring, or so that it crosses between groups only once."""
 
 import functools
+import math
+from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+
+# A cell goes on to its next round while later ones are still in this. It is 64 KB of float32: with less the system
+# calls add up, and with more a slow link stands idle at the start and the end.
+CELL = 1 << 14
+SEND, ADD, REPLACE = range(3)  # as in mesh.cpp
 
 
 class Piece(NamedTuple):
@@ -45,6 +53,46 @@ def reduction_rounds(groups: tuple[int, ...], length: int) -> tuple[Round, ...]:
     between = [(across + _back(across), True)] if len(members) == 2 else [(across, True), (_back(across), False)]
     rounds = [(inward, True), *between, (_back(inward), False)]
     return tuple(Round(_joined(pieces), adds) for pieces, adds in rounds if pieces)
+
+
+def ring_rounds(size: int, length: int) -> tuple[Round, ...]:
+    """Each slice goes round once to be summed, and once more to be handed out."""
+    slices = list(pairwise(rank * length // size for rank in range(size + 1)))
+    return tuple(
+        Round(tuple(Piece(r, (r + 1) % size, *slices[(r - turn) % size]) for r in range(size)), turn < size - 1)
+        for turn in range(2 * (size - 1))
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def sum_steps(groups: tuple[int, ...] | None, size: int, rank: int, length: int) -> NDArray[np.int64]:
+    """One rank's part in the rounds, cell by cell, as rows of (action, peer, cell, start, stop).
+
+    All ranks order them by round and cell, with sends first. So the earliest that is not done can always be done.
+    """
+    rounds = reduction_rounds(groups, length) if groups else ring_rounds(size, length)
+    ends = sorted({end for pieces, _ in rounds for piece in pieces for end in (piece.start, piece.stop)})
+    bounds = [bound for start, stop in pairwise(ends) for bound in range(start, stop, CELL)] + [length]
+    cell_at = {bound: cell for cell, bound in enumerate(bounds)}
+    steps = []
+    for pieces, adds in rounds:
+        mine = [(SEND, p.receiver, p) for p in pieces if p.sender == rank]
+        mine += [(ADD if adds else REPLACE, p.sender, p) for p in pieces if p.receiver == rank]
+        for action, peer, piece in mine:
+            cells = range(cell_at[piece.start], cell_at[piece.stop])
+            steps += [(action, peer, cell, bounds[cell], bounds[cell + 1]) for cell in cells]
+    return np.array(steps, np.int64).reshape(-1, 5)
+
+
+def is_packed(groups: tuple[int, ...] | None) -> bool:
+    """Whether float32 values on the host travel in an exact, shorter code. Groups mean that some link is slow."""
+    return groups is not None and len(set(groups)) > 1
+
+
+def even_unit(groups: tuple[int, ...] | None, size: int) -> int:
+    """A multiple of so many elements can be summed apart, and each pair of ranks still sends what it would have."""
+    members = Counter(groups or (0,) * size)
+    return math.lcm(len(members), *members.values())
 
 
 def _back(pieces: list[Piece]) -> list[Piece]:
