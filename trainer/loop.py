@@ -38,11 +38,16 @@ def fit(
     can_choose = objective.why_validation_cannot_tell(part.stored) is None
     while not _finished(progress, train):
         record = train_epoch(part, mode, optimiser, len(progress.history))
-        record["val"] = optimiser.examples.validate(mode, quick=True)
-        _require_finite(record["val"].get("loss", 0.0), "validation", record["epoch"])
+        best = progress.history[progress.best_epoch]["val"] if progress.history else {}
         progress.history.append(record)
-        best = progress.history[progress.best_epoch]
-        if record is best or not can_choose or _merit(objective, record["val"]) > _merit(objective, best["val"]):
+        record["val"] = {}
+        if train.validates_after(len(progress.history)):
+            began = time.perf_counter()
+            record["val"] = optimiser.examples.validate(mode, quick=True)
+            record["validation_seconds"] = time.perf_counter() - began
+            _require_finite(record["val"].get("loss", 0.0), "validation", record["epoch"])
+        found = record["val"]
+        if not best or (found and (not can_choose or _merit(objective, found) > _merit(objective, best))):
             progress.best_epoch, progress.best_weights = record["epoch"], model.weights(part.device)
             if vectors:
                 vectors.keep_as_best()
@@ -60,8 +65,10 @@ def fit(
 
 
 def _finished(progress: Progress, train: TrainSettings) -> bool:
+    """Patience counts epochs, and runs out only at one that was validated."""
     done = len(progress.history)
-    return done >= train.epochs or (train.patience is not None and done - 1 - progress.best_epoch >= train.patience)
+    stalled = train.patience is not None and done - 1 - progress.best_epoch >= train.patience
+    return done >= train.epochs or (stalled and train.validates_after(done))
 
 
 def _merit(objective: Objective, metrics: Metrics) -> tuple[float, float]:

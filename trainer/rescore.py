@@ -63,7 +63,7 @@ def rescore(champion: Path, wanted: Objective, part: Part) -> tuple[Metrics | No
 
     try:
         examples, features = _on_all_ranks(part.transport, load)
-        return examples.validate(Inference(examples.model, examples.part, features)), None
+        return examples.validate(Inference(examples.model, examples.part, features, kept_bytes=0)), None
     except _Unscorable as error:
         return None, str(error)
 

@@ -46,8 +46,8 @@ def score(
 
 def save_embeddings(assignment: Assignment, model: Model, part: Part, table: RowTable) -> None:
     """Leave the rows of the nodes that this rank owns."""
-    chunks = part.chunks(len(part.owned), table.width * torch.float64.itemsize)
-    rows = (table.owned[chunk].cpu().to(model.exact_dtype).numpy() for chunk in chunks)
+    chunks = part.chunks(len(part.owned), table.value_width * torch.float64.itemsize)
+    rows = (table.owned_rows(chunk).cpu().to(model.exact_dtype).numpy() for chunk in chunks)
     save_scores(assignment.scores, "embedding", part.transport.rank, len(part.owned), rows)
 
 

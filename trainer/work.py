@@ -33,7 +33,7 @@ def carry_out(assignment: Assignment, transport: Transport) -> Account:
     if assignment.train is None:
         model = Model.load(assignment.model, part.device)
         model.place(part)
-        source = Inference(model, part, feature_table(part, model.card))
+        source = Inference(model, part, feature_table(part, model.card), kept_bytes=0)
         return examples_in(part.stored)(model, part).score(assignment, source)
     account = _train(assignment, assignment.train, part)
     if assignment.champion:

@@ -13,6 +13,7 @@ def epoch_metrics(record: Mapping[str, Any]) -> dict[str, float]:
     ranks = record["ranks"]
     values = {
         "seconds": record["seconds"],
+        **{name: record[name] for name in ["validation_seconds"] if name in record},
         **{f"val_{name}": value for name, value in record["val"].items()},
         **{name: statistics.mean(by_rank) for name, by_rank in ranks.items() if name.endswith("_seconds")},
         "bytes_sent": sum(ranks["bytes_sent"]),

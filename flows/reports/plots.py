@@ -67,12 +67,13 @@ def _learning_curves(history: History, shown: Sequence[Score], unit: Unit) -> Fi
     figure = Figure((5 + 4 * len(groups), 3.6), layout="constrained")
     losses, *panels = figure.subplots(1, 1 + len(groups), squeeze=False)[0]
     _curve(losses, history, [record["loss"] for record in history], "training")
+    validated = [record for record in history if record["val"]]
     if scores and unit != LINKS:  # held-out links are ranked, and their loss is on another scale
-        _curve(losses, history, [record["val"]["loss"] for record in history], "validation")
+        _curve(losses, validated, [record["val"]["loss"] for record in validated], "validation")
     _by_epoch(losses, "Loss")
     for axes, (title, group) in zip(panels, groups.items(), strict=True):
         for score in group:
-            _curve(axes, history, [record["val"].get(score.name, np.nan) for record in history], score.name)
+            _curve(axes, validated, [record["val"].get(score.name, np.nan) for record in validated], score.name)
         _by_epoch(axes, title)
     return figure
 

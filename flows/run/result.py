@@ -107,17 +107,20 @@ class TrainingSummary:
     epoch_seconds: float
     epoch_bytes: float
     cache_hit_rate: float | None
+    epoch_with_validation_seconds: float | None = None  # None where no validation was timed
 
     @classmethod
     def of(cls, account: Account) -> Self:
         steady = [epoch_metrics(record) for record in account.history[1:] or account.history]  # the first warms up
         rates = [epoch["epoch/cache_hit_rate"] for epoch in steady if "epoch/cache_hit_rate" in epoch]
+        seconds, validation = statistics.median(x["epoch/seconds"] for x in steady), _validation_seconds(account)
         return cls(
             [record["loss"] for record in account.history],
             account.best_epoch + 1,
-            statistics.median(epoch["epoch/seconds"] for epoch in steady),
+            seconds,
             statistics.median(epoch["epoch/bytes_sent"] for epoch in steady),
             statistics.mean(rates) if rates else None,
+            None if validation is None else seconds + validation,
         )
 
     def metrics(self) -> Metrics:
@@ -140,7 +143,19 @@ class TrainingSummary:
         }
 
     def __str__(self) -> str:
-        return f"{len(self.losses)} epochs of {self.epoch_seconds:.3g} s; kept epoch {self.best_epoch}"
+        whole = self.epoch_with_validation_seconds
+        validated = "" if whole is None else f" ({whole:.3g} s with validation)"
+        return f"{len(self.losses)} epochs of {self.epoch_seconds:.3g} s{validated}; kept epoch {self.best_epoch}"
+
+
+def _validation_seconds(account: Account) -> float | None:
+    """The median validation, shared among the epochs. The first builds what the others reuse."""
+    timed = [record["validation_seconds"] for record in account.history if "validation_seconds" in record]
+    if not timed:
+        return None
+    # The epochs of an earlier release's checkpoint were validated, and not timed.
+    validated = sum(bool(record["val"]) or "validation_seconds" in record for record in account.history)
+    return statistics.median(timed[1:] or timed) * validated / len(account.history)
 
 
 @dataclass(frozen=True)

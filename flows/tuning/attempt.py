@@ -15,7 +15,7 @@ from halograph.flows.tracking import records
 from halograph.flows.tracking.journal import Tracker
 from halograph.flows.tuning.search import Pruning
 from halograph.flows.tuning.study import Trial
-from halograph.storage.assignment import Assignment
+from halograph.storage.assignment import Assignment, Metrics
 from halograph.storage.checkpoints import latest_checkpoint
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.quoting import for_markdown
@@ -87,14 +87,10 @@ class Attempt:
             if event["kind"] == "warning":
                 self.warnings.append(event["message"])
             elif event["kind"] == "epoch":
-                epoch, merit = event["epoch"], objective.selects_by(event["val"]).merit(event["val"])
                 curves = {f"epoch/val_{name}": value for name, value in event["val"].items()}
-                tracker.metrics({"loss": event["loss"], **curves}, step=epoch + 1)
-                if not self.trial.curve or merit > max(self.trial.curve):
-                    self.trial = replace(self.trial, val=event["val"], best_epoch=epoch + 1)
-                self.trial.curve.append(merit)
-                if ready.pruning and ready.pruning.gives_up(epoch, merit):
-                    raise _Pruned
+                tracker.metrics({"loss": event["loss"], **curves}, step=event["epoch"] + 1)
+                if val := event["val"]:
+                    self._judge(event["epoch"], val, objective.selects_by(val).merit(val), ready.pruning)
 
         def check() -> None:
             if stopping.is_set():
@@ -110,6 +106,17 @@ class Attempt:
             self.trial = replace(self.trial, state="finished", **answer)
         finally:
             shutil.rmtree(ready.assignment.model, ignore_errors=True)
+
+    def _judge(self, epoch: int, val: Metrics, merit: float, pruning: Pruning | None) -> None:
+        """A score stands for every epoch since the validation before it."""
+        if not self.trial.curve or merit > max(self.trial.curve):
+            self.trial = replace(self.trial, val=val, best_epoch=epoch + 1)
+        gives_up = False
+        for each in range(len(self.trial.curve), epoch + 1):
+            self.trial.curve.append(merit)
+            gives_up = pruning is not None and pruning.gives_up(each, merit)
+        if gives_up:
+            raise _Pruned
 
     @contextmanager
     def _nested_run(self, folder: Path) -> Iterator[Tracker]:

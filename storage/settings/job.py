@@ -166,6 +166,9 @@ class TrainSettings:
     mode: Literal["full", "sampled"] = setting("full", doc="Each step on the whole graph, or on sampled mini-batches.")
     epochs: int = setting(200, doc="Number of epochs.")
     patience: int | None = setting(None, doc="Stop after this many epochs without a better validation score.")
+    validate_every: int = setting(
+        1, doc="Validate after every so many epochs, and after the last. Only those epochs can be kept.", added=True
+    )
     lr: float = setting(0.01, doc="Adam's learning rate.")
     schedule: Literal["constant", "cosine"] = setting(
         "constant", doc="`cosine` warms the learning rate up, and lowers it towards 0 by the last epoch.", added=True
@@ -229,7 +232,7 @@ class TrainSettings:
     checkpoint_seconds: float = setting(60.0, doc="Least time between checkpoints, which fall at the end of an epoch.")
 
     def __post_init__(self) -> None:
-        for key in ("epochs", "patience", "batch_size", "steps_per_epoch", "negatives"):
+        for key in ("epochs", "patience", "validate_every", "batch_size", "steps_per_epoch", "negatives"):
             value = getattr(self, key)
             require(value is None or value >= 1, f"train.{key}", value, "at least 1")
         require(0 < self.edge_share <= 1, "train.edge_share", self.edge_share, "above 0 and at most 1")
@@ -243,6 +246,9 @@ class TrainSettings:
         if isinstance(self.class_weights, dict):
             positive = all(0 < weight < math.inf for weight in self.class_weights.values())
             require(positive, "train.class_weights", self.class_weights, "above 0")
+
+    def validates_after(self, epochs: int) -> bool:
+        return epochs % self.validate_every == 0 or epochs >= self.epochs
 
     def fanouts_for(self, layers: int) -> tuple[int, ...]:
         """One for each layer that runs."""

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from halograph.storage.checkpoints import latest_checkpoint
+from halograph.storage.errors import InputError
 from halograph.storage.graph import TRAIN, VAL, StoredGraph
+from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.cost.scoring import EDGE_BYTES
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.model import inference
+from halograph.trainer.model.inference import Inference
 from halograph.trainer.optimiser import Optimiser
 from halograph.trainer.work import prepare
-from support.jobs import account_of, assign, losses, write_job
+from support.jobs import account_here, account_of, assign, losses, write_job
 from support.ranks import on_ranks
 
 
@@ -42,7 +44,7 @@ def test_inference_in_many_chunks_equals_the_whole_graph_at_once(tmp_path):
         part, model, mode = prepared(transport, assignment)
         part.chunk_bytes = 50 * EDGE_BYTES  # fewer edges than the hub has
         targets = part.owned_in(VAL)
-        chunks = list(inference.infer(model, part, mode.features, targets)[0])
+        chunks = list(Inference(model, part, mode.features).embed(targets))
         assert len(chunks) > 2
         return np.concatenate(chunks), np.concatenate(list(mode.embed(targets)))
 
@@ -80,6 +82,38 @@ def test_patience_stops_that_many_epochs_after_the_best(tmp_path):
     accuracies = [record["val"]["accuracy"] for record in account.history]
     assert len(accuracies) == account.best_epoch + 4 < 500
     assert account.val["accuracy"] == max(accuracies)
+
+
+def test_only_validated_epochs_are_kept_and_patience_runs_out_at_one_of_them(tmp_path):
+    job = write_job(tmp_path, train={"epochs": 40, "lr": 0.1})
+    every = account_here(assign(job, 1))
+    some = account_here(assign(job, 1, {"train.validate_every": 3}))
+    validated = [*range(2, 40, 3), 39]
+    assert losses(some) == losses(every)
+    assert [x["val"] for x in some.history] == [x["val"] if x["epoch"] in validated else {} for x in every.history]
+    assert [x["epoch"] for x in some.history if "validation_seconds" in x] == validated
+    merits = {x: (every.history[x]["val"]["accuracy"], -every.history[x]["val"]["loss"]) for x in validated}
+    assert some.best_epoch == max(merits, key=merits.get)
+    assert some.val == pytest.approx(every.history[some.best_epoch]["val"])
+
+    impatient = account_here(assign(job, 1, {"train.validate_every": 3, "train.patience": 4}))
+    assert len(impatient.history) == impatient.best_epoch + 1 + 6 < 40
+
+
+def test_a_checkpoint_from_before_the_first_validation_resumes(tmp_path):
+    job = write_job(tmp_path, train={"epochs": 5, "validate_every": 4, "checkpoint_seconds": 0})
+    with_vectors = {"data.nodes.embedding": 4}
+    expected = account_here(assign(job, 1, with_vectors))
+    account_here(assign(job, 1, with_vectors | {"train.epochs": 3}, checkpoints=tmp_path / "checkpoints"))
+    latest_checkpoint(tmp_path / "checkpoints").unlink()
+    resumed = account_here(assign(job, 1, with_vectors, resume=latest_checkpoint(tmp_path / "checkpoints")))
+    assert [bool(record["val"]) for record in resumed.history] == [False, False, False, True, True]
+    assert (losses(resumed), resumed.best_epoch, resumed.val) == (losses(expected), expected.best_epoch, expected.val)
+
+
+def test_validate_every_must_be_at_least_one():
+    with pytest.raises(InputError, match=r"train\.validate_every is 0, but must be at least 1"):
+        TrainSettings(validate_every=0)
 
 
 def test_two_class_jobs_keep_the_epoch_with_the_best_roc_auc(tmp_path):

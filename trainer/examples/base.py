@@ -27,6 +27,8 @@ class Batch:
     hidden: HiddenEdges | None  # edges that carry no message in this step
     # Where examples have times: the moment that each seed is seen from. A seed may then be any rank's node.
     moments: NDArray[np.float64] | None = field(default=None, kw_only=True)
+    # Of a mini-batch without times: the seeds of all ranks, each rank's in its own order.
+    all_seeds: NDArray[np.int32] | None = field(default=None, kw_only=True)
 
 
 class Schedule(Protocol):

@@ -66,7 +66,8 @@ class _EdgeSchedule:
         is_mine = part.owns(edges.dst)
         wanted, ends = np.unique(np.concatenate([edges.src[is_mine], edges.dst[is_mine]]), return_inverse=True)
         needed = wanted if part.transport.size == 1 else distinct(edges.src, edges.dst)
-        return EdgeBatch(examples, owned_among(part, needed), None, wanted, examples[is_mine], ends, self._seed, step)
+        seeds, mine = owned_among(part, needed), examples[is_mine]
+        return EdgeBatch(examples, seeds, None, wanted, mine, ends, self._seed, step, all_seeds=needed)
 
 
 class _KnownLabels:
@@ -111,7 +112,7 @@ class EdgeExamples(Examples):
     def validate(self, source: Embeddings, *, quick: bool = False) -> Metrics:
         if not len(self.part.seeds[VAL]):
             return {}
-        mine, table = self._held_out[VAL], finished_table(self.model, self.part, source)
+        mine, table = self._held_out[VAL], finished_table(self.model, self.part, source, self.part.seeds[VAL])
         outputs = (rows for _, rows in self._in_chunks(mine, table))
         return evaluate(self.model.labelled, self.part, VAL, outputs, mine)
 

@@ -44,9 +44,10 @@ class LinkScoring:
         self._rankings: dict[tuple[int, bool], Ranking | None] = {}
 
     def validate(self, source: Embeddings, *, quick: bool) -> Metrics:
-        if self._ranking(VAL, quick=quick) is None:
+        if (ranking := self._ranking(VAL, quick=quick)) is None:
             return {}
-        return self._metrics(self._scorer(finished_table(self._model, self._part, source)), VAL, quick=quick)
+        finished = finished_table(self._model, self._part, source, ranking.nodes)
+        return self._metrics(self._scorer(finished), VAL, quick=quick)
 
     def baselines(self, splits: Mapping[str, int]) -> dict[str, dict[str, Metrics]]:
         def of(scorer: Scorer) -> dict[str, Metrics]:
@@ -65,7 +66,7 @@ class LinkScoring:
             metrics = {title: self._metrics(self._scorer(finished), HELD_OUT[title]) for title in counts}
         if finished is None or (part.stored.holds_out_edges and model.settings.layers):
             finished, whole = None, part.with_all_edges()  # the first table goes before the second is made
-            finished = finished_table(model, whole, Inference(model, whole, source.features))
+            finished = finished_table(model, whole, Inference(model, whole, source.features, kept_bytes=0))
         return Account(
             val=metrics.get("val", {}),
             test=metrics.get("test", {}),

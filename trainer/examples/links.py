@@ -82,6 +82,7 @@ class _LinkSchedule:
             negatives=self._place_of[drawn],
             left_out=self._negatives.true_among(mine, drawn),
             log_odds=None if log_odds is None else log_odds[wanted],
+            all_seeds=needed,
         )
 
 

@@ -44,7 +44,7 @@ class _ShuffledNodes:
             order = shuffled(self._part.keys[self._training], stream(self._seed, "shuffle", epoch))
             self._epoch, self._batches = epoch, np.array_split(self._training[order], self.steps_per_epoch)
         nodes = self._batches[number]
-        return Batch(nodes, nodes[self._part.owns(nodes)], None)
+        return Batch(nodes, nodes[self._part.owns(nodes)], None, all_seeds=nodes)
 
 
 class NodeExamples(Examples):

@@ -14,8 +14,8 @@ from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowRequest, RowTable
 from halograph.trainer.examples.base import Batch, Embeddings
+from halograph.trainer.model.exact_layers import joined
 from halograph.trainer.model.in_time import InferenceInTime
-from halograph.trainer.model.inference import joined
 from halograph.trainer.model.model import Model
 from halograph.trainer.objectives._link_ends import is_an_end
 from halograph.trainer.streams import shuffled, stream
@@ -72,9 +72,9 @@ def wanted_rows(model: Model, part: Part, batch: PairBatch, embeddings: Tensor) 
 
 
 @torch.no_grad()
-def finished_table(model: Model, part: Part, source: Embeddings) -> RowTable:
-    """The finished embedding of every node of the ends' types, each held by its owner. A collective."""
-    nodes = part.owned[is_an_end(part.stored)[part.stored_indices()]]
+def finished_table(model: Model, part: Part, source: Embeddings, only: NDArray[np.int32] | None = None) -> RowTable:
+    """The finished embedding of every node of the ends' types, or `only` of these, held by its owner. A collective."""
+    nodes = part.owned[is_an_end(part.stored)[part.stored_indices()]] if only is None else owned_among(part, only)
     return _table_of(model, part, nodes, source.embed(nodes))
 
 
@@ -90,7 +90,7 @@ def table_as_of(model: Model, part: Part, source: Embeddings) -> RowTable:
 
 def _table_of(model: Model, part: Part, nodes: NDArray[np.int32], embeddings: Iterable[Tensor]) -> RowTable:
     """`embeddings` are those of the owned `nodes`, in chunks. Other nodes get zeros."""
-    rows = joined(part, map(model.outputs, embeddings))
+    rows = joined(part, map(model.outputs, embeddings), len(part.owned))
     if len(nodes) < len(rows):
         places = torch.from_numpy(nodes - part.start).to(rows.device, torch.int64)
         found = rows[: len(nodes)].clone()

@@ -48,7 +48,8 @@ class TimedEdgeExamples(EdgeExamples):
             return {}
         # Shared out anew, as in a table that is in the order of time they would all fall to one rank.
         mine = even_share(self.part, np.flatnonzero(self.part.stored.splits() == VAL))
-        return evaluate(self.model.labelled, self.part, VAL, (rows for _, rows in self._as_then(mine, source)), mine)
+        outputs = (rows for _, rows in self._as_then(mine, source, again=quick))
+        return evaluate(self.model.labelled, self.part, VAL, outputs, mine)
 
     def score(self, assignment: Assignment, source: Embeddings) -> Account:
         if assignment.embeddings:
@@ -56,10 +57,10 @@ class TimedEdgeExamples(EdgeExamples):
         return self._save_scores(assignment, self._as_then(self._run, source))
 
     @torch.no_grad()
-    def _as_then(self, examples: Places, source: Embeddings) -> Iterator[tuple[Places, Tensor]]:
+    def _as_then(self, examples: Places, source: Embeddings, again: bool = False) -> Iterator[tuple[Places, Tensor]]:
         """Runs of `examples` with their outputs. Each is a collective, so there are as many on every rank."""
         for batch in self._inference.batches(len(examples)):
             chunk = examples[batch]
             edges, moments = self.part.pairs[chunk], np.tile(self.part.example_moments[chunk], 2)
-            ends, _ = self._inference.embed(source.features, np.concatenate([edges.src, edges.dst]), moments)
+            ends, _ = self._inference.embed(source.features, np.concatenate([edges.src, edges.dst]), moments, again)
             yield chunk, self._outputs(chunk, self.model.outputs(ends), self._known)

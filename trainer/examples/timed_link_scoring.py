@@ -44,7 +44,7 @@ class TimedLinkScoring:
         self._rankings: dict[tuple[int, bool], EventRanking | None] = {}
 
     def validate(self, source: Embeddings, *, quick: bool) -> Metrics:
-        return self._metrics(partial(self._scores, source), VAL, quick=quick)
+        return self._metrics(partial(self._scores, source, again=quick), VAL, quick=quick)
 
     def baselines(self, splits: Mapping[str, int]) -> dict[str, dict[str, Metrics]]:
         rules: dict[str, TimedScorer] = {
@@ -73,13 +73,13 @@ class TimedLinkScoring:
         return TimedNegatives(self._part, self._links, self._history)
 
     @torch.no_grad()
-    def _scores(self, source: Embeddings, pairs: Pairs, moments: Moments) -> NDArray[np.float32]:
+    def _scores(self, source: Embeddings, pairs: Pairs, moments: Moments, again: bool = False) -> NDArray[np.float32]:
         """The model as a `TimedScorer`. A run of pairs has at most as many ends as a step of its training had."""
         part, head, scores = self._part, self._head, []
         size = self._inference.network.timing.batch_size * (2 + self._recipe.negatives) // 2
         for run in np.array_split(np.arange(len(pairs)), part.transport.max(max(math.ceil(len(pairs) / size), 1))):
             some, then = pairs[run], moments[run]
-            ends, _ = self._inference.embed(source.features, np.append(some.src, some.dst), np.tile(then, 2))
+            ends, _ = self._inference.embed(source.features, np.append(some.src, some.dst), np.tile(then, 2), again)
             rows = self._model.outputs(ends)
             queries = head.queries(rows[: len(run)], part.tensor(self._relation_rows[some.relation]))
             scores.append((head.pairs(queries, rows[len(run) :]) + self._of_history(some, then)).float())

@@ -1,5 +1,6 @@
 """Examples that are nodes at a time. A node's owner learns from its examples; for scoring, the ranks take even runs."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -12,7 +13,7 @@ from halograph.storage.graph import TEST, TRAIN, VAL
 from halograph.storage.predictions import save_scores
 from halograph.storage.settings.job import TrainSettings
 from halograph.trainer.distributed.part import Part
-from halograph.trainer.evaluation import Tally, evaluate, metrics_of
+from halograph.trainer.evaluation import Tally, evaluate
 from halograph.trainer.examples.base import Batch, Embeddings, Examples, Schedule
 from halograph.trainer.examples.pairs import ShuffledPairs, even_share
 from halograph.trainer.model.in_time import InferenceInTime
@@ -56,7 +57,9 @@ class TimedNodeExamples(Examples):
         return model.criterion(model.head.train()(embeddings), truth) / weight, weight
 
     def validate(self, source: Embeddings, *, quick: bool = False) -> Metrics:
-        return metrics_of(self.model.labelled, self._tallies(source, VAL), self.part)
+        mine = self._held_out[VAL]
+        outputs = (rows for rows, _ in self._outputs(source, mine, again=quick))
+        return evaluate(self.model.labelled, self.part, VAL, outputs, mine)
 
     def baselines(self, splits: Mapping[str, int]) -> dict[str, dict[str, Metrics]]:
         part, objective = self.part, self.model.labelled
@@ -71,11 +74,22 @@ class TimedNodeExamples(Examples):
         }
 
     def score(self, assignment: Assignment, source: Embeddings) -> Account:
-        model, part = self.model, self.part
-        mine, embeddings = even_share(part, part.stored.published()), []
+        """A held-out example that gets a prediction is embedded once, for both."""
+        model, part, splits, published = self.model, self.part, self.part.stored.splits(), self.part.stored.published()
+        unpublished = np.setdiff1d(np.flatnonzero((splits == VAL) | (splits == TEST)), published, assume_unique=True)
+        mine, others, embeddings = even_share(part, published), even_share(part, unpublished), []
+        in_turn = np.concatenate([mine, others])
+        tallies = {x: Tally(model.labelled, part, x, in_turn[splits[in_turn] == x]) for x in (VAL, TEST)}
+
+        def tallied(examples: Places) -> Iterator[tuple[Tensor, Tensor]]:
+            for outputs, last_inputs in self._outputs(source, examples):
+                done, examples = examples[: len(outputs)], examples[len(outputs) :]
+                for split, tally in tallies.items():
+                    tally.add(outputs.index_select(0, part.tensor(np.flatnonzero(splits[done] == split))))
+                yield outputs, last_inputs
 
         def scores() -> Iterator[NDArray[np.floating]]:
-            for outputs, last_inputs in self._outputs(source, mine):
+            for outputs, last_inputs in tallied(mine):
                 if assignment.embeddings:
                     embeddings.append(last_inputs.cpu().to(model.exact_dtype).numpy())
                 yield model.labelled.scores(outputs).cpu().numpy()
@@ -83,18 +97,13 @@ class TimedNodeExamples(Examples):
         save_scores(assignment.scores, "scores", part.transport.rank, len(mine), scores())
         if assignment.embeddings:
             save_scores(assignment.scores, "embedding", part.transport.rank, len(mine), embeddings)
-        return account_of(assignment, model, part, self._tallies(source, VAL), self._tallies(source, TEST))
+        deque(tallied(others), maxlen=0)
+        return account_of(assignment, model, part, tallies[VAL].gathered(), tallies[TEST].gathered())
 
-    def _tallies(self, source: Embeddings, split: int) -> Floats:
-        tally = Tally(self.model.labelled, self.part, split, self._held_out[split])
-        for outputs, _ in self._outputs(source, self._held_out[split]):
-            tally.add(outputs)
-        return tally.gathered()
-
-    def _outputs(self, source: Embeddings, examples: Places) -> Iterator[tuple[Tensor, Tensor]]:
+    def _outputs(self, source: Embeddings, examples: Places, again: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """A batch at a time, with the inputs to the last layer."""
         seeds = self.part.pairs.src[examples], self.part.example_moments[examples]
-        for embeddings, last_inputs in self._inference.embed_all(source.features, *seeds):
+        for embeddings, last_inputs in self._inference.embed_all(source.features, *seeds, again):
             outputs = self.model.outputs(embeddings)
             if not outputs.isfinite().all():
                 raise FloatingPointError(NOT_FINITE)

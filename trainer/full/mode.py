@@ -8,10 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halograph.kernels.backend import is_gpu
 from halograph.storage.graph import TRAIN
 from halograph.storage.pairs import NODES
 from halograph.storage.routes import Routes
 from halograph.storage.settings.job import TrainSettings
+from halograph.trainer.cost.kept import most_kept_in_full_mode
 from halograph.trainer.cost.scoring import chunk_row_bytes, is_wide
 from halograph.trainer.distributed.features import feature_table
 from halograph.trainer.distributed.part import Part
@@ -19,9 +21,12 @@ from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.examples import examples_in
 from halograph.trainer.examples.base import Batch
 from halograph.trainer.full.layers import RoutedLayer, Routing
-from halograph.trainer.model.inference import Embedder, layer_in_chunks
+from halograph.trainer.model.field import in_degrees, on_all_ranks, over_all_ranks, receptive_field
+from halograph.trainer.model.inference import Embedder, Inference, last_layer
 from halograph.trainer.model.model import HeadRows, Model
 from halograph.trainer.modes import Step
+
+SMALL_FIELD = 0.2  # of the edges of a whole pass. A field pays below this, even if it must be built again each time
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +51,7 @@ class FullGraph:
 
     Where the outputs are too wide to hold for all nodes, as with thousands of classes, a step computes them for its
     seeds only, and validation and scoring take the last layer in chunks. In a task on one type of
-    node, the last layer leaves out the other types.
+    node, the last layer leaves out the other types. Validation of few nodes computes only their receptive field.
     """
 
     def __init__(self, model: Model, part: Part, train: TrainSettings, routes: Routes) -> None:
@@ -68,6 +73,10 @@ class FullGraph:
         self._embedder = Embedder(model, part)
         # Those last asked for stay on the device, as every epoch of a task on nodes asks for the same.
         self._seeds = self._targets = self._choose(self._schedule.batch(0).seeds)
+        kept_bytes = int(most_kept_in_full_mode(model.workload, len(part.owned), part.chunk_bytes))
+        self._inference = Inference(model, part, self.features, self._embedder, kept_bytes)
+        self._judged: tuple[NDArray[np.int32], bool] | None = None  # the last targets, and whether their field is small
+        self._on_cpus = on_all_ranks(part, not is_gpu(part.device))  # a GPU would upload a field's blocks each time
 
     def steps(self, epoch: int) -> Iterator[Step]:
         for step in range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch):
@@ -81,12 +90,21 @@ class FullGraph:
 
     @torch.no_grad()
     def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
-        return self._embed(targets)[0]
+        return self._inference.embed(targets) if self._has_small_field(targets) else self._embed(targets)[0]
 
     @torch.no_grad()
     def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
         embeddings, inputs = self._embed(self._part.owned)
         return embeddings, RowTable(self._part, inputs)
+
+    def _has_small_field(self, targets: NDArray[np.int32]) -> bool:
+        part, layers = self._part, len(self._layers)
+        if not self._on_cpus:
+            return False
+        if not on_all_ranks(part, self._judged is not None and np.array_equal(self._judged[0], targets)):
+            edges = sum(int(in_degrees(part, nodes).sum()) for nodes in receptive_field(part, targets, layers)[1:])
+            self._judged = targets.copy(), over_all_ranks(part, edges) < SMALL_FIELD * layers * part.topology.num_edges
+        return self._judged is not None and self._judged[1]
 
     def _embeddings_of_seeds(self, batch: Batch, layers: list[RoutedLayer], step: int) -> Tensor:
         if batch.seeds is not self._seeds.nodes:
@@ -103,7 +121,7 @@ class FullGraph:
         first = self._first_rows(None)
         inputs = self._run(self._layers[:hidden], 0, first, first, None)
         if self._wide or (self._outputs is not None and targets is part.owned):
-            chunked = layer_in_chunks(model, hidden, part, RowTable(part, inputs), targets)
+            chunked = last_layer(model, part, inputs, targets)
             return self._embedder.in_chunks(chunked, targets), inputs
         last = self._run(self._layers[hidden:], hidden, inputs, first, None)
         _, row_bytes = chunk_row_bytes(model.workload, model.workload.layers[-1])

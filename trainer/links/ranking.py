@@ -39,6 +39,7 @@ class Budget:
 
 class Ranking(Protocol):
     counts: dict[str, int]  # for the account
+    nodes: NDArray[np.int32] | None  # ascending: the only ones whose embeddings it reads, or None for all
 
     def ranks(self, scorer: Scorer) -> Ranks:
         """The same on all ranks. A collective."""
@@ -58,6 +59,7 @@ class AgainstAll:
         self._codes = codes[sample]
         self._known = KnownAnswers(part, links, candidates, nodes[sample], itself=not links.may_answer_itself)
         self.counts = counts_of(part, held_out, len(codes), len(sample), len(candidates.everyone))
+        self.nodes: NDArray[np.int32] | None = None
 
         # The split's answers compete for the top K with each other, and with those that are not yet known at its time.
         size = len(part.keys)
@@ -114,6 +116,7 @@ class AgainstGiven:
             negatives, self._query_of = negatives[sampled], numbers[sampled]
         self._part, self._links, self._negatives = part, part.pairs[places], negatives
         self.counts = counts_of(part, held_out, len(held_out), len(places), each + 1)
+        self.nodes: NDArray[np.int32] | None = distinct(self._links.src, self._links.dst, negatives.src, negatives.dst)
 
     def ranks(self, scorer: Scorer) -> Ranks:
         links = self._links

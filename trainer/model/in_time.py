@@ -1,6 +1,6 @@
 """Embeddings of nodes as they were at given moments. Training, validation and prediction all sample that past."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,10 +11,12 @@ from torch import Tensor
 
 from halograph.kernels import Graph
 from halograph.storage.schema import Moments
+from halograph.trainer.cost.kept import kept_layer_bytes
 from halograph.trainer.device import upload
 from halograph.trainer.distributed.features import Features, FeatureTable
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.model.ages import log_ages
+from halograph.trainer.model.inference import bytes_to_keep
 from halograph.trainer.model.labels_in_time import EarlierLabels
 from halograph.trainer.model.model import HeadRows, Model
 from halograph.trainer.sampled.sampler import Block
@@ -81,6 +83,17 @@ class ModelInTime:
         return model.embeddings(x, head_rows, numbering.backend, step), last_inputs[: len(x)]
 
 
+@dataclass(frozen=True, eq=False)
+class _Drawn:
+    """All of a batch's past that depends on neither weights nor features, in host memory."""
+
+    blocks: Sequence[Block]
+    graphs: Callable[[], list[Graph]]
+    nodes: Nodes  # these two as in `Past`
+    places: NDArray[np.integer]
+    repeats: NDArray[np.intp]  # for each seed that was given, its place among the distinct ones
+
+
 class InferenceInTime:
     """A rank may embed any node: it has the whole topology, and fetches the features."""
 
@@ -88,6 +101,8 @@ class InferenceInTime:
         self._model, self._part = model, part
         labels = EarlierLabels(model.labelled, part.stored, model.folder) if model.settings.label_inputs else None
         self.network = ModelInTime(model, part, labels)
+        self._kept: dict[bytes, _Drawn] = {}  # by the seeds and their moments
+        self._room = bytes_to_keep(model, part)
 
     def batches(self, count: int, seeds_each: int = 1) -> list[NDArray[np.intp]]:
         """Runs of so many examples, as many on every rank, and at least one. A collective."""
@@ -95,18 +110,40 @@ class InferenceInTime:
         return np.array_split(np.arange(count), self._part.transport.max(max(-(-count // size), 1)))
 
     @torch.no_grad()
-    def embed(self, features: FeatureTable, nodes: Nodes, moments: Moments) -> tuple[Tensor, Tensor]:
-        """As `ModelInTime.embeddings`, for one batch, in which seeds may repeat. A collective."""
-        model, part = self._model, self._part
-        seeds, seen_from, repeats = distinct_seeds(nodes, moments)
-        blocks = part.sampler.blocks(seeds, self.network.timing.fanouts, *SCORING_DRAW, moments=seen_from)
-        graphs = part.prepare_blocks(blocks, model.workload, backward=False)()
-        inputs, places = part.sampler.distinct(blocks[0].nodes)
-        vectors = model.vectors.take(model.vectors.look_up(inputs), None) if model.vectors else None
-        rows = self.network.embeddings(Past(blocks, graphs, inputs, places, features.fetch(inputs), vectors), None)
-        part.transport.events.advance()
-        return rows[0].index_select(0, part.tensor(repeats)), rows[1].index_select(0, part.tensor(repeats))
+    def embed(
+        self, features: FeatureTable, nodes: Nodes, moments: Moments, again: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """As `ModelInTime.embeddings`, for one batch, in which seeds may repeat. A collective.
 
-    def embed_all(self, features: FeatureTable, nodes: Nodes, moments: Moments) -> Iterator[tuple[Tensor, Tensor]]:
+        `again` says that the same batch will be asked for again, so its blocks are kept if there is room.
+        """
+        model, part, key = self._model, self._part, nodes.tobytes() + moments.tobytes()
+        if (drawn := self._kept.get(key)) is None:
+            drawn = self._draw(nodes, moments)
+            if again and (size := self._size_of(drawn)) <= self._room:
+                self._kept[key], self._room = drawn, self._room - size
+        graphs, inputs, repeats = drawn.graphs(), drawn.nodes, part.tensor(drawn.repeats)
+        vectors = model.vectors.take(model.vectors.look_up(inputs), None) if model.vectors else None
+        past = Past(drawn.blocks, graphs, inputs, drawn.places, features.fetch(inputs), vectors)
+        embeddings, last_inputs = self.network.embeddings(past, None)
+        part.transport.events.advance()
+        return embeddings.index_select(0, repeats), last_inputs.index_select(0, repeats)
+
+    def embed_all(
+        self, features: FeatureTable, nodes: Nodes, moments: Moments, again: bool = False
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """The same for any number of seeds, a batch at a time. Every rank must ask for all of its own."""
-        return (self.embed(features, nodes[batch], moments[batch]) for batch in self.batches(len(nodes)))
+        return (self.embed(features, nodes[batch], moments[batch], again) for batch in self.batches(len(nodes)))
+
+    def _draw(self, nodes: Nodes, moments: Moments) -> _Drawn:
+        part, (seeds, seen_from, repeats) = self._part, distinct_seeds(nodes, moments)
+        blocks = part.sampler.blocks(seeds, self.network.timing.fanouts, *SCORING_DRAW, moments=seen_from)
+        graphs = part.prepare_blocks(blocks, self._model.workload, backward=False)
+        return _Drawn(blocks, graphs, *part.sampler.distinct(blocks[0].nodes), repeats)
+
+    def _size_of(self, drawn: _Drawn) -> int:
+        workload, size = self._model.workload, 0
+        for layer, block in zip(workload.layers, drawn.blocks, strict=True):
+            size += kept_layer_bytes(workload, layer, len(block.sources), len(block.nodes))
+            size += sum(array.nbytes for array in vars(block).values() if isinstance(array, np.ndarray))
+        return size

@@ -1,19 +1,20 @@
-"""Exact inference, one layer at a time over all neighbours, in bounded memory."""
+"""Exact inference, one layer at a time over all neighbours, in bounded memory. Each node is computed by its owner."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.trainer.cost.scoring import chunk_edge_bytes, chunk_row_bytes, first_row_bytes
+from halograph.trainer.cost.kept import most_kept_bytes
+from halograph.trainer.cost.scoring import first_row_bytes
+from halograph.trainer.device import upload
 from halograph.trainer.distributed.features import FeatureTable
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
+from halograph.trainer.model.exact_layers import Allowance, LayerTask, exact_layer, joined
+from halograph.trainer.model.field import Nodes, Subset, on_all_ranks, receptive_field
 from halograph.trainer.model.model import HeadRows, Model
-from halograph.trainer.sampled.sampler import ALL_NEIGHBOURS
 
 
 class Embedder:
@@ -24,103 +25,117 @@ class Embedder:
         # In time a head's rows depend on the moment, and `ModelInTime` makes them.
         self._owned = None if part.stored.timed else model.head_rows(part.stored, part.stored_indices())
 
-    def rows(self, nodes: NDArray[np.int32]) -> HeadRows | None:
+    def rows(self, nodes: Nodes) -> HeadRows | None:
         return self._owned and self._owned.take(nodes - self._part.start, self._part.device)
 
-    def __call__(self, last: Tensor, nodes: NDArray[np.int32], step: int | None = None) -> Tensor:
+    def __call__(self, last: Tensor, nodes: Nodes, step: int | None = None) -> Tensor:
         return self._model.embeddings(last, self.rows(nodes), self._part.backend, step)
 
-    def in_chunks(self, chunks: Iterator[Tensor], nodes: NDArray[np.int32]) -> Iterator[Tensor]:
+    def in_chunks(self, chunks: Iterator[Tensor], nodes: Nodes) -> Iterator[Tensor]:
         for last in chunks:
             yield self(last, nodes[: len(last)])
             nodes = nodes[len(last) :]
 
 
 class Inference:
-    """The `Embeddings` of a placed model, from a table of features."""
+    """The `Embeddings` of a placed model, from a table of features.
 
-    def __init__(self, model: Model, part: Part, features: FeatureTable, embedder: Embedder | None = None) -> None:
+    It computes the targets' receptive field and no more. What it builds for that, it keeps while it is asked for the
+    same targets, as validation does: up to `kept_bytes`, or by default as much as the plan of a sampled rank allows.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        part: Part,
+        features: FeatureTable,
+        embedder: Embedder | None = None,
+        kept_bytes: int | None = None,
+    ) -> None:
         self._model, self._part, self.features = model, part, features
         self._embedder = embedder or Embedder(model, part)
+        self._kept_bytes = bytes_to_keep(model, part) if kept_bytes is None else kept_bytes
+        self._last: _Pass | None = None
 
-    def embed(self, targets: NDArray[np.int32]) -> Iterator[Tensor]:
-        return infer(self._model, self._part, self.features, targets, self._embedder)[0]
+    def embed(self, targets: Nodes) -> Iterator[Tensor]:
+        last = self._last
+        if not on_all_ranks(self._part, last is not None and np.array_equal(targets, last.targets)) or last is None:
+            self._last = last = None  # what it kept goes before the next is made
+            self._last = last = _Pass(self._model, self._part, self.features, targets.copy(), self._kept_bytes)
+        return self._embedder.in_chunks(last.run()[0], targets)
 
     def embed_all(self) -> tuple[Iterator[Tensor], RowTable]:
-        return infer(self._model, self._part, self.features, self._part.owned, self._embedder)
+        part, self._last = self._part, None
+        outputs, inputs = _Pass(self._model, part, self.features, part.owned, 0).run()
+        table = self.features if inputs is None else RowTable(part, inputs)
+        assert isinstance(table, RowTable)  # a typed graph's inputs are always joined
+        return self._embedder.in_chunks(outputs, part.owned), table
+
+
+def bytes_to_keep(model: Model, part: Part) -> int:
+    offsets, all_nodes = part.topology.offsets, part.topology.num_nodes
+    edges = int(offsets[part.stop] - offsets[part.start])
+    return int(most_kept_bytes(model.workload, len(part.owned), edges, all_nodes, part.chunk_bytes))
 
 
 @torch.no_grad()
-def infer(
-    model: Model, part: Part, features: FeatureTable, targets: NDArray[np.int32], embedder: Embedder | None = None
-) -> tuple[Iterator[Tensor], RowTable]:
-    """The embeddings of `targets`, which this rank owns, and every node's input to the last layer. A collective.
-
-    The embeddings come in chunks, each made when it is asked for. Every rank must ask for all of its own.
-    """
-    first = RowTable(part, joined(part, _first_rows(model, part, features))) if model.joins_inputs else features
-    assert isinstance(first, RowTable)  # a typed graph's inputs are always joined
-    inputs = first
-    last = len(model.layers) - 1
-    for index in range(last):
-        inputs = RowTable(part, joined(part, layer_in_chunks(model, index, part, inputs, part.owned, first)))
-    embedder = embedder or Embedder(model, part)
-    return embedder.in_chunks(layer_in_chunks(model, last, part, inputs, targets, first), targets), inputs
-
-
-def _first_rows(model: Model, part: Part, features: FeatureTable) -> Iterator[Tensor]:
-    for rows in part.chunks(len(part.owned), first_row_bytes(model.workload)):
-        own, keys = features.owned_rows(rows), part.tensor(part.keys[part.owned[rows]])
-        yield model.first_rows(own, model.vectors.settled(rows) if model.vectors else None, keys, part.backend, None)
-
-
-@torch.no_grad()
-def layer_in_chunks(
-    model: Model, index: int, part: Part, inputs: RowTable, targets: NDArray[np.int32], first: RowTable | None = None
-) -> Iterator[Tensor]:
-    """A layer's outputs for `targets`, in their order. `first` has the first layer's inputs. A collective."""
-    fanout = ALL_NEIGHBOURS if model.settings.layers else 0
-
-    def first_rows(chunk: NDArray[np.int32]) -> Tensor:
-        assert first is not None
-        offsets = torch.from_numpy(chunk - part.start).to(first.owned.device)
-        return first.owned.index_select(0, offsets).to(part.device)
-
-    def outputs_of(chunk: NDArray[np.int32]) -> Tensor:
-        block = part.sampler.block(chunk, fanout)
-        [graph] = part.prepare_blocks([block], model.workload, backward=False)()
-        out = model.layer(index, inputs.fetch(block.nodes), graph)
-        return model.with_first_rows(out, partial(first_rows, chunk))
-
-    source_bytes, target_bytes = chunk_row_bytes(model.workload, model.workload.layers[index])
-    edge_bytes = chunk_edge_bytes(model.workload, model.workload.layers[index])
-    for chunk in _chunks(part, targets, source_bytes, target_bytes, edge_bytes):
-        yield outputs_of(chunk)
+def last_layer(model: Model, part: Part, inputs: Tensor, targets: Nodes) -> Iterator[Tensor]:
+    """Its outputs for `targets` in chunks, from `inputs`, which start with those of the owned nodes. A collective."""
+    task = LayerTask(model, part, len(model.layers) - 1, Subset(part, part.owned), targets)
+    for out in exact_layer(task, Allowance(part, 0))(inputs[: len(part.owned)]):
+        yield out
         part.transport.events.advance()
 
 
-def joined(part: Part, chunks: Iterator[Tensor]) -> Tensor:
-    """A row for each owned node."""
-    out, done = None, 0
-    for rows in chunks:
-        out = rows.new_empty((len(part.owned), rows.shape[1]), device=part.table_device) if out is None else out
-        out[done : done + len(rows)].copy_(rows)
-        done += len(rows)
-    assert out is not None
-    return out
+class _Pass:
+    """All layers for some owned nodes. Making one is a collective."""
 
+    @torch.no_grad()
+    def __init__(self, model: Model, part: Part, features: FeatureTable, targets: Nodes, kept_bytes: int) -> None:
+        self._model, self._part, self._features, self.targets = model, part, features, targets
+        self._field, allowance = receptive_field(part, targets, model.settings.layers), Allowance(part, kept_bytes)
+        tables, raw = [Subset(part, nodes) for nodes in self._field[:-1]], None if model.joins_inputs else features
+        self._first = tables[0]
+        self._layers = [
+            exact_layer(LayerTask(model, part, index, sources, nodes, None if index else raw), allowance)
+            for index, (sources, nodes) in enumerate(zip(tables, self._field[1:], strict=True))
+        ]
 
-def _chunks(
-    part: Part, targets: NDArray[np.int32], source_bytes: int, target_bytes: int, edge_bytes: int
-) -> list[NDArray[np.int32]]:
-    """Runs of targets whose sources, edges and outputs each take at most a chunk's bytes, give or take one target's.
+    @torch.no_grad()
+    def run(self) -> tuple[Iterator[Tensor], Tensor | None]:
+        """The last layer's outputs, and its table of inputs unless those are the features. A collective.
 
-    There are as many on every rank, since each is a collective, and at least one.
-    """
-    offsets = part.topology.offsets
-    all_sources_fit = part.topology.num_nodes * source_bytes <= part.chunk_bytes
-    edge_bytes = edge_bytes if all_sources_fit else max(edge_bytes, source_bytes)
-    taken = np.cumsum(np.maximum((offsets[targets + 1] - offsets[targets] + 1) * edge_bytes, target_bytes))
-    total = int(taken[-1]) if len(targets) else 0
-    count = part.transport.max(total // part.chunk_bytes + 1)
-    return np.split(targets, np.searchsorted(taken, np.arange(1, count) * (total / count)))
+        The outputs come in chunks, each made when it is asked for. Every rank must ask for all of its own.
+        """
+        model, part, last = self._model, self._part, len(self._layers) - 1
+        inputs = joined(part, self._first_rows(), len(self._field[0])) if model.joins_inputs else None
+        first = inputs if model.settings.type == "lightgcn" else None  # no other needs them again
+        for index in range(last):
+            inputs = joined(part, self._outputs(index, inputs, first), len(self._field[index + 1]))
+        return self._outputs(last, inputs, first), inputs
+
+    @torch.no_grad()
+    def _outputs(self, index: int, inputs: Tensor | None, first: Tensor | None) -> Iterator[Tensor]:
+        part, to_come = self._part, self._field[index + 1]
+
+        def first_rows() -> Tensor:
+            assert first is not None
+            places = torch.from_numpy(self._first.places(nodes))
+            return first.index_select(0, upload(places, first.device)).to(part.device)
+
+        for out in self._layers[index](inputs):
+            nodes, to_come = to_come[: len(out)], to_come[len(out) :]
+            yield self._model.with_first_rows(out, first_rows)
+            part.transport.events.advance()
+
+    def _first_rows(self) -> Iterator[Tensor]:
+        model, part, table, nodes = self._model, self._part, self._model.vectors, self._first.nodes
+        spans = part.chunks(len(nodes), first_row_bytes(model.workload))
+        if self._first.is_whole:
+            for span in spans:
+                own, keys = self._features.owned_rows(span), part.tensor(part.keys[nodes[span]])
+                yield model.first_rows(own, table.settled(span) if table else None, keys, part.backend, None)
+            return
+        for chunk in np.array_split(nodes, part.transport.max(len(spans))):
+            own, vectors = self._features.fetch(chunk), table.take(table.look_up(chunk), None) if table else None
+            yield model.first_rows(own, vectors, part.tensor(part.keys[chunk]), part.backend, None)
