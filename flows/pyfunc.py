@@ -1,6 +1,7 @@
 """A trained model as an MLflow model. Stored models name this module as their loader, so it must keep its name."""
 
 import os
+import platform
 import shutil
 import tempfile
 from collections import Counter
@@ -9,12 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from halograph.flows.config.settings_file import build, with_overrides
 from halograph.storage.errors import InputError
 from halograph.storage.model import ModelCard, seal_package, verify_package
 from halograph.storage.pairs import NODES
 from halograph.storage.settings.data import DataSettings, TargetSettings
 from halograph.storage.settings.predict import PredictSettings
+
+CONDA_ENV, PYTHON_ENV, REQUIREMENTS = "conda.yaml", "python_env.yaml", "requirements.txt"
 
 
 def package_model(
@@ -23,8 +28,10 @@ def package_model(
     """Write the MLflow model. A user's class is stored with it if it lives beside the job file.
 
     `config` has the `predict` keys that it keeps to, unless whoever loads it gives another `model_config`.
+    MLflow's `save_model` would write the same, but only after a second's search of every installed package.
     """
     import mlflow.pyfunc
+    from mlflow.models import Model
 
     beside_job = source is not None and source.is_relative_to(job_folder)
     top = job_folder / source.relative_to(job_folder).parts[0] if source and beside_job else None
@@ -32,17 +39,48 @@ def package_model(
     embeds_text = any(column.text_model for transform in card.node_transforms for column in transform.columns)
     module = card.settings.type.partition(":")[0].partition(".")[0]
     shutil.rmtree(destination, ignore_errors=True)
-    mlflow.pyfunc.save_model(
-        str(destination),
+    data = _copy_into(destination, "data", model)
+    size = sum(file.stat().st_size for file in destination.rglob("*") if file.is_file())
+    # Not a package that merely lies below the job, as one in a virtual environment there does.
+    code = _copy_into(destination, "code", top).parent if top and top.stem == module else None
+    described = Model(model_size_bytes=size)
+    mlflow.pyfunc.add_to_model(
+        described,
         loader_module=__name__,
-        data_path=str(model),
+        data=str(data),
+        code=code and str(code),
+        conda_env=CONDA_ENV,
+        python_env=PYTHON_ENV,
         model_config=dict(config) if config else None,
-        # Not a package that merely lies below the job, as one in a virtual environment there does.
-        code_paths=[str(top)] if top and top.stem == module else None,
-        # Halograph is not on PyPI, where its name could bring someone else's code. It has to be installed already.
-        pip_requirements=["mlflow", "torch", *(["sentence-transformers"] if embeds_text else [])],
     )
+    described.save(str(destination / "MLmodel"))
+    # Halograph is not on PyPI, where its name could bring someone else's code. It has to be installed already.
+    _write_environment(destination, ["mlflow", "torch", *(["sentence-transformers"] if embeds_text else [])])
     seal_package(destination)
+
+
+def _copy_into(package: Path, folder: str, source: Path) -> Path:
+    """Returns the copy's path within the package."""
+    copy = package / folder / source.name
+    copy.parent.mkdir(parents=True)
+    if source.is_dir():
+        shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    else:
+        shutil.copy(source, copy)
+    return copy.relative_to(package)
+
+
+def _write_environment(package: Path, requirements: list[str]) -> None:
+    python = platform.python_version()
+    conda = [f"python={python}", "pip", {"pip": requirements}]
+    tools = ["pip", "setuptools", "wheel"]
+    files = {
+        CONDA_ENV: {"name": "mlflow-env", "channels": ["conda-forge"], "dependencies": conda},
+        PYTHON_ENV: {"python": python, "build_dependencies": tools, "dependencies": [f"-r {REQUIREMENTS}"]},
+    }
+    for name, content in files.items():
+        (package / name).write_text(yaml.safe_dump(content, sort_keys=False))
+    (package / REQUIREMENTS).write_text("\n".join(requirements))
 
 
 def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> "Scorer":

@@ -13,7 +13,7 @@ from benchmarks.soak.night import Driver, Night
 Fault = Callable[[Night], None]
 
 QUIET_SHARE = 0.2
-MLFLOW, PREFECT = "halograph.flows.services.mlflow_server", "prefect.server.api.server"  # in their commands
+MLFLOW, PREFECT = "halograph.flows.services.mlflow_server", "halograph.flows.services.prefect_app"  # in their commands
 
 
 def none(night: Night) -> None:

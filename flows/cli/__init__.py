@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import traceback
+from gc import freeze
 
 import typer
 
@@ -68,3 +69,5 @@ def main() -> None:
     except Exception:
         print(for_terminal(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(1)
+    finally:
+        freeze()  # or Python would spend a second on collecting what the system is about to free

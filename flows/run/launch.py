@@ -1,11 +1,12 @@
 """Starts a flow from this process, with a Prefect server for it to report to."""
 
+import gc
 import importlib
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -31,12 +32,34 @@ def launch(command: Command, request: Request, caller: Caller | None = None, **o
 def serving(command: str, request: Request) -> Iterator[LocalMachine | None]:
     """Within this, flows have their Prefect server. Give each one the machine that is yielded, in its `Caller`."""
     site = request.load_site()
-    with (
-        _unwinding_on_sigterm(),
-        local_machine(site, for_ranks=needs_ranks(command, site)) as machine,
-        prefect_api(site, meanwhile=lambda: importlib.import_module("halograph.flows.run.prefect_flow")),
-    ):
+
+    def import_flows() -> None:
+        importlib.import_module("halograph.flows.run.prefect_flow")
+
+    with ExitStack() as stack:
+        stack.enter_context(_unwinding_on_sigterm())
+        machine = stack.enter_context(local_machine(site))
+        if not gc.get_freeze_count():
+            stack.callback(gc.unfreeze)  # a calling program's own objects are frozen with ours
+        with _sparing_the_collector():
+            stack.enter_context(prefect_api(site, meanwhile=import_flows))
+            if machine and needs_ranks(command, site):
+                machine.ranks.warm()  # no sooner: with the workers' imports, it would take a small machine from ours
+            import_flows()
         yield machine
+
+
+@contextmanager
+def _sparing_the_collector() -> Iterator[None]:
+    """Imports make a million objects that stay. Looking through them for garbage, again and again, takes seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

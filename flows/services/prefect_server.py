@@ -18,6 +18,7 @@ from halograph.storage.secrets import without_secrets
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster.processes import NO_TELEMETRY, end, log_tail, spawn_python
 
+APP = "halograph.flows.services.prefect_app:create_app"
 START_SECONDS = 180  # the first start creates the database, which takes 20 s on two idle cores
 ANSWER_SECONDS = 30
 REMEDIES = {  # by the words of the client's error
@@ -116,7 +117,7 @@ def _start_temporary(workspace: Workspace) -> tuple[subprocess.Popen[bytes], str
     env = {"PREFECT_UI_ENABLED": "0", "PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1"}
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # uvicorn omits this for an inherited socket
-        app = ["--factory", "prefect.server.api.server:create_app", "--log-level", "error", "--lifespan", "on"]
+        app = ["--factory", APP, "--log-level", "error", "--lifespan", "on"]
         command = ["-m", "uvicorn", "--fd", str(listener.fileno()), *app]
         server = spawn_python(command, workspace.logs / "prefect.log", env, [listener.fileno()])
         return server, f"http://127.0.0.1:{listener.getsockname()[1]}/api"

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from halograph.flows.run.workspace import Workspace
-from halograph.flows.services.prefect_server import START_SECONDS, answers
+from halograph.flows.services.prefect_server import APP, START_SECONDS, answers
 from halograph.storage.checksums import write_sealed
 from halograph.storage.errors import InputError, RunError
 from halograph.storage.files import locked
@@ -149,7 +149,7 @@ _MLFLOW_SETTINGS = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     "MLFLOW_MODEL_CATALOG_URI": "",  # a list of language models, fetched from the internet
 }
-_PREFECT_COMMAND = ["-m", "uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level=warning", "--fd"]
+_PREFECT_COMMAND = ["-m", "uvicorn", "--factory", APP, "--log-level=warning", "--fd"]
 
 
 def _prefect_settings(workspace: Workspace, url: str) -> dict[str, str]:

@@ -10,7 +10,12 @@ from halograph.tasks.cluster.gpus import Gpus, find_gpus
 from halograph.tasks.cluster.rank_server import rank_server, thread_limits
 
 WORKER = "halograph.tasks.cluster.worker"
-WORKER_MODULES = (WORKER,)
+WORKER_MODULES = (
+    WORKER,
+    "halograph.tasks.ingest",
+    "halograph.tasks.train.model_card",
+    "pandas",
+)  # for Arrow's to_numpy
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,8 @@ class LocalMachine:
 
 
 @contextmanager
-def local_machine(site: Site, *, for_ranks: bool = False) -> Iterator[LocalMachine | None]:
-    """None if the site has a cluster of its own. Unless it is `for_ranks`, torch waits for the first rank."""
+def local_machine(site: Site) -> Iterator[LocalMachine | None]:
+    """None if the site has a cluster of its own. Torch is not imported until `ranks` is warmed or used."""
     if site.scheduler:
         yield None
         return
@@ -38,6 +43,4 @@ def local_machine(site: Site, *, for_ranks: bool = False) -> Iterator[LocalMachi
     env = {**thread_limits(threads), "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
     with closing(ForkServer(WORKER_MODULES, env)) as workers, closing(rank_server(threads)) as ranks:
         workers.warm()
-        if for_ranks:
-            ranks.warm()
         yield LocalMachine(gpus, count, threads, workers, ranks)

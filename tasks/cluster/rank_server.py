@@ -16,6 +16,7 @@ RANK_MODULES = (
     "halograph.trainer.trial",
     "halograph.trainer.measure.compute_probe",
     "halograph.trainer.measure.link_probe",
+    "pandas",  # Arrow imports it to convert any column to NumPy
 )
 
 
