@@ -1,6 +1,6 @@
 """What the loop asks of a mode. There are two: `full/` takes the whole graph at once, and `sampled/` mini-batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,6 +16,8 @@ class Step:
     batch: Batch
     embeddings: Tensor  # of the batch's seeds
     reduction: tuple[int, ...] | None  # each rank's group, if gradients are summed inside groups first
+    # For the optimiser to call when it has nothing left to compute, just before it waits for the gradients' sum.
+    before_waiting: Callable[[], None] = lambda: None
 
 
 class Mode(Embeddings, Protocol):

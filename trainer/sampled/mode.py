@@ -1,6 +1,7 @@
 """An epoch as sampled mini-batches."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +18,10 @@ from halograph.trainer.model.in_time import InferenceInTime, Past
 from halograph.trainer.model.inference import Embedder, Inference
 from halograph.trainer.model.model import Model
 from halograph.trainer.modes import Step
-from halograph.trainer.sampled.batches import Batches
+from halograph.trainer.sampled.batches import Batches, Sample
 from halograph.trainer.sampled.cache.embeddings import Ages, EmbeddingStore
 from halograph.trainer.sampled.cache.feature_cache import FeatureCache
-from halograph.trainer.sampled.prefetch import Prefetcher, Sample
+from halograph.trainer.sampled.prefetch import Prefetcher
 
 
 class Sampled:
@@ -42,7 +43,7 @@ class Sampled:
         plan = self._cache.plan
         ages = Ages(cache.embedded(rank), nodes, cache.embedding_max_age) if cache and plan.embedding_rows else None
         self._embeddings = EmbeddingStore(part, plan.embedding_rows)
-        self._batches = Batches(part, train, model.settings.layers, ages)
+        self._batches = Batches(part, train, model.settings.layers, ages, routes)
         self._embedder = Embedder(model, part)
         self._in_time = InferenceInTime(model, part).network if part.stored.timed else None
         self._inference = Inference(model, part, self.features, self._embedder)
@@ -58,7 +59,8 @@ class Sampled:
             )
         for step in range(first, first + self.steps_per_epoch):
             sample, graphs, features = self._prefetcher.take(step)
-            yield Step(sample.batch, self._embeddings_of_seeds(sample, graphs, features, step), self._reduction)
+            embeddings = self._embeddings_of_seeds(sample, graphs, features, step)
+            yield Step(sample.batch, embeddings, self._reduction, self._prefetcher.work_ahead)
 
     def _embeddings_of_seeds(self, sample: Sample, graphs: list[Graph], features: Features, step: int) -> Tensor:
         model, table = self._model, self._model.vectors
@@ -66,9 +68,18 @@ class Sampled:
         if self._in_time and sample.places is not None:
             past = Past(sample.blocks, graphs, sample.nodes, sample.places, features, vectors)
             return self._in_time.embeddings(past, step)[0]
-        x = first = model.first_rows(features, vectors, graphs[0].keys, self._part.backend, step)
+        part, places = self._part, sample.first_places
+        keys = graphs[0].keys if places is None else part.tensor(part.keys[sample.nodes])
+        first = model.first_rows(features, vectors, keys, part.backend, step)
+        x = first if places is None else first[: graphs[0].num_src]
+
+        def first_rows(index: int) -> Tensor:
+            return first if places is None else first.index_select(0, part.tensor(places[index]))
+
         for index, graph in enumerate(graphs):
-            x = model.with_first_rows(model.layer(index, x, graph, step), lambda: first)
+            x = model.with_first_rows(model.layer(index, x, graph, step), partial(first_rows, index))
+            if index in sample.crossings:
+                x = sample.crossings[index].inputs(part, x)
             if index == 0 and sample.reuse:
                 x = self._embeddings.complete(x, sample.reuse)
         return self._embedder(x, sample.batch.seeds, step)

@@ -19,6 +19,7 @@ from halograph.trainer.distributed.part import Part
 from halograph.trainer.sampled.batches import Batches
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD
 from halograph.trainer.sampled.cache.embeddings import Ages
+from halograph.trainer.sampled.prefetch import MOST_ASKED
 from halograph.trainer.work import carry_out, prepare
 from support.clusters import two_sites
 from support.jobs import assign, losses, write_job
@@ -116,7 +117,7 @@ def test_work_runs_ahead_by_a_bounded_number_of_steps_and_ends_with_training(job
 
     for sampled, threads in on_ranks(2, ahead):
         assert sampled.tolist() == list(range(len(sampled))) and not threads
-        assert FETCH_DEPTH + MOST_AHEAD < len(sampled) <= FETCH_DEPTH + MOST_AHEAD + 2
+        assert MOST_AHEAD + MOST_ASKED < len(sampled) <= MOST_AHEAD + MOST_ASKED + 2 * FETCH_DEPTH
 
 
 def test_stopping_early_leaves_the_ranks_in_step(job):
