@@ -80,10 +80,10 @@ def _readable(sockets: list[socket.socket], seconds: float | None) -> list[socke
 
 
 def _import(modules: list[str]) -> None:
+    """An error ends the server. Children then start the slow way, and meet it where they have a log."""
     gc.disable()  # imports make many objects, and next to no garbage
     for module in modules:
-        with suppress(Exception):  # the child that needs it meets the error again, and has a log to tell
-            importlib.import_module(module)
+        importlib.import_module(module)
     gc.freeze()  # a collection in a child would write to every object, and so copy the pages that it shares
     gc.enable()
     sys.stdout.flush()
