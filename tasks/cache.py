@@ -12,20 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.cache_plan import Expected, RankCache, SizeForecast, embedded_path, hottest_path, value_path
-from halograph.storage.errors import InputError
-from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
 from halograph.storage.profile import ClusterProfile
-from halograph.storage.settings.fields import size_text
+from halograph.storage.routes import Routes
 from halograph.storage.settings.job import CacheSettings, Job
 from halograph.storage.stages import Stage, StageStore
 from halograph.storage.topology import Topology
+from halograph.tasks.cache_needs import first_layer_chances, steps_and_seed_chance
 from halograph.tasks.cache_types import TypedTask, plan_typed_rank
 from halograph.tasks.map.forecast import Forecast
-from halograph.tasks.map.pair_draws import PairDraws
 from halograph.tasks.workload import node_counts
 from halograph.trainer.cost.memory import cache_capacity
-from halograph.trainer.cost.workload import ELEMENT_BYTES, PairWork
+from halograph.trainer.cost.workload import PairWork, Workload
+from halograph.trainer.full.routing import links_at_owner
 from halograph.trainer.objectives import objective_type
 from halograph.trainer.objectives.base import Objective
 from halograph.trainer.sampled.affinity import affinity, most_valuable, sum_over_in_edges, sum_over_out_edges
@@ -33,8 +33,6 @@ from halograph.trainer.sampled.cache.forecast import EMBEDDING_SHARE, ID_BYTES, 
 from halograph.trainer.sampled.cache.policy import first_rule
 
 VERSION = 2
-
-Widths = int | Sequence[int]  # of a row of features, or of one of each node type; 0 where there are none
 
 
 @dataclass(frozen=True)
@@ -44,12 +42,12 @@ class Room:
     device: int
     host: int = 0  # none where the device is the host
     spills: bool = False  # whether its own rows are left in host memory, beside `host`
-    maps: bool = False  # whether they are left in a file, as a CPU's are
+    maps: bool = False  # whether they are left in a file, for want of host memory
 
 
 def rooms_left(
     job: Job,
-    width: Widths,
+    workload: Workload,
     parts: Stage,
     cluster: ClusterProfile,
     forecast: Forecast,
@@ -58,30 +56,27 @@ def rooms_left(
 ) -> list[Room]:
     """By rank. `host_bytes` is a GPU worker's share of its machine's memory, and None for any other.
 
-    With several widths, `counts` has the number of nodes of each type.
+    In a typed graph, `counts` has the number of nodes of each type.
     """
-    feature_bytes = _owned_elements(parts, width, counts) * ELEMENT_BYTES[job.train.precision]
+    feature_bytes = _owned_bytes(parts, workload.feature_bytes, counts)
     rooms = []
     for rank, worker in enumerate(cluster.workers):
         spilled, host = forecast.spilled_bytes[rank], host_bytes[rank]
         # Even a GPU that has all its rows serves other ranks from a copy on the host.
         on_host = spilled or int(feature_bytes[rank]) * (job.mode == "sampled" and len(cluster.workers) > 1)
-        if host is not None and on_host > host:
-            raise InputError(
-                f"The graph does not fit. Worker {worker.name} would keep {size_text(on_host)} of rows in host memory, "
-                f"and has {size_text(host)} there. Add workers or memory, or lower train.precision."
-            )
+        host_is_full = host is not None and on_host > host
         spare = 0 if host is None else max(host // 2 - on_host, 0)  # half is for the processes and the mapped graph
-        rooms.append(Room(worker.memory_bytes - forecast.memory_bytes[rank], spare, spilled > 0))
+        device, maps = worker.memory_bytes - forecast.memory_bytes[rank], forecast.mapped_bytes[rank] > 0
+        rooms.append(Room(device, spare, spilled > 0 or host_is_full, maps or host_is_full))
     return rooms
 
 
-def _owned_elements(stage: Stage, width: Widths, counts: Sequence[int]) -> NDArray[np.int64]:
-    """By rank, in its nodes' features."""
-    parts, widths = PartitionedGraph.open(stage.folder), np.atleast_1d(width)
-    if len(widths) == 1:
-        return np.diff(parts.bounds) * widths[0]
-    by_position = np.repeat(widths, counts)[parts.nodes()]
+def _owned_bytes(stage: Stage, row_bytes: Sequence[int], counts: Sequence[int]) -> NDArray[np.int64]:
+    """By rank, of its nodes' features."""
+    parts = PartitionedGraph.open(stage.folder)
+    if len(row_bytes) == 1:
+        return np.diff(parts.bounds) * row_bytes[0]
+    by_position = np.repeat(row_bytes, counts)[parts.nodes()]
     return np.array([rows.sum() for rows in np.split(by_position, parts.bounds[1:-1])])
 
 
@@ -97,18 +92,19 @@ class _Task:
     rows_per_embedding: float  # the feature rows that take as many bytes
     pairs: PairWork | None
     has_features: bool
+    at_owner: NDArray[np.bool_]  # [layers, owner, needer]
 
 
 def plan_cache(
     job: Job,
     graph: StoredGraph,
-    widths: Widths,
+    workload: Workload,
     parts: Stage,
     cluster: ClusterProfile,
     rooms: Sequence[Room],
     store: StageStore,
     pool: Executor,
-    pairs: PairWork | None = None,
+    routes: Routes | None = None,
 ) -> Stage:
     """`cluster` has the ranks that take part. In full mode the routes have settled which rows each holds.
 
@@ -117,21 +113,22 @@ def plan_cache(
     if job.mode == "full":
         nothing = {"policy": "halo", "embedding_max_age": 0, "ranks": [], "expected": [], "by_size": []}
         return store.build("cache", {"version": VERSION, "mode": "full"}, lambda _: nothing)
-    width = int(np.max(widths))
+    widths, pairs = workload.stored_widths, workload.pairs
+    width, at_owner = max(widths), links_at_owner(routes or Routes.direct(len(rooms), len(job.fanouts)))
     if not width:
         job = replace(job, cache=CacheSettings(policy="none"))
     hidden = job.model.hidden * job.model.heads
     settings = job.cache.policy, job.fanouts, job.train.batch_size, job.cache.embedding_max_age, hidden / max(width, 1)
-    task = _Task(graph, objective_type(job.task, graph.label_kind), parts.folder, *settings, pairs, width > 0)
-    plan_rank, units = partial(_plan_rank, task), (graph.num_nodes, width)
+    task = _Task(graph, objective_type(job.task, graph.label_kind), parts.folder, *settings, pairs, width > 0, at_owner)
+    plan_rank, units = partial(_plan_rank, task), (graph.num_nodes, workload.feature_bytes[0])
     inputs = {"version": VERSION, "partition": parts.key, "labels": graph.fingerprints.labels}
     inputs |= {"pairs": pairs} if pairs else {}
+    inputs |= {"at_owner": np.flatnonzero(at_owner).tolist()} if at_owner.any() else {}
     if graph.schema:  # its room is counted in elements, as if those were rows
-        by_type = tuple(np.atleast_1d(widths).tolist())
-        units = int(np.dot(node_counts(graph), by_type)), 1
-        typed = TypedTask(graph, task.objective, parts.folder, *settings[:4], hidden, pairs, by_type)
-        plan_rank, inputs = partial(plan_typed_rank, typed), {**inputs, "widths": by_type}
-    most = [_most(job, *units, cluster.through_hosts(), rank, room) for rank, room in enumerate(rooms)]
+        units = int(np.dot(node_counts(graph), widths)), workload.element_bytes
+        typed = TypedTask(graph, task.objective, parts.folder, *settings[:4], hidden, pairs, widths, at_owner)
+        plan_rank, inputs = partial(plan_typed_rank, typed), {**inputs, "widths": widths}
+    most = [_most(job, workload, *units, cluster.through_hosts(), rank, room) for rank, room in enumerate(rooms)]
 
     def write(folder: Path) -> dict[str, Any]:
         futures = [pool.submit(plan_rank, rank, limit, folder) for rank, limit in enumerate(most)]
@@ -149,18 +146,20 @@ def plan_cache(
     return store.build("cache", {**inputs, "settings": settings, "ranks": most}, write)
 
 
-def _most(job: Job, nodes: int, width: int, cluster: ClusterProfile, rank: int, room: Room) -> RankCache:
+def _most(
+    job: Job, workload: Workload, nodes: int, row: int, cluster: ClusterProfile, rank: int, room: Room
+) -> RankCache:
     """All that the one budget allows: on the device as far as there is room, and then on the host."""
-    row = width * ELEMENT_BYTES[job.train.precision]
+    halved = 2 * row // workload.element_bytes  # a row's bytes as bfloat16. Compact rows have no such form
     wanted = 0 if job.cache.policy == "none" else job.cache.rows(nodes, row)
     device, host = cache_capacity(wanted, np.array([room.device, room.host]), row).astype(np.int64).tolist()
     byte_seconds = cluster.byte_seconds[rank]
-    rounded = (byte_seconds * job.cache.lossy_rate() > 1) & (row > 2 * width)
+    rounded = (byte_seconds * job.cache.lossy_rate() > 1) & (row > halved and not workload.is_compact.any())
     most = RankCache(
         rows=min(wanted, device + host),
         device_rows=device,
         embedding_rows=0,
-        row_bytes=tuple(np.where(rounded, 2 * width, row).tolist()),
+        row_bytes=tuple(np.where(rounded, halved, row).tolist()),
         byte_seconds=tuple(byte_seconds.tolist()),
         latency_seconds=tuple(cluster.latency[rank].tolist()),
         rounded=tuple(rounded.tolist()),
@@ -179,13 +178,12 @@ def _plan_rank(
     parts = PartitionedGraph.open(task.partition)
     topology, bounds = parts.topology(), np.asarray(parts.bounds)
     owned = slice(*bounds[rank : rank + 2])
-    steps, seed_chance = _steps_and_seed_chance(task)
+    steps, seed_chance = steps_and_seed_chance(task.graph, task.objective, task.batch_size, task.pairs)
     # Each remote node's chance of being a destination of the first layer, and a source.
     destination, need = np.zeros((2, topology.num_nodes))
     if task.has_features and (parts.num_parts > 1 or most.hot_rows is not None):
-        destination[owned] = seed_chance[parts.nodes()[owned]]
-        destination = affinity(topology, destination, task.fanouts[:-1])
-        need = affinity(topology, destination, task.fanouts[-1:])
+        spread, by_position = partial(affinity, topology), seed_chance[parts.nodes()]
+        destination, need = first_layer_chances(spread, by_position, task.fanouts, bounds, rank, task.at_owner)
     own_need = need[owned].copy()
     destination[owned] = need[owned] = 0
 
@@ -216,15 +214,6 @@ def _plan_rank(
         by_size.append((found.sum(), steps * np.sum((simulation.needed - found) * np.add(most.row_bytes, ID_BYTES))))
     expected = Expected(tuple(simulation.needed.tolist()), tuple(hits.by_owner.tolist()), hits.on_device)
     return replace(plan, embedding_rows=len(embedded)), expected, by_size
-
-
-def _steps_and_seed_chance(task: _Task) -> tuple[int, NDArray[np.float64]]:
-    """Of an epoch, and by stored index of being a seed in one of them."""
-    if task.pairs:
-        return task.pairs.steps, PairDraws.of(task.graph, task.objective, task.pairs).chance()
-    training = task.objective.seeds(task.graph, TRAIN)
-    steps = max(1, math.ceil(training.sum() / task.batch_size))
-    return steps, training / steps
 
 
 def _divide_device(

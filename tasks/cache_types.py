@@ -4,17 +4,17 @@ A hit saves a row's bytes and a slot takes them, so a row's value for each byte 
 cost, whatever its width. The most valuable rows that fit decide how many slots each type gets.
 """
 
-import math
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.cache_plan import Expected, RankCache, TypeCache, embedded_path, hottest_path, value_path
-from halograph.storage.graph import TRAIN, StoredGraph
+from halograph.storage.graph import StoredGraph
 from halograph.storage.partition import PartitionedGraph
-from halograph.tasks.map.pair_draws import PairDraws
+from halograph.tasks.cache_needs import first_layer_chances, steps_and_seed_chance
 from halograph.tasks.map.timed_draws import TimedDraws
 from halograph.trainer.cost.workload import PairWork
 from halograph.trainer.distributed.type_index import TypeIndex, places_by_type
@@ -37,7 +37,8 @@ class TypedTask:
     max_age: int
     hidden: int  # the width of a kept embedding
     pairs: PairWork | None
-    widths: tuple[int, ...]
+    widths: tuple[int, ...]  # as `Workload.stored_widths`
+    at_owner: NDArray[np.bool_]  # [layers, owner, needer]
 
 
 class Ranking:
@@ -70,7 +71,7 @@ def plan_typed_rank(
     owned = slice(*bounds[rank : rank + 2])
     steps, (destination, need) = 1, np.zeros((2, len(types)))
     if widths.any() and (parts.num_parts > 1 or most.hot_rows is not None):
-        steps, destination, need = _chances(task, parts, owned)
+        steps, destination, need = _chances(task, parts, rank)
     need *= (widths > 0)[types]
     own_need = need[owned].copy()
     destination[owned] = need[owned] = 0
@@ -133,23 +134,19 @@ def plan_typed_rank(
     return plan, Expected(tuple(needed.tolist()), tuple(hits.by_owner.tolist()), hits.on_device), by_size
 
 
-def _chances(task: TypedTask, parts: PartitionedGraph, owned: slice) -> tuple[int, Floats, Floats]:
+def _chances(task: TypedTask, parts: PartitionedGraph, rank: int) -> tuple[int, Floats, Floats]:
     """An epoch's steps, and by position the chance in one of being a destination of the first layer, and a source."""
     graph, topology, stored = task.graph, parts.topology(), parts.nodes()
-    is_owned, moments, repeats = np.zeros(len(stored), bool), None, 1
-    is_owned[stored[owned]] = True
     if graph.timed:
+        is_owned = np.zeros(len(stored), bool)
+        is_owned[stored[slice(*parts.bounds[rank : rank + 2])]] = True
         # A node is expanded once for each moment that it is seen from, so the chances are first those at one moment.
         draws = TimedDraws.of(graph, task.objective, task.batch_size, task.pairs)
         moments = np.sort(draws.moments)
         repeats = 1 + int(np.count_nonzero(np.diff(moments)))
-        steps, chance = draws.steps, draws.rates(is_owned) / repeats
-    elif task.pairs:
-        steps, chance = task.pairs.steps, PairDraws.of(graph, task.objective, task.pairs).chance() * is_owned
-    else:
-        training = task.objective.seeds(graph, TRAIN)
-        steps = max(1, math.ceil(training.sum() / task.batch_size))
-        chance = (training & is_owned) / steps
-    destination = typed_affinity(topology, chance[stored], task.fanouts[:-1], moments)
-    source = typed_affinity(topology, destination, task.fanouts[-1:], moments)
-    return steps, destination, -np.expm1(repeats * np.log1p(-source))
+        destination = typed_affinity(topology, draws.rates(is_owned)[stored] / repeats, task.fanouts[:-1], moments)
+        source = typed_affinity(topology, destination, task.fanouts[-1:], moments)
+        return draws.steps, destination, -np.expm1(repeats * np.log1p(-source))
+    steps, chance = steps_and_seed_chance(graph, task.objective, task.batch_size, task.pairs)
+    spread = partial(typed_affinity, topology)
+    return steps, *first_layer_chances(spread, chance[stored], task.fanouts, parts.bounds, rank, task.at_owner)

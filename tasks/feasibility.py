@@ -48,19 +48,16 @@ def check_memory(
             f"optimiser state, and the workers have {size_text(room)} beside the model. To make room, add workers or "
             f"memory, or set {vector_key(workload)} below {workload.inputs.vector_width:,}."
         )
-    full = job.mode == "full"
-    if not full and (site.profile or any(member.gpu_bytes for member in members)):
-        return  # a GPU may leave its features in host memory
+    if job.mode == "sampled":
+        return  # features that do not fit are left in host memory or in files
     hidden = workload.is_typed * workload.model.width + sum(x.outputs for x in workload.layers[:-1] if not x.weightless)
-    needed = (int(by_type @ workload.feature_widths) + full * nodes * hidden) * workload.element_bytes + vectors
+    needed = int(by_type @ workload.feature_bytes) + nodes * hidden * workload.element_bytes + vectors
     if needed > room:
-        held = "features and hidden rows" if full else "features"
-        held = f"learned vectors{',' if full else ' and'} {held}" if vectors else held
-        advice = "set train.mode to sampled, lower model.hidden" if full else "use fewer features"
         raise InputError(
-            f"The graph does not fit. The {held} of its {nodes:,} nodes take {size_text(needed)}, and the workers "
-            f"have {size_text(room)} beside the model: worker {largest} has {size_text(memory[largest])} in all. "
-            f"To make room, add workers or memory, {advice}, or lower train.precision."
+            f"The graph does not fit. The {'learned vectors, ' * bool(vectors)}features and hidden rows of its "
+            f"{nodes:,} nodes take {size_text(needed)}, and the workers have {size_text(room)} beside the model: "
+            f"worker {largest} has {size_text(memory[largest])} in all. To make room, add workers or memory, set "
+            "train.mode to sampled, lower model.hidden, or lower train.precision."
         )
 
 

@@ -84,11 +84,13 @@ def _facts(graph: GraphCounts, plan: PlanSummary) -> dict[str, str]:
         "Messages": _messages(plan, plan.steps) if plan.steps else "",
         "Epoch": _steps(plan.steps) if plan.steps else "",
         "Vectors": f"{size_text(plan.vector_bytes)} with optimiser state, held by owner" if plan.vector_bytes else "",
+        "Features": _features(plan),
         "Profile": plan.profile,
         "Ordering": plan.ordering + (f" (one layer: {timings})" if timings else ""),
         "Mapping": f"{plan.strategy}: {plan.edge_cut:.1%} of edges cut, {plan.halo_rows:,} halo rows",
         "Left out": ", ".join(plan.left_out),
         "Migration": ", ".join(plan.migration) or "none",
+        "At owners": _at_owners(plan.at_owner),
         "Traffic": f"{size_text(plan.predicted_epoch_bytes)} an epoch" if plan.predicted_epoch_bytes else "",
         "Cache": "" if hit_rate is None else f"{plan.cache_policy}: predicted hit rate {hit_rate:.0%}",
         "Approximate": ", ".join(
@@ -97,6 +99,16 @@ def _facts(graph: GraphCounts, plan: PlanSummary) -> dict[str, str]:
         "Bottleneck": plan.bottleneck,
     }
     return {title: text for title, text in facts.items() if text}
+
+
+def _features(plan: PlanSummary) -> str:
+    compact = [f"compact, in {100 * plan.compact_share:.2g}% of their dense bytes"] if plan.compact_share else []
+    return "; ".join(compact + [f"mapped from a file on {', '.join(plan.mapped)}"] * bool(plan.mapped))
+
+
+def _at_owners(shares: list[float]) -> str:
+    links = {layer: "all" if share == 1 else f"{share:.0%} of the" for layer, share in enumerate(shares, 1) if share}
+    return ", ".join(f"layer {layer} on {which} links" for layer, which in links.items())
 
 
 def _messages(plan: PlanSummary, steps: PairSteps) -> str:

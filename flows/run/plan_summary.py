@@ -1,10 +1,12 @@
 """What planning decided and predicts, as reports and the result show it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from halograph.storage.cache_plan import SizeForecast
+from halograph.storage.routes import Routes
 from halograph.tasks.map.forecast import Rival
+from halograph.trainer.full.routing import links_at_owner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +72,19 @@ class PlanSummary:
     lossy_links: int
     steps: PairSteps | None = None
     vector_bytes: int | None = None  # of all learned vectors, with their optimiser's state
+    at_owner: list[float] = field(default_factory=list)  # by layer: the share of the links that its outputs cross
+    compact_share: float | None = None  # the features' bytes, as a share of their dense form's
+    mapped: list[str] = field(default_factory=list)  # the workers whose features are in a file
 
     def to_json(self) -> dict[str, Any]:
         workers = [{key: value for key, value in vars(each).items() if value is not None} for each in self.workers]
-        absent = [key for key in ("steps", "vector_bytes") if getattr(self, key) is None]
+        absent = [
+            key for key in ("steps", "vector_bytes", "at_owner", "compact_share", "mapped") if not getattr(self, key)
+        ]
         return {key: value for key, value in asdict(self).items() if key not in absent} | {"workers": workers}
+
+
+def shares_at_owner(routes: Routes) -> list[float]:
+    """`PlanSummary.at_owner`, which is empty where each rank computes all that it needs."""
+    links, ranks = links_at_owner(routes), len(routes.groups)
+    return (links.sum(axis=(1, 2)) / (ranks * (ranks - 1))).tolist() if links.any() else []

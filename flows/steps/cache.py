@@ -13,15 +13,20 @@ from halograph.tasks.workload import node_counts
 
 def cache(run: Run, graph: StoredGraph, parts: Stage, cluster: ClusterProfile, placement: Placement) -> CachePlan:
     used, workload = cluster.subset(placement.ranks), placement.workload
-    width = workload.feature_widths
     hosts = {member.name: member.memory_bytes for member in run.cluster.members if member.worker.device != "cpu"}
 
     def work() -> Stage:
         host_bytes = [hosts.get(name) for name in used.names]
-        rooms = rooms_left(run.job, width, parts, used, placement.forecast, host_bytes, node_counts(graph))
-        return plan_cache(run.job, graph, width, parts, used, rooms, run.store, run.cluster.pool, workload.pairs)
+        rooms = rooms_left(run.job, workload, parts, used, placement.forecast, host_bytes, node_counts(graph))
+        stages = run.store, run.cluster.pool
+        return plan_cache(run.job, graph, workload, parts, used, rooms, *stages, placement.forecast.routes)
 
     stage = run.monitor.stage("cache", work)
     plan = CachePlan.open(stage.folder)
+    if mapping := [name for rank, name in enumerate(used.names) if plan.maps(rank)]:
+        run.monitor.warn(
+            f"The features of {', '.join(mapping)} do not fit in memory, and are read from a mapped file in the "
+            "workspace. More workers or more memory would be faster."
+        )
     run.tracker.metrics({f"predicted_{name}": rate for name, rate in predicted_rates(plan).items()})
     return plan

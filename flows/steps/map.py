@@ -8,13 +8,16 @@ from halograph.tasks.map.stage import Placement, check_fit, place
 from halograph.trainer.cost.workload import Workload
 
 
-def map_nodes(run: Run, graph: StoredGraph, workload: Workload, cluster: ClusterProfile) -> Placement:
+def map_nodes(
+    run: Run, graph: StoredGraph, workload: Workload, cluster: ClusterProfile, *, exact: bool = False
+) -> Placement:
+    """An `exact` profile is followed even where it is near the one that the last mapping was made for."""
     job, declared = run.job, run.site.profile is not None
     keep_all = not (run.site.scheduler or declared)  # whoever asks for N local workers wants to see N at work
 
     def work() -> Placement:
-        pool = run.cluster.pool
-        placement = place(job, graph, workload, cluster, run.store, pool, keep_all=keep_all, measured=not declared)
+        pool, measured = run.cluster.pool, not (declared or exact)
+        placement = place(job, graph, workload, cluster, run.store, pool, keep_all=keep_all, measured=measured)
         check_fit(job, placement, cluster)
         return placement
 

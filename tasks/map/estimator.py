@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from halograph.storage.profile import ClusterProfile
 from halograph.storage.routes import Routes
 from halograph.storage.topology import Topology
-from halograph.tasks.map.loads import FullLoads, Sampling, sampled_load
+from halograph.tasks.map.loads import FullLoads, Sampling
 from halograph.tasks.map.pair_draws import PairDraws
 from halograph.tasks.map.route_search import TECHNIQUES, RouteSearch
+from halograph.tasks.map.sampled_loads import SampledLoads
+from halograph.tasks.map.timed_draws import TimedDraws
 from halograph.tasks.map.typed_graph import TypedGraph
-from halograph.tasks.map.typed_loads import TypedBatches
 from halograph.trainer.cost.costs import CostModel, Estimate
 from halograph.trainer.cost.load import Load
 from halograph.trainer.cost.resource_tree import resource_tree
@@ -26,6 +27,7 @@ THOROUGH_EDGES = 8_000_000
 ROUTED_EDGES = 30_000_000
 SAMPLED_EDGE_EFFORT = 10
 WITHOUT_A_PASS = ("reduction", "overlap")
+THOROUGH_DRAWN_EDGES = 300_000  # likewise in sampled mode, where a route takes a pass over the trial steps' edges
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,20 +50,24 @@ class Estimator:
         seeds: NDArray[np.bool_] | None = None,
         draws: PairDraws | None = None,
         typed: TypedGraph | None = None,
-        batches: TypedBatches | None = None,
+        timed: TimedDraws | None = None,
     ) -> None:
-        """`seeds` are those of a full-graph step, if its memory depends on them. Pairs have `draws` in either mode.
+        """`seeds` are those of a full-graph step, if its memory depends on them.
 
-        A typed graph has `batches` in sampled mode.
+        Pairs have `draws` in either mode, and examples with times have `timed` instead.
         """
-        self.typed, self._batches = typed, batches
-        self.topology, self.sampling, self._seeds, self._draws = topology, sampling, seeds, draws
-        self.model = CostModel(workload, cluster)
-        self._keys = keys
+        self.topology, self.sampling, self.typed = topology, sampling, typed
+        self._keys, self._seeds, self._draws = keys, seeds, draws
+        self.model, self._has_vectors = CostModel(workload, cluster), workload.inputs.vector_width > 0
+        self._sampled = SampledLoads(topology, sampling, draws, self._has_vectors, typed, timed) if sampling else None
         self._techniques = set(techniques)
-        if sampling or topology.num_edges > ROUTED_EDGES:
-            self._techniques &= {"reduction"} if sampling else set(WITHOUT_A_PASS)
-        self._degrees = np.array([np.median(topology.in_degrees()) + 1], np.int64)
+        if sampling:
+            self._techniques &= {"reduction"} if timed else {"reduction", "project"}
+        elif topology.num_edges > ROUTED_EDGES:
+            self._techniques &= set(WITHOUT_A_PASS)
+        recomputes = "recompute" in self._techniques
+        self._degrees = np.array([np.median(topology.in_degrees()) + 1] if recomputes else [], np.int64)
+        self._last: tuple[NDArray[np.int32], int, Callable[[Routes], Load]] | None = None
         self._subsets: dict[tuple[int, ...], tuple[CostModel, list[tuple[int, ...]]]] = {}
 
     def __call__(
@@ -79,6 +85,9 @@ class Estimator:
         if routes is not None:
             return Candidate(owner, ranks, routes, model.estimate(load_of(routes), routes.reduction))
         search = RouteSearch(model, load_of, sites, self._degrees, self._techniques)
+        if self._sampled:
+            is_small = self._sampled.drawn_edges <= THOROUGH_DRAWN_EDGES
+            return Candidate(owner, ranks, *search.best_sampled(thorough=thorough, single_links=thorough and is_small))
         return Candidate(owner, ranks, *search.best(thorough=thorough and self.topology.num_edges <= THOROUGH_EDGES))
 
     def direct(self, owner: NDArray[np.int32], ranks: tuple[int, ...]) -> Candidate:
@@ -91,13 +100,13 @@ class Estimator:
         routes = Routes.direct(1, len(self.model.workload.layers))
         load, cluster = self._loads(owner, 1)(routes), self.model.cluster
         by_rank = [CostModel(self.model.workload, ClusterProfile((w,), ())).estimate(load) for w in cluster.workers]
-        rank = min(range(len(by_rank)), key=lambda rank: (by_rank[rank].overflow, by_rank[rank].seconds))
+        rank = min(range(len(by_rank)), key=lambda rank: by_rank[rank].badness)
         return Candidate(owner + rank, (rank,), routes, by_rank[rank])
 
     @property
     def pricing_edges(self) -> int:
         """How long pricing a mapping takes, in the edges of a plain graph that take as long. Ask after `alone`."""
-        return self.topology.num_edges + (SAMPLED_EDGE_EFFORT * self._batches.drawn_edges if self._batches else 0)
+        return self.topology.num_edges + (SAMPLED_EDGE_EFFORT * self._sampled.drawn_edges if self._sampled else 0)
 
     def _subset(self, ranks: tuple[int, ...]) -> tuple[CostModel, list[tuple[int, ...]]]:
         if ranks not in self._subsets:
@@ -106,14 +115,15 @@ class Estimator:
         return self._subsets[ranks]
 
     def _loads(self, owner: NDArray[np.int32], ranks: int) -> Callable[[Routes], Load]:
-        router, has_vectors = Router(self.topology, owner, self._keys), self.model.workload.inputs.vector_width > 0
-        if self.sampling is None:
-            return FullLoads(router, ranks, self._seeds, self._draws, has_vectors, self.typed)
-        if self._batches:
-            load = self._batches.load(router, ranks)
-        else:
-            load = sampled_load(router, ranks, self.sampling, self._draws, has_vectors)
-        return lambda routes: load
+        """A mapping is often priced twice running, with and without migration."""
+        if self._last is None or self._last[1] != ranks or not np.array_equal(self._last[0], owner):
+            self._last = None  # or the counts of two mappings would be in memory at once
+            router, of_graph = Router(self.topology, owner, self._keys), (self._draws, self._has_vectors, self.typed)
+            loads = (
+                self._sampled.of(router, ranks) if self._sampled else FullLoads(router, ranks, self._seeds, *of_graph)
+            )
+            self._last = owner, ranks, loads
+        return self._last[2]
 
 
 def renumbered(owner: NDArray[np.int32], ranks: tuple[int, ...]) -> NDArray[np.int32]:

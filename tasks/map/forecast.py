@@ -33,6 +33,7 @@ class Forecast:
     bottleneck: str
     fits: bool
     rivals: dict[str, Rival]
+    mapped_bytes: list[int]  # what a CPU leaves in files for want of room
 
     @classmethod
     def of(cls, chosen: Candidate, rivals: Mapping[str, Candidate], model: CostModel) -> Self:
@@ -48,6 +49,7 @@ class Forecast:
             _bottleneck(chosen, model),
             not estimate.overflow,
             {name: Rival(rival.estimate.seconds, not rival.estimate.overflow) for name, rival in rivals.items()},
+            np.ceil(estimate.mapped_bytes).astype(np.int64).tolist(),
         )
 
     def to_json(self) -> dict[str, Any]:

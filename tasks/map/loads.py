@@ -1,6 +1,5 @@
 """Counts the load that a mapping puts on ranks and links, for the cost model to price."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.routes import LayerRoutes, Routes
-from halograph.storage.topology import Topology
 from halograph.tasks.map.pair_draws import PairDraws
 from halograph.tasks.map.typed_graph import TypedGraph
-from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Scoring, Traffic
+from halograph.trainer.cost.load import Counts, LayerLoad, Load, Scoring, Traffic
 from halograph.trainer.full.routing import NO_COPIES, Copies, Router
 
 COUNTED_EDGES = 20_000_000  # on a larger graph, validation is taken to fill its chunks
@@ -23,6 +21,7 @@ class Sampling:
     fanouts: tuple[int, ...]
     batch_size: int
     cache_rows: int  # in a typed graph, bytes
+    latest: bool = True  # in time: whether the latest neighbours are taken
 
 
 class FullLoads:
@@ -120,67 +119,9 @@ class FullLoads:
         return np.bincount(ranks, weights, self._ranks).astype(np.float64)
 
 
-def sampled_load(
-    router: Router, ranks: int, sampling: Sampling, draws: PairDraws | None = None, has_vectors: bool = False
-) -> Load:
-    """Estimated from two batches on each rank, so its cost follows the batch and not the graph."""
-    topology, owner = router.topology, router.owner
-    seeds = np.flatnonzero(sampling.seeds)
-    steps = draws.work.steps if draws else max(1, math.ceil(len(seeds) / sampling.batch_size))
-    chance = draws.chance() if draws else None
-    random = np.random.default_rng(0)
-    sizes = np.zeros((len(sampling.fanouts), 3, ranks))  # sources, targets and edges of each hop
-    rows, reach = np.zeros((ranks, ranks)), np.zeros(ranks)
-    for rank in range(ranks):
-        mine, remote = seeds[owner[seeds] == rank], []
-        for _ in range(2):
-            if chance is None:
-                nodes = random.choice(mine, math.ceil(len(mine) / steps), replace=False)
-            else:
-                nodes = np.flatnonzero((owner == rank) & (random.random(len(owner)) < chance))
-            for hop, fanout in enumerate(sampling.fanouts):
-                targets, drawn = len(nodes), _neighbours(topology, nodes, fanout, random)
-                nodes = _distinct(np.concatenate([nodes, drawn]))
-                sizes[hop, :, rank] += np.array([len(nodes), targets, len(drawn)]) / 2
-            remote.append(nodes[owner[nodes] != rank])
-            rows[:, rank] += np.bincount(owner[remote[-1]], minlength=ranks) / 2
-        # The more of one batch's rows return in another, the fewer there are to draw from.
-        again = len(np.intersect1d(remote[0], remote[1], assume_unique=True))
-        reach[rank] = min(len(remote[0]) * len(remote[1]) / max(again, 1), len(owner))
-
-    owned = np.bincount(owner, minlength=ranks).astype(np.float64)
-    layers = tuple(LayerLoad(*counts) for counts in sizes[::-1])
-    fetches, weighted = Fetches(rows, reach, sampling.cache_rows), topology.weights is not None
-    scoring = scoring_load(router, owned) if any(sampling.fanouts) else Scoring(owned, 0 * owned, 0)
-    load = Load(owned, layers[-1].targets, layers, scoring, steps, fetches, weighted)
-    return replace(load, pairs=draws.load(owner, owned) if draws else None, vectors=rows if has_vectors else None)
-
-
 def scoring_load(router: Router, owned: Counts) -> Scoring:
     ranks, degrees = len(owned), router.topology.in_degrees()
     sources = np.full(ranks, owned.sum())
     if ranks > 1 and router.topology.num_edges <= COUNTED_EDGES:
         sources = owned + np.bincount(router.copies(Routes.direct(ranks, 1))[0].ranks, minlength=ranks)
     return Scoring(sources, np.bincount(router.owner, degrees, ranks).astype(np.float64), int(degrees.max(initial=0)))
-
-
-def _neighbours(
-    topology: Topology, nodes: NDArray[np.int64], fanout: int, random: np.random.Generator
-) -> NDArray[np.int32]:
-    starts = topology.offsets[nodes]
-    return topology.sources[spaced_edges(starts, topology.offsets[nodes + 1] - starts, fanout, random)[0]]
-
-
-def spaced_edges(
-    starts: NDArray[np.int64], degrees: NDArray[np.int64], fanout: int, random: np.random.Generator
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Evenly spaced in each row from a random start: as many as the sampler takes, each as likely. Also their rows."""
-    counts = degrees if fanout < 0 else np.minimum(degrees, fanout)
-    row = np.repeat(np.arange(len(starts)), counts)
-    place = np.arange(len(row)) - (np.cumsum(counts) - counts)[row]
-    return starts[row] + (place * degrees[row] + random.integers(degrees + (degrees == 0))[row]) // counts[row], row
-
-
-def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:
-    values = np.sort(values)  # several times as fast as the hashing of `np.unique`
-    return values[np.diff(values, prepend=-1) > 0]

@@ -1,7 +1,7 @@
 """Chooses routes for a mapping: one change at a time, kept if the cost model says that it pays and fits."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,17 +11,20 @@ from halograph.storage.routes import EVERY_DEGREE, GroupLink, LayerRoutes, Route
 from halograph.trainer.cost.costs import CostModel, Estimate
 from halograph.trainer.cost.load import Load
 
+# In sampled mode `project` lets the owner do more than project a row: it computes whole layers for those who need them.
 TECHNIQUES = ("reduction", "project", "recompute", "relay", "sums", "overlap")
 LEAST_GAIN = 0.01  # a smaller one is within the model's error, and the plainer route is the safer
+CLEAR_GAIN = 0.05  # computing at the owners makes ranks wait for each other, and unequal steps add to those waits
 MOST_SINGLE_LINKS = 12  # with more, links are decided by kind only: between groups, or inside them
 
 Links = frozenset[GroupLink]
+Choice = tuple[Routes, Estimate]
 
 
 def better(new: Estimate, old: Estimate, least_gain: float = LEAST_GAIN) -> bool:
-    """Fitting in memory comes first."""
-    if new.overflow != old.overflow:
-        return new.overflow < old.overflow
+    """Fitting in memory comes first, and then doing so without mapped files."""
+    if (new.overflow, new.maps) != (old.overflow, old.maps):
+        return new.badness < old.badness
     return new.seconds < old.seconds * (1 - least_gain)
 
 
@@ -33,7 +36,7 @@ class RouteSearch:
     degrees: NDArray[np.int64]  # in-degrees below which recomputing is worth a try, beside recomputing every node
     techniques: Collection[str] = TECHNIQUES
 
-    def best(self, *, thorough: bool) -> tuple[Routes, Estimate]:
+    def best(self, *, thorough: bool) -> Choice:
         """With `thorough`, every level of the tree is tried, and links are also decided one by one."""
         ranks, layers = len(self.model.dense), len(self.model.workload.layers)
         routes = Routes.direct(ranks, layers)
@@ -45,11 +48,47 @@ class RouteSearch:
             best = found if better(found[1], best[1], 0) else best
         return best
 
-    def _descend(self, routes: Routes, thorough: bool) -> tuple[Routes, Estimate]:
+    def best_sampled(self, *, thorough: bool, single_links: bool) -> Choice:
+        """Without `thorough`, all links are decided together."""
+        ranks, layers = len(self.model.dense), len(self.model.workload.layers)
+        routes = Routes.direct(ranks, layers)
+        plain = routes, self._estimate(routes)
+        if ranks > 1 and "reduction" in self.techniques:
+            plain = self._improved(plain, self._reductions(routes))
+        if ranks == 1 or layers == 1 or "project" not in self.techniques:
+            return plain
+        best = plain
+        for groups in (self.sites if single_links else self.sites[:1]) or [routes.groups]:
+            found = self._at_owners((replace(plain[0], groups=groups), plain[1]), thorough, single_links)
+            best = found if better(found[1], best[1], 0) else best
+        return best if better(best[1], plain[1], CLEAR_GAIN) else plain
+
+    def _at_owners(self, best: Choice, thorough: bool, single_links: bool) -> Choice:
+        routes, hidden = best[0], range(len(best[0].layers) - 1)
+        between, inside = _kinds_of_link(routes.groups)
+        kinds = [between | inside, between, inside] if inside and thorough else [between | inside]
+        # A layer may pay only together with those below it, so the first few are tried at once.
+        best = self._improved(best, (_at_owner(routes, hidden[: top + 1], links) for links in kinds for top in hidden))
+        if not thorough:
+            return best
+        singles = [frozenset([link]) for link in sorted(kinds[0])]
+        for links in kinds + singles * (single_links and len(singles) <= MOST_SINGLE_LINKS):
+            for index in hidden:
+                changed = _toggled(best[0].layers[index].at_owner, links)
+                best = self._improved(best, [_at_owner(best[0], [index], changed)])
+        return best
+
+    def _improved(self, start: Choice, alternatives: Iterable[Routes]) -> Choice:
+        best = start
+        for changed in alternatives:
+            estimate = self._estimate(changed)
+            if better(estimate, start[1]) and better(estimate, best[1], LEAST_GAIN / 2):
+                best = changed, estimate
+        return best
+
+    def _descend(self, routes: Routes, thorough: bool) -> Choice:
         best = routes, self._estimate(routes)
-        groups = np.array(routes.groups)
-        between = frozenset(itertools.permutations(range(groups.max() + 1), 2))
-        inside = frozenset((group, group) for group in np.flatnonzero(np.bincount(groups) > 1).tolist())
+        between, inside = _kinds_of_link(routes.groups)
         every = between | inside
         rounds = [[between, every, inside] if inside else [between]]
         if thorough:
@@ -57,14 +96,10 @@ class RouteSearch:
             rounds += [rounds[0], *([links] for links in singles)]
         for link_sets in rounds:
             for changes in self._decisions(link_sets):
-                start = best
-                for changed in changes(start[0]):
-                    estimate = self._estimate(changed)
-                    if better(estimate, start[1]) and better(estimate, best[1], LEAST_GAIN / 2):
-                        best = changed, estimate
+                best = self._improved(best, changes(best[0]))
         return self._tidied(*best)
 
-    def _tidied(self, routes: Routes, estimate: Estimate) -> tuple[Routes, Estimate]:
+    def _tidied(self, routes: Routes, estimate: Estimate) -> Choice:
         """Without the choices for a layer that a later choice, such as recomputing, has left with nothing to send."""
         counted = zip(routes.layers, self.load_of(routes).layers, strict=True)
         return replace(routes, layers=tuple(x if load.hops else LayerRoutes() for x, load in counted)), estimate
@@ -116,6 +151,17 @@ class RouteSearch:
 
     def _estimate(self, routes: Routes) -> Estimate:
         return self.model.estimate(self.load_of(routes), routes.reduction)
+
+
+def _kinds_of_link(groups: tuple[int, ...]) -> tuple[Links, Links]:
+    """Those between groups, and those inside them."""
+    between = frozenset(itertools.permutations(range(max(groups) + 1), 2))
+    return between, frozenset((group, group) for group in np.flatnonzero(np.bincount(groups) > 1).tolist())
+
+
+def _at_owner(routes: Routes, layers: Collection[int], links: Links) -> Routes:
+    changed = (LayerRoutes(at_owner=links) if index in layers else x for index, x in enumerate(routes.layers))
+    return replace(routes, layers=tuple(changed))
 
 
 def _toggled(chosen: Links, links: Links) -> Links:

@@ -16,6 +16,8 @@ from halograph.tasks.map.estimator import Candidate, Estimator
 from halograph.tasks.map.partitioner import Partitioner
 from halograph.tasks.map.quotas import row_weights
 from halograph.tasks.map.route_search import better
+from halograph.trainer.cost.costs import Estimate
+from halograph.trainer.cost.load import Counts
 from halograph.trainer.cost.memory import VECTOR_COPIES, fixed_bytes
 from halograph.trainer.cost.resource_tree import Branch, resource_tree
 
@@ -28,16 +30,19 @@ EFFORT_EDGES = 70_000_000  # times the root of the number of workers
 LEAST_EFFORT, MOST_EFFORT = 16, 200
 FRESH = 4
 LEAST_GAIN = 0.003
-RIVAL_GAIN = 0.03  # a plain partition stays unless the search beats it by more than the model's own error
+RIVAL_GAIN = 0.03  # a plain partition stays unless the search beats it by more than the error of the counts
+# Equal parts depend on no measurement. Leaving them must promise more than a worker misread by half would among four.
+EQUAL_GAIN = 0.12
 
 
 def search(
     estimator: Estimator, graph: Adjacency, rivals: Sequence[Candidate], scratch: Path, *, keep_all: bool
 ) -> Candidate:
-    """Never worse than any of `rivals`, under the model. With `keep_all`, no worker is left out."""
-    plain = min(rivals, key=lambda rival: (rival.estimate.overflow, rival.estimate.seconds))
+    """The first of `rivals` has equal parts. With `keep_all`, no worker is left out."""
+    equal, plain = rivals[0], min(rivals, key=lambda rival: rival.estimate.badness)
     found = _Search(estimator, graph, scratch, keep_all).run(plain)
-    return found if better(found.estimate, plain.estimate, RIVAL_GAIN) else plain
+    best = found if better(found.estimate, plain.estimate, RIVAL_GAIN) else plain
+    return best if better(best.estimate, equal.estimate, EQUAL_GAIN) else equal
 
 
 class _Search:
@@ -59,7 +64,9 @@ class _Search:
         self._fixed_bytes = fixed_bytes(model.workload)
         self._room = np.maximum(model.memory - self._fixed_bytes, 0)
         # The largest share of each worker if it had no halo. A sampled rank's batch does not shrink with its share.
-        self._limits = self._room / (self._alone.estimate.memory_bytes[0] - self._fixed_bytes)
+        alone = self._alone.estimate
+        self._avoids_files = self._room.sum() >= alone.memory_bytes[0] + alone.mapped_bytes[0] - self._fixed_bytes
+        self._limits = self._room / (self._needs(alone)[0] - self._fixed_bytes)
         effort = EFFORT_EDGES * self._size**0.5 / (estimator.pricing_edges + 1)
         self._effort = float(np.clip(effort, LEAST_EFFORT, MOST_EFFORT))
         self._tried: set[bytes] = set()
@@ -128,7 +135,7 @@ class _Search:
         candidate = self._priced(self._partitioner.cut(fitted, seed))
         improved = self._offer(candidate)
         for _ in range(3):
-            if not candidate.estimate.overflow:
+            if not self._is_too_full(candidate.estimate):
                 break
             fitted = _within(self._partitioner.shares_of(candidate.owner), self._limits_after(candidate))
             if fitted is None:
@@ -137,10 +144,17 @@ class _Search:
             improved |= self._offer(candidate)
         return improved
 
+    def _needs(self, estimate: Estimate) -> Counts:
+        """Mapped rows count as long as the workers together might have room for them."""
+        return estimate.memory_bytes + self._avoids_files * estimate.mapped_bytes
+
+    def _is_too_full(self, estimate: Estimate) -> bool:
+        return bool(estimate.overflow or (self._avoids_files and estimate.maps))
+
     def _limits_after(self, candidate: Candidate) -> Shares:
         """The shares at which each worker's memory would be nearly full, if it grew with the share."""
         limits, ranks = np.zeros(self._size), list(candidate.ranks)
-        used = np.maximum(candidate.estimate.memory_bytes - self._fixed_bytes, 1)
+        used = np.maximum(self._needs(candidate.estimate) - self._fixed_bytes, 1)
         limits[ranks] = 0.97 * self._partitioner.shares_of(candidate.owner)[ranks] * self._room[ranks] / used
         return limits
 
@@ -154,7 +168,7 @@ class _Search:
             now = shares.copy()
             shares[list(best.ranks)] *= (busy.mean() / busy) ** strength
             limits = self._limits_after(best)
-            fitted = _within(shares, limits if best.estimate.overflow else np.maximum(limits, now))
+            fitted = _within(shares, limits if self._is_too_full(best.estimate) else np.maximum(limits, now))
             if fitted is not None:
                 self._offer(self._priced(self._partitioner.rebalanced(best.owner, fitted), like=best))
 
@@ -191,7 +205,8 @@ class _Search:
         traffic = np.zeros((self._size,) * 2)
         traffic[np.ix_(ranks, ranks)] = estimate.row_bytes
         strain = estimate.busy_seconds + model.wire_seconds(traffic)[ranks]
-        order = ranks[np.argsort(estimate.memory_bytes / model.memory[ranks] if estimate.overflow else strain)].tolist()
+        fullness = self._needs(estimate) / model.memory[ranks]
+        order = ranks[np.argsort(fullness if self._is_too_full(estimate) else strain)].tolist()
         return ((giver, taker) for giver in order[::-1] for taker in order[:3] if giver != taker)
 
     def _priced(self, owner: NDArray[np.int32], like: Candidate | None = None) -> Candidate:

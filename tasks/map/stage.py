@@ -26,7 +26,6 @@ from halograph.tasks.map.route_search import TECHNIQUES
 from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.map.timed_draws import TimedDraws
 from halograph.tasks.map.typed_graph import TypedGraph
-from halograph.tasks.map.typed_loads import TypedBatches
 from halograph.tasks.workload import cache_bytes
 from halograph.trainer.cost.costs import CostModel
 from halograph.trainer.cost.resource_tree import resource_tree
@@ -35,7 +34,7 @@ from halograph.trainer.objectives import objective_type
 from halograph.trainer.objectives.base import Objective
 
 VERSION = 2
-FORECAST_VERSION = 3  # of routes and their costs, which can change while mappings stand
+FORECAST_VERSION = 4  # of routes and their costs, which can change while mappings stand
 # From this many edges, equal workers are all used without a search, and no partition is made only for comparison:
 # every worker helps at that size, and each partition takes minutes.
 LARGE_EDGES = 20_000_000
@@ -77,17 +76,14 @@ class Problem:
     def estimator(self) -> Estimator:
         sampling, seeds = None, self.objective.seeds(self.graph, TRAIN) if self._needs_seeds() else None
         if self.batches and seeds is not None:
-            sampling = Sampling(seeds if seeds.any() else ~seeds, *self.batches)  # unlabelled nodes are all scored
+            sampled = seeds if seeds.any() else ~seeds  # unlabelled nodes are all scored
+            sampling = Sampling(sampled, *self.batches, self.latest)
         graph, pairs = self.graph, self.workload.pairs
         draws = PairDraws.of(graph, self.objective, pairs) if pairs and not graph.timed else None
-        typed, batches = TypedGraph.of(graph, self.workload) if graph.schema else None, None
-        if typed and sampling:
-            timed = TimedDraws.of(graph, self.objective, sampling.batch_size, pairs) if graph.timed else None
-            batches = TypedBatches(typed, sampling, draws, timed, self.latest)
+        typed = TypedGraph.of(graph, self.workload) if graph.schema else None
+        timed = TimedDraws.of(graph, self.objective, sampling.batch_size, pairs) if sampling and graph.timed else None
         of_graph = graph.topology(), graph.keys()
-        return Estimator(
-            *of_graph, self.workload, self.cluster, sampling, self.techniques, seeds, draws, typed, batches
-        )
+        return Estimator(*of_graph, self.workload, self.cluster, sampling, self.techniques, seeds, draws, typed, timed)
 
     def _needs_seeds(self) -> bool:
         """Otherwise new labels keep the plan."""
@@ -111,11 +107,14 @@ def place(
     With `keep_all`, no worker is left out. A profile that is not `measured` has no noise, and is followed exactly.
     """
     sampled, strategy = job.mode == "sampled", job.mapping.strategy
-    cached = job.cache.rows(graph.num_nodes, workload.features * workload.element_bytes) * (job.cache.policy != "none")
+    row = workload.feature_bytes[0] or workload.features * workload.element_bytes
+    cached = job.cache.rows(graph.num_nodes, row) * (job.cache.policy != "none")
     cached = cache_bytes(job, workload, graph) if workload.is_typed else cached
     batches = (job.fanouts, job.train.batch_size, cached) if sampled else None
     objective = objective_type(job.task, graph.label_kind)
     allowed = tuple(techniques) if job.mapping.migration == "auto" else ()
+    if sampled and job.cache.embedding_max_age:  # each rank keeps first-layer rows of its own making
+        allowed = tuple(name for name in allowed if name != "project")
     problem = Problem(graph, objective, workload, cluster, batches, allowed, job.train.neighbours == "latest")
     basis = _basis(workload, cluster, store) if measured else cluster
     speeds = [float(f"{s:.2g}") for s in CostModel(workload, basis).speeds(graph.num_nodes, graph.num_edges)]
@@ -138,7 +137,9 @@ def place(
     alike = len(set(speeds)) == 1 and (keep_all or (large and not resource_tree(basis).sites()))
     if alike or len(everyone) == 1:
         equal = placement("equal", plains["equal"], everyone, plains["equal"].reused)
-        if equal.forecast.fits or len(everyone) == 1:
+        # Other shares can spare a worker its mapped file only if some have more memory.
+        may_avoid_files = any(equal.forecast.mapped_bytes) and len({w.memory_bytes for w in cluster.workers}) > 1
+        if (equal.forecast.fits and not may_avoid_files) or len(everyone) == 1:
             return equal
 
     def write(folder: Path) -> dict[str, Any]:
@@ -214,7 +215,8 @@ def _forecast(
 def _route(problem: Problem, mapping: Path, ranks: tuple[int, ...], rivals: Mapping[str, Path]) -> dict[str, Any]:
     estimator, everyone = problem.estimator(), tuple(range(len(problem.cluster.workers)))
     chosen = estimator(np.array(ranks, np.int32)[np.load(mapping / OWNER)], ranks, thorough=True)
-    priced = {folder: estimator.direct(np.load(folder / OWNER), everyone) for folder in set(rivals.values())}
+    folders = sorted(set(rivals.values()), key=lambda folder: folder != mapping)  # its counts are still at hand
+    priced = {folder: estimator.direct(np.load(folder / OWNER), everyone) for folder in folders}
     plains = {name: priced[folder] for name, folder in rivals.items()}
     return Forecast.of(chosen, {**plains, "one worker": estimator.alone()}, estimator.model).to_json()
 
@@ -226,7 +228,7 @@ def _search(
 
     estimator, everyone = problem.estimator(), tuple(range(len(problem.cluster.workers)))
     names = {path: name for name, path in reversed(list(rivals.items()))}
-    plains = {name: estimator(np.load(path / OWNER), everyone) for path, name in names.items()}
+    plains = {names[path]: estimator(np.load(path / OWNER), everyone) for path in dict.fromkeys(rivals.values())}
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         best = search(estimator, edges.open(), list(plains.values()), Path(scratch), keep_all=keep_all)
     for name, plain in plains.items():

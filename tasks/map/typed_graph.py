@@ -67,7 +67,7 @@ class TypedGraph:
     def of(cls, graph: StoredGraph, workload: Workload) -> Self:
         counts = node_counts(graph)
         types = np.repeat(np.arange(len(counts), dtype=np.int16), counts)
-        return cls(types, np.array(workload.feature_widths), np.array(workload.vector_types), Runs(graph.topology()))
+        return cls(types, np.array(workload.stored_widths), np.array(workload.vector_types), Runs(graph.topology()))
 
     def owned(self, owner: NDArray[np.int32], ranks: int) -> NDArray[np.float64]:
         """[types, ranks]"""
@@ -84,4 +84,4 @@ class TypedGraph:
         return np.bincount(cells, minlength=len(self.widths) * ranks**2).reshape(-1, ranks, ranks).astype(np.float64)
 
     def load(self, owned: NDArray[np.float64], inputs: NDArray[np.float64], remote: NDArray[np.float64]) -> TypeLoad:
-        return TypeLoad(self.widths, self.has_vectors, owned, inputs, remote)
+        return TypeLoad(self.has_vectors, owned, inputs, remote)

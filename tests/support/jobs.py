@@ -108,7 +108,7 @@ def assign(
         parts = partition(graph, mapped, reorder(graph, [ordering], store, pool), ordering, store, pool)
         cluster, rooms = cluster or declared({"w": {"count": workers}}), [room or Room(8 << 30)] * workers
         workload = workload_of(job, card, graph)
-        cache = plan_cache(job, graph, workload.feature_widths, parts, cluster, rooms, store, pool, workload.pairs)
+        cache = plan_cache(job, graph, workload, parts, cluster, rooms, store, pool, changes.get("routes"))
     out = workspace / "out" / uuid.uuid4().hex
     card.save(out / "model")
     store_known_labels(out / "model", graph)

@@ -91,13 +91,12 @@ def plan(job, workspace, workers, memory="16GB", gpu=True):
         graph = StoredGraph.open(ingest_job(job, store, pool).folder)
         card = draft_card(job, graph, pool)
         workload = workload_of(job, card, graph)
-        width = workload.feature_widths
         placement = place(job, graph, workload, cluster, store, pool, keep_all=True, measured=False)
         check_fit(job, placement, cluster)
         parts = partition(graph, placement.mapping, reorder(graph, ["none"], store, pool), "none", store, pool)
         hosts = [HOST_BYTES if gpu else None] * workers
-        rooms = rooms_left(job, width, parts, cluster, placement.forecast, hosts, node_counts(graph))
-        cache = plan_cache(job, graph, width, parts, cluster, rooms, store, pool, workload.pairs)
+        rooms = rooms_left(job, workload, parts, cluster, placement.forecast, hosts, node_counts(graph))
+        cache = plan_cache(job, graph, workload, parts, cluster, rooms, store, pool, placement.forecast.routes)
     out = workspace / "out" / uuid.uuid4().hex
     card.save(out / "model")
     store_known_labels(out / "model", graph)
@@ -115,6 +114,6 @@ def plan(job, workspace, workers, memory="16GB", gpu=True):
         memory_bytes=tuple(worker.memory_bytes for worker in cluster.workers),
     )
     hidden, caches = job.model.hidden * job.model.heads, CachePlan.open(cache.folder).ranks
-    cached = [rank.device_elements(workload.feature_width, hidden) * workload.element_bytes for rank in caches]
+    cached = [rank.device_elements(max(workload.stored_widths), hidden) * workload.element_bytes for rank in caches]
     forecast = placement.forecast
     return Planned(assignment, np.add(forecast.memory_bytes, cached or 0).tolist(), int(np.sum(forecast.row_bytes)))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from halograph.storage.profile import ClusterProfile
 from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Traffic, TypeLoad
-from halograph.trainer.cost.memory import MemoryModel, cache_capacity
+from halograph.trainer.cost.memory import MOST_ASKED, MemoryModel, cache_capacity, steps_delivered
 from halograph.trainer.cost.workload import PASS, Layer, Workload
 from halograph.trainer.distributed.reduction import reduction_rounds
 
@@ -25,6 +25,8 @@ STEP_LAYERS = 1.5
 SAMPLE_LAYERS = 0.7
 PAIR_LAYERS = 3.0
 VECTOR_LAYERS = 1.0
+SHARING_LAYERS = 0.5  # to pick the rows that leave and place those that arrive, each way
+OTHER_BLOCK_LAYERS = 0.25  # to sample another rank's block
 VECTOR_WORK = 12 * PASS  # for each entry of a vector that a step reads: its copies, its gradient and Adam
 ENCODER_LAYERS = 0.4  # for each node type
 TYPICAL_RUNS = 2  # into a node, where they have not been counted
@@ -32,6 +34,9 @@ TYPICAL_RUNS = 2  # into a node, where they have not been counted
 PAIR_EDGES = 4  # to put an example in its batch, which every rank does for all
 HIDDEN_PAIR_EDGES = 12  # to find its edges in the graph
 REBUILT_EDGES = 1.5  # to build a layer's edge and its reverse again
+OTHER_EDGES = 0.7  # to sample an edge of another rank's block, of which no graph is built
+# A mapped row that the system has dropped is read again with its page. The disk is not measured, so this is an SSD's.
+PAGE_BYTES, DISK_SPEED = 4096, 400e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +47,21 @@ class Estimate:
     busy_seconds: Counts  # computing
     memory_bytes: Counts
     spilled_bytes: Counts  # features and hidden rows that a GPU leaves in host memory
+    mapped_bytes: Counts  # those that a CPU leaves in files
     overflow: float  # the sum over ranks of the share by which each exceeds its memory; 0 if all fit
     row_bytes: Traffic
     gradient_bytes: Traffic
     row_seconds: float  # on the wire, whether or not work hides them
     gradient_seconds: float
+
+    @property
+    def maps(self) -> bool:
+        return bool(self.mapped_bytes.any())
+
+    @property
+    def badness(self) -> tuple[float, bool, float]:
+        """The best estimate has the least."""
+        return self.overflow, self.maps, self.seconds
 
 
 class CostModel:
@@ -56,7 +71,9 @@ class CostModel:
             [(w.dense_speed, w.sparse_speed, w.sample_speed, w.fixed_seconds, w.memory_bytes) for w in cluster.workers]
         ).T
         self._upload_seconds = np.array([1 / w.upload_speed if w.is_gpu else 0.0 for w in cluster.workers])  # a byte's
-        self._memory_model = MemoryModel(workload, self.memory, np.array([w.is_gpu for w in cluster.workers]))
+        self._is_gpu = np.array([w.is_gpu for w in cluster.workers])
+        self._memory_model = MemoryModel(workload, self.memory, self._is_gpu)
+        self._shares = workload.product_shares(self._is_gpu)
         # Sampled mode fetches through host memory, which between GPUs is slower than the way of the gradients.
         self.fetching = CostModel(workload, cluster.through_hosts()) if cluster.host_links else self
         sides = np.zeros((2, len(cluster.shared), len(cluster.workers)))
@@ -69,15 +86,16 @@ class CostModel:
     def estimate(self, load: Load, reduction: tuple[int, ...] | None = None) -> Estimate:
         (memory, spilled), step = self._memory_model.peak_bytes(load), _Step(self)
         if load.fetches is not None:
-            self._sample_and_fetch(step, load, self.memory - memory, spilled > 0)
+            self._sample_and_fetch(step, load, self.memory - memory, spilled)
         phases = [self._phases(layer, counts) for layer, counts in zip(self.workload.layers, load.layers, strict=True)]
         self._make_batch(step, load)
         vectors = None if load.vectors is None else load.vectors * self.workload.vector_bytes
         if vectors is not None:
             step.exchange(vectors)
         if load.types is not None:
-            encoding = self.workload.encoder_work @ load.types.inputs + load.layers[0].sources * self.workload.age_work
-            step.compute(encoding / self.dense + ENCODER_LAYERS * len(load.types.widths) * self.fixed)
+            encoding = (self.workload.encoder_work(self._shares) * load.types.inputs).sum(axis=0)
+            encoding = encoding + load.layers[0].sources * self.workload.age_work
+            step.compute(encoding / self.dense + ENCODER_LAYERS * len(load.types.inputs) * self.fixed)
         for phase in phases:
             phase.run(step, backward=False)
         step.compute(load.seeds * (6 * self.workload.head_parameters + 3 * PASS * self.workload.head_row) / self.dense)
@@ -99,7 +117,8 @@ class CostModel:
             float(max(step.clock.max(), wire)) * load.steps,
             step.busy * load.steps,
             memory,
-            spilled,
+            spilled * self._is_gpu,
+            spilled * ~self._is_gpu,
             float(np.maximum(memory / self.memory - 1, 0).sum()),
             row_bytes * load.steps,
             (step.bytes - row_bytes) * load.steps,
@@ -109,7 +128,7 @@ class CostModel:
 
     def unit_seconds(self) -> tuple[Counts, Counts]:
         """What an owned node and an in-edge cost each rank in a step, with nothing remote and encoders aside."""
-        works = [layer.work(layer.narrows) for layer in self.workload.layers]
+        works = [layer.work(layer.narrows, self._share_of(layer)) for layer in self.workload.layers]
         per_node = sum(w.source + w.target + TYPICAL_RUNS * w.run for w in works)
         per_node += self.workload.inputs.vector_width * VECTOR_WORK * (not self.workload.is_typed)
         per_edge = sum(w.edge for w in works) / self.sparse + sum(w.edge_dense for w in works) / self.dense
@@ -119,7 +138,7 @@ class CostModel:
         """[types, ranks]: what an owned node of a typed graph costs beyond `unit_seconds`."""
         workload = self.workload
         vectors = np.array(workload.vector_types) * workload.inputs.vector_width * VECTOR_WORK
-        return (workload.encoder_work + vectors)[:, None] / self.dense
+        return (workload.encoder_work(self._shares) + vectors[:, None]) / self.dense
 
     def speeds(self, nodes: float, edges: float) -> Counts:
         """Each rank's speed on a graph of this size, the fastest being 1."""
@@ -159,15 +178,27 @@ class CostModel:
         step.compute(dense / self.dense + PAIR_LAYERS * self.fixed)
         step.exchange(embeddings.T)
 
+    def _share_of(self, layer: Layer) -> Counts | float:
+        """In a typed graph the features go to the encoders, and to no layer."""
+        return self._shares[0] if layer is self.workload.layers[0] and not self.workload.is_typed else 1.0
+
     def _phases(self, layer: Layer, counts: LayerLoad) -> "_Phases":
         spread = layer.linear and counts.hops is not None
         rows = counts.sources + (0 if spread else counts.incoming)
-        work = layer.work(layer.narrows if spread else layer.projects_first(rows, counts.targets, counts.edges))
+        share = self._share_of(layer)
+        projected = layer.narrows if spread else layer.projects_first(rows, counts.targets, counts.edges, share)
+        work = layer.work(projected, share)
         on_sources, on_targets = rows * work.source / self.dense, counts.targets * work.target / self.dense
         on_targets = on_targets + layer.runs(counts) * work.run / self.dense
         per_edge, width = work.edge / self.sparse + work.edge_dense / self.dense, layer.sent_width
         whole = on_sources + on_targets + counts.edges * per_edge + self.fixed
         nothing = np.zeros(len(rows))
+        if counts.shared is not None:
+            # Each way the rows that leave are gathered, and the next layer's inputs are put together.
+            copied = counts.shared.sum(axis=1) + 2 * (counts.targets + counts.shared.sum(axis=0))
+            placing = 2 * (copied * PASS * layer.outputs / self.dense + SHARING_LAYERS * self.fixed)
+            outputs = counts.shared * (layer.outputs * self.workload.element_bytes)
+            return _Phases(whole + placing / 2, nothing, placing / 2, (outputs,), layer.first)
         if counts.hops is None:
             return _Phases(nothing, nothing, whole, (), layer.first)
         hops = tuple(hop * (width * self.workload.element_bytes) for hop in counts.hops)
@@ -183,32 +214,42 @@ class CostModel:
             joining = joining + (4 * counts.targets - counts.sources) * copying + SPREAD_LAYERS * self.fixed / 2
         return _Phases(before + on_sources, during, whole - on_sources - during + joining, hops, layer.first)
 
-    def _sample_and_fetch(self, step: "_Step", load: Load, spare_bytes: Counts, spills: NDArray[np.bool_]) -> None:
-        assert load.fetches is not None
-        fetches, workload = load.fetches, self.workload
+    def _sample_and_fetch(self, step: "_Step", load: Load, spare_bytes: Counts, spilled: Counts) -> None:
+        workload, row_bytes = self.workload, np.array(self.workload.feature_bytes)
+        is_above_shared = False
         for layer in load.layers:
             step.compute(layer.edges / self.sampling + SAMPLE_LAYERS * self.fixed)
-        row = workload.feature_width * workload.element_bytes
-        if not row:
+            if is_above_shared:  # an owner learns what is asked of it by sampling the others' blocks too
+                others = OTHER_EDGES * (layer.edges.sum() - layer.edges) / self.sampling
+                step.compute(others + OTHER_BLOCK_LAYERS * (len(self.fixed) - 1) * self.fixed)
+            is_above_shared |= layer.shared is not None
+        if not row_bytes.any():
             return
-        byte_seconds, size = self.fetching.cluster.byte_seconds, workload.element_bytes
-        # The cache of a rank that spills is in host memory too.
+        self._fetch(step, load, spare_bytes, self._is_gpu & (spilled > 0))
+        owned, inputs = row_bytes @ load.owned_by_type, row_bytes @ load.inputs_by_type
+        widths = (workload.is_compact * workload.feature_widths)[:, None] * self._shares
+        unpacked = (widths * load.inputs_by_type).sum(axis=0)
+        step.compute((2 * inputs / workload.element_bytes + unpacked) * PASS / self.dense)
+        # At worst, the rows that a rank has room for are no likelier than the others.
+        absent = (spilled > 0) * (1 - np.minimum(cache_capacity(np.inf, spare_bytes, 1) / np.maximum(owned, 1), 1))
+        pages = np.maximum(row_bytes, PAGE_BYTES * (row_bytes > 0)) @ load.inputs_by_type
+        step.compute(absent * np.where(self._is_gpu, inputs * self._upload_seconds, pages / DISK_SPEED))
+
+    def _fetch(self, step: "_Step", load: Load, spare_bytes: Counts, spills: NDArray[np.bool_]) -> None:
+        """The cache of a GPU that `spills` is in host memory too."""
+        assert load.fetches is not None
+        fetches, row_bytes, byte_seconds = load.fetches, self.workload.feature_bytes, self.fetching.cluster.byte_seconds
         if load.types is None:
-            cached = np.where(spills, fetches.cache_rows, cache_capacity(fetches.cache_rows, spare_bytes, row))
+            cached = np.where(spills, fetches.cache_rows, cache_capacity(fetches.cache_rows, spare_bytes, row_bytes[0]))
             missed = fetches.rows * (1 - _hit_rates(fetches, cached, byte_seconds))
-            missed_bytes, room = row * missed, cache_capacity(load.nodes, spare_bytes, row) * row
+            missed_bytes = row_bytes[0] * missed
         else:
-            room = cache_capacity(np.inf, spare_bytes, 1)
-            cached = np.minimum(load.types.cache_bytes, np.where(spills, np.inf, room))
-            missed, missed_bytes = _missed_by_type(load.types, size, cached, byte_seconds)
-        everyone = 8 * (1 - np.eye(len(missed)))
-        for traffic in (everyone, 4 * missed.T, missed_bytes):  # counts, ids and rows
-            step.in_background(traffic)
-        owned, inputs = load.feature_elements(workload.feature_width)
-        step.compute(inputs * 2 * PASS / self.dense)
-        # At worst, the rows that a spilling GPU has room for are no likelier than the others.
-        absent = 1 - np.minimum(room / np.maximum(owned * size, row), 1)
-        step.compute(spills * absent * inputs * size * self._upload_seconds)
+            room = np.where(spills, np.inf, cache_capacity(np.inf, spare_bytes, 1))
+            cached = np.minimum(load.types.cache_bytes, room)
+            missed, missed_bytes = _missed_by_type(load.types, row_bytes, cached, byte_seconds)
+        step.in_background(8 * (1 - np.eye(len(missed))), MOST_ASKED)  # counts
+        step.in_background(4 * missed.T, MOST_ASKED)  # ids
+        step.in_background(missed_bytes, steps_delivered(load.fetched_bytes(row_bytes)))
 
     def _gradient_rounds(self, groups: tuple[int, ...] | None) -> list[tuple[Traffic, int]]:
         """Each round's bytes, and how often it is repeated."""
@@ -239,13 +280,15 @@ def _hit_rates(fetches: Fetches, cached: Counts, byte_seconds: Traffic) -> Traff
     return rates
 
 
-def _missed_by_type(types: TypeLoad, size: int, cache_bytes: Counts, byte_seconds: Traffic) -> tuple[Traffic, Traffic]:
+def _missed_by_type(
+    types: TypeLoad, row_bytes: tuple[int, ...], cache_bytes: Counts, byte_seconds: Traffic
+) -> tuple[Traffic, Traffic]:
     """The rows and the bytes that a step fetches. A byte of cache saves most on the type whose rows return soonest."""
     assert types.reach is not None
     rows, sizes, left = np.zeros(byte_seconds.shape), np.zeros(byte_seconds.shape), cache_bytes
     chances = types.remote.sum(axis=(1, 2)) / np.maximum(types.reach.sum(axis=1), 1)
     for kind in np.argsort(-chances, kind="stable"):
-        if row := types.widths[kind] * size:
+        if row := row_bytes[kind]:
             cached = np.minimum(left / row, types.reach[kind])
             fetches, left = Fetches(types.remote[kind], types.reach[kind], 0), left - cached * row
             missed = fetches.rows * (1 - _hit_rates(fetches, cached, byte_seconds))
@@ -263,13 +306,12 @@ class _Step:
     def compute(self, seconds: Counts) -> None:
         self.clock, self.busy = self.clock + seconds, self.busy + seconds
 
-    def in_background(self, traffic: Traffic) -> None:
-        """Bytes that nobody waits for, but that still take their share of the processors."""
+    def in_background(self, traffic: Traffic, steps: int) -> None:
+        """Bytes that nobody waits for, but that take their share of the processors. So many steps share a message."""
         if traffic.any():
             model = self._model
-            self.compute(
-                (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense + HOP_LAYERS * model.fixed
-            )
+            handling = (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense
+            self.compute(handling + HOP_LAYERS * model.fixed / steps)
             self.bytes += traffic
             self.wire_seconds += float(model.fetching.wire_seconds(traffic).max())
 

@@ -1,5 +1,6 @@
 """What one training step puts on each rank and each link, counted in rows and edges."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ class LayerLoad:
     far_edges: Counts | float = 0.0  # those of `edges` that need an incoming row
     overlap: bool = False  # whether the others are aggregated while the rows travel
     runs: Counts | None = None  # in a typed graph, the distinct pairs of a target and a message type among `edges`
+    shared: Traffic | None = None  # in sampled mode, output rows that their owners compute for other ranks
 
     @property
     def incoming(self) -> Counts:
@@ -42,7 +44,6 @@ class Fetches:
 class TypeLoad:
     """A typed graph's nodes, whose features and vectors cost what their type's do. Each array's first axis is types."""
 
-    widths: NDArray[np.int64]
     has_vectors: NDArray[np.bool_]
     owned: NDArray[np.float64]  # [types, ranks]
     inputs: NDArray[np.float64]  # [types, ranks]: the distinct nodes that a step encodes
@@ -90,18 +91,20 @@ class Load:
     types: TypeLoad | None = None
     scored_batch: "Load | None" = None  # where examples have times, scoring takes such batches and not `scoring`
 
-    def feature_elements(self, width: int) -> tuple[Counts, Counts]:
-        """In the owned nodes' features, and in those that a step reads. `width` is that of a plain graph."""
-        if self.types is None:
-            return self.nodes * width, self.layers[0].sources * width
-        return self.types.widths @ self.types.owned, self.types.widths @ self.types.inputs
+    @property
+    def owned_by_type(self) -> NDArray[np.float64]:
+        """[types, ranks]. A plain graph has one type."""
+        return self.nodes[None] if self.types is None else self.types.owned
 
-    def fetched_elements(self, width: int) -> Traffic:
-        """In a sampled step without a cache."""
+    @property
+    def inputs_by_type(self) -> NDArray[np.float64]:
+        """[types, ranks]: the nodes whose features a step reads."""
+        return self.layers[0].sources[None] if self.types is None else self.types.inputs
+
+    def fetched_bytes(self, row_bytes: Sequence[int]) -> Traffic:
+        """In a sampled step without a cache, from the size of each type's rows."""
         assert self.fetches is not None
-        return (
-            self.fetches.rows * width if self.types is None else np.tensordot(self.types.widths, self.types.remote, 1)
-        )
+        return np.tensordot(row_bytes, self.fetches.rows[None] if self.types is None else self.types.remote, 1)
 
     @property
     def vectors_owned(self) -> Counts:

@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from halograph.storage.model_types import AGE_WIDTH
 from halograph.storage.settings.job import ATTENTION_TYPES
 from halograph.trainer.cost.gpu_edges import kept_bytes, passing_bytes
-from halograph.trainer.cost.load import Counts, LayerLoad, Load, Scoring
+from halograph.trainer.cost.kept import most_kept_bytes, most_kept_in_full_mode
+from halograph.trainer.cost.load import Counts, LayerLoad, Load, Scoring, Traffic
 from halograph.trainer.cost.scoring import (
     ENCODER_COPIES,
     ROW_INDEX_BYTES,
@@ -20,6 +21,8 @@ from halograph.trainer.cost.workload import Layer, Workload, label_input_width
 
 SPARE_FOR_CACHE = 0.5  # of the memory that the rest does not need; larger batches and the allocator take the remainder
 FETCH_DEPTH = 2  # steps that are fetched ahead; the second evens out steps of unequal size
+MOST_ASKED = 8  # steps in one request. More would save little, and delay what `auto` learns from its choices
+DELIVERY_BYTES = 4 << 20  # the rows of several steps travel together while they would fit in this without a cache
 PARAMETER_COPIES = 8  # weights, the best so far, Adam's two moments, and gradients before and after their sum
 LOSS_COPIES = 6  # of the seeds' outputs: themselves, their labels as a matrix, the loss's own terms, and gradients
 VECTOR_COPIES = 4  # of a learned vector: itself, Adam's two moments, and the best so far
@@ -40,49 +43,69 @@ class MemoryModel:
         """`memory` and `is_gpu` go by rank."""
         self._workload, self._memory, self._is_gpu = workload, memory, is_gpu
         self._chunk = chunk_bytes(memory)
+        shares, self._row_bytes = workload.product_shares(is_gpu), np.array(workload.feature_bytes)
+        self._first_share = 1.0 if workload.is_typed else shares[0]
+        # [types, ranks]: a row as the first product reads it, and with the packed row that it is made from.
+        self._operand_bytes = np.array(workload.feature_widths)[:, None] * workload.element_bytes * shares
+        self._input_bytes = self._operand_bytes + (workload.is_compact * self._row_bytes)[:, None]
         self._scored: tuple[Scoring, tuple[Counts, Counts]] | None = None  # routes that are tried in turn share it
 
     def peak_bytes(self, load: Load) -> tuple[Counts, Counts]:
-        """What each rank needs on its device, and what a GPU must leave in host memory to need no more than that."""
-        workload, size = self._workload, self._workload.element_bytes
-        owned, inputs = (elements * size for elements in load.feature_elements(workload.feature_width))
+        """What each rank needs on its device, and what it must leave elsewhere to need no more than that.
+
+        A GPU leaves it in host memory, and a CPU in mapped files.
+        """
+        workload, inputs = self._workload, self._inputs(load)
+        owned, stored_inputs = self._row_bytes @ load.owned_by_type, self._row_bytes @ load.inputs_by_type
         moved = 3 if workload.is_typed else 2  # rows of unlike widths are copied into a message, and out of it
         # Label inputs are float32, and stay in host memory.
         label_row = workload.model.label_inputs * 4 * label_input_width(workload.outputs)
         fixed = fixed_bytes(workload) + ~self._is_gpu * load.nodes * label_row
         fixed = fixed + load.vectors_owned * VECTOR_COPIES * workload.vector_bytes  # which never leave the device
+        fixed = fixed + ~self._is_gpu * self._kept_bytes(load)
         if self._scored is None or self._scored[0] is not load.scoring:
             self._scored = load.scoring, self._scoring_bytes(load)
         chunk, hidden = self._scored[1]
         indices, step = self._index_bytes(load), self._step_bytes(load)
         if load.fetches is None:
             # Remote features arrive in one exchange, which for a moment holds them twice, beside those that are sent.
-            beside = np.maximum(moved * (inputs - owned), chunk + hidden)
+            beside = np.maximum(moved * (stored_inputs - owned), chunk + hidden)
             return np.maximum(step, inputs + beside) + indices + fixed, np.zeros(len(step))
 
-        fetched = load.fetched_elements(workload.feature_width)
-        arriving, leaving = fetched.sum(axis=0) * size, fetched.sum(axis=1) * size
+        fetched = load.fetched_bytes(workload.feature_bytes)
+        arriving, leaving = fetched.sum(axis=0), fetched.sum(axis=1)
         # A CPU holds the rows of the steps that are fetched ahead, as many as an empty cache would miss, and those
         # being sent. A GPU gets one step's at a time, while it still has the blocks of the step before.
-        travelling = np.where(self._is_gpu, 0, FETCH_DEPTH * arriving + leaving + (moved - 2) * (arriving + leaving))
+        together = steps_delivered(fetched)
+        travelling = (FETCH_DEPTH - 1) * arriving + (moved - 1) * together * (arriving + leaving)
+        travelling = np.where(self._is_gpu, 0, travelling)
         step = np.where(self._is_gpu, np.maximum(step, 2 * (inputs + arriving)) + indices, step) + indices
         resident = owned + travelling + np.maximum(step, chunk + hidden) + fixed
-        spills = self._is_gpu & (resident > self._memory)
-        return np.where(spills, np.maximum(step, chunk) + fixed, resident), spills * (owned + hidden)
+        spills = resident > self._memory
+        return np.where(spills, travelling + np.maximum(step, chunk) + fixed, resident), spills * (owned + hidden)
+
+    def _kept_bytes(self, load: Load) -> Counts:
+        """What validation keeps in host memory between epochs."""
+        if load.fetches is None:
+            return most_kept_in_full_mode(self._workload, load.nodes, self._chunk)
+        return most_kept_bytes(self._workload, load.nodes, load.scoring.edges, load.nodes.sum(), self._chunk)
+
+    def _inputs(self, load: Load) -> Counts:
+        """The bytes of the features that a step reads."""
+        return (self._input_bytes * load.inputs_by_type).sum(axis=0)
 
     def _scoring_bytes(self, load: Load) -> tuple[Counts, Counts]:
         """As `scoring_bytes`. In time, a batch keeps only its inputs and first rows beside the layer at work."""
         workload, batch, size = self._workload, load.scored_batch, self._workload.element_bytes
         if batch is None or load.types is None:
             return scoring_bytes(workload, load, self._chunk)
-        _, inputs = batch.feature_elements(workload.feature_width)
-        fetched = batch.fetched_elements(workload.feature_width)
+        fetched = batch.fetched_bytes(workload.feature_bytes)
         kept, most = self._encoder_bytes(batch)
-        most = np.maximum(most, 2 * (fetched.sum(axis=0) + fetched.sum(axis=1)) * size)
+        most = np.maximum(most, 2 * (fetched.sum(axis=0) + fetched.sum(axis=1)))
         for layer, counts in zip(workload.layers, batch.layers, strict=True):
             rows = counts.sources * layer.inputs * (layer is not workload.layers[0])
             most = np.maximum(most, (rows + _forward_elements(layer, counts)) * size)
-        most = inputs * size + kept + most + self._index_bytes(batch)
+        most = self._inputs(batch) + kept + most + self._index_bytes(batch)
         tables = np.zeros(len(most))
         if (work := workload.pairs) and work.embedded_types:  # one table has a row for every node
             rows = load.nodes + work.embedding_tables * load.types.owned[list(work.embedded_types)].sum(axis=0)
@@ -101,19 +124,25 @@ class MemoryModel:
         """The most in rows of any width, from the features to the loss and back."""
         workload, size = self._workload, self._workload.element_bytes
         for_seeds_only = load.fetches is None and is_wide(workload, load.nodes, self._chunk).any()
-        inputs = load.feature_elements(workload.feature_width)[1] * size
+        inputs = self._inputs(load)
         peak = held = inputs + self._joined_bytes(load)
         if load.types is not None:
             kept, passing = self._encoder_bytes(load)
             # The features' copy after dropout, and the first rows' after their activation.
             activated = workload.model.projection * load.layers[0].sources * workload.model.width * size
-            held = held + kept + inputs * (workload.model.feature_dropout > 0) + activated
+            dropped = (self._operand_bytes * load.inputs_by_type).sum(axis=0) * (workload.model.feature_dropout > 0)
+            held = held + kept + dropped + activated
             peak = held + passing
         for layer, counts in zip(workload.layers, load.layers, strict=True):
             only = load.seeds if for_seeds_only and layer is workload.layers[-1] else None
-            kept, passing = _elements(workload, layer, counts, only)
+            share = self._first_share if layer is workload.layers[0] else 1.0
+            kept, passing = _elements(workload, layer, counts, only, share)
             held = held + kept * size
             peak = np.maximum(peak, held + passing * size + self._kernel_bytes(load, layer, counts))
+            if counts.shared is not None:  # the rows that leave and arrive, and the next layer's inputs made of them
+                leaving, arriving = counts.shared.sum(axis=1), counts.shared.sum(axis=0)
+                held = held + (counts.targets + arriving) * layer.outputs * size
+                peak = np.maximum(peak, held + (counts.targets + leaving + arriving) * layer.outputs * size)
         if load.vectors is not None:
             moving = load.vectors.sum(axis=0) + load.vectors.sum(axis=1)
             peak = np.maximum(peak, inputs + (READ_COPIES * load.vectors_read + moving) * workload.vector_bytes)
@@ -167,6 +196,11 @@ class MemoryModel:
         return total * (GRAPHS_WHILE_HIDING if is_rebuilt else 1)
 
 
+def steps_delivered(fetched_bytes: Traffic) -> int:
+    """How many steps' rows travel together, if a step without a cache fetches so much."""
+    return int(np.clip(DELIVERY_BYTES // (fetched_bytes.sum(axis=0).max() + 1), 1, MOST_ASKED))
+
+
 def cache_capacity(wanted: Counts | float, spare_bytes: Counts, row_bytes: int) -> Counts:
     """The rows that each rank's cache may hold."""
     return np.minimum(wanted, np.maximum(spare_bytes, 0) * SPARE_FOR_CACHE // max(row_bytes, 1))
@@ -182,23 +216,26 @@ def _forward_elements(layer: Layer, counts: LayerLoad) -> Counts:
     return counts.sources * on_source + counts.targets * on_target + of_edges + of_runs
 
 
-def _elements(workload: Workload, layer: Layer, counts: LayerLoad, only: Counts | None) -> tuple[Counts, Counts]:
+def _elements(
+    workload: Workload, layer: Layer, counts: LayerLoad, only: Counts | None, share: Counts | float
+) -> tuple[Counts, Counts]:
     """What a layer keeps for the backward pass, and the most that it needs beside that for a moment.
 
-    With `only`, so many of its targets get an output.
+    With `only`, so many of its targets get an output. `share` is as in `Layer.work`.
     """
     spread = layer.linear and counts.hops is not None
     rows, targets = counts.sources + counts.incoming, counts.targets if only is None else only
     inputs = counts.sources if spread else rows
-    projected = layer.narrows if spread else layer.projects_first(rows, targets, counts.edges)
+    projected = layer.narrows if spread else layer.projects_first(rows, targets, counts.edges, share)
     model, attends = workload.model, layer.kind in ATTENTION_TYPES
     if layer.weightless:  # nothing is kept for the backward pass, but for a map of the inputs before it
         kept = inputs * (layer.features + layer.inputs) * bool(layer.features)
         return kept, (2 * rows + counts.outgoing + 2 * targets) * layer.outputs
     copied = layer.dropout or (counts.hops is not None and not spread)
-    kept = inputs * layer.inputs * copied + targets * layer.outputs * (1 + model.layer_norm)
+    of_inputs = 1.0 if layer.features else share
+    kept = inputs * layer.inputs * copied * of_inputs + targets * layer.outputs * (1 + model.layer_norm)
     if layer.features:  # their copy after dropout or an exchange, and the projection's result
-        kept = kept + inputs * (layer.features * copied + layer.inputs)
+        kept = kept + inputs * (layer.features * copied * share + layer.inputs)
     if only is not None:  # it picks the rows that those targets read, or all their sums and then theirs
         kept = kept + (rows + counts.targets) * layer.inputs
     if attends:

@@ -37,7 +37,7 @@ def for_timing_speeds(workload: Workload, memory_bytes: int, on_gpu: bool) -> Wo
         row += MOST_EDGES_A_NODE * sum(layer.edge_width + layer.edge_outputs for layer in timed.layers)
         return weights + ROW_COPIES * timed_nodes(timed, on_gpu) * row * timed.parameter_bytes
 
-    encoder = replace(workload, pairs=None)
+    encoder = replace(workload, pairs=None, compact=())
     if workload.is_typed:  # the layers start from `model.width`, so new columns need no new timing
         inputs = replace(workload.inputs, vector_width=0, vector_types=(), features=True)
         encoder = replace(encoder, inputs=replace(inputs, type_widths=(1,) * len(inputs.type_widths)))
@@ -56,7 +56,7 @@ def for_timing_orderings(workload: Workload, memory_bytes: int, nodes: int) -> W
         return ROW_COPIES * (2 * nodes + width) * width * timed.parameter_bytes
 
     # Edges' features lie in the order of the edges, whatever that of the nodes.
-    return _narrowed(replace(workload, inputs=FEATURES_ALONE, pairs=None), needs, memory_bytes)
+    return _narrowed(replace(workload, inputs=FEATURES_ALONE, pairs=None, compact=()), needs, memory_bytes)
 
 
 def _narrowed(workload: Workload, needs: Callable[[Workload], int], memory_bytes: int) -> Workload:

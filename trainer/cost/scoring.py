@@ -81,7 +81,7 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
     hidden = workload.model.hidden * workload.model.heads * size
     tables = min(2, len(workload.layers) - 1) * hidden
     if workload.is_typed:  # a chunk of first rows
-        features = load.feature_elements(workload.feature_width)[0] * size
+        features = np.array(workload.feature_widths) @ load.owned_by_type * size
         beside_features = first_row_bytes(workload) - workload.feature_width * size
         most = np.maximum(most, np.minimum(features + load.nodes * beside_features, chunk))
     if workload.inputs.vector_width or workload.is_shallow or workload.is_typed:  # first rows are a table of their own

@@ -4,6 +4,7 @@ Dense work is in floating-point operations, and sparse work in channels moved al
 fitted on the whole model, so the constants here only divide its time among layers and kinds of rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -182,24 +183,30 @@ class Layer:
         for_edges = self.edge_width + (self.edge_width > 0 and self.kind == "gat")
         return (matrices * inputs + vectors + for_edges) * outputs + of_types
 
-    def projects_first(self, sources: Counts, targets: Counts, edges: Counts) -> NDArray[np.bool_]:
-        """The order that the whole layer takes on a block, as `kernels.nn` decides it."""
+    def projects_first(self, sources: Counts, targets: Counts, edges: Counts, share: Any = 1.0) -> NDArray[np.bool_]:
+        """The order that the whole layer takes on a block, as `kernels.nn` decides it. `share` is as in `work`."""
+        if self.kind in ("gcn", "sage") and not self.features and np.any(share < 1):
+            return (share < 1) | self.projects_first(sources, targets, edges)
         narrower = self.inputs - self.outputs
         may = narrower >= 0 if self.kind == "gcn" else self.kind == "sage" and not self.extreme and narrower > 0
         may = may and not self.by_relation
         return may & (8 * edges * narrower >= (sources - targets) * self.inputs * self.outputs)
 
-    def work(self, projected: Any) -> Work:
+    def work(self, projected: Any, share: Any = 1.0) -> Work:
+        """`share` is the work of a product on its input rows, if they are compact, as a share of that on dense ones."""
         inputs, outputs, ways = self.inputs, self.outputs, 1 if self.first else 2
         product, (on_source, on_target) = self.product_work, self.products
+        of_inputs = 1.0 if self.features else share
+        product = product - (1 - of_inputs) * 2 * (2 * outputs + PASS) * inputs
         width = np.where(projected, outputs, inputs)
         sweeps = np.where(projected, 2, ways) * (2 if self.extreme else 1)
         if self.kind in ATTENTION_TYPES:
             width, sweeps = np.array(outputs), np.array(6)
-        projecting = bool(self.features) * (4 * self.features * inputs + PASS * (4 * self.features + 4 * inputs))
+        projecting = bool(self.features) * 4 * (share * self.features * (inputs + PASS) + PASS * inputs)
+        dropping = 2 * ways * inputs * self.dropout * of_inputs
         on_run = self.by_relation * product + self.has_runs * (4 * self.edge_width + 8 * PASS) * outputs
         return Work(
-            projecting + (on_source + projected) * product + PASS * (2 * ways * inputs * self.dropout + sweeps * width),
+            projecting + (on_source + projected) * product + PASS * (dropping + sweeps * width),
             (on_target - projected) * product + PASS * (8 * outputs + sweeps * width),
             sweeps * np.maximum(width, LEAST_CHANNELS),
             4 * self.edge_width * self.edge_outputs + 6 * PASS * (self.edge_width + self.edge_outputs),
@@ -255,6 +262,26 @@ class Workload:
         )
 
     @property
+    def stored_widths(self) -> tuple[int, ...]:
+        """For each node type, how many of the model's numbers take the bytes of a row."""
+        return tuple(-(-size // self.element_bytes) for size in self.feature_bytes)
+
+    @property
+    def is_compact(self) -> NDArray[np.bool_]:
+        """By node type."""
+        return np.array([row is not None for row in self.compact] or [False] * len(self.feature_widths))
+
+    def compact_share(self, counts: Sequence[int]) -> float | None:
+        """The bytes of so many nodes of each type, as a share of their dense rows'. None if all are dense."""
+        dense = np.dot(counts, self.feature_widths) * self.element_bytes
+        return float(np.dot(counts, self.feature_bytes) / dense) if self.is_compact.any() and dense else None
+
+    def product_shares(self, is_gpu: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """[types, ranks], as in `CompactRow`. A GPU makes every row dense before it multiplies."""
+        shares = [row.product_share if row else 1.0 for row in self.compact] or [1.0] * len(self.feature_widths)
+        return np.where(is_gpu, 1.0, np.array(shares)[:, None])
+
+    @property
     def vector_types(self) -> tuple[bool, ...]:
         """For each node type, whether its nodes have learned vectors."""
         return self.inputs.vector_types or (self.inputs.vector_width > 0,)
@@ -269,10 +296,9 @@ class Workload:
         """Of a node's first row."""
         return self.model.width if self.is_typed else self.inputs.width(self.features)
 
-    @property
-    def encoder_work(self) -> NDArray[np.float64]:
-        """Dense, by node type: for one node's first row, forward and backward."""
-        own, width, vector = np.array(self.feature_widths, np.float64), self.model.width, self.inputs.vector_width
+    def encoder_work(self, shares: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Dense, [types, ranks] as `product_shares` are: for one node's first row, forward and backward."""
+        own, width, vector = np.array(self.feature_widths)[:, None] * shares, self.model.width, self.inputs.vector_width
         of_vector = (vector not in (0, width)) * 6 * vector * width + 3 * PASS * vector  # zeros are mapped too
         return 4 * own * width + PASS * (4 * own + 10 * width) + of_vector
 

@@ -115,6 +115,12 @@ class Router:
         return chosen
 
 
+def links_at_owner(routes: Routes) -> NDArray[np.bool_]:
+    """[layers, owner, needer], by rank: whether a sampled layer's outputs come from their owners."""
+    groups = np.array(routes.groups)
+    return np.array([_by_rank(layer.at_owner, groups) for layer in routes.layers]) & ~np.eye(len(groups), dtype=bool)
+
+
 def _by_rank(links: Iterable[GroupLink], groups: NDArray[np.int64]) -> NDArray[np.bool_]:
     chosen = np.zeros((groups.max() + 1,) * 2, bool)
     for link in links:

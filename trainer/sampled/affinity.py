@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.schema import Moments
-from halograph.storage.topology import Topology
+from halograph.storage.topology import Topology, spans
 
-CHUNK_EDGES = 4 << 20
+CHUNK_EDGES = 1 << 19
 ALMOST_ONE = 1 - 1e-9  # keeps logarithms finite
 
 
@@ -39,7 +39,7 @@ def typed_affinity(
         log_missed = np.log1p(-chance)
         for sources, destinations, taken in _taken_edges(topology, fanout, moments):
             missed = np.log1p(-chance[destinations] * taken) * (sources != destinations)
-            log_missed += np.bincount(sources, missed, len(chance))
+            np.add.at(log_missed, sources, missed)
         chance = np.minimum(-np.expm1(log_missed), ALMOST_ONE)
     return chance
 
@@ -48,7 +48,7 @@ def sum_over_taken_edges(topology: Topology, values: NDArray[np.float64], fanout
     """For each node of a typed graph, the expected sum of `values` over its sampled neighbours."""
     total = np.zeros(topology.num_nodes)
     for sources, destinations, taken in _taken_edges(topology, fanout, None):
-        total += np.bincount(destinations, values[sources] * taken * (sources != destinations), len(total))
+        np.add.at(total, destinations, values[sources] * taken * (sources != destinations))
     return total
 
 
@@ -72,8 +72,20 @@ def _taken_edges(
 def sum_over_out_edges(topology: Topology, values: NDArray[np.float64]) -> NDArray[np.float64]:
     """For each node, the sum of `values` over the other nodes that it has an edge to."""
     total = np.zeros(topology.num_nodes)
-    for sources, destinations in _edge_chunks(topology):
-        total += np.bincount(sources, values[destinations] * (sources != destinations), len(total))
+    for start, stop in _row_chunks(topology):
+        offsets, rows = topology.offsets[start : stop + 1], np.flatnonzero(values[start:stop])
+        if 2 * len(rows) < stop - start:  # near the seeds few nodes have a value, and only their edges are read
+            counts = offsets[rows + 1] - offsets[rows]
+            sources = topology.sources[spans(offsets[rows], counts)]
+        else:
+            rows, counts, sources = (
+                np.arange(stop - start),
+                np.diff(offsets),
+                topology.sources[offsets[0] : offsets[-1]],
+            )
+        by_edge = np.repeat(values[start + rows], counts)
+        by_edge[sources == np.repeat((start + rows).astype(np.int32), counts)] = 0
+        np.add.at(total, sources, by_edge)
     return total
 
 
@@ -81,7 +93,7 @@ def sum_over_in_edges(topology: Topology, values: NDArray[np.float64]) -> NDArra
     """For each node, the sum of `values` over the other nodes that have an edge to it."""
     total = np.zeros(topology.num_nodes)
     for sources, destinations in _edge_chunks(topology):
-        total += np.bincount(destinations, values[sources] * (sources != destinations), len(total))
+        np.add.at(total, destinations, values[sources] * (sources != destinations))
     return total
 
 
@@ -92,9 +104,13 @@ def most_valuable(value: NDArray[np.floating], capacity: int) -> NDArray[np.int3
     return np.sort(candidates[best]).astype(np.int32)
 
 
+def _row_chunks(topology: Topology) -> Iterator[tuple[int, int]]:
+    inner = np.searchsorted(topology.offsets, np.arange(CHUNK_EDGES, topology.num_edges, CHUNK_EDGES))
+    return pairwise([0, *inner.tolist(), topology.num_nodes])
+
+
 def _edge_chunks(topology: Topology) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int32]]]:
     offsets = topology.offsets
-    inner = np.searchsorted(offsets, np.arange(CHUNK_EDGES, topology.num_edges, CHUNK_EDGES))
-    for start, stop in pairwise([0, *inner, topology.num_nodes]):
+    for start, stop in _row_chunks(topology):
         destinations = np.repeat(np.arange(start, stop, dtype=np.int32), np.diff(offsets[start : stop + 1]))
         yield topology.sources[offsets[start] : offsets[stop]], destinations

@@ -55,7 +55,7 @@ def test_fetches_are_priced_on_the_hosts_links_and_full_mode_on_nccls(tables):
 
     parts = Stage("partition", assignment.partition.name, assignment.partition, {}, True)
     with StageStore(folder) as store, ThreadPoolExecutor(1) as pool:
-        cache = plan_cache(job, graph, 256, parts, both.subset([0, 2]), [Room(1 << 30)] * 2, store, pool)
+        cache = plan_cache(job, graph, workload, parts, both.subset([0, 2]), [Room(1 << 30)] * 2, store, pool)
     assert CachePlan.open(cache.folder).ranks[0].byte_seconds[1] == slow.byte_seconds[0, 1]
 
 

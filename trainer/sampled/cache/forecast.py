@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from halograph.trainer.sampled.cache.directory import Directory, Rule
 
 MOST_ROWS = 8192  # every n-th row with 1/n of the slots behaves like the whole
+EXACTLY_SORTED = 1 << 18
 STEPS, WINDOW = 24, 24
 SHARES = (0.0, 0.05, 0.1, 0.2, 0.4)  # the sizes that the plan shows
 EMBEDDING_SHARE = 0.25  # the most of a cache's bytes that embeddings take
@@ -30,12 +31,19 @@ class Hits:
         return Hits(self.by_owner + other.by_owner, self.on_device + other.on_device)
 
 
+def _by_need(need: NDArray[np.float32]) -> NDArray[np.intp]:
+    """Ascending. Many are ordered only by their first 16 bits, to within 1%, which a radix sort does in two passes."""
+    return np.argsort(
+        need if len(need) <= EXACTLY_SORTED else (need.view(np.uint32) >> 16).astype(np.uint16), kind="stable"
+    )
+
+
 class Simulation:
     def __init__(self, need: NDArray[np.float32], value: NDArray[np.float32], bounds: NDArray[np.int64]) -> None:
         """`need` is each remote row's chance in a step, and `value` what the directory ranks by."""
         rows = np.flatnonzero(need)
         self._stride = max(1, -(-len(rows) // MOST_ROWS))
-        rows = np.sort(rows[np.argsort(need[rows], kind="stable")][:: -self._stride])
+        rows = np.sort(rows[_by_need(need[rows])][:: -self._stride])
         self._value, self._bounds = value[rows], np.searchsorted(rows, bounds)
         random = np.random.default_rng(0)
         draws = (np.flatnonzero(random.random(len(rows)) < need[rows]) for _ in range(2 * STEPS + WINDOW))
