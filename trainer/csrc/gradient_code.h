@@ -1,7 +1,7 @@
 // An exact code for float32 gradients. Dead units and absent words leave many of them zero, and the exponents of
 // neighbours are close. Each block of 64 values is stored as:
 //
-//   kind       1 byte: all zero (and nothing follows), none zero, or mixed
+//   kind       1 byte: all zero (and nothing follows), plain (and the values follow as they are), none zero, or mixed
 //   present    8 bytes if mixed: a bit for each value that is not zero. Only those values appear below
 //   largest    1 byte: the largest exponent
 //   drops      4 bits a value: how far its exponent is below the largest, or kEscape
@@ -17,24 +17,39 @@ namespace gradient_code {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
-enum Kind : uint8_t { kZeros, kFull, kMixed };
+enum Kind : uint8_t { kZeros, kPlain, kFull, kMixed };
 constexpr size_t kBlock = 64;
 constexpr uint8_t kEscape = 15;
 // More than any block takes. Both functions may touch this many bytes past the values' plain size.
 constexpr size_t kSlack = 512;
 
+// A copy of a size that the compiler knows is several times faster.
+inline void copy_block(void* to, const void* from, size_t length) {
+  if (length == kBlock)
+    std::memcpy(to, from, 4 * kBlock);
+  else
+    std::memmove(to, from, 4 * length);
+}
+
 // Returns the packed size, or the plain size if packing would not be shorter. `out` is then of no use.
-inline size_t pack(const char* values, size_t count, uint8_t* out) {
+// Unless it is `thorough`, it only leaves out the blocks of zeros, which takes a small part of the time.
+inline size_t pack(const char* values, size_t count, bool thorough, uint8_t* out) {
   const size_t plain = 4 * count;
   size_t size = 0;
   for (size_t start = 0; start < count && size < plain; start += kBlock) {
     const size_t length = std::min(kBlock, count - start);
-    uint32_t words[kBlock] = {}, zeros = 0;
-    std::memcpy(words, values + 4 * start, 4 * length);
+    uint32_t words[kBlock], zeros = 0;
+    if (length < kBlock) std::memset(words, 0, sizeof words);
+    copy_block(words, values + 4 * start, length);
     for (uint32_t word : words) zeros += word == 0;
-    const Kind kind = zeros == kBlock ? kZeros : zeros == 0 ? kFull : kMixed;
+    const Kind kind = zeros == kBlock ? kZeros : !thorough ? kPlain : zeros == 0 ? kFull : kMixed;
     out[size++] = kind;
     if (kind == kZeros) continue;
+    if (kind == kPlain) {
+      copy_block(out + size, words, length);
+      size += 4 * length;
+      continue;
+    }
 
     const size_t kept = kBlock - zeros;
     if (kind == kMixed) {
@@ -79,6 +94,11 @@ inline bool unpack(const uint8_t* in, size_t size, char* values, size_t count) {
       std::memset(values + 4 * start, 0, 4 * length);
       continue;
     }
+    if (kind == kPlain) {
+      copy_block(values + 4 * start, in + read, length);
+      read += 4 * length;
+      continue;
+    }
     uint64_t present = ~uint64_t{0};
     if (kind == kMixed) {
       std::memcpy(&present, in + read, 8);
@@ -92,17 +112,21 @@ inline bool unpack(const uint8_t* in, size_t size, char* values, size_t count) {
     for (size_t i = 0; i < kBlock; ++i) exponents[i] = largest - drops[i];
     read += (kept + 1) / 2;
 
-    uint32_t words[kBlock] = {};
-    for (size_t i = 0; i < kept; ++i, read += 3) std::memcpy(&words[i], in + read, 4);
+    uint32_t words[kBlock];
+    for (size_t i = 0; i < kBlock; ++i) std::memcpy(&words[i], in + read + 3 * i, 4);
+    read += 3 * kept;
     for (size_t i = 0; deepest == kEscape && i < kept; ++i)
       if (drops[i] == kEscape) exponents[i] = in[read++];
     for (size_t i = 0; i < kBlock; ++i)
       words[i] = (words[i] & 0x7fffff) | (words[i] >> 23 << 31) | uint32_t{exponents[i]} << 23;
 
-    uint32_t spread[kBlock] = {};
-    if (kind == kMixed)
+    if (kind == kMixed) {
+      uint32_t spread[kBlock] = {};
       for (size_t i = 0; present; present &= present - 1) spread[__builtin_ctzll(present)] = words[i++];
-    std::memcpy(values + 4 * start, kind == kMixed ? spread : words, 4 * length);
+      copy_block(values + 4 * start, spread, length);
+    } else {
+      copy_block(values + 4 * start, words, length);
+    }
   }
   return read == size;
 }

@@ -34,7 +34,7 @@ using Steps = nb::ndarray<const int64_t, nb::shape<-1, 5>, nb::c_contig, nb::dev
 enum Action { kSend, kAdd, kReplace };  // as in reduction.py
 
 constexpr size_t kHeader = sizeof(uint64_t);
-// Any socket holds this much unread. A thread sleeps until as much has come, or a slow link would wake it for each packet.
+// Any socket holds this much unread. A thread sleeps until it has come, or each packet would wake it.
 constexpr size_t kBuffered = 32 << 10;
 
 template <typename T>
@@ -48,6 +48,7 @@ struct Job {
   Values values;
   void (*add)(char*, const char*, size_t) = nullptr;
   bool packs = false;
+  std::vector<bool> far;       // by peer, whether the link is slow enough to pack thoroughly
   std::vector<int64_t> turns;  // for each cell of a sum, how many of its messages are done
   size_t messages = 0;         // not yet done
   int64_t bytes_sent = 0;
@@ -103,7 +104,8 @@ struct Peer {
 class Mesh {
  public:
   // Takes over the sockets. One thread at a time may call the methods.
-  Mesh(const std::vector<int>& sockets, double timeout) : timeout_(timeout), alarm_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  Mesh(const std::vector<int>& sockets, double timeout)
+      : timeout_(timeout), alarm_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
     if (alarm_ < 0) throw std::runtime_error(std::string("cannot make an eventfd: ") + std::strerror(errno));
     for (int socket : sockets) peers_.push_back({socket});
   }
@@ -148,8 +150,10 @@ class Mesh {
     return tickets_;
   }
 
-  // Carry out `steps`, whose rows are (action, peer, cell, start, stop). Only float32 is ever packed.
-  int64_t sum(Values values, Steps steps, bool packs) {
+  // Carry out `steps`, whose rows are (action, peer, cell, start, stop).
+  // Float32 is packed if `packs`, and thoroughly for the ranks that are `far`.
+  int64_t sum(Values values, Steps steps, bool packs, const std::vector<bool>& far) {
+    if (far.size() != peers_.size()) throw std::invalid_argument("a sum needs one group for each rank");
     const auto type = values.dtype();
     const auto adder = type == nb::dtype<float>()     ? add<float>
                        : type == nb::dtype<double>()  ? add<double>
@@ -168,6 +172,7 @@ class Mesh {
     job.values = values;
     job.add = adder;
     job.packs = packs && type == nb::dtype<float>();
+    job.far = far;
     job.turns.resize(cells);
     post([&] {
       std::vector<int64_t> turns(cells);
@@ -175,7 +180,8 @@ class Mesh {
         const int64_t action = steps(i, 0), cell = steps(i, 2), start = steps(i, 3), stop = steps(i, 4);
         Peer& peer = peers_[steps(i, 1)];
         char* data = static_cast<char*>(values.data()) + start * size;
-        enqueue(action == kSend ? peer.out : peer.in, {&job, data, (stop - start) * size, cell, turns[cell]++, action == kAdd});
+        const Message message{&job, data, (stop - start) * size, cell, turns[cell]++, action == kAdd};
+        enqueue(action == kSend ? peer.out : peer.in, message);
       }
     });
     return tickets_;
@@ -259,8 +265,10 @@ class Mesh {
     const Message& message = out.queue.front();
     if (!out.body) {
       out.length = message.bytes;
-      if (message.job->packs)
-        out.length = gradient_code::pack(message.data, message.bytes / 4, reinterpret_cast<uint8_t*>(out.room(message.bytes)));
+      if (message.job->packs) {
+        auto* packed = reinterpret_cast<uint8_t*>(out.room(message.bytes));
+        out.length = gradient_code::pack(message.data, message.bytes / 4, message.job->far[rank], packed);
+      }
       out.body = out.length < message.bytes ? out.scratch.data() : message.data;
     }
     if (!transfer(rank, out, &out.length, true)) return false;
@@ -286,7 +294,7 @@ class Mesh {
     }
     const bool whole = transfer(rank, in, &peer.announced, false);
     if (in.moved >= kHeader && peer.announced != in.length)
-      fail(rank, "sent " + std::to_string(peer.announced) + " bytes where " + std::to_string(message.bytes) + " were expected");
+      fail(rank, "sent " + std::to_string(peer.announced) + " bytes, not " + std::to_string(message.bytes));
     if (!whole || !message.has_turn()) return false;
 
     const char* values = in.body;
@@ -315,7 +323,8 @@ class Mesh {
     both.msg_iov = parts;
     both.msg_iovlen = 2;
     const int socket = peers_[rank].socket;
-    const ssize_t moved = sends ? sendmsg(socket, &both, MSG_DONTWAIT | MSG_NOSIGNAL) : recvmsg(socket, &both, MSG_DONTWAIT);
+    const ssize_t moved =
+        sends ? sendmsg(socket, &both, MSG_DONTWAIT | MSG_NOSIGNAL) : recvmsg(socket, &both, MSG_DONTWAIT);
     if (moved == 0) fail(rank, "closed its connection");
     if (moved < 0 && errno != EAGAIN && errno != EINTR) fail(rank, std::string("is cut off: ") + std::strerror(errno));
     stream.moved += std::max<ssize_t>(moved, 0);
@@ -399,7 +408,7 @@ NB_MODULE(_mesh, module) {
   nb::class_<Mesh>(module, "Mesh")
       .def(nb::init<const std::vector<int>&, double>())
       .def("swap", &Mesh::swap, nb::arg("sent").noconvert(), nb::arg("received").noconvert())
-      .def("sum", &Mesh::sum, nb::arg("values").noconvert(), nb::arg("steps"), nb::arg("packs"))
+      .def("sum", &Mesh::sum, nb::arg("values").noconvert(), nb::arg("steps"), nb::arg("packs"), nb::arg("far"))
       .def("carry_on", &Mesh::carry_on)
       .def("wait", &Mesh::wait);
 }

@@ -50,7 +50,10 @@ def _listen(backlog: int) -> socket.socket:
     for family, host in _own_addresses():
         with suppress(OSError):
             return socket.create_server((host, 0), family=family, backlog=max(backlog, 128))
-    raise OSError("no address to listen on. Set GLOO_SOCKET_IFNAME to an interface that the other workers can reach")
+    raise RuntimeError(
+        f"cannot listen on {os.environ.get('GLOO_SOCKET_IFNAME') or 'any address'}. "
+        "Set GLOO_SOCKET_IFNAME to an interface that the other workers can reach."
+    )
 
 
 def _own_addresses() -> Iterator[tuple[socket.AddressFamily, str]]:

@@ -187,13 +187,14 @@ class Transport:
             table = torch.zeros((self.size, len(mine)), dtype=torch.int32)
             table[self.rank] = torch.tensor(list(mine))
             table = table.to(self.wire)
-            dist.all_reduce(table, group=self._group)  # NCCL connects in its first call, which must be one of all ranks
-            return [bytes(row) for row in table.cpu().tolist()]
+            with self._collective():  # NCCL connects in its first call, which must be one of all ranks
+                dist.all_reduce(table, group=self._group)
+                return [bytes(row) for row in table.cpu().tolist()]
 
         if self.size == 1:
             return [_mesh.Mesh([-1], timeout) for _ in range(lanes)]
         try:
-            with self._collective():
+            with self.events.waiting():
                 return [_mesh.Mesh(lane, timeout) for lane in connect(self.rank, self.size, lanes, share, timeout)]
         except OSError as error:
             raise PeerLost(f"could not connect to the other ranks: {error}") from error
@@ -220,7 +221,8 @@ class Transport:
     ) -> Callable[[], Tensor]:
         total = values.to(HOST).contiguous()
         steps = sum_steps(groups, self.size, self.rank, total.numel())
-        ticket = mesh.sum(total.detach().numpy().reshape(-1), steps, is_packed(groups))
+        far = [group != groups[self.rank] for group in groups] if groups else [False] * self.size
+        ticket = mesh.sum(total.detach().numpy().reshape(-1), steps, is_packed(groups), far)
 
         def finish() -> Tensor:
             with self._collective():
