@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-MODULES = ("kernels.cpu._native", "trainer._sampler", "trainer._routing", "tasks._graph")
+MODULES = ("kernels.cpu._native", "trainer._sampler", "trainer._routing", "trainer._packing", "trainer._mesh", "tasks._graph")
 
 
 def main():

@@ -39,6 +39,11 @@ class FeatureTransform:
     def width(self) -> int:
         return sum(column.width for column in self.columns)
 
+    @property
+    def divides_rows(self) -> bool:
+        """Whether its last step is to divide each row by its `row_divisors`."""
+        return self.normalize == "row" and not any(map(self._is_standardised, self.columns))
+
     @classmethod
     def fit(cls, graph: FeatureRows, data: DataSettings) -> Self:
         """Fit on the training nodes, or on all nodes where there are none, as in a job that only plans."""
@@ -97,6 +102,16 @@ class FeatureTransform:
 
     def bind(self, graph: FeatureRows) -> Callable[[Rows], Rows]:
         """The function from `graph`'s raw rows [k, raw_width] to model input [k, width]. It leaves its input alone."""
+        undivided = self.bind_undivided(graph)
+
+        def divided(raw: Rows) -> Rows:
+            rows = undivided(raw)
+            return np.divide(rows, row_divisors(rows), dtype=np.float32)
+
+        return divided if self.divides_rows else undivided
+
+    def bind_undivided(self, graph: FeatureRows) -> Callable[[Rows], Rows]:
+        """As `bind`, but without the last step of a transform that `divides_rows`."""
         arrange = self._arranger(graph)
         used = [column for _, column in self._match(graph)]
         _check_gaps(graph, used, self.fill, " in the job that trains the model or scores with it")
@@ -118,9 +133,6 @@ class FeatureTransform:
             if standard.any():
                 rows = rows - shift
                 rows /= scale
-            elif self.normalize == "row":
-                total = np.abs(rows).sum(axis=1, keepdims=True)
-                rows = np.divide(rows, np.where(total > 0, total, 1), dtype=np.float32)
             return rows
 
         return apply
@@ -234,6 +246,12 @@ class FeatureTransform:
             return rows
 
         return arrange
+
+
+def row_divisors(rows: Rows) -> Rows:
+    """[k, 1]"""
+    total = np.abs(rows).sum(axis=1, keepdims=True)
+    return np.where(total > 0, total, 1)
 
 
 def _key_for(holds: str) -> str:

@@ -10,6 +10,8 @@ from halograph.storage.settings.job import Job
 from halograph.trainer.cost.memory import LOSS_COPIES
 from halograph.trainer.cost.scoring import BLOCK_SCORES, LEAST_BLOCK_ROWS
 from halograph.trainer.cost.workload import PASS, PairWork, Workload
+from halograph.trainer.features.layout import compact_row
+from halograph.trainer.features.survey import layouts_of
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.objectives._edges import EdgeRecipe
 from halograph.trainer.objectives._links import HISTORY_HIDDEN, HISTORY_INPUTS, LinkRecipe, chunk_size
@@ -28,6 +30,8 @@ def workload_of(job: Job, card: ModelCard, graph: StoredGraph) -> Workload:
     objective = objective_of(card.target)
     encoder = replace(job, model=objective.encoder(job.model))
     workload = replace(Workload.of(encoder, card.transform.width, objective.embedding_width), inputs=card.inputs)
+    if any(layouts := layouts_of(graph, card)):
+        workload = replace(workload, compact=tuple(layout and compact_row(layout, card) for layout in layouts))
     if objective.unit == NODES:
         return workload
     training = max(int(objective.members(graph, TRAIN).sum()), 1)  # a graph that is only scored may have none
@@ -49,8 +53,8 @@ def node_counts(graph: StoredGraph) -> tuple[int, ...]:
 
 def cache_bytes(job: Job, workload: Workload, graph: StoredGraph) -> int:
     """What `cache.size` comes to where rows differ in width: a share is one of all nodes' bytes."""
-    elements = sum(count * width for count, width in zip(node_counts(graph), workload.feature_widths, strict=True))
-    return job.cache.rows(elements * workload.element_bytes, 1) * (job.cache.policy != "none")
+    total = sum(count * size for count, size in zip(node_counts(graph), workload.feature_bytes, strict=True))
+    return job.cache.rows(total, 1) * (job.cache.policy != "none")
 
 
 def _link_work(job: Job, recipe: LinkRecipe, graph: StoredGraph, steps: int, examples: int) -> PairWork:

@@ -16,6 +16,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.model import ModelCard
 from halograph.storage.settings.job import MODEL_TYPES, AutoJob, CacheSettings, Job
 from halograph.tasks.train import adoption, model_card, recipe, typed_card
+from halograph.trainer.features.survey import is_surveyed, layouts_of
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def draft_model(run: Run, graph: StoredGraph, *, to_train: bool) -> Draft:
     card = model_card.draft_card(run.job, graph, run.cluster.pool, ModelCard.open(warm) if warm else None)
     for warning in [*model_card.input_warnings(card), *typed_card.message_warnings(card, graph)]:
         run.monitor.warn(warning)
+    survey_features(run, graph, card)
     check_feasible(run, graph, card)  # first, as checking a user's class builds its weights
     return Draft(card, warm, _checked_code_paths(run, card))
 
@@ -79,11 +81,21 @@ def adopt_model(run: Run, reference: str) -> Adopted:
     return Adopted(card, model.folder, code_paths, ModelOutcome(model.name, int(model.version)), job)
 
 
-def ready_to_score(run: Run, graph: StoredGraph, model: Adopted) -> None:
-    check_feasible(run, graph, model.card)
+def ready_to_score(run: Run, graph: StoredGraph, model: Adopted) -> Adopted:
+    """The model as the ranks will load it. It may have gained a rule for gaps."""
     run.cluster.pool.submit(model_card.ready_to_score, model.folder, graph, run.job.data.fill).result()
+    card = ModelCard.open(model.folder)
+    survey_features(run, graph, card)
+    check_feasible(run, graph, card)
     for warning in adoption.column_warnings(model.card, graph):
         run.monitor.warn(warning)
+    return replace(model, card=card)
+
+
+def survey_features(run: Run, graph: StoredGraph, card: ModelCard) -> None:
+    """On a worker, as the driver would otherwise read every feature when it describes the workload."""
+    if not is_surveyed(graph, card):
+        run.cluster.pool.submit(layouts_of, graph, card).result()
 
 
 def _checked_code_paths(run: Run, card: ModelCard, *stored: str) -> tuple[str, ...]:

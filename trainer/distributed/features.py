@@ -12,22 +12,27 @@ from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.distributed.type_index import Ownership, TypeIndex
 from halograph.trainer.distributed.typed_table import RowsByType, TypedTable
+from halograph.trainer.features.formats import InputRows, RowFormat, row_formats
+from halograph.trainer.features.tables import empty_table
 
 __all__ = ["FeatureTable", "Features", "RowsByType", "feature_table", "load_features", "remote_places", "type_index"]
 
-Features = Tensor | RowsByType
+Features = InputRows | RowsByType
 
 
 class FeatureTable(Protocol):
-    """A row for every node. All that it gives is on the device."""
+    """A row for every node. All that it gives is unpacked, and on the device."""
 
-    row_bytes: int  # of the widest
+    row_bytes: int  # of the widest, as it is held and sent
 
     def fetch(self, nodes: NDArray[np.int32]) -> Features:
         """The rows of these nodes of any owner. A collective."""
 
     def owned_rows(self, span: slice) -> Features:
         """Those of a run of the owned nodes."""
+
+    def in_place(self) -> Tensor | None:
+        """All of those wherever they lie, if they are held as one dense tensor."""
 
     def held(self) -> Features:
         """Those of the owned nodes, and then of the copies that `feature_table` was given."""
@@ -39,12 +44,14 @@ class FeatureTable(Protocol):
 def feature_table(part: Part, card: ModelCard, copies: NDArray[np.int32] | None = None) -> FeatureTable:
     """On the device, if the plan has room there. `copies` are remote nodes to hold too, and make it a collective."""
     remote, index = part.owned[:0] if copies is None else copies, type_index(part, card)
+    formats = row_formats(part, card)
     if index is None:
-        return RowTable(part, load_features(part, card, None, 0, len(remote), part.table_device), copies)
+        held = load_features(part, formats[0], None, 0, len(remote), part.table_device)
+        return RowTable(part, held, copies, row_format=formats[0])
     tables = []
     for kind, places in enumerate(index.split(remote)):
-        held = load_features(part, card, index, kind, len(places), part.table_device)
-        tables.append(RowTable(part, held, ownership=Ownership(index.bounds[kind], part.transport.rank)))
+        held = load_features(part, formats[kind], index, kind, len(places), part.table_device)
+        tables.append(RowTable(part, held, None, Ownership(index.bounds[kind], part.transport.rank), formats[kind]))
     table = TypedTable(part, index, tables)
     if copies is not None:
         table.hold(copies)
@@ -71,22 +78,17 @@ def remote_places(part: Part, nodes: NDArray[np.int32]) -> NDArray[np.intp]:
 
 
 def load_features(
-    part: Part, card: ModelCard, index: TypeIndex | None, kind: int, spare_rows: int, device: torch.device
+    part: Part, row_format: RowFormat, index: TypeIndex | None, kind: int, spare_rows: int, device: torch.device
 ) -> Tensor:
-    """The owned rows of one node type, encoded, followed by `spare_rows` unfilled ones for copies of remote rows."""
-    transform, dtype = card.node_transforms[kind], getattr(torch, card.precision)
-    width = card.inputs.type_widths[kind] if index else transform.width * card.inputs.features
+    """The owned rows of one node type, as stored, followed by `spare_rows` unfilled ones for copies of remote rows."""
     owned = Ownership(index.bounds[kind] if index else part.bounds, part.transport.rank)
-    table = torch.empty((owned.count + spare_rows, width), dtype=dtype, device=device)
-    if not width:
+    table = empty_table(part, owned.count + spare_rows, row_format.stored_width, row_format.stored_dtype, device)
+    if not row_format.width:
         return table
-    encode = transform.bind(part.stored.node_tables[kind])
+    row_bytes = row_format.width * max(4, row_format.stored_dtype.itemsize)  # while they are coded
     for offsets, raw in part.feature_chunks(kind):
         slots = index.numbers[part.start + offsets] - np.int64(owned.mine.start) if index else offsets
-        for rows in part.chunks(len(raw), width * max(raw.itemsize, dtype.itemsize)):
-            encoded = torch.from_numpy(np.require(encode(raw[rows]), requirements="W")).to(dtype)
-            if dtype == torch.float16 and not encoded.isfinite().all():
-                raise OverflowError("a feature is too large for float16. Set data.normalize, or use bfloat16")
-            table[torch.from_numpy(slots[rows]).to(device)] = encoded.to(device)
+        for rows in part.chunks(len(raw), row_bytes):
+            table.index_copy_(0, torch.from_numpy(slots[rows]).to(device), row_format.pack(raw[rows]).to(device))
         part.transport.events.advance()
     return table

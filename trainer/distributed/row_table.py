@@ -1,5 +1,6 @@
 """Moves rows from their owners to the ranks that need them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from halograph.trainer.device import staging, upload
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.type_index import Ownership
+from halograph.trainer.features.formats import RowFormat
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,17 @@ class _Carry(torch.autograd.Function):
 class RowTable:
     """A table with a row for every node, of which each rank holds its own and a cache of others'.
 
-    Rows lie in slots. Those on the device come first, and those in host memory follow.
+    Rows lie in slots. Those on the device come first, and those in host memory follow. A table of features holds and
+    moves them in its format, which `owned`, `width` and `row_bytes` describe. Its methods give them unpacked.
     """
 
     def __init__(
-        self, part: Part, held: Tensor, cached: NDArray[np.int32] | None = None, ownership: Ownership | None = None
+        self,
+        part: Part,
+        held: Tensor,
+        cached: NDArray[np.int32] | None = None,
+        ownership: Ownership | None = None,
+        row_format: RowFormat | None = None,
     ) -> None:
         """`held` is the owned rows, on the device or the host, then room for those of `cached`. A collective.
 
@@ -73,6 +81,8 @@ class RowTable:
         """
         self._ownership = ownership = ownership or Ownership(part.bounds, part.transport.rank)
         self.width = held.shape[1]
+        self.value_width = row_format.width if row_format else self.width
+        self._unpack: Callable[[Tensor], Any] = row_format.unpack if row_format else lambda rows: rows
         self.row_bytes = self.width * held.element_size()
         self.owned = held[: ownership.count]
         self._part, self._held = part, held
@@ -99,11 +109,15 @@ class RowTable:
             return self.assemble(slots, absent, RowRequest.send_for(self._part, nodes[absent]).pull(self.owned))
 
     def owned_rows(self, span: slice) -> Tensor:
-        return self.owned[span].to(self._part.device)
+        return self._unpack(self.owned[span].to(self._part.device))
+
+    def in_place(self) -> Tensor | None:
+        """The owned rows, unless they would have to be unpacked."""
+        return self.owned if self.owned.is_floating_point() else None
 
     def held(self) -> Tensor:
         """The owned rows, and then the cached ones."""
-        return self._held.to(self._part.device)
+        return self._unpack(self._held.to(self._part.device))
 
     def tally(self) -> dict[str, NDArray[np.int64]]:
         """What a cache has done in training since the last call. A plain table is none."""
@@ -128,4 +142,4 @@ class RowTable:
             staged = staging(part.device, (len(far), self.width), rows.dtype)
             torch.index_select(self._on_host, 0, torch.from_numpy(slots[far] - first_on_host), out=staged)
             rows.index_copy_(0, part.tensor(far), part.copies.upload(staged))
-        return rows.index_copy_(0, part.tensor(absent), received) if len(absent) else rows
+        return self._unpack(rows.index_copy_(0, part.tensor(absent), received) if len(absent) else rows)

@@ -13,13 +13,14 @@ from halograph.trainer.device import upload
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowRequest, RowTable
 from halograph.trainer.distributed.type_index import TypeIndex
+from halograph.trainer.features.formats import InputRows
 
 
 @dataclass(frozen=True, eq=False)
 class RowsByType:
     """The features of some nodes, on the device. Every node type has an entry, even without nodes or columns."""
 
-    rows: tuple[Tensor, ...]  # [nodes of the type, its width]
+    rows: tuple[InputRows, ...]  # [nodes of the type, its width]
     places: tuple[Tensor, ...]  # int64, ascending: where those nodes stand among all
 
     def __len__(self) -> int:
@@ -113,6 +114,9 @@ class TypedTable:
             places.append(offsets[within] - start)
         return self._placed(rows, places)
 
+    def in_place(self) -> None:
+        """No one tensor has them all."""
+
     def held(self) -> RowsByType:
         nodes = np.concatenate([self._part.owned, self._copies])
         return self._placed([table.held() for table in self._tables], self.index.split(nodes))
@@ -125,7 +129,7 @@ class TypedTable:
     def _owned_offsets(self) -> list[NDArray[np.intp]]:
         return self.index.split(self._part.owned)
 
-    def _placed(self, rows: Sequence[Tensor], places: Sequence[NDArray[np.intp]]) -> RowsByType:
+    def _placed(self, rows: Sequence[InputRows], places: Sequence[NDArray[np.intp]]) -> RowsByType:
         uploaded = self._part.tensor(np.concatenate(places))
         return RowsByType(tuple(rows), uploaded.split([len(each) for each in places]))
 

@@ -36,6 +36,7 @@ class _Whole:
 
     def __call__(self, model: Model, index: int, x: Tensor, step: int | None) -> Tensor:
         if self.halo is not None and self.sent is not None:
+            x = x if isinstance(x, Tensor) else x.dense()
             x = torch.cat([x, self.halo.start(x.index_select(0, self.sent))()])
         return model.layer(index, x if self.read is None else x.index_select(0, self.read), self.graph, step)
 

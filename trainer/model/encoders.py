@@ -112,7 +112,7 @@ class HiddenLayer(nn.Module):
         self.conv = _conv(settings, inputs, settings.hidden, settings.heads, given, settings.residual)
         self.skip: nn.Module | None = None
         if settings.residual:
-            self.skip = nn.Identity() if inputs == width else nn.Linear(inputs, width, bias=False)
+            self.skip = nn.Identity() if inputs == width else Linear(inputs, width, bias=False)
         self.norm = nn.LayerNorm(width) if settings.layer_norm else nn.Identity()
         self.activation = nn.ELU() if settings.type in ATTENTION_TYPES else nn.ReLU()
 

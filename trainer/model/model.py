@@ -20,6 +20,7 @@ from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import HOST, upload
 from halograph.trainer.distributed.features import Features, RowsByType
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.features.formats import InputRows
 from halograph.trainer.model.encoders import FIRST_ROWS, OUTPUT_NETWORK, PROJECTION, build_encoder
 from halograph.trainer.model.label_inputs import KnownLabels, label_inputs
 from halograph.trainer.model.narrow_inputs import narrow_inputs
@@ -159,7 +160,10 @@ class Model:
     def first_rows(
         self, features: Features, vectors: Tensor | None, keys: Tensor, backend: str, step: int | None
     ) -> Tensor:
-        """What the first layer takes of some nodes: their features followed by their vectors, or their type's code."""
+        """What the first layer takes of some nodes: their features followed by their vectors, or their type's code.
+
+        Compact features pass through as they are, unless it `joins_inputs`. They stand in for a tensor in `layer`.
+        """
         if isinstance(features, RowsByType):
             x = self._encoded(features, vectors, keys, backend, step)
         else:
@@ -175,7 +179,7 @@ class Model:
     def _encoded(
         self, features: RowsByType, vectors: Tensor | None, keys: Tensor, backend: str, step: int | None
     ) -> Tensor:
-        def dropped(table: int, rows: Tensor) -> Tensor:
+        def dropped(table: int, rows: InputRows) -> InputRows:
             return self._dropped_features(rows, keys.index_select(0, features.places[table]), backend, step, table)
 
         assert self._type_encoders is not None
@@ -254,18 +258,24 @@ class Model:
 
     def apply(self, index: int, call: Callable[[nn.Module], Tensor], step: int | None) -> Tensor:
         """`call(layer)` in the model's precision."""
-        self.layers[index].train(step is not None)
+        if self.layers[index].training != (step is not None):  # setting it walks through all its modules
+            self.layers[index].train(step is not None)
         with self._in_precision():
             out = call(self.layers[index])
         return out.to(self.dtype if index < len(self.layers) - 1 else self.exact_dtype)
 
     def _dropped_features(
-        self, features: Tensor, keys: Tensor, backend: str, step: int | None, table: int = 0
-    ) -> Tensor:
-        x = self._dropped(features, keys, self.settings.feature_dropout, backend, "dropout", step)
-        if (spared := self._spared[table]) is not None and x is not features:
-            x.index_copy_(1, spared, features.index_select(1, spared))
-        return x
+        self, features: InputRows, keys: Tensor, backend: str, step: int | None, table: int = 0
+    ) -> InputRows:
+        rate, spared = self.settings.feature_dropout, self._spared[table]
+        if step is None or rate == 0:
+            return features
+        if not isinstance(features, Tensor):
+            return features.dropped(
+                keys, rate, stream(self._seed, "dropout", step, 0), *[spared] * (spared is not None)
+            )
+        x = self._dropped(features, keys, rate, backend, "dropout", step)
+        return x if spared is None else x.index_copy_(1, spared, features.index_select(1, spared))
 
     def _in_precision(self) -> torch.autocast:
         return torch.autocast(self._device.type, self.dtype, enabled=self.dtype != self.exact_dtype)

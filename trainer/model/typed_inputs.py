@@ -7,11 +7,12 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from halograph.kernels import mostly_zero
+from halograph.kernels import dense
 from halograph.kernels.nn.linear import Linear
 from halograph.storage.model import Inputs
 from halograph.storage.model_types import AGE_WIDTH
 from halograph.trainer.distributed.features import RowsByType
+from halograph.trainer.features.formats import InputRows
 from halograph.trainer.model.ages import age_code
 
 TYPE_ENCODERS = "type_encoders"  # among the encoder's modules
@@ -37,13 +38,15 @@ class TypeEncoders(nn.Module):
         match = re.fullmatch(rf"{TYPE_ENCODERS}\.features\.(\d+)\.weight", weight)
         return int(match[1]) if match else None
 
-    def forward(self, features: RowsByType, vectors: Tensor | None, drop: Callable[[int, Tensor], Tensor]) -> Tensor:
+    def forward(
+        self, features: RowsByType, vectors: Tensor | None, drop: Callable[[int, InputRows], InputRows]
+    ) -> Tensor:
         """`vectors` are zeros for the types that have none. `drop(type, rows)` is the features' dropout."""
         by_type, places = [], []
         for number, rows in enumerate(features.rows):
             if str(number) in self.features:
                 layer = cast(Linear, self.features[str(number)])
-                by_type.append(mostly_zero.linear(drop(number, rows), layer.weight, layer.bias).to(rows.dtype))
+                by_type.append(dense.linear(drop(number, rows), layer.weight, layer.bias).to(rows.dtype))
             elif not self._vector_types[number]:
                 by_type.append(self.bare[number].to(rows.dtype).expand(len(rows), -1))
             else:

@@ -2,6 +2,7 @@
 
     a CPU, or a lone GPU that has room    device: owned rows, cache      host: cache
     any other GPU                         device: hottest owned, cache   host: owned rows, cache
+    a CPU that is short of memory         device: cache                  a mapped file: owned rows
 
 In the second case other ranks are served from the host, so that a fetch never waits for this GPU.
 """
@@ -19,6 +20,8 @@ from halograph.trainer.device import HOST
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.row_table import RowTable
 from halograph.trainer.distributed.type_index import Ownership
+from halograph.trainer.features.formats import RowFormat
+from halograph.trainer.features.tables import maps_rows
 
 
 class FeatureStore(RowTable):
@@ -30,19 +33,22 @@ class FeatureStore(RowTable):
         load: Callable[[int, torch.device], Tensor],
         plan: RankCache,
         hottest: NDArray[np.int32],
+        row_format: RowFormat,
         ownership: Ownership | None = None,
     ) -> None:
         """`load(spare rows, device)` gives the owned rows and room after them. `hottest` of them go on the device."""
         host_rows = plan.rows - plan.device_rows
-        if part.spills or (is_gpu(part.device) and part.transport.size > 1):
-            super().__init__(part, load(host_rows, HOST), ownership=ownership)
+        stays_off_device = part.spills or (maps_rows(part) and plan.device_rows > 0)
+        if stays_off_device or (is_gpu(part.device) and part.transport.size > 1):
+            super().__init__(part, load(host_rows, HOST), None, ownership, row_format)
+            self._on_host = self._held
             self.served, mine = self.owned, self._ownership.mine
             self._on_device = self._copy_to_device(hottest - mine.start, plan.device_rows)
             self._slot_of[mine] += len(self._on_device)
             self._slot_of[hottest] = np.arange(len(hottest))
-            self.owned = self.served if part.spills else self._on_device[: len(hottest)]
+            self.owned = self.served if stays_off_device else self._on_device[: len(hottest)]
         else:
-            super().__init__(part, load(plan.device_rows, part.device), ownership=ownership)
+            super().__init__(part, load(plan.device_rows, part.device), None, ownership, row_format)
             self.served = self.owned
             self._on_host = self._on_host.new_empty((host_rows, self.width))
         self.capacity, self._device_rows = plan.rows, plan.device_rows
