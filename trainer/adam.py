@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-ADAM_DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+ADAM_DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
+ADAM_DEFAULTS |= {"amsgrad": False, "maximize": False, "fused": True}
 
 
 class Adam:
@@ -39,7 +40,6 @@ class Adam:
             self._state["exp_avg_sq"],
             [],
             self._state["step"],
-            fused=True,
             grad_scale=getattr(self, "grad_scale", None),
             found_inf=getattr(self, "found_inf", None),
             lr=self.rate,

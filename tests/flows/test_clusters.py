@@ -67,7 +67,8 @@ def test_a_run_across_namespaces_finds_the_slow_link_and_sends_what_it_planned(t
     def namespaces():
         return set(subprocess.run(["ip", "netns"], capture_output=True, text=True).stdout.split())
 
-    job = write_job(tmp_path, nodes=3000, model={"type": "sage", "layers": 3, "hidden": 64}, train={"epochs": 4})
+    train = {"epochs": 4, "precision": "float64"}  # gradients in float32 are packed, to a size that no plan can know
+    job = write_job(tmp_path, nodes=3000, model={"type": "sage", "layers": 3, "hidden": 64}, train=train)
     with ExitStack() as stack:
         try:
             emulation = stack.enter_context(emulate(4))

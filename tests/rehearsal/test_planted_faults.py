@@ -43,7 +43,7 @@ def test_an_index_left_on_the_host(assignments):
 
 def test_a_host_tensor_in_a_device_collective(assignments):
     def plant():
-        Transport._group_for = lambda transport, device: None
+        Transport.gather = lambda transport, rows: torch.distributed.all_reduce(rows.cpu())
 
     with pytest.raises(AssertionError, match="No backend type associated with device type cpu"):
         with_fault(plant, assignments["full"])

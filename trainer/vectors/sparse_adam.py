@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -11,11 +10,9 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from halograph.storage.vectors import ROWS_AT_ONCE, KeyIndex
+from halograph.trainer.adam import ADAM_DEFAULTS
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.vectors.table import NodeVectors
-
-ADAM_DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
-ADAM_DEFAULTS |= {"amsgrad": False, "maximize": False}
 
 
 class SparseAdam:
@@ -38,7 +35,7 @@ class SparseAdam:
         index = lookup.index
         taken = tables if index is None else (rows.detach(), *(table.index_select(0, index) for table in tables[1:]))
         values, first, second = taken
-        adam([values], [gradient], [first], [second], [], [self._steps], lr=rate, fused=True, **ADAM_DEFAULTS)
+        adam([values], [gradient], [first], [second], [], [self._steps], lr=rate, weight_decay=0.0, **ADAM_DEFAULTS)
         if index is not None:
             for table, changed in zip(tables, taken, strict=True):
                 table.index_copy_(0, index, changed)

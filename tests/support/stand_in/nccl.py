@@ -1,6 +1,6 @@
 """Makes the default group behave as NCCL's: it takes tensors on the device only, and the host never waits for it.
 
-gloo carries the bytes. Groups made later are gloo's own, and refuse the stand-in's tensors.
+gloo carries the bytes.
 """
 
 import torch.distributed as dist
