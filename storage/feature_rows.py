@@ -1,7 +1,7 @@
 """Stored rows of raw features: a graph's nodes, or the rows of its edge table."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from halograph.storage.derived import derived, mapped, start_npy
 
 EDGE_ROWS_FILE = "rows.parquet"
 RELATION_COLUMN = "(relation)"  # the category that `data.edges.relation` adds to the edges' features
+_BLOCK_VALUES = 1 << 17  # read at a time, so that they stay in the processor's cache
 
 
 class FeatureRows(ABC):
@@ -43,16 +44,36 @@ class FeatureRows(ABC):
     def feature_splits(self) -> NDArray[np.int8]:
         """For each row, the split that its features count as part of. Transforms are fitted on TRAIN."""
 
-    def read_features(self, piece: int) -> NDArray[np.float32]:
-        """Raw values [rows of the piece, raw_width]: NaN for a gap, a category as its index, terms as hashes."""
+    def read_features(self, piece: int, rows: NDArray[np.integer] | None = None) -> NDArray[np.float32]:
+        """Raw values [rows of the piece, raw_width]: NaN for a gap, a category as its index, terms as hashes.
+
+        Given distinct `rows` of the piece, it has only those, in that order, and the whole piece is never in memory.
+        """
         start, stop = self.feature_pieces[piece]
-        values = np.empty((stop - start) * self.raw_width, np.float32)
-        filled = 0
-        with pq.ParquetFile(feature_file(self.folder, piece)) as file:
-            for batch in file.iter_batches(1 << 20, use_threads=False):
-                values[filled : filled + len(batch)] = batch.column(0).to_numpy()
-                filled += len(batch)
-        return values.reshape(stop - start, self.raw_width)
+        values = np.empty((stop - start if rows is None else len(rows), self.raw_width), np.float32)
+        if rows is None:
+            for first, block in self._blocks(piece):
+                values[first : first + len(block)] = block
+        elif len(rows):
+            places = np.full(stop - start, -1)
+            places[rows] = np.arange(len(rows))
+            for first, block in self._blocks(piece):
+                into = places[first : first + len(block)]
+                wanted = slice(None) if len(rows) == len(places) else into >= 0
+                values[into[wanted]] = block[wanted]
+        return values
+
+    def _blocks(self, piece: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Some whole rows at a time, with the place of the first."""
+        width, first = self.raw_width, 0
+        left = np.empty(0, np.float32)  # the start of a row, as a batch may end where a group of the file does
+        with pq.ParquetFile(feature_file(self.folder, piece), pre_buffer=False) as file:
+            for batch in file.iter_batches(max(_BLOCK_VALUES // width, 1) * width, use_threads=False):
+                values = batch.column(0).to_numpy()
+                values = np.concatenate([left, values]) if len(left) else values
+                count = len(values) // width
+                yield first, values[: count * width].reshape(count, width)
+                first, left = first + count, values[count * width :]
 
 
 @dataclass(frozen=True)

@@ -364,9 +364,10 @@ def _pairs_in(table: pa.Table) -> Pairs:
 
 
 def add_counts(counts: NDArray[np.int64], rising: NDArray[np.int32]) -> None:
-    """Count sorted node indices into `counts`, touching only the range that they span."""
+    """Count sorted node indices into `counts`, touching only those that are there."""
     if len(rising):
-        counts[rising[0] : int(rising[-1]) + 1] += np.bincount(rising - rising[0])
+        lasts = np.append(np.flatnonzero(rising[1:] != rising[:-1]), len(rising) - 1)
+        counts[rising[lasts]] += np.diff(lasts, prepend=-1)
 
 
 def edge_file(folder: Path, piece: int) -> Path:
@@ -375,7 +376,7 @@ def edge_file(folder: Path, piece: int) -> Path:
 
 def read_edges(folder: Path, pieces: Iterable[int]) -> Iterator[dict[str, NDArray[Any]]]:
     for piece in pieces:
-        with pq.ParquetFile(edge_file(folder, piece)) as file:
+        with pq.ParquetFile(edge_file(folder, piece), pre_buffer=False) as file:
             table = file.read(use_threads=False)
         yield {name: table[name].to_numpy() for name in table.column_names}
 

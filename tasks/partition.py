@@ -87,7 +87,7 @@ def _write_features(graph: StoredGraph, table: int, piece: int, number: int, fol
     rows = np.argsort(positions)
     positions_file, values_file = layout.feature_files(folder, number)
     np.save(positions_file, positions[rows])
-    np.save(values_file, stored.read_features(piece).take(rows, axis=0))
+    np.save(values_file, stored.read_features(piece, rows))
 
 
 def _write_topology(graph: StoredGraph, all_edges: bool, bounds: list[int], folder: Path) -> list[dict[str, int]]:

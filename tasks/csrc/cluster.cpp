@@ -3,46 +3,35 @@
 #include <numeric>
 
 #include "graph.h"
+#include "tally.h"
 
 namespace halograph {
 namespace {
 
-// The finaliser of SplitMix64.
-uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
-  return x ^ (x >> 31);
-}
-
 class Clustering {
  public:
   Clustering(const Csr& graph, Loads loads, const int64_t* limits)
-      : label(graph.nodes),
+      : label(on_huge_pages<int32_t>(graph.nodes)),
         graph_(graph),
         loads_(loads),
         limits_(limits),
-        held_(loads[0], loads[graph.nodes]),
+        held_(on_huge_pages<int64_t>(int64_t{graph.nodes} * loads.kinds)),
         tally_(graph.nodes) {
     std::iota(label.begin(), label.end(), 0);
+    std::copy(loads[0], loads[graph.nodes], held_.begin());
   }
 
   // Moves each node to the cluster with room that it has most edges to, and returns how many moved.
   int64_t sweep(uint64_t round) {
     int64_t moved = 0;
     for (int32_t v = 0; v < graph_.nodes; ++v) {
-      tally_.add_row(graph_, v, label.data());
-      const int32_t own = label[v];
-      int32_t best = own;
-      // Ties go by a hash: by index, one label would flood the graph across community borders.
+      tally_.of_row(graph_, v, label.data());
+      if (tally_.weight_of(label[v]) == tally_.most()) continue;
       const uint64_t salt = mix(round << 32 | v);
-      uint64_t best_draw = UINT64_MAX;  // staying wins a tie
-      for (int32_t c : tally_.seen()) {
-        if (c == own || tally_[c] < tally_[best]) continue;
-        const uint64_t draw = mix(salt + c);
-        if ((tally_[c] > tally_[best] || draw > best_draw) && fits(v, c)) best = c, best_draw = draw;
-      }
-      tally_.clear();
-      if (best != own) move(v, best), ++moved;
+      // A look at a cluster's room is a miss to memory, and the first choice nearly always has some.
+      int32_t best = choose(v, salt, tally_.most(), [](int32_t) { return true; });
+      if (!fits(v, best)) best = choose(v, salt, 0, [&](int32_t c) { return fits(v, c); });
+      if (best != label[v]) move(v, best), ++moved;
     }
     return moved;
   }
@@ -54,13 +43,12 @@ class Clustering {
     for (int32_t c : label) ++size[c];
     for (int32_t v = 0; v < graph_.nodes; ++v) {
       if (size[label[v]] != 1) continue;
-      tally_.add_row(graph_, v, label.data());
-      int32_t wanted = graph_.nodes;
-      for (int32_t c : tally_.seen()) {
-        if (wanted == graph_.nodes || tally_[c] > tally_[wanted]) wanted = c;
+      tally_.of_row(graph_, v, label.data());
+      Tally::Sum wanted = {graph_.nodes, 0};
+      for (int64_t i = 0; i < tally_.size(); ++i) {
+        if (tally_[i].weight > wanted.weight) wanted = tally_[i];
       }
-      tally_.clear();
-      int32_t& open = waiting[wanted];
+      int32_t& open = waiting[wanted.group];
       if (open >= 0 && fits(v, open)) {
         move(v, open);
       } else {
@@ -73,6 +61,23 @@ class Clustering {
 
  private:
   int64_t* held(int32_t cluster) { return held_.data() + int64_t{cluster} * loads_.kinds; }
+
+  // The cluster that v has most edges to, by its tally, of those that are `open`. Staying wins a tie. Other ties go by
+  // a hash: by index, one label would flood the graph across community borders.
+  template <typename Open>
+  int32_t choose(int32_t v, uint64_t salt, int64_t fewest_edges, Open open) {
+    Tally::Sum best = {label[v], tally_.weight_of(label[v])};
+    uint64_t best_draw = UINT64_MAX;
+    for (int64_t i = 0; i < tally_.size(); ++i) {
+      const Tally::Sum other = tally_[i];
+      if (other.weight < fewest_edges) continue;
+      const uint64_t draw = mix(salt + other.group);
+      if (((other.weight > best.weight) | ((other.weight == best.weight) & (draw > best_draw))) && open(other.group)) {
+        best = other, best_draw = draw;
+      }
+    }
+    return best.group;
+  }
 
   bool fits(int32_t v, int32_t cluster) {
     for (int k = 0; k < loads_.kinds; ++k) {

@@ -2,6 +2,8 @@
 // Each runs on one thread, so its result depends on its input alone; Dask supplies the parallelism.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdint>
 #include <vector>
 
@@ -32,40 +34,41 @@ struct Rows {
   std::vector<int32_t> weights;
 };
 
-// Sums edge weights by the group at the far end, and resets in time proportional to the groups seen.
-class Tally {
- public:
-  explicit Tally(int64_t groups) : totals_(groups) {}
+// The finaliser of SplitMix64.
+inline uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+  return x ^ (x >> 31);
+}
 
-  void add_row(const Csr& graph, int32_t v, const int32_t* group) {
-    // Far enough ahead to cover a miss to memory. It runs on into the next row, which is usually visited next.
-    constexpr int64_t kAhead = 24;
-    const int64_t prefetch_end = graph.offsets[graph.nodes] - kAhead;
-    for (int64_t e = graph.offsets[v], end = graph.offsets[v + 1]; e < end; ++e) {
-      if (e < prefetch_end) __builtin_prefetch(group + graph.neighbours[e + kAhead]);
-      const int32_t u = graph.neighbours[e];
-      if (u == v) continue;
-      const int32_t g = group[u];
-      if (totals_[g] == 0) seen_.push_back(g);
-      totals_[g] += graph.weight(e);
-    }
-  }
+// Zeros, for an array that is visited in no order. On huge pages, a visit seldom waits for the page tables too.
+template <typename T>
+std::vector<T> on_huge_pages(size_t size) {
+  std::vector<T> values;
+  values.reserve(size);
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const auto start = reinterpret_cast<uintptr_t>(values.data());
+  const uintptr_t first = (start + kPage - 1) / kPage * kPage, end = (start + size * sizeof(T)) / kPage * kPage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+  values.resize(size);
+  return values;
+}
 
-  void clear() {
-    for (int32_t g : seen_) totals_[g] = 0;
-    seen_.clear();
-  }
-
-  int64_t operator[](int32_t group) const { return totals_[group]; }
-  const std::vector<int32_t>& seen() const { return seen_; }
-
- private:
-  std::vector<int64_t> totals_;
-  std::vector<int32_t> seen_;
+struct EdgeCounts {
+  int64_t distinct = 0;
+  int64_t reverses = 0;  // of those, the ones that only `undirected` added
 };
 
+// ingest.cpp
+void insert_ids(int32_t* table, int64_t slots, const uint64_t* ids, int64_t count);
+void find_ids(const int32_t* table, int64_t slots, const uint64_t* ids, int64_t count, int32_t* nodes);
+EdgeCounts distinct_edges(const int64_t* codes, int64_t count, int32_t* src, int32_t* dst);
+uint64_t imbalance(const int32_t* src, const int32_t* dst, int64_t count);
+void count_nodes(const int32_t* nodes, int64_t count, int64_t* counts);
+
 // rows.cpp
-void add_out_degrees(const Csr& graph, int64_t* degrees);
 Rows undirected_rows(const Csr& graph, const int64_t* degrees, int32_t start, int32_t stop);
 Rows contracted_rows(const Csr& graph, const int32_t* cluster, const Csr& members, int32_t start, int32_t stop);
 void permute_rows(const Csr& graph, const float* weights, const int32_t* rows, int64_t count, const int32_t* position,

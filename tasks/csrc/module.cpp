@@ -18,6 +18,9 @@ using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<const int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Longs = Vector<const int64_t>;
 using Ints = Vector<const int32_t>;
+using Words = Vector<const uint64_t>;
+template <typename T>
+using Slots = nb::ndarray<T, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
 
 Csr csr(const Longs& offsets, const Ints& neighbours, const Ints& weights = {}) {
   return {int32_t(offsets.size() - 1), offsets.data(), neighbours.data(), weights.data()};
@@ -47,11 +50,32 @@ nb::tuple to_numpy(Rows&& rows) {
 
 NB_MODULE(_graph, m) {
   m.def(
-      "add_out_degrees",
-      [](Longs offsets, Ints sources, Vector<int64_t> degrees) {
-        unlocked([&] { add_out_degrees(csr(offsets, sources), degrees.data()); });
+      "insert_ids",
+      [](Slots<int32_t> table, Words ids) {
+        unlocked([&] { insert_ids(table.data(), table.shape(0), ids.data(), ids.size()); });
       },
-      "offsets"_a, "sources"_a, "degrees"_a.noconvert());
+      "table"_a.noconvert(), "ids"_a);
+  m.def(
+      "find_ids",
+      [](Slots<const int32_t> table, Words ids, Vector<int32_t> nodes) {
+        unlocked([&] { find_ids(table.data(), table.shape(0), ids.data(), ids.size(), nodes.data()); });
+      },
+      "table"_a, "ids"_a, "nodes"_a.noconvert());
+  m.def(
+      "distinct_edges",
+      [](Longs codes, Vector<int32_t> src, Vector<int32_t> dst) {
+        const auto found = unlocked([&] { return distinct_edges(codes.data(), codes.size(), src.data(), dst.data()); });
+        return nb::make_tuple(found.distinct, found.reverses);
+      },
+      "codes"_a, "src"_a.noconvert(), "dst"_a.noconvert());
+  m.def("imbalance",
+        [](Ints src, Ints dst) { return unlocked([&] { return imbalance(src.data(), dst.data(), src.size()); }); });
+  m.def(
+      "count_nodes",
+      [](Ints nodes, Vector<int64_t> counts) {
+        unlocked([&] { count_nodes(nodes.data(), nodes.size(), counts.data()); });
+      },
+      "nodes"_a, "counts"_a.noconvert());
   m.def("undirected_rows", [](Longs offsets, Ints sources, Longs degrees, int32_t start, int32_t stop) {
     return to_numpy(unlocked([&] { return undirected_rows(csr(offsets, sources), degrees.data(), start, stop); }));
   });

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "graph.h"
+#include "tally.h"
 
 namespace halograph {
 namespace {
@@ -69,11 +70,13 @@ class Refiner {
       bool moved = false;
       for (int32_t v = 0; v < graph_.nodes; ++v) {
         if (!active[v]) continue;
-        tally_.add_row(graph_, v, owner_);
+        tally_.of_row(graph_, v, owner_);
+        const int64_t at_home = tally_.weight_of(owner_[v]);
         Move best;
         bool blocked = false;
-        for (int32_t part : tally_.seen()) {
-          const int64_t gain = tally_[part] - tally_[owner_[v]];
+        for (int64_t i = 0; i < tally_.size(); ++i) {
+          const int32_t part = tally_[i].group;
+          const int64_t gain = tally_[i].weight - at_home;
           if (part == owner_[v] || gain <= best.gain) continue;
           if (relief(v, part) >= 0) {
             best = {part, gain};
@@ -81,7 +84,6 @@ class Refiner {
             blocked = true;
           }
         }
-        tally_.clear();
         active[v] = blocked;
         if (best.to < 0) continue;
         apply(v, best.to);
@@ -124,11 +126,10 @@ class Refiner {
     Move best;
     for (int32_t part = 0; part < parts_; ++part) {
       if (part == owner_[v] || relief(v, part) <= 0) continue;
-      if (best.to < 0) tally_.add_row(graph_, v, owner_);
-      const int64_t gain = tally_[part] - tally_[owner_[v]];
+      if (best.to < 0) tally_.of_row(graph_, v, owner_);
+      const int64_t gain = tally_.weight_of(part) - tally_.weight_of(owner_[v]);
       if (best.to < 0 || gain > best.gain) best = {part, gain};
     }
-    tally_.clear();
     return best;
   }
 

@@ -4,23 +4,78 @@
 #include <utility>
 
 #include "graph.h"
+#include "tally.h"
 
 namespace halograph {
+namespace {
 
-void add_out_degrees(const Csr& graph, int64_t* degrees) {
-  for (int64_t e = 0; e < graph.offsets[graph.nodes]; ++e) ++degrees[graph.neighbours[e]];
+// For rows that are visited in no order: asks for a later row's offset, and for a nearer row's first entries.
+void prefetch_rows(const Csr& graph, const int32_t* rows, int64_t i, int64_t count) {
+  if (i + 12 < count) __builtin_prefetch(graph.offsets + rows[i + 12]);
+  if (i + 6 >= count) return;
+  const int64_t first = graph.offsets[rows[i + 6]];
+  for (int64_t e : {first, first + 16, first + 32}) {
+    __builtin_prefetch(graph.neighbours + std::min(e, graph.offsets[rows[i + 6] + 1]));
+  }
 }
+
+// Asks for the values of a row's first neighbours.
+template <typename T>
+void prefetch_values(const Csr& graph, int32_t v, const T* values) {
+  const int64_t end = std::min(graph.offsets[v + 1], graph.offsets[v] + 32);
+  for (int64_t e = graph.offsets[v]; e < end; ++e) __builtin_prefetch(values + graph.neighbours[e]);
+}
+
+struct KeyedEdge {
+  int64_t key;  // of the source
+  int64_t edge;
+
+  bool operator<(const KeyedEdge& other) const { return key < other.key || (key == other.key && edge < other.edge); }
+};
+
+// Keys are hashes, so their top bits deal a row into buckets of which few hold two, and little is left to compare.
+class KeySorter {
+ public:
+  const std::vector<KeyedEdge>& sorted(const std::vector<KeyedEdge>& edges) {
+    int bits = 1;
+    while ((size_t{1} << bits) < 2 * edges.size() && bits < kMostBits) ++bits;
+    auto bucket = [&](const KeyedEdge& each) { return (uint64_t(each.key) ^ uint64_t{1} << 63) >> (64 - bits); };
+    starts_.assign(size_t{1} << bits, 0);
+    uint32_t fullest = 0, start = 0;
+    for (const KeyedEdge& each : edges) fullest = std::max(fullest, ++starts_[bucket(each)]);
+    for (uint32_t& size : starts_) start += std::exchange(size, start);
+    sorted_.resize(edges.size());
+    for (const KeyedEdge& each : edges) sorted_[starts_[bucket(each)]++] = each;
+    if (fullest > kMostInserted) {
+      std::sort(sorted_.begin(), sorted_.end());
+      return sorted_;
+    }
+    for (size_t i = 1; i < sorted_.size(); ++i) {
+      for (size_t j = i; j > 0 && sorted_[j] < sorted_[j - 1]; --j) std::swap(sorted_[j], sorted_[j - 1]);
+    }
+    return sorted_;
+  }
+
+ private:
+  static constexpr int kMostBits = 20;
+  static constexpr uint32_t kMostInserted = 32;  // into one bucket, as insertion is quadratic
+
+  std::vector<uint32_t> starts_;
+  std::vector<KeyedEdge> sorted_;
+};
+
+}  // namespace
 
 // Each node's in- and out-neighbours, once each and without itself. `degrees` is in-degree plus out-degree.
 Rows undirected_rows(const Csr& graph, const int64_t* degrees, int32_t start, int32_t stop) {
   Rows rows;
-  std::vector<int64_t> cursor(stop - start);
+  auto cursor = on_huge_pages<int64_t>(stop - start);
   int64_t size = 0;
   for (int32_t v = start; v < stop; ++v) {
     cursor[v - start] = size;
     size += degrees[v];
   }
-  rows.neighbours.resize(size);
+  rows.neighbours = on_huge_pages<int32_t>(size);
   int32_t* out = rows.neighbours.data();
 
   // Out-neighbours are scattered over all rows. Gathering the matches without a branch keeps the scan at
@@ -69,18 +124,25 @@ Rows undirected_rows(const Csr& graph, const int64_t* degrees, int32_t start, in
 Rows contracted_rows(const Csr& graph, const int32_t* cluster, const Csr& members, int32_t start, int32_t stop) {
   Rows rows;
   Tally tally(members.nodes);
+  const int64_t count = members.offsets[members.nodes];
   for (int32_t c = start; c < stop; ++c) {
-    for (int64_t i = members.offsets[c]; i < members.offsets[c + 1]; ++i) {
+    const int64_t first = members.offsets[c], last = members.offsets[c + 1];
+    int64_t edges = 0;
+    for (int64_t i = first; i < last; ++i) edges += graph.degree(members.neighbours[i]);
+    tally.reset(edges);
+    for (int64_t i = first; i < last; ++i) {
+      prefetch_rows(graph, members.neighbours, i, count);
+      if (i + 1 < count) prefetch_values(graph, members.neighbours[i + 1], cluster);
       tally.add_row(graph, members.neighbours[i], cluster);
     }
     const size_t before = rows.neighbours.size();
-    for (int32_t other : tally.seen()) {
+    for (int64_t i = 0; i < tally.size(); ++i) {
+      const auto [other, weight] = tally[i];
       if (other == c) continue;
       rows.neighbours.push_back(other);
-      rows.weights.push_back(std::min<int64_t>(tally[other], std::numeric_limits<int32_t>::max()));
+      rows.weights.push_back(std::min<int64_t>(weight, std::numeric_limits<int32_t>::max()));
     }
     rows.lengths.push_back(rows.neighbours.size() - before);
-    tally.clear();
   }
   return rows;
 }
@@ -88,19 +150,20 @@ Rows contracted_rows(const Csr& graph, const int32_t* cluster, const Csr& member
 // The given rows one after another, with sources renamed to `position` and in the order of their `keys`.
 void permute_rows(const Csr& graph, const float* weights, const int32_t* rows, int64_t count, const int32_t* position,
                   const int64_t* keys, int32_t* sources_out, float* weights_out) {
-  std::vector<std::pair<int64_t, int64_t>> edges;  // (key of the source, edge)
+  std::vector<KeyedEdge> edges;
+  KeySorter sorter;
   for (int64_t i = 0; i < count; ++i) {
-    if (i + 8 < count) __builtin_prefetch(graph.offsets + rows[i + 8]);
-    if (i + 4 < count) __builtin_prefetch(graph.neighbours + graph.offsets[rows[i + 4]]);
-    edges.clear();
-    for (int64_t e = graph.offsets[rows[i]], end = graph.offsets[rows[i] + 1]; e < end; ++e) {
-      __builtin_prefetch(position + graph.neighbours[e]);
-      edges.emplace_back(keys[graph.neighbours[e]], e);
+    prefetch_rows(graph, rows, i, count);
+    if (i + 1 < count) prefetch_values(graph, rows[i + 1], keys);
+    const int64_t first = graph.offsets[rows[i]];
+    edges.resize(graph.degree(rows[i]));
+    for (size_t k = 0; k < edges.size(); ++k) {
+      __builtin_prefetch(position + graph.neighbours[first + k]);
+      edges[k] = {keys[graph.neighbours[first + k]], first + int64_t(k)};
     }
-    if (!std::is_sorted(edges.begin(), edges.end())) std::sort(edges.begin(), edges.end());
-    for (const auto& edge : edges) {
-      *sources_out++ = position[graph.neighbours[edge.second]];
-      if (weights) *weights_out++ = weights[edge.second];
+    for (const KeyedEdge& each : sorter.sorted(edges)) {
+      *sources_out++ = position[graph.neighbours[each.edge]];
+      if (weights) *weights_out++ = weights[each.edge];
     }
   }
 }

@@ -195,7 +195,7 @@ def _sample(keys: NDArray[np.int64], width: int) -> NDArray[np.int64]:
 
 
 def _feature_rows(table: FeatureRows, piece: int, rows: NDArray[np.int64]) -> NDArray[np.float32]:
-    return table.read_features(piece)[rows]
+    return table.read_features(piece, rows)
 
 
 def _share(value: Any) -> float:

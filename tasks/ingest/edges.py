@@ -5,9 +5,10 @@ An edge is one 64-bit code, so that a plain sort orders edges by destination and
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,8 +18,8 @@ from numpy.typing import NDArray
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import add_counts, edge_file, read_edges, write_columns
-from halograph.storage.keys import mix
 from halograph.storage.settings.data import DataSettings
+from halograph.tasks import _graph  # type: ignore[attr-defined]
 from halograph.tasks.ingest.columns import EdgeColumns
 from halograph.tasks.ingest.dangling import Dropped, dropped_in_all
 from halograph.tasks.ingest.ids import (
@@ -34,7 +35,7 @@ from halograph.tasks.ingest.ids import (
 from halograph.tasks.ingest.readers.file_part import FilePart
 from halograph.tasks.ingest.readers.tables import Table
 from halograph.tasks.ingest.values import to_float32, to_numbers
-from halograph.tasks.ingest.work import run_all
+from halograph.tasks.ingest.work import run_all, running
 
 RUN_EDGES = 2 << 20  # in a sorted run, and in a merged piece; a worker needs some 50 bytes for each
 _SAMPLES_A_RUN = 512
@@ -70,20 +71,27 @@ class StoredEdges:
         return int(self.in_degrees.sum())
 
     @classmethod
-    def read(cls, folder: Path, pieces: int, num_nodes: int) -> Self:
+    def read(cls, folder: Path, pieces: Iterable[int], num_nodes: int) -> Self:
+        """`pieces` counts from 0, and may wait until each is written."""
         digests = {name: hashlib.sha256() for name in ("src", "dst", "weight")}
         in_degrees, out_degrees = np.zeros(num_nodes, np.int64), np.zeros(num_nodes, np.int64)
-        for edges in read_edges(folder, range(pieces)):
+        count = 0
+        for edges in read_edges(folder, pieces):
+            count += 1
             for name, values in edges.items():
                 digests.setdefault(name, hashlib.sha256()).update(values.data)
             add_counts(in_degrees, edges["dst"])
-            np.add.at(out_degrees, edges["src"], 1)
-        return cls(pieces, "".join(digest.hexdigest() for digest in digests.values()), in_degrees, out_degrees)
+            _graph.count_nodes(edges["src"], out_degrees)
+        return cls(count, "".join(digest.hexdigest() for digest in digests.values()), in_degrees, out_degrees)
 
 
 def encode(src: NDArray[np.int32], dst: NDArray[np.int32]) -> Codes:
     """31 bits of destination, 31 of source, and a low bit that marks an added reverse, which so sorts last."""
-    return (dst.astype(np.int64) << 32) | (src.astype(np.int64) << 1)
+    codes = dst.astype(np.int64)
+    codes <<= 31
+    codes |= src
+    codes <<= 1
+    return codes
 
 
 def decode(codes: Codes) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -138,12 +146,14 @@ def store_edges(
     runs = [path for scan in scans for path, _ in scan.runs]
     bounds = _piece_bounds([samples for scan in scans for _, samples in scan.runs])
     weighted = columns.weight is not None
-    pieces = range(len(bounds) - 1)
-    merges = run_all(pool, _merge, [(runs, weighted, bounds[at : at + 2], edge_file(folder, at)) for at in pieces])
+    cuts = _cuts(runs, bounds)
+    pieces = [(runs, weighted, first, cuts[at], edge_file(folder, at)) for at, first in enumerate(bounds[:-1])]
+    with running(pool, _merge, pieces) as merging:
+        stored = StoredEdges.read(folder, (at for at, future in enumerate(merging) if future.result()), len(ids))
+        merges = [future.result() for future in merging]
     for path in scratch.glob("run-*"):
         path.unlink()
 
-    stored = StoredEdges.read(folder, len(pieces), len(ids))
     given = sum(merge.given for merge in merges)
     repeated = [pair for merge in merges for pair in merge.repeated][:_EXAMPLES]
     report = counts | {
@@ -225,13 +235,21 @@ def _piece_bounds(samples: list[Codes]) -> list[int]:
     return [0, *sorted(set(rising[step::step].tolist()) - {0}), 2**63 - 1]
 
 
-def _merge(runs: list[Path], weighted: bool, bounds: list[int], target: Path) -> _Merge:
+def _cuts(runs: list[Path], bounds: list[int]) -> NDArray[np.int64]:
+    """[pieces, runs, 4]: where in a run a piece has its first edge, its added reverse, the rest, and its end."""
+    codes = np.array([[first, first + 1, first + 2, end] for first, end in pairwise(bounds)])
+    cuts = np.empty((len(codes), len(runs), 4), np.int64)
+    for at, run in enumerate(runs):
+        cuts[:, at] = np.searchsorted(np.memmap(run, np.int64, "r"), codes)
+    return cuts
+
+
+def _merge(runs: list[Path], weighted: bool, first: int, cuts: NDArray[np.int64], target: Path) -> _Merge:
     held: list[tuple[Codes, Weights]] = [(np.empty(0, np.int64), np.empty(0, np.float32) if weighted else None)]
     # No cut falls among one edge's repeats, so a piece's first edge, and its added reverse, may have any number.
-    first, end = bounds
-    cuts = {run: np.searchsorted(np.memmap(run, np.int64, "r"), [first, first + 1, first + 2, end]) for run in runs}
     for at in range(3):
-        places = [(run, int(cut[at]), int(cut[at + 1])) for run, cut in cuts.items() if cut[at + 1] > cut[at]]
+        spans = zip(runs, cuts[:, at : at + 2].tolist(), strict=True)
+        places = [(run, start, stop) for run, (start, stop) in spans if stop > start]
         if at < 2 and sum(stop - start for _, start, stop in places) > RUN_EDGES:
             held.append(_as_two_rows(first + at, places, weighted))
         else:
@@ -243,13 +261,14 @@ def _merge(runs: list[Path], weighted: bool, bounds: list[int], target: Path) ->
     repeated = decode(np.unique(repeats[repeats & 1 == 0][: 1 << 16])[:_EXAMPLES])
     if weights is not None and len(repeats):
         weights = add_repeats(weights, starts)
-    codes = codes[starts]
-    wanted = run_starts(codes >> 1)  # drops each added reverse that the user gave as well
-    codes = codes[wanted]
-    src, dst = decode(codes)
-    write_columns(target, {"src": src, "dst": dst} | ({} if weights is None else {"weight": weights[wanted]}))
+    # An added reverse that the user gave as well is dropped.
+    columns = {} if weights is None else {"weight": weights[run_starts(codes[starts] >> 1)]}
+    src, dst = np.empty((2, len(codes)), np.int32)
+    count, reverses = _graph.distinct_edges(codes, src, dst)
+    src, dst = src[:count], dst[:count]
+    write_columns(target, {"src": src, "dst": dst} | columns)
     return _Merge(
-        given=len(codes) - int(np.count_nonzero(codes & 1)),
+        given=count - reverses,
         loops=int(np.count_nonzero(src == dst)),
         imbalance=imbalance(src, dst),
         repeated=list(zip(repeated[0].tolist(), repeated[1].tolist(), strict=True)),
@@ -284,11 +303,5 @@ def add_repeats(weights: NDArray[np.float32], starts: NDArray[np.bool_]) -> NDAr
 
 
 def imbalance(src: NDArray[np.int32], dst: NDArray[np.int32]) -> int:
-    """A sum of hashes in which an edge and its reverse cancel."""
-    return _hash_sum(src, dst) - _hash_sum(dst, src)
-
-
-def _hash_sum(src: NDArray[np.int32], dst: NDArray[np.int32]) -> int:
-    step = 1 << 16
-    blocks = (encode(src[at : at + step], dst[at : at + step]) for at in range(0, len(src), step))
-    return sum(int(mix(codes.view(np.uint64)).sum()) for codes in blocks)
+    """A sum of hashes in which an edge and its reverse cancel, modulo 2^64."""
+    return int(_graph.imbalance(src, dst))

@@ -1,7 +1,4 @@
-"""Features, from the order of the files to the order of the nodes, without ever being whole in one process.
-
-Each spilled chunk is sorted by node index. A stored piece is then one slice of every chunk.
-"""
+"""Features, from the order of the files to the order of the nodes, without ever being whole in one process."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -17,7 +14,8 @@ from numpy.typing import NDArray
 from halograph.storage.feature_rows import feature_file
 from halograph.storage.graph import DEGREE_COLUMN, DEGREE_COLUMNS, write_columns
 from halograph.storage.stages import fingerprint
-from halograph.tasks.ingest.feature_columns import HASHED, TERM_KINDS, Block, Layout, agree, conform
+from halograph.tasks.ingest.feature_columns import HASHED, TERM_KINDS, Block, Layout, agree
+from halograph.tasks.ingest.feature_runs import Slices, sorted_slices
 from halograph.tasks.ingest.labels.column import Labels
 from halograph.tasks.ingest.limits import check_size
 from halograph.tasks.ingest.nodes import Chunk, Nodes
@@ -27,7 +25,7 @@ from halograph.tasks.ingest.work import run_all
 
 PIECE_BYTES = 64_000_000
 _DEGREE_BANDS = 14  # in-degrees 0, 1, 2 to 3, 4 to 7, and so on up to 4,096 and more
-_CHUNKS_A_CALL = 8
+_VALUES_A_LINE = 2048
 _FIRST_KINDS = ("number", "list", "category")  # the first release's fingerprints name no kind
 _LEAK_ROWS = 2000  # labelled rows at a time, in the search for a copy of the label
 
@@ -79,32 +77,17 @@ def store_features(
     """The chunks' columns, which have these `names`, and then the `whole` ones."""
     spilled = [agree(name, [chunk.layouts[at] for chunk in chunks], owners.key) for at, name in enumerate(names)]
     layouts = spilled + [column.layout for column in whole]
-    width, spilled_width = (sum(layout.width for layout in some) for some in (layouts, spilled))
+    width = sum(layout.width for layout in layouts)
     # The first check went by a sample, and a single long text sets the width of its column.
     has_terms = any(layout.kind in (*TERM_KINDS, "embedding") for layout in layouts)
     check_size(chunks[0].file, scratch, nodes=len(order) if has_terms else 0, width=width)
     np.save(scratch / "labels.npy", _comparable(owners.labels))
-    runs = _sorted_runs(chunks, spilled, order, scratch, pool) if names else []
 
     pieces = _pieces(len(order), width)
-    calls = [(runs, spilled_width, whole, piece, scratch, feature_file(folder, at)) for at, piece in enumerate(pieces)]
+    slices = sorted_slices(chunks, spilled, order, pieces, scratch, pool) if names else [None] * len(pieces)
+    calls = [(slices[at], whole, piece, scratch, feature_file(folder, at)) for at, piece in enumerate(pieces)]
     all_names = (*names, *(column.name for column in whole))
     return _describe(all_names, layouts, pieces, run_all(pool, _write_piece, calls), owners)
-
-
-def _sorted_runs(
-    chunks: Sequence[Chunk], layouts: list[Layout], order: NDArray[np.int64], scratch: Path, pool: Executor
-) -> list[Path]:
-    ranks = np.empty(len(order), np.int32)
-    ranks[order] = np.arange(len(order), dtype=np.int32)
-    np.save(scratch / "ranks.npy", ranks)
-    placed = list(zip(chunks, np.cumsum([0] + [chunk.rows for chunk in chunks[:-1]]).tolist(), strict=True))
-    groups = [placed[at : at + _CHUNKS_A_CALL] for at in range(0, len(placed), _CHUNKS_A_CALL)]
-    runs = [scratch / f"sorted-{at}" for at in range(len(groups))]
-    run_all(pool, _sort_chunks, [(group, layouts, run) for group, run in zip(groups, runs, strict=True)])
-    for chunk in chunks:
-        chunk.path.with_suffix(".npy").unlink()
-    return runs
 
 
 def store_degree_features(
@@ -126,44 +109,19 @@ def _pieces(count: int, width: int) -> list[tuple[int, int]]:
     return [(start, min(start + step, count)) for start in range(0, count, step)]
 
 
-def _sort_chunks(chunks: list[tuple[Chunk, int]], layouts: list[Layout], run: Path) -> None:
-    """Write several chunks, each given with its first row, as one run in node order."""
-    all_ranks = np.load(run.with_name("ranks.npy"), mmap_mode="r")
-    ranks = np.concatenate([all_ranks[first : first + chunk.rows] for chunk, first in chunks])
-    order = np.argsort(ranks)
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
-    rows = np.empty((len(ranks), sum(layout.width for layout in layouts)), np.float32)
-    done = 0
-    for chunk, _ in chunks:
-        block = np.load(chunk.path.with_suffix(".npy"))
-        if any(layout.kind in ("category", "gaps", *TERM_KINDS) for layout in chunk.layouts):
-            blocks = np.split(block, np.cumsum([layout.width for layout in chunk.layouts])[:-1], axis=1)
-            block = np.hstack([conform(*column) for column in zip(blocks, chunk.layouts, layouts, strict=True)])
-        rows[places[done : done + chunk.rows]] = block
-        done += chunk.rows
-    rows.tofile(run)
-    ranks[order].tofile(run.with_suffix(".ranks"))
-
-
 def _write_piece(
-    runs: list[Path], width: int, whole: list[WholeColumn], piece: tuple[int, int], scratch: Path, target: Path
+    spilled: Slices | None, whole: list[WholeColumn], piece: tuple[int, int], scratch: Path, target: Path
 ) -> _Summary:
     start, stop = piece
-    rows = np.empty((stop - start, width), np.float32)
-    for run in runs:
-        ranks = np.memmap(run.with_suffix(".ranks"), np.int32, "r")
-        first, last = np.searchsorted(ranks, np.array(piece, np.int32)).tolist()
-        values = np.fromfile(run, np.float32, (last - first) * width, offset=4 * first * width)
-        rows[ranks[first:last] - start] = values.reshape(-1, width)
-    if whole:
-        rows = np.hstack([rows, *(column.read(start, stop) for column in whole)])
+    blocks = ([spilled.read(start, stop)] if spilled else []) + [column.read(start, stop) for column in whole]
+    rows = blocks.pop() if len(blocks) == 1 else np.hstack(blocks)
+    del blocks
     return _store(rows, start, np.load(scratch / "labels.npy", mmap_mode="r")[start:stop], target)
 
 
 def _store(rows: Block, start: int, labels: NDArray[Any], target: Path) -> _Summary:
     write_columns(target, {"value": pa.array(rows.reshape(-1))})
-    low, high = rows.min(axis=0), rows.max(axis=0)
+    low, high = _by_place(np.minimum, rows), _by_place(np.maximum, rows)
     gaps, first_gap = np.zeros((2, rows.shape[1]), np.int64)
     if not (np.isfinite(low) & np.isfinite(high)).all():
         finite = np.isfinite(rows)
@@ -174,6 +132,15 @@ def _store(rows: Block, start: int, labels: NDArray[Any], target: Path) -> _Summ
     else:
         equal, by_class = np.zeros(rows.shape[1], bool), _by_class(rows, labels)
     return _Summary(hashlib.sha256(rows.data).hexdigest(), gaps, first_gap, low, high, equal, by_class)
+
+
+def _by_place(extreme: np.ufunc, rows: Block) -> Block:
+    """NumPy reduces short rows slowly, so many are first laid side by side."""
+    group = min(max(_VALUES_A_LINE // rows.shape[1], 1), len(rows))
+    whole = len(rows) // group * group
+    lines = extreme.reduce(rows[:whole].reshape(whole // group, -1)).reshape(group, -1)
+    found: Block = extreme.reduce(np.concatenate([lines, rows[whole:]]))
+    return found
 
 
 def _comparable(labels: Labels) -> NDArray[Any]:

@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from halograph.storage import derived
 from halograph.storage.errors import InputError
-from halograph.storage.keys import GOLDEN, mix, node_keys
+from halograph.storage.keys import node_keys
+from halograph.tasks import _graph  # type: ignore[attr-defined]
 from halograph.tasks.ingest.values import Origin, first_where, fits, is_text, to_text
 
 TEXT = pa.large_string()
 UNTYPED = "untyped"  # the type of a column in delimited text
-_ROWS_AT_ONCE = 1 << 16
 _MOST_COMPARED = 1 << 20  # comparing spellings takes several copies of the ids
 _INTEGER = r"0|-?[1-9]\d{0,18}"
 # A whole number as pandas (`7.0`), a warehouse (`7.00`), Spark (`1.0E7`), R (`1e+05`) and NumPy print a float.
@@ -211,35 +212,25 @@ def read_arrow(path: Path, *, mapped: bool = False) -> dict[str, pa.Array]:
 class IdIndex:
     """From id to node index: an open-addressed hash table in files, which a machine's workers share by mapping.
 
-    With shuffled ids, binary search misses the cache some twenty times a lookup, and this about twice.
+    With shuffled ids, binary search misses the cache some twenty times a lookup, and this once.
     """
 
-    slots: NDArray[np.int32]  # node index, or -1; a power of two long, and at most a third full
-    words: NDArray[np.uint64]  # [nodes]: the id itself, or the key of a text id
+    # [slots, 3], under half full: both halves of the id or of a text id's key, and the node's index or else -1.
+    slots: NDArray[np.int32]
     text: pa.Array | None
 
     @classmethod
     def write(cls, folder: Path, ids: pa.Array, keys: NDArray[np.int64]) -> None:
-        words = (keys if ids.type == TEXT else ids.to_numpy()).view(np.uint64)
-        slots = np.full(1 << (3 * len(ids)).bit_length(), -1, np.int32)
-        for start in range(0, len(ids), _ROWS_AT_ONCE):
-            nodes = np.arange(start, min(start + _ROWS_AT_ONCE, len(ids)), dtype=np.int32)
-            places = _home(words[nodes], len(slots))
-            while len(nodes):
-                free = slots[places] < 0
-                slots[places[free]] = nodes[free]  # of several that want one slot, one gets it
-                lost = slots[places] != nodes
-                nodes, places = nodes[lost], (places[lost] + 1) & (len(slots) - 1)
+        slots = np.full((2 * len(ids) + 1, 3), -1, np.int32)
+        _graph.insert_ids(slots, (keys if ids.type == TEXT else ids.to_numpy()).view(np.uint64))
         np.save(folder / "slots.npy", slots)
-        np.save(folder / "words.npy", words)
         if ids.type == TEXT:
             write_arrow(folder / "text.arrow", pa.table({"id": ids}))
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         text = folder / "text.arrow"
-        slots, words = (np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in ("slots", "words"))
-        return cls(slots, words, read_arrow(text, mapped=True)["id"] if text.exists() else None)
+        return cls(derived.mapped(folder, "slots"), read_arrow(text, mapped=True)["id"] if text.exists() else None)
 
     def find(self, ids: pa.Array) -> NDArray[np.int32]:
         """The index of each id as `clean_ids` gives it, or -1 for one that is null or unknown."""
@@ -258,15 +249,5 @@ class IdIndex:
 
     def _probe(self, words: NDArray[np.uint64]) -> NDArray[np.int32]:
         found = np.empty(len(words), np.int32)
-        for start in range(0, len(words), _ROWS_AT_ONCE):
-            wanted = words[start : start + _ROWS_AT_ONCE]
-            rows, places = np.arange(start, start + len(wanted)), _home(wanted, len(self.slots))
-            while len(rows):
-                found[rows] = nodes = self.slots.take(places)
-                other = np.flatnonzero((self.words.take(nodes) != wanted) & (nodes >= 0))
-                rows, wanted, places = rows[other], wanted[other], (places[other] + 1) & (len(self.slots) - 1)
+        _graph.find_ids(self.slots, words, found)
         return found
-
-
-def _home(words: NDArray[np.uint64], slots: int) -> NDArray[np.int64]:
-    return (mix(words + GOLDEN) & np.uint64(slots - 1)).view(np.int64)

@@ -47,8 +47,8 @@ _TERMS_A_CHUNK = 1 << 22  # at most, as one long text widens every row
 class Chunk:
     """A batch of rows in scratch files.
 
-    `.arrow` has ids, labels and splits, `.npy` the spilled features, and `.whole` the others as they were written.
-    `.references` has any foreign keys.
+    `.arrow` has ids, labels and splits, and `.references` any foreign keys. `.values` has the spilled features as
+    raw float32, in the `.order` of the rows if there is one. `.whole` has the other features as they were written.
     """
 
     path: Path
@@ -146,7 +146,12 @@ def _spill(batch: dict[str, pa.Array], part: FilePart, columns: NodeColumns, pat
 
     read = [_read_feature(batch[name], part.origin(name), ids, columns) for name in columns.spilled]
     if read:
-        np.save(path.with_suffix(".npy"), read[0][0] if len(read) == 1 else np.hstack([block for block, _ in read]))
+        block = read[0][0] if len(read) == 1 else np.hstack([block for block, _ in read])
+        if ids.type == pa.int64():  # whose order is that of the nodes, so the features need no second copy to be sorted
+            order = np.argsort(ids.to_numpy()).astype(np.int32)
+            order.tofile(path.with_suffix(".order"))
+            block = block.take(order, axis=0)
+        block.tofile(path.with_suffix(".values"))
     # Equal layouts become one object, which keeps the result of a table with thousands of columns small.
     shared: dict[Layout, Layout] = {}
     layouts = tuple(shared.setdefault(layout, layout) for _, layout in read)
@@ -166,8 +171,10 @@ def _read_feature(values: pa.Array, origin: Origin, ids: pa.Array, columns: Node
 
 def _refuse_endless_repeats(ids: pa.Array, part: FilePart, columns: NodeColumns) -> None:
     """A small compressed file may repeat a few rows until no memory holds them, so this does not wait for them all."""
+    if len(ids) < _REPEAT_ROWS:
+        return
     counts = ids.slice(0, _REPEAT_ROWS).value_counts()
-    if len(ids) >= _REPEAT_ROWS and len(counts) < _REPEAT_ROWS / 2:
+    if len(counts) < _REPEAT_ROWS / 2:
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0].as_py()
         raise InputError(
             f"The node id {repeated!r} has more than one row, in {part.file.name}, where most rows are repeats. "

@@ -3,7 +3,7 @@
 import ctypes
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor, Future, wait
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -21,10 +21,19 @@ def run_all(pool: Executor, function: Callable[..., Result], calls: Iterable[tup
 
     A call may run twice, as Dask repeats the work of a dead worker, so none may delete or append to its input.
     """
+    with running(pool, function, calls) as futures:
+        return [future.result() for future in futures]
+
+
+@contextmanager
+def running(
+    pool: Executor, function: Callable[..., Result], calls: Iterable[tuple[Any, ...]]
+) -> Iterator[list[Future[Result]]]:
+    """As `run_all`, for a caller that has work of its own meanwhile. It must wait for all the results."""
     # Dask takes equal arguments to mean an equal result, which is untrue of files; hence the unique token.
     futures = [pool.submit(_run, partial(function, *arguments), uuid.uuid4().hex) for arguments in calls]
     try:
-        return [future.result() for future in futures]
+        yield futures
     except BaseException:
         wait([future for future in futures if not future.cancel()])
         raise

@@ -120,7 +120,7 @@ def _symmetrise(graph: StoredGraph, folder: Path) -> dict[str, Any]:
     offsets, sources = topology.offsets, topology.sources
     require_disk("Making the edges undirected", graph, folder, 8 * (graph.num_nodes + graph.num_edges))
     degrees = topology.in_degrees()
-    _graph.add_out_degrees(offsets, sources, degrees)
+    _graph.count_nodes(sources, degrees)
     ranges = row_ranges(offsets_of(degrees), chunk)
     write_rows(folder, (_graph.undirected_rows(offsets, sources, degrees, *rows) for rows in ranges), weighted=False)
     return {"symmetric": False}

@@ -54,8 +54,8 @@ class MemoryGraph:
         step = -(-self.num_nodes // 3)
         return tuple((start, min(start + step, self.num_nodes)) for start in range(0, self.num_nodes, step))
 
-    def read_features(self, piece):
-        return self.features[slice(*self.feature_pieces[piece])]
+    def read_features(self, piece, rows=slice(None)):
+        return self.features[slice(*self.feature_pieces[piece])][rows]
 
     def keys(self):
         return np.random.default_rng(1).integers(-(2**63), 2**63 - 1, self.num_nodes)

@@ -101,7 +101,7 @@ def test_what_makes_a_new_partition(store, pool):
 
 
 def test_a_failed_piece_leaves_no_stage(store, pool, monkeypatch):
-    def read_features(self, piece):
+    def read_features(self, piece, rows):
         raise OSError("disk gone")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk gone"):

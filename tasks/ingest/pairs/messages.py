@@ -68,4 +68,4 @@ def _write(codes: Codes, columns: dict[str, NDArray[Any]], num_nodes: int, folde
         some = slice(start, start + merging.RUN_EDGES)
         src, dst = decode(codes[some])
         write_columns(edge_file(folder, piece), {"src": src, "dst": dst} | {x: v[some] for x, v in columns.items()})
-    return StoredEdges.read(folder, len(starts), num_nodes)
+    return StoredEdges.read(folder, range(len(starts)), num_nodes)

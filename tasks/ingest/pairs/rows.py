@@ -189,7 +189,7 @@ def _spill(
             read.append(read_column(text, part.origin(columns.relation), ids[0], categorical=True))
     write_arrow(path.with_suffix(".arrow"), pa.table(small))
     if read:
-        np.save(path.with_suffix(".npy"), np.hstack([block for block, _ in read]))
+        np.hstack([block for block, _ in read]).tofile(path.with_suffix(".values"))
     return RowChunk(
         path=path,
         file=part.file.name,

@@ -72,7 +72,7 @@ class MessageWriter:
         folder.mkdir(exist_ok=True)
         for piece, nodes in enumerate(pairwise(bounds)):
             write_columns(edge_file(folder, piece), self._merged(runs, nodes))
-        return StoredEdges.read(folder, len(bounds) - 1, len(self.numbering))
+        return StoredEdges.read(folder, range(len(bounds) - 1), len(self.numbering))
 
     @property
     def _defaults(self) -> dict[str, Any]:
