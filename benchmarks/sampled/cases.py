@@ -56,7 +56,7 @@ ALL = "all"
 WITHOUT = {
     "cache": Variant(CacheSettings(policy="none")),
     "pipelining": Variant(depth=0),
-    "computing at the owner": Variant(techniques=tuple(name for name in TECHNIQUES if name != "at_owner")),
+    "computing at the owner": Variant(techniques=tuple(name for name in TECHNIQUES if name != "project")),
     "kernels": Variant(backend="dgl"),
 }
 ON_UNIFORM = {"equal": Variant(techniques=()), "auto": Variant(strategy="auto")}
@@ -121,7 +121,9 @@ class Case:
             scores=self._model,
             backend=variant.backend,
             train=replace(SETTINGS, seed=seed),
-            cache=plan_cache(job, graph, self._card.transform.width, parts, cluster, rooms, *stages).folder,
+            cache=plan_cache(
+                job, graph, self.workload, parts, cluster, rooms, *stages, placement.forecast.routes
+            ).folder,
             routes=placement.forecast.routes,
         )
         return {"assignment": assignment.to_json(), "depth": variant.depth}, placement.forecast

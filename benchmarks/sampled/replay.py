@@ -36,6 +36,7 @@ from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
 from halograph.tasks.reorder import reorder
 from halograph.tasks.train.model_card import draft_card
+from halograph.trainer.cost.workload import Workload
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
@@ -103,12 +104,13 @@ def replay(folder: Path, count: int, cluster: ClusterProfile, scratch: Path) -> 
         draft_card(job, graph, pool).save(scratch / "model")
         assignment = Assignment(graph=graph.folder, partition=stage.folder, model=scratch / "model", scores=scratch)
         bounds, traces = np.asarray(parts.bounds), [trace(assignment, 4, rank, count) for rank in range(4)]
+        workload = Workload.of(job, WIDTH, WIDTH)
         for size in SIZES:
             costs, late_rows = {}, {}
             for policy in POLICIES:
                 sized = replace(job, cache=CacheSettings(policy=policy, size=size))  # type: ignore[arg-type]
                 plan = CachePlan.open(
-                    plan_cache(sized, graph, WIDTH, stage, cluster, [Room(1 << 40)] * 4, store, pool).folder
+                    plan_cache(sized, graph, workload, stage, cluster, [Room(1 << 40)] * 4, store, pool).folder
                 )
                 missed = [missed_rows(plan, rank, bounds, *traces[rank]) for rank in range(4)]
                 costs[policy] = sum(

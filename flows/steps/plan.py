@@ -6,7 +6,7 @@ from pathlib import Path
 
 from halograph.flows.reports import presentation
 from halograph.flows.run.context import Run
-from halograph.flows.run.plan_summary import PairSteps, PlanSummary, TreeBranch, WorkerPlan
+from halograph.flows.run.plan_summary import PairSteps, PlanSummary, TreeBranch, WorkerPlan, shares_at_owner
 from halograph.flows.run.result import GraphCounts
 from halograph.flows.steps.cache import cache
 from halograph.flows.steps.map import map_nodes
@@ -93,7 +93,7 @@ def _summary(
 
     def worker(index: int, rank: int) -> WorkerPlan:
         counts, held = parts.quality["parts"][index], cached.ranks[index] if cached.ranks else None
-        elements = held.device_elements(workload.feature_width, workload.model.width) if held else 0
+        elements = held.device_elements(max(workload.stored_widths), workload.model.width) if held else 0
         return WorkerPlan(
             name=cluster.workers[rank].name,
             speed=placement.speeds[rank],
@@ -131,6 +131,9 @@ def _summary(
         lossy_links=sum(sum(rank.rounded) for rank in cached.ranks) // 2,
         steps=PairSteps(graph.unit, pairs.steps, pairs.examples, pairs.draws, pairs.hides) if pairs else None,
         vector_bytes=with_vectors * VECTOR_COPIES * workload.vector_bytes or None,
+        at_owner=shares_at_owner(forecast.routes),
+        compact_share=workload.compact_share(node_counts(graph)),
+        mapped=[each.name for index, each in enumerate(workers.values()) if cached.maps(index)],
     )
 
 
