@@ -9,6 +9,7 @@ from halograph.flows.reports.data_report import report_markdown
 from halograph.flows.reports.plan_picture import plan_svg
 from halograph.flows.reports.plan_report import outcome_markdown, plan_markdown
 from halograph.flows.reports.summary import result_markdown, score_list
+from halograph.flows.reports.training_plots import TrainingPlots
 from halograph.flows.run.context import Run
 from halograph.flows.run.plan_summary import PlanSummary
 from halograph.flows.run.result import Evaluation, GraphCounts, Result, TrainingSummary
@@ -16,6 +17,8 @@ from halograph.flows.tracking import records
 from halograph.storage.assignment import Account
 from halograph.storage.graph import StoredGraph
 from halograph.storage.quoting import for_terminal
+
+DRAWING_WORKERS = 3  # at most; a run has about as many pictures
 
 
 def show_data(run: Run, graph: StoredGraph, warnings: Sequence[str]) -> None:
@@ -46,20 +49,20 @@ def show_training(
     run: Run, account: Account, evaluation: Evaluation, summary: TrainingSummary, plan: PlanSummary
 ) -> None:
     """Called once training has ended."""
-    from halograph.flows.reports.plots import figures_of, save_figures
-    from halograph.flows.reports.two_class_plots import two_class_figures
-
     history, threshold = account.history, evaluation.threshold
     show_scores(run, evaluation)
     run.artifacts.markdown("plan-outcome", outcome_markdown(plan, summary), "Predicted and measured")
     if len(history) < run.job.train.epochs:
         run.artifacts.progress(1, f"stopped early, after {len(history)} epochs")
     names = [worker.name for worker in plan.workers]
+    cut = threshold.probability if threshold else None
+    plots = TrainingPlots(
+        history, evaluation.shown, names, plan.predicted_hit_rate, evaluation.unit, account.curves, cut
+    )
+    shares = min(len(run.cluster.members), DRAWING_WORKERS)
     try:
-        figures = figures_of(history, evaluation.shown, names, plan.predicted_hit_rate, evaluation.unit)
-        if account.curves:
-            figures |= two_class_figures(account.curves, threshold.probability if threshold else None, evaluation.unit)
-        save_figures(figures, run.folder / "plots")
+        for drawn in [run.cluster.pool.submit(plots.draw, run.folder / "plots", n, shares) for n in range(shares)]:
+            drawn.result()
     except Exception as error:  # hours of training must not be lost for a picture
         run.monitor.warn(f"The plots could not be drawn: {error}")
     else:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from halograph.flows.run.result import Result
 
 Command = Literal["run", "plan", "predict"]
+PLOTTING = ("halograph.flows.reports.two_class_plots", "matplotlib.backends.backend_agg")
 
 
 def launch(command: Command, request: Request, caller: Caller | None = None, **options: Any) -> "Result":
@@ -38,7 +39,7 @@ def serving(command: str, request: Request) -> Iterator[LocalMachine | None]:
 
     with ExitStack() as stack:
         stack.enter_context(_unwinding_on_sigterm())
-        machine = stack.enter_context(local_machine(site))
+        machine = stack.enter_context(local_machine(site, PLOTTING if command in ("run", "compare") else ()))
         if not gc.get_freeze_count():
             stack.callback(gc.unfreeze)  # a calling program's own objects are frozen with ours
         with _sparing_the_collector():

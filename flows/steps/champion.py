@@ -4,6 +4,7 @@ from pathlib import Path
 
 from halograph.flows.run.context import Run
 from halograph.flows.run.workspace import DOWNLOADS
+from halograph.flows.steps.model import survey_features
 from halograph.flows.tracking import registry
 from halograph.flows.tracking.champion import Champion
 from halograph.flows.tracking.store import mlflow_client
@@ -36,6 +37,7 @@ def fetch_champion(run: Run, graph: StoredGraph) -> tuple[registry.Registered | 
         if example_unit(task) != graph.unit:
             return None, Champion(stored.version, {}, f"it was trained for {task}")
         run.cluster.pool.submit(model_card.ready_to_score, stored.folder, graph, run.job.data.fill).result()
+        survey_features(run, graph, ModelCard.open(stored.folder))
     except (InputError, KeyError, TypeError, ValueError) as error:  # the last three: a card that is not one
         return None, Champion(stored.version, {}, str(error).rstrip("."))
     return stored, None

@@ -51,6 +51,7 @@ class Tracker:
         self._records: list[Record] = []
         self._client: MlflowClient | None = None
         self._closing = threading.Event()
+        self._awaited = threading.Event()  # somebody is waiting for a delivery, so the next batch goes at once
         self._give_up_at = float("inf")
         self._abandoned = False  # before the run did any work, so that its records are not worth keeping
         self._exit = ExitStack()
@@ -93,11 +94,13 @@ class Tracker:
         with self._exit:
             self._give_up_at = min(self._give_up_at, time.monotonic() + PATIENCE_SECONDS)
             self._closing.set()
+            self._awaited.set()
             self._sender.join()
 
     def check(self) -> None:
         """Raise `Refused` if what has been recorded so far shows that MLflow will never take this run."""
         recorded, deadline = self._next_number(), time.monotonic() + CHECK_SECONDS
+        self._awaited.set()
         while self.state["delivered"] < recorded and not self.problem and time.monotonic() < deadline:
             time.sleep(0.02)
         if self.refusal:
@@ -119,6 +122,7 @@ class Tracker:
 
     def start(self, experiment: str, name: str, tags: Mapping[str, str]) -> None:
         self._add("start", experiment=experiment, name=name, tags={**tags, "halograph.run": self._folder.name})
+        self._awaited.set()
 
     def params(self, values: Mapping[str, Any]) -> None:
         self._add("batch", params={key: v if isinstance(v, str) else json.dumps(v) for key, v in values.items()})
@@ -144,6 +148,7 @@ class Tracker:
         """
         self._add("reserve", name=name)
         recorded, deadline = self._next_number(), time.monotonic() + PATIENCE_SECONDS
+        self._awaited.set()
         while self.state["delivered"] < recorded and not self.refusal:
             if self.problem and time.monotonic() > deadline:
                 break
@@ -171,6 +176,7 @@ class Tracker:
 
     def _keep_delivering(self) -> None:
         while True:
+            self._awaited.clear()
             closing = self._closing.is_set()
             try:
                 self._deliver()
@@ -179,7 +185,7 @@ class Tracker:
                 self.refusal = as_refusal(error, self.state["uri"])
                 self.problem = str(self.refusal or f"{summary(error)}.{proxy_hint(self.state['uri'])}").rstrip(".")
             if not closing:
-                self._closing.wait(RETRY_SECONDS if self.problem else BATCH_SECONDS)
+                self._awaited.wait(RETRY_SECONDS if self.problem else BATCH_SECONDS)
             elif self.problem and not self.refusal and time.monotonic() < self._give_up_at:
                 time.sleep(RETRY_SECONDS)
             else:

@@ -139,9 +139,9 @@ class _RankGroup:
 
     def _poll(self, number: int) -> None:
         rank = self._ranks[number]
-        while not self._stopping.wait(POLL_SECONDS):
+        while not self._stopping.is_set():
             try:
-                events = self._cluster.call(rank.member.address, supervisor.poll, rank.name)
+                events = self._cluster.call(rank.member.address, supervisor.poll, rank.name, POLL_SECONDS)
             except Exception:
                 self._stopping.wait(CAUSE_SECONDS / 3)  # if it has died, the scheduler may not know just yet
                 with suppress(RunError):  # `follow` reports a lost scheduler

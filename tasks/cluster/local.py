@@ -1,6 +1,6 @@
 """Workers on this machine. Their imports, and their ranks', are made while the driver is busy with its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -30,8 +30,11 @@ class LocalMachine:
 
 
 @contextmanager
-def local_machine(site: Site) -> Iterator[LocalMachine | None]:
-    """None if the site has a cluster of its own. Torch is not imported until `ranks` is warmed or used."""
+def local_machine(site: Site, modules: Sequence[str] = ()) -> Iterator[LocalMachine | None]:
+    """None if the site has a cluster of its own. `modules` are those that the caller's own tasks will need.
+
+    Torch is not imported until `ranks` is warmed or used.
+    """
     if site.scheduler:
         yield None
         return
@@ -41,6 +44,6 @@ def local_machine(site: Site) -> Iterator[LocalMachine | None]:
     count = site.workers or len(gpus.usable) or 1
     threads = max(1, CPU_COUNT // count)
     env = {**thread_limits(threads), "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
-    with closing(ForkServer(WORKER_MODULES, env)) as workers, closing(rank_server(threads)) as ranks:
+    with closing(ForkServer([*WORKER_MODULES, *modules], env)) as workers, closing(rank_server(threads)) as ranks:
         workers.warm()
         yield LocalMachine(gpus, count, threads, workers, ranks)

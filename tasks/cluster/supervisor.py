@@ -15,7 +15,7 @@ from collections import deque
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import distributed
 
@@ -35,6 +35,7 @@ class _Rank:
         self.events: deque[dict[str, Any]] = deque()
         self.unpolled_seconds = 0
         self.process = process
+        self.exited, self._loop = asyncio.Event(), asyncio.get_running_loop()
         self._name, self._log, self._worker = name, log, worker
         self._listener = threading.Thread(target=self._listen, args=(reader,), daemon=True)
         self._listener.start()
@@ -49,6 +50,8 @@ class _Rank:
         status = self.process.wait()
         self._listener.join(5)
         self.events.append({"kind": "exit", "status": status, "log": log_tail(self._log) if status else ""})
+        with suppress(RuntimeError):  # the worker is closing
+            self._loop.call_soon_threadsafe(self.exited.set)
 
     def _hold_lifeline(self) -> None:
         # Ticks rather than the clock, so that time for which this worker was itself held up does not count.
@@ -66,7 +69,7 @@ class _Rank:
         while (left := deadline - time.monotonic()) > 0 and self._worker.status == distributed.Status.running:
             with suppress(OSError, RuntimeError, CancelledError):
                 echo = self._worker.scheduler.echo(data="there?")
-                asyncio.run_coroutine_threadsafe(echo, cast(Any, self._worker.loop).asyncio_loop).result(left)
+                asyncio.run_coroutine_threadsafe(echo, self._loop).result(left)
                 return True
             time.sleep(1)
         return False
@@ -106,12 +109,14 @@ def launch(
     return env["HALOGRAPH_STORE"]
 
 
-def poll(name: str) -> list[dict[str, Any]]:
-    """The events since the last poll."""
+async def poll(name: str, seconds: float) -> list[dict[str, Any]]:
+    """The events since the last poll, after so many seconds, or as soon as the rank has exited."""
     rank = _ranks.get(name)
     if rank is None:
         return [{"kind": "lost", "reason": f"heard nothing from the driver for {LIFELINE_SECONDS} s"}]
     rank.unpolled_seconds = 0
+    with suppress(TimeoutError):
+        await asyncio.wait_for(rank.exited.wait(), seconds)
     return [rank.events.popleft() for _ in range(len(rank.events))]
 
 
