@@ -1,22 +1,32 @@
 """Rows of features in an exact compact form, for the CPU: the set entries of each row, or a bit for each column.
 
-They stand for a constant matrix [rows, width] of `dtype`, which `dense()` writes out. The layers take them in place of x.
+They stand for a constant matrix [rows, width] of `dtype`. `dense()` writes it out in plain torch, and is the
+specification of everything else here. The layers take such rows in place of x.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.kernels import checks, hashing, indexing
+from halograph.kernels import checks, dense, hashing, indexing
 from halograph.kernels.backend import accumulation_dtype
+from halograph.kernels.cpu import native
+from halograph.kernels.cpu.native import address
+from halograph.kernels.tensors import is_plain, packed
+
+# Shares of a matrix's entries that are set. With more, the product of a list loses to the other way.
+LIST_BEATS_BITS = 0.05
+LIST_BEATS_DENSE = 0.3
 
 
-class _Rows:
+class _Rows(ABC):
     """As much of a tensor's interface as the layers and the trainer use."""
 
     width: int
@@ -26,14 +36,22 @@ class _Rows:
     device = torch.device("cpu")
     requires_grad = False
 
-    def __len__(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def __len__(self) -> int: ...
 
-    def dense(self) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def dense(self) -> Tensor: ...
 
-    def _without(self, mask: hashing.Mask) -> Self:
-        raise NotImplementedError
+    @abstractmethod
+    def _for_products(self) -> _Rows | None:
+        """The form that multiplies fastest, or None if that is the dense one."""
+
+    @abstractmethod
+    def _arguments(self, real: torch.dtype) -> tuple[tuple[int, ...], Any]:
+        """The kernels' `Compact`, and the tensors to keep alive while they run."""
+
+    @abstractmethod
+    def _without(self, mask: hashing.Mask, spared: Tensor | None) -> CompactRows: ...
 
     @property
     def shape(self) -> torch.Size:
@@ -44,21 +62,60 @@ class _Rows:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """self.dense() @ weight.T + bias, with gradients for the weight and the bias."""
-        return torch.nn.functional.linear(self.dense(), weight, bias)
+        if weight.dim() != 2 or weight.shape[1] != self.width:
+            raise ValueError(f"the weight must have shape [outputs, {self.width}], not {list(weight.shape)}")
+        parameters = [weight] if bias is None else [weight, bias]
+        is_cast = torch.is_autocast_enabled("cpu") and self.dtype != torch.float64
+        dtypes = {torch.get_autocast_dtype("cpu")} if is_cast else {each.dtype for each in parameters}
+        is_native = dtypes == {self.dtype} and all(each.is_cpu and is_plain(each) for each in parameters)
+        rows = self._for_products() if is_native and len(self) and weight.numel() else None
+        if rows is None:
+            return dense.linear(self.dense(), weight, bias)
+        # As in torch, 16-bit rows meet weights that are rounded to 16 bits, and sums have 32.
+        real = accumulation_dtype(self.dtype)
+        return _Product.apply(rows, *(each.to(self.dtype).to(real).contiguous() for each in parameters)).to(self.dtype)
 
-    def dropped(self, keys: Tensor, rate: float, stream: int) -> Self:
-        """The rows of `halograph.kernels.noise.dropout(self.dense(), keys, rate, stream)`."""
+    def dropped(self, keys: Tensor, rate: float, stream: int, spared: Tensor | None = None) -> CompactRows:
+        """The rows of `kernels.noise.dropout(self.dense(), keys, rate, stream)`, but for the columns `spared`."""
         keys = checks.keys(keys, len(self), "row", self.device)
         rate, stream = checks.probability("rate", rate), checks.stream(stream)
-        return self if rate == 0 else self._without(hashing.feature_mask(keys, rate, stream))
+        if rate == 0:
+            assert is_compact(self)
+            return self
+        return self._without(hashing.feature_mask(keys, rate, stream), spared)
 
     def _scale_at(self, rows: slice | Tensor) -> Tensor | None:
         return None if self.scale is None else self.scale[rows]
 
-    def _times(self, values: Tensor | None, factor: float) -> Tensor:
-        """Rounded as dropout rounds. None stands for a one in each row."""
+    def _as(self, real: torch.dtype, values: Tensor | None) -> Tensor | None:
+        return None if values is None else values.to(self.dtype).to(real).contiguous()
+
+    def _kept(self, values: Tensor | None, mask: hashing.Mask) -> Tensor:
+        """Scaled up, and rounded as dropout rounds. None stands for a one in each row."""
         values = torch.ones(len(self), dtype=self.dtype) if values is None else values.to(self.dtype)
-        return (values.to(accumulation_dtype(self.dtype)) * factor).to(self.dtype)
+        return (values.to(accumulation_dtype(self.dtype)) * mask.scale).to(self.dtype)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: _Rows, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        real, outputs, ctx.rows = weight.dtype, len(weight), rows
+        (x, _alive), out = rows._arguments(real), native.empty(real, len(rows), outputs)
+        inputs = address(weight, real, outputs, rows.width), address(bias, real, outputs)
+        native.load().project_compact(native.run(real), x, outputs, *inputs, out.data_ptr())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, (_, needs_weight, *needs_bias), grad = ctx.rows, ctx.needs_input_grad, packed(grad)
+        real, outputs, d_weight = grad.dtype, grad.shape[1], None
+        if needs_weight and torch.is_grad_enabled():  # a second derivative may follow
+            d_weight = grad.T @ rows.dense().to(real)
+        elif needs_weight:
+            (x, _alive), d_weight = rows._arguments(real), native.empty(real, outputs, rows.width)
+            start = address(grad, real, len(rows), outputs)
+            native.load().sum_outer_compact(native.run(real), x, outputs, start, d_weight.data_ptr())
+        return None, d_weight, *(dense.sum_rows(grad, real) if is_needed else None for is_needed in needs_bias)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,31 +153,75 @@ class SparseRows(_Rows):
         values = None if self.values is None else self.values[slots]
         return SparseRows(offsets, self.columns[slots], values, self.width, self.dtype, self._scale_at(rows))
 
-    def _entries(self, rows: Tensor) -> Tensor:
-        values = torch.ones(len(rows), dtype=self.dtype) if self.values is None else self.values.to(self.dtype)
-        return values if self.scale is None else values * self.scale.to(self.dtype)[rows]
+    def _pattern(self) -> tuple[Tensor, Tensor]:
+        """The offsets and columns, checked: the kernels index memory by them."""
+        offsets, columns = self.offsets.contiguous(), self.columns.contiguous()
+        if not native.load().is_pattern(native.rows(offsets, columns), len(columns), self.width):
+            checks.compressed_rows(offsets, columns)
+            wrong = int(columns[(columns < 0) | (columns >= self.width)][0])
+            raise IndexError(f"sparse rows of width {self.width} have an entry in column {wrong}")
+        return offsets, columns
+
+    def _entries(self) -> Tensor:
+        count = len(self.columns)
+        values = torch.ones(count, dtype=self.dtype) if self.values is None else self.values.to(self.dtype)
+        if self.scale is None:
+            return values
+        return values * self.scale.to(self.dtype).repeat_interleave(self.offsets.diff(), output_size=count)
 
     def dense(self) -> Tensor:
-        rows = indexing.slot_rows(self.offsets, len(self.columns))
+        offsets, columns = self._pattern()
+        places = indexing.slot_rows(offsets, len(columns)).mul_(self.width).add_(columns)
         out = torch.zeros(self.shape, dtype=self.dtype)
-        return out.index_put_((rows, self.columns.long()), self._entries(rows), accumulate=True)
+        out.view(-1).index_add_(0, places, self._entries())
+        return out
 
-    def _without(self, mask: hashing.Mask) -> SparseRows:
-        rows = indexing.slot_rows(self.offsets, len(self.columns))
-        kept = hashing.draw(mask.first[rows], mask.second[rows], self.columns) >= mask.threshold
-        offsets = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[self.offsets]
-        values = self._times(self._entries(rows)[kept], mask.scale)
-        return SparseRows(offsets, self.columns[kept], values, self.width, self.dtype)
+    def _for_products(self) -> SparseRows | None:
+        return self if len(self.columns) <= LIST_BEATS_DENSE * len(self) * self.width else None
+
+    def _arguments(self, real: torch.dtype) -> tuple[tuple[int, ...], Any]:
+        (offsets, columns), values, scale = self._pattern(), self._as(real, self.values), self._as(real, self.scale)
+        factors = address(values, real, len(columns)), address(scale, real, len(self))
+        arguments = (len(self), self.width, 0, 0, offsets.data_ptr(), columns.data_ptr(), *factors)
+        return arguments, (offsets, columns, values, scale)
+
+    def _without(self, mask: hashing.Mask, spared: Tensor | None) -> SparseRows:
+        rows, count, is_uniform = len(self), len(self.columns), self.values is None and spared is None
+        offsets, columns = native.empty(torch.int64, rows + 1), native.empty(torch.int32, count)
+        slots = native.empty(torch.int64, 0 if is_uniform else count)
+        (x, _alive), words = self._arguments(accumulation_dtype(self.dtype)), native.MaskWords(mask)
+        kept = offsets.data_ptr(), columns.data_ptr(), 0 if is_uniform else slots.data_ptr()
+        native.load().drop_entries(native.run(torch.float32), x, words.arguments(rows, rows), kept)
+        left = int(offsets[-1])
+        if is_uniform:
+            return SparseRows(offsets, columns[:left], None, self.width, self.dtype, self._kept(self.scale, mask))
+        entries, slots = self._entries(), slots[:left]
+        if spared is None:
+            values = self._kept(entries.index_select(0, slots), mask)
+            return SparseRows(offsets, columns[:left], values, self.width, self.dtype)
+        stays = torch.zeros(self.width, dtype=torch.bool).index_fill_(0, spared, True).index_select(0, self.columns)
+        values = torch.where(stays, entries, self._kept(entries, mask))
+        slots = stays.index_fill_(0, slots, True).nonzero().flatten()
+        columns, values = self.columns.index_select(0, slots), values.index_select(0, slots)
+        return SparseRows(torch.searchsorted(slots, self.offsets.contiguous()), columns, values, self.width, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class BitRows(_Rows):
     """Row i has `scale[i]` in column c if bit c % 8 of `bits[i, c // 8]` is set. Bits past the width mean nothing."""
 
-    bits: Tensor  # uint8[rows, ceil(width / 8)]
+    bits: Tensor  # uint8[rows, ceil(width / 8)]; it may be some columns of a wider table
     width: int
     dtype: torch.dtype
     scale: Tensor | None = None  # [rows]; None for ones
+
+    def __post_init__(self) -> None:
+        row_bytes = -(-self.width // 8)
+        if self.bits.dtype != torch.uint8 or self.bits.shape[1:] != (row_bytes,) or not self.bits.is_cpu:
+            raise ValueError(
+                f"rows of {self.width} bits must be uint8 [rows, {row_bytes}] on the CPU, "
+                f"not {self.bits.dtype} {list(self.bits.shape)} on {self.bits.device}"
+            )
 
     def __len__(self) -> int:
         return self.bits.shape[0]
@@ -135,20 +236,51 @@ class BitRows(_Rows):
         _check_dim(dim)
         return replace(self, bits=self.bits.index_select(0, index), scale=self._scale_at(index))
 
-    def _is_set(self) -> Tensor:
-        return torch.from_numpy(np.unpackbits(self.bits.numpy(), axis=1, count=self.width, bitorder="little"))
-
     def dense(self) -> Tensor:
-        out = self._is_set().to(self.dtype)
+        is_set = np.unpackbits(self.bits.numpy(), axis=1, count=self.width, bitorder="little")
+        out = torch.from_numpy(is_set).to(self.dtype)
         return out if self.scale is None else out.mul_(self.scale.to(self.dtype)[:, None])
 
-    def _without(self, mask: hashing.Mask) -> BitRows:
-        draws = hashing.draw(mask.first[:, None], mask.second[:, None], torch.arange(self.width, dtype=torch.int32))
-        bits = np.packbits((self._is_set().bool() & (draws >= mask.threshold)).numpy(), axis=1, bitorder="little")
-        return replace(self, bits=torch.from_numpy(bits), scale=self._times(self.scale, mask.scale))
+    def _arguments(self, real: torch.dtype) -> tuple[tuple[int, ...], Any]:
+        bits, scale = self.bits, self._as(real, self.scale)
+        bits = bits if bits.stride(1) == 1 and is_plain(bits) else packed(bits)
+        arguments = (len(self), self.width, bits.data_ptr(), bits.stride(0), 0, 0, 0, address(scale, real, len(self)))
+        return arguments, (bits, scale)
+
+    def _as_list(self, most: float) -> SparseRows | None:
+        """None if more than this share of the bits is set."""
+        run, (x, _alive) = native.run(torch.float32), self._arguments(accumulation_dtype(self.dtype))
+        offsets = native.empty(torch.int64, len(self) + 1)
+        native.load().count_bits(run, x, offsets.data_ptr())
+        if (count := int(offsets[-1])) > most * len(self) * self.width:
+            return None
+        columns = native.empty(torch.int32, count)
+        native.load().list_bits(run, x, columns.data_ptr())
+        return SparseRows(offsets, columns, None, self.width, self.dtype, self.scale)
+
+    @cached_property
+    def _short_list(self) -> SparseRows | None:
+        with torch.inference_mode(False):
+            return self._as_list(LIST_BEATS_BITS)
+
+    def _for_products(self) -> CompactRows:
+        return self if self._short_list is None else self._short_list
+
+    def _without(self, mask: hashing.Mask, spared: Tensor | None) -> CompactRows:
+        listed = self._short_list if spared is None else self._as_list(1)  # bits cannot hold two values in a row
+        if listed is not None:
+            return listed._without(mask, spared)
+        (x, _alive), words = self._arguments(accumulation_dtype(self.dtype)), native.MaskWords(mask)
+        bits = native.empty(torch.uint8, *self.bits.shape)
+        native.load().drop_bits(native.run(torch.float32), x, words.arguments(len(self), len(self)), bits.data_ptr())
+        return replace(self, bits=bits, scale=self._kept(self.scale, mask))
 
 
 CompactRows = SparseRows | BitRows
+
+
+def is_compact(x: object) -> TypeGuard[CompactRows]:
+    return isinstance(x, _Rows)
 
 
 def _bounds(rows: slice, count: int) -> tuple[int, int]:

@@ -7,15 +7,19 @@ Everywhere else these functions are torch's.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from halograph.kernels.compact import CompactRows
 from halograph.kernels.cpu import native
 from halograph.kernels.cpu.native import address
 from halograph.kernels.tensors import is_plain, packed
+
+if TYPE_CHECKING:
+    from halograph.kernels.compact import CompactRows
+
+NARROW = 32  # the kernels pad a result to this many columns, so a narrower one is better computed transposed
 
 
 @functools.cache
@@ -54,6 +58,8 @@ def _project(
 def _sum_outer(left: Tensor, right: Tensor) -> Tensor:
     """left.T @ right"""
     (rows, height), width, dtype = left.shape, right.shape[1], left.dtype
+    if width < NARROW <= height:
+        return _sum_outer(right, left).T.contiguous()
     left, right, out = left.contiguous(), right.contiguous(), native.empty(dtype, height, width)
     inputs = address(left, dtype, rows, height), address(right, dtype, rows, width)
     native.load().sum_outer(native.run(dtype), rows, height, width, *inputs, out.data_ptr())
@@ -110,12 +116,14 @@ def _can_multiply(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
     return isinstance(x, Tensor) and is_native(x, weight, *given) and x.shape[1] == weight.shape[1]
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
-    """As torch's, and x may be sparse. An `addend` of the result's shape is added, and decides the dtype."""
-    if _can_multiply(x, weight, bias, addend):
-        return _Linears.apply(x, addend, weight, bias)[0]
-    if isinstance(x, CompactRows):
+def linear(
+    x: "Tensor | CompactRows", weight: Tensor, bias: Tensor | None = None, addend: Tensor | None = None
+) -> Tensor:
+    """As torch's, and x may be sparse or compact. An `addend` of the result's shape is added, and decides the dtype."""
+    if not isinstance(x, Tensor):
         out = x.linear(weight, bias)
+    elif _can_multiply(x, weight, bias, addend):
+        return _Linears.apply(x, addend, weight, bias)[0]
     elif x.layout == torch.strided:
         out = torch.nn.functional.linear(x, weight, bias)
     else:

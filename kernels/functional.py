@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import checks, dgl_backend, ops, reference, ties
-from halograph.kernels.backend import Attention, accumulation_dtype, is_gpu
+from halograph.kernels.backend import Attention, accumulation_dtype
 from halograph.kernels.graph import Graph
 from halograph.kernels.tensors import plain
 
@@ -77,9 +77,18 @@ def spmm(
         bias = checks.vector("bias", bias, x.shape[1], "channel", graph.device).to(wide)
     if graph.backend == "dgl":
         return dgl_backend.spmm(graph._structure, x, kind, loops, values, bias)
-    if values is None and (x.is_cpu or is_gpu(x.device)) and ops.is_eager(x):
+    if values is None and ops.is_eager(x):
         return ops.ConstantProduct.apply(x, bias, graph._structure.matrix(kind, loops, wide), False, graph.backend)
     return _ops.spmm(x, values, bias, graph._handle, kind, loops, False, graph.num_dst, graph.backend)
+
+
+def spmm_and_first_rows(graph: Graph, x: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """`spmm`, and the rows of x that are the destinations'."""
+    if x.dim() > 2 or graph.backend == "dgl" or not (x.requires_grad and ops.is_eager(x)):
+        return spmm(graph, x, kind), x[..., : graph.num_dst, :]
+    x = checks.features("x", x, graph.num_src, "source node", graph.device)
+    matrix = graph._structure.matrix(kind, "given", accumulation_dtype(x.dtype))
+    return ops.ProductAndFirstRows.apply(x, matrix, graph.backend)
 
 
 def aggregate(graph: Graph, x: Tensor, reduce: str, *, share_ties: bool = False) -> Tensor:
@@ -99,7 +108,7 @@ def aggregate(graph: Graph, x: Tensor, reduce: str, *, share_ties: bool = False)
     if graph.backend == "dgl":
         return dgl_backend.extreme(graph._structure, x, reduce)
     arguments = (x, graph._handle, reduce == "max", graph.num_dst, graph.backend)
-    return ops.EagerExtreme.apply(*arguments) if ops.is_eager_on_gpu(x, graph.backend) else _ops.extreme(*arguments)[0]
+    return ops.EagerExtreme.apply(*arguments) if ops.is_eager(x) else _ops.extreme(*arguments)[0]
 
 
 def dropout_stream(graph: Graph, p: float) -> Tensor | None:
@@ -135,7 +144,7 @@ def attention(
         return dgl_backend.attention(graph._structure.pattern(loops), replace(problem, edge=edge, mask=mask))
     tensors = (problem.value, problem.source, problem.destination, edge, problem.att)
     settings = (problem.score, loops, problem.negative_slope, p, graph.backend)
-    if ops.is_eager_on_gpu(problem.value, graph.backend):
+    if ops.is_eager(problem.value):
         return ops.EagerAttention.apply(*tensors, graph._handle, stream, *settings)
     return _ops.attention(*tensors, graph._handle, stream, *settings)[0]
 

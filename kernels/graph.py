@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import checks, indexing
+from halograph.kernels.cpu import native
 from halograph.kernels.csr import Csr
 from halograph.kernels.structure import GraphStructure, GraphTypes, WholeGraph, handle_of
-from halograph.kernels.tensors import is_pyg_index
+from halograph.kernels.tensors import is_plain, is_pyg_index
 
 __all__ = ["Graph", "GraphTypes", "WholeGraph"]
 
@@ -95,8 +96,9 @@ class Graph:
     ) -> Graph:
         """From edges grouped by destination: those into i come from `sources[offsets[i]:offsets[i + 1]]`."""
         num_src = checks.node_count("num_src", num_src)
-        offsets, sources = checks.compressed_rows(offsets, sources)
-        checks.in_range("sources", sources, num_src, "source")
+        if not _is_checked_natively(offsets, sources, num_src):
+            offsets, sources = checks.compressed_rows(offsets, sources)
+            checks.in_range("sources", sources, num_src, "source")
         with torch.inference_mode(False):
             layout = torch.contiguous_format
             offsets = offsets.to(torch.int64, copy=True, memory_format=layout)
@@ -267,6 +269,17 @@ class Graph:
         return (
             f"Graph(num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges}, device={self.device})"
         )
+
+
+def _is_checked_natively(offsets: Tensor, sources: Tensor, num_src: int) -> bool:
+    """True for sound arrays in a sampler's layout, in a tenth of the time of the checks that can say what is wrong."""
+    are_in_layout = all(
+        type(x) is Tensor and x.is_cpu and x.dtype == dtype and is_plain(x) and x.dim() == 1 and x.is_contiguous()
+        for x, dtype in ((offsets, torch.int64), (sources, torch.int32))
+    )
+    if not are_in_layout or not 0 < len(offsets) <= checks.MAX_NODES:
+        return False
+    return native.load().is_pattern(native.rows(offsets, sources), len(sources), num_src)
 
 
 def _copy_of_types(types: GraphTypes, csr: Csr) -> GraphTypes:

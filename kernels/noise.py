@@ -20,5 +20,5 @@ def dropout(x: Tensor, keys: Tensor, p: float, stream: int, *, backend: str = "n
     if p == 0:
         return x
     # DGL has no operator for this, and its models should not be slowed by the lack.
-    operator = ops.EagerDropout.apply if ops.is_eager_on_gpu(x, backend) else torch.ops.halograph.dropout
+    operator = ops.EagerDropout.apply if ops.is_eager(x) else torch.ops.halograph.dropout
     return operator(x, keys, p, stream, "native" if backend == "dgl" else backend)

@@ -128,6 +128,24 @@ class ConstantProduct(torch.autograd.Function):
         return d_x, dense.sum_rows(grad, accumulation_dtype(grad.dtype)) if needs_bias else None, None, None, None
 
 
+class ProductAndFirstRows(torch.autograd.Function):
+    """`ConstantProduct` on a block, and its destinations' own rows of x.
+
+    As a slice, those would get a gradient the size of x that is mostly zeros, to be added to the product's.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Matrix, backend: str) -> tuple[Tensor, Tensor]:
+        ctx.backwards = matrix, True, backend
+        return select(backend, x.device).spmm(matrix, packed(x), None), x[: matrix.csr.num_rows]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, own_grad: Tensor) -> tuple[Tensor, None, None]:
+        d_x = ConstantProduct.apply(grad, None, *ctx.backwards)
+        d_x[: len(own_grad)].add_(own_grad)
+        return d_x, None, None
+
+
 def _edge_dot(by_row: Tensor, by_column: Tensor, handle: Tensor, loops: str, edges: int, backend: str) -> Tensor:
     csr = structure_of(handle).pattern(loops)
     return select(backend, by_row.device).edge_dot(csr, packed(by_row), packed(by_column))
@@ -360,8 +378,4 @@ class EagerDropout(torch.autograd.Function):
 
 def is_eager(x: Tensor) -> bool:
     """Whether nothing is tracing the call, so that it need not be an operator."""
-    return not torch.compiler.is_compiling() and type(x) is Tensor
-
-
-def is_eager_on_gpu(x: Tensor, backend: str) -> bool:
-    return (is_gpu(x.device) or backend == "gpu") and is_eager(x)
+    return not torch.compiler.is_compiling() and type(x) is Tensor and (x.is_cpu or is_gpu(x.device))

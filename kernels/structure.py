@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from dataclasses import dataclass, field
 
@@ -193,6 +194,8 @@ class GraphStructure:
 
 def inverse_root(degrees: Tensor) -> Tensor:
     """degrees ** -0.5, with value and gradient 0 at a degree of 0."""
+    if not degrees.requires_grad:
+        return degrees.rsqrt().nan_to_num_(nan=math.nan, posinf=0, neginf=0)
     isolated = degrees == 0
     return degrees.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
 

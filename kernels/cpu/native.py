@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.cpu import buffers
+from halograph.kernels.csr import Csr
+from halograph.kernels.hashing import Mask
 from halograph.kernels.tensors import is_plain
 
 
@@ -72,3 +74,34 @@ def empty(dtype: torch.dtype, *shape: int) -> Tensor:
 def rows(offsets: Tensor, columns: Tensor) -> tuple[int, int, int]:
     count = offsets.shape[0] - 1
     return address(offsets, torch.int64, count + 1), address(columns, torch.int32, columns.shape[0]), count
+
+
+def schedule(csr: Csr) -> Any:
+    return csr.cache.get("cpu_schedule", lambda: load().Schedule(rows(csr.offsets, csr.columns), csr.num_columns))
+
+
+def resized(x: Tensor, width: int) -> Tensor:
+    """x with its last dimension cut, or padded with zeros."""
+    if x.shape[-1] == width:
+        return x
+    if x.shape[-1] > width:
+        return x[..., :width].clone(memory_format=torch.contiguous_format)
+    return torch.nn.functional.pad(x, (0, width - x.shape[-1]))
+
+
+class MaskWords:
+    """A dropout mask, or none, as the kernels take it. It must be kept until they have run."""
+
+    def __init__(self, mask: Mask | None) -> None:
+        self._mask = mask
+        if mask is not None:
+            keys, count = mask.keys.contiguous(), len(mask.keys)
+            self._words = empty(torch.int32, count), empty(torch.int32, count)
+            load().mask_words(address(keys, torch.int64, count), count, mask.seed, *map(Tensor.data_ptr, self._words))
+
+    def arguments(self, first_size: int, second_size: int) -> tuple[int, int, int, float]:
+        if self._mask is None:
+            return 0, 0, 0, 1.0
+        if len(self._mask.keys) < max(first_size, second_size):
+            raise ValueError(f"a mask for {max(first_size, second_size)} rows has only {len(self._mask.keys)} keys")
+        return self._words[0].data_ptr(), self._words[1].data_ptr(), self._mask.threshold, self._mask.scale

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import checks
-from halograph.kernels.compact import CompactRows
+from halograph.kernels.compact import is_compact
 from halograph.kernels.graph import Graph, is_dgl_graph
 from halograph.kernels.nn import adjacency
 from halograph.kernels.tensors import is_pyg_index, plain
@@ -31,12 +31,25 @@ _USE_PYG = "Use PyG's layer with halograph.kernels.accelerate"
 
 
 class Inputs(NamedTuple):
-    """A call's checked arguments. Features are [..., nodes, channels], or sparse [nodes, channels]."""
+    """A call's checked arguments. Features are [..., nodes, channels], or sparse or compact [nodes, channels]."""
 
     x_src: Tensor
     x_dst: Tensor | None
     graph: Graph
     weights: Tensor | None = None  # the entries of a sparse adjacency matrix, unless they are all 1
+    is_nested: bool = False  # whether x_dst is known to be the first rows of x_src
+
+
+class BlockRows(NamedTuple):
+    """A pair `(x_src, x_dst)` from `block_rows`. The layers know from its type that they may take both from x_src."""
+
+    x_src: Tensor
+    x_dst: Tensor
+
+
+def block_rows(x: Any, graph: Graph) -> BlockRows:
+    """`x` has a row for each source, dense or compact."""
+    return BlockRows(x, x[: graph.num_dst])
 
 
 class Layer(torch.nn.Module):
@@ -102,7 +115,7 @@ def _convert_untraced(edges: Edges, num_src: int, num_dst: int) -> Graph:
 
 
 def _node_features(name: str, x: Features) -> Tensor:
-    if isinstance(x, CompactRows):
+    if is_compact(x):
         return x
     if not isinstance(x, Tensor):
         raise TypeError("x must be a torch tensor, or a pair (x_src, x_dst) of them")
@@ -125,7 +138,7 @@ def _check_rows(name: str, x: Tensor, rows: int, each: str, graph: Graph) -> Non
 def _first_rows(x: Tensor, rows: int) -> Tensor:
     if rows >= x.shape[-2]:
         return x
-    if isinstance(x, CompactRows):
+    if is_compact(x):
         return x[:rows]
     if adjacency.is_sparse(x):
         return x.to_sparse_coo().index_select(0, torch.arange(rows, device=x.device))
@@ -167,12 +180,12 @@ def resolve(
         _check_rows("x_dst", x_dst, graph.num_dst, "destination", graph)
         if x_dst.shape[:-2] != x_src.shape[:-2]:
             raise ValueError(f"x_src {list(x_src.shape)} and x_dst {list(x_dst.shape)} must have the same batch size")
-    return Inputs(x_src, x_dst, graph, weights)
+    return Inputs(x_src, x_dst, graph, weights, not paired or type(x) is BlockRows)
 
 
 def for_each_in_batch(attend: Callable[[Inputs], Attended], inputs: Inputs) -> Attended:
     """Attention differs between the members of a batch, so they run one by one. Returned weights are stacked too."""
-    x_src, x_dst, graph, _ = inputs
+    x_src, x_dst, graph, *_ = inputs
     if x_src.dim() == 2:
         return attend(inputs)
     if x_src.shape[0] == 0:

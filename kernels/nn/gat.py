@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import checks, dense, functional
+from halograph.kernels import checks, dense, functional, ops
+from halograph.kernels.activation import Activation, activate
 from halograph.kernels.backend import Attention, accumulation_dtype
-from halograph.kernels.compact import CompactRows
+from halograph.kernels.compact import is_compact
+from halograph.kernels.cpu import block_gat
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.arguments import (
     Attended,
@@ -64,7 +66,7 @@ def head_scores(x: Tensor, vectors: Tensor) -> Tensor:
 
 def projected_scores(lin: Any, x: Tensor, vectors: Tensor) -> Tensor:
     """The scores of lin(x). A row needs only H numbers, not H * C, so the two linear maps are folded into one."""
-    if isinstance(x, CompactRows) or not is_bare(lin):
+    if is_compact(x) or not is_bare(lin):
         return head_scores(project(lin, x), vectors)
     check_input(lin, x)
     folded = head_scores(lin.weight.T, vectors)
@@ -77,12 +79,16 @@ def _residual(layer: Any, x_dst: Tensor | None) -> Tensor | None:
     return None if layer.res is None or x_dst is None else project(layer.res, x_dst)
 
 
+def _attention_settings(layer: Any, graph: Graph) -> tuple[str, float, Tensor | None]:
+    """The loops, the rate of dropout and its stream."""
+    p = checks.probability("dropout", layer.dropout) if layer.training else 0.0
+    return "one" if layer.add_self_loops else "given", p, functional.dropout_stream(graph, p)
+
+
 def _attend(
     layer: Any, graph: Graph, problem: Attention, residual: Tensor | None, with_weights: bool | None
 ) -> Attended:
-    loops = "one" if layer.add_self_loops else "given"
-    p = checks.probability("dropout", layer.dropout) if layer.training else 0.0
-    stream = functional.dropout_stream(graph, p)
+    loops, p, stream = _attention_settings(layer, graph)
     out = functional.attention(graph, problem, loops=loops, p=p, stream=stream)
     out = out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
     if residual is not None:
@@ -94,14 +100,50 @@ def _attend(
     return out
 
 
+def _scores_on_block(projected: Tensor, att_src: Tensor, att_dst: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
+    """The sources' scores and the destinations', where those are the first sources."""
+    source, destination = head_scores(projected, torch.cat([att_src, att_dst])).chunk(2, dim=1)
+    return source, destination[: graph.num_dst]
+
+
+def _aggregates_first(layer: Any, inputs: Inputs) -> bool:
+    x, _, graph, _, is_nested = inputs
+    is_plain = is_bare(layer.lin) and layer.res is None and (layer.concat or layer.heads == 1)
+    if not (is_plain and is_nested and graph.backend == "native" and not is_compact(x) and graph.num_dst):
+        return False
+    biases = [] if layer.bias is None else [layer.bias]
+    if not dense.is_native(x, layer.lin.weight, layer.att_src, layer.att_dst, *biases) or layer.lin.bias is not None:
+        return False
+    edges = graph.num_edges + graph.num_dst * layer.add_self_loops
+    return block_gat.is_cheaper(graph.num_src, graph.num_dst, edges, x.shape[1], layer.heads, layer.out_channels)
+
+
+def _aggregating_first(layer: Any, x: Tensor, graph: Graph, activation: Activation) -> Tensor:
+    check_input(layer.lin, x)
+    (loops, p, stream), slope = _attention_settings(layer, graph), float(layer.negative_slope)
+
+    def projecting_first(x: Tensor, weight: Tensor, att_src: Tensor, att_dst: Tensor, bias: Tensor | None) -> Tensor:
+        projected = dense.linear(x, weight)
+        scores = _scores_on_block(projected, att_src, att_dst, graph)
+        problem = Attention("gat", projected.unflatten(1, att_src.shape[1:]), *scores, negative_slope=slope)
+        out = functional.attention(graph, problem, loops=loops, p=p, stream=stream).flatten(1)
+        return activate(out if bias is None else out + bias, activation)
+
+    mask = None if stream is None else ops.edge_mask(graph._handle, stream, p, loops)
+    problem = block_gat.Problem(graph._structure.pattern(loops), slope, mask, activation, projecting_first)
+    return block_gat.layer(problem, x, layer.lin.weight, layer.att_src, layer.att_dst, layer.bias)
+
+
 def gat(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | None) -> Attended:
     """The forward pass of a GATConv, ours or PyG's."""
-    x_src, x_dst, graph, _ = inputs
+    if edge is None and not with_weights and _aggregates_first(layer, inputs):
+        return _aggregating_first(layer, inputs.x_src, inputs.graph, None)
+    x_src, x_dst, graph, _, is_nested = inputs
     residual = _residual(layer, x_dst)
     lin_src, lin_dst = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin, layer.lin)
     projected = project(lin_src, x_src)
-    if x_dst is x_src and layer.lin is not None:
-        source, destination = head_scores(projected, torch.cat([layer.att_src, layer.att_dst])).chunk(2, dim=1)
+    if layer.lin is not None and (x_dst is x_src or (is_nested and is_bare(layer.lin))):
+        source, destination = _scores_on_block(projected, layer.att_src, layer.att_dst, graph)
     elif x_dst is None:
         source = head_scores(projected, layer.att_src)
         destination = source.new_zeros(graph.num_dst, layer.heads)
@@ -115,7 +157,7 @@ def gat(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | No
 
 def gatv2(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | None) -> Attended:
     """The forward pass of a GATv2Conv, ours or PyG's."""
-    x_src, x_dst, graph, _ = inputs
+    x_src, x_dst, graph, *_ = inputs
     assert x_dst is not None
     residual, shape = _residual(layer, x_dst), (layer.heads, layer.out_channels)
     if layer.share_weights and x_dst is x_src:
@@ -226,6 +268,14 @@ class GATConv(_GraphAttention):
         inputs = resolve(x, edge_index, size)
         edge = edge_features_with_loops(self, edge_attr, inputs.graph)
         return for_each_in_batch(lambda one: gat(self, one, edge, return_attention_weights), inputs)
+
+    def _activated(self, x: Features, graph: Graph, activation: Activation) -> Tensor:
+        inputs = resolve(x, graph)
+        if _aggregates_first(self, inputs):
+            return _aggregating_first(self, inputs.x_src, graph, activation)
+        out = for_each_in_batch(lambda one: gat(self, one, None, False), inputs)
+        assert isinstance(out, Tensor)
+        return activate(out, activation, spare=True)
 
 
 class GATv2Conv(_GraphAttention):

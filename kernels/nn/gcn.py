@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from halograph.kernels import checks, dense, functional
+from halograph.kernels import checks, functional
+from halograph.kernels.activation import Activation, activate
 from halograph.kernels.backend import accumulation_dtype
-from halograph.kernels.compact import CompactRows
+from halograph.kernels.compact import is_compact
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.adjacency import is_sparse
 from halograph.kernels.nn.arguments import Edges, Features, Inputs, Layer, positive, refuse_unsupported, resolve
-from halograph.kernels.nn.linear import check_input, is_bare, linear, project, projects_first
+from halograph.kernels.nn.linear import combined, is_bare, linear, project, projects_first
 from halograph.kernels.structure import inverse_root
 
 
@@ -94,17 +95,18 @@ def propagate(
     return functional.spmm(graph, x, kind, loops=loops, values=values, bias=bias)
 
 
-def convolve(layer: Any, graph: Graph, x: Tensor, weights: Tensor | None, how: Normalisation) -> Tensor:
+def convolve(
+    layer: Any, graph: Graph, x: Tensor, weights: Tensor | None, how: Normalisation, activation: Activation = None
+) -> Tensor:
     """The forward pass of a GCNConv, ours or PyG's."""
     if (
-        isinstance(x, CompactRows)
+        is_compact(x)
         or is_sparse(x)
         or not is_bare(layer.lin)
         or projects_first(x.shape[-1], layer.out_channels, graph)
     ):
-        return propagate(graph, project(layer.lin, x), weights, how, layer.bias)
-    check_input(layer.lin, x)
-    return dense.linear(propagate(graph, x, weights, how), layer.lin.weight, layer.bias)
+        return activate(propagate(graph, project(layer.lin, x), weights, how, layer.bias), activation, spare=True)
+    return combined([(layer.lin, propagate(graph, x, weights, how))], layer.bias, activation)
 
 
 class GCNConv(Layer):
@@ -149,6 +151,11 @@ class GCNConv(Layer):
         self._first_edges = None
 
     def forward(self, x: Features, edge_index: Edges, edge_weight: Tensor | None = None) -> Tensor:
+        return self._activated(x, edge_index, None, edge_weight)
+
+    def _activated(
+        self, x: Features, edge_index: Edges, activation: Activation, edge_weight: Tensor | None = None
+    ) -> Tensor:
         how = Normalisation(self.normalize, self.add_self_loops, self.improved)
         remember = self.cached and self.normalize and not isinstance(edge_index, Graph)
         if remember and self._first_edges is not None:
@@ -157,7 +164,7 @@ class GCNConv(Layer):
         weights = checked_weights(inputs, edge_index, edge_weight, how)
         if remember:
             self._first_edges = (inputs.graph, weights)
-        return convolve(self, inputs.graph, inputs.x_src, weights, how)
+        return convolve(self, inputs.graph, inputs.x_src, weights, how, activation)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import dense
-from halograph.kernels.compact import CompactRows
+from halograph.kernels.activation import Activation, activate
+from halograph.kernels.compact import is_compact
+from halograph.kernels.cpu import combine
 from halograph.kernels.graph import Graph
 from halograph.kernels.tensors import plain
 
@@ -81,6 +83,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def is_unchanged(module: torch.nn.Module) -> bool:
+    """Whether a call to it only runs its class's `forward`."""
+    return not has_hooks(module) and "forward" not in module.__dict__
+
+
 def is_bare(layer: Any) -> bool:
     """Whether calling `layer`, ours or PyG's, only applies its weight and bias, so that the call may be rearranged.
 
@@ -88,13 +95,13 @@ def is_bare(layer: Any) -> bool:
     """
     kind = type(layer)
     known = kind is Linear or (kind.__name__ == "Linear" and kind.__module__ == "torch_geometric.nn.dense.linear")
-    return known and not has_hooks(layer) and "forward" not in layer.__dict__
+    return known and is_unchanged(layer)
 
 
 def project(layer: Any, x: Tensor, addend: Tensor | None = None) -> Tensor:
     """addend + layer(x), on our dense kernels where that makes no other difference."""
     if not is_bare(layer):
-        x = x.dense() if isinstance(x, CompactRows) else x
+        x = x.dense() if is_compact(x) else x
         return layer(x) if addend is None else dense.add(addend, layer(x))
     check_input(layer, x)
     return dense.linear(x, layer.weight, layer.bias, addend)
@@ -107,6 +114,19 @@ def project_each(layers: Sequence[Any], inputs: Sequence[Tensor]) -> Sequence[Te
     for layer in layers:
         check_input(layer, inputs[0])
     return dense.linears(inputs[0], [(layer.weight, layer.bias) for layer in layers])
+
+
+def combined(terms: Sequence[tuple[Any, Tensor]], bias: Tensor | None, activation: Activation) -> Tensor:
+    """The activation of `bias` plus one or two bare layers' products with their inputs, without their own biases."""
+    for layer, x in terms:
+        check_input(layer, x)
+    products = [(x, layer.weight) for layer, x in terms]
+    if combine.suits(products, bias):
+        return combine.combine(products, bias, activation)
+    out = dense.linear(*products[0], bias)
+    for x, weight in products[1:]:
+        out = dense.linear(x, weight, None, out)
+    return activate(out, activation, spare=True)
 
 
 def check_input(layer: Any, x: Tensor) -> None:

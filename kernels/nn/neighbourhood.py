@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import dense, functional
+from halograph.kernels.activation import Activation, activate
 from halograph.kernels.backend import accumulation_dtype
-from halograph.kernels.compact import CompactRows
+from halograph.kernels.compact import is_compact
 from halograph.kernels.graph import Graph
 from halograph.kernels.nn.arguments import (
     Channels,
@@ -24,12 +25,16 @@ from halograph.kernels.nn.arguments import (
     refuse_unsupported,
     resolve,
 )
-from halograph.kernels.nn.linear import check_input, is_bare, linear, project, projects_first
+from halograph.kernels.nn.linear import check_input, combined, is_bare, linear, project, projects_first
+
+
+def _is_dense(x: Tensor) -> bool:
+    return not is_compact(x) and x.layout == torch.strided
 
 
 def _dense(x: Tensor) -> Tensor:
     """Compiled by torch 2.9, `to_dense` on a tensor that is dense already loses the gradient."""
-    if isinstance(x, CompactRows):
+    if is_compact(x):
         return x.dense()
     return x if x.layout == torch.strided else x.to_dense()
 
@@ -61,27 +66,39 @@ class Aggregation:
         out = functional.spmm(graph, x, values=self.weights) / degrees.clamp(min=1)
         return (out if bias is None else out + bias).to(x.dtype)
 
+    def projects_first(self, layer: Any, x: Tensor) -> bool:
+        if not (self.is_linear and is_bare(layer)):
+            return False
+        narrow, wide = layer.weight.shape
+        return not _is_dense(x) or (wide > narrow and projects_first(wide, narrow, self.graph))
+
     def projected(self, layer: Any, x: Tensor) -> Tensor:
         """layer(self.of(x)), in the cheaper order."""
-        if self.is_linear and is_bare(layer):
-            narrow, wide = layer.weight.shape
-            if (
-                isinstance(x, CompactRows)
-                or x.layout != torch.strided
-                or (wide > narrow and projects_first(wide, narrow, self.graph))
-            ):
-                check_input(layer, x)
-                return self.of(dense.linear(x, layer.weight), layer.bias)
+        if self.projects_first(layer, x):
+            check_input(layer, x)
+            return self.of(dense.linear(x, layer.weight), layer.bias)
         return project(layer, self.of(x))
 
 
-def sage(layer: Any, inputs: Inputs, neighbours: Aggregation) -> Tensor:
+def sage(layer: Any, inputs: Inputs, neighbours: Aggregation, activation: Activation = None) -> Tensor:
     """The forward pass of a SAGEConv, ours or PyG's."""
+    if layer.normalize:
+        return activate(torch.nn.functional.normalize(_sage_sum(layer, inputs, neighbours, None), dim=-1), activation)
+    return _sage_sum(layer, inputs, neighbours, activation)
+
+
+def _sage_sum(layer: Any, inputs: Inputs, neighbours: Aggregation, activation: Activation) -> Tensor:
     x_src = project(layer.lin, inputs.x_src).relu() if layer.project else inputs.x_src
-    out = neighbours.projected(layer.lin_l, x_src)
-    if layer.root_weight and inputs.x_dst is not None:
-        out = project(layer.lin_r, inputs.x_dst, out)
-    return torch.nn.functional.normalize(out, dim=-1) if layer.normalize else out
+    x_dst = inputs.x_dst if layer.root_weight else None
+    are_bare = x_dst is not None and is_bare(layer.lin_l) and is_bare(layer.lin_r) and layer.lin_r.bias is None
+    if x_dst is None or not are_bare or not _is_dense(x_dst) or neighbours.projects_first(layer.lin_l, x_src):
+        out = neighbours.projected(layer.lin_l, x_src)
+        return activate(out if x_dst is None else project(layer.lin_r, x_dst, out), activation, spare=are_bare)
+    if inputs.is_nested and not layer.project and neighbours.is_linear and neighbours.weights is None:
+        gathered, x_dst = functional.spmm_and_first_rows(neighbours.graph, x_src, neighbours.reduce)
+    else:
+        gathered = neighbours.of(x_src)
+    return combined([(layer.lin_l, gathered), (layer.lin_r, x_dst)], layer.lin_l.bias, activation)
 
 
 def gin(layer: Any, gathered: Tensor, x_dst: Tensor | None) -> Tensor:
@@ -134,8 +151,11 @@ class SAGEConv(Layer):
                 layer.reset_parameters()
 
     def forward(self, x: Features, edge_index: Edges, size: Size = None) -> Tensor:
+        return self._activated(x, edge_index, None, size)
+
+    def _activated(self, x: Features, edge_index: Edges, activation: Activation, size: Size = None) -> Tensor:
         inputs = resolve(x, edge_index, size)
-        return sage(self, inputs, Aggregation(inputs.graph, self.aggr, inputs.weights).checked())
+        return sage(self, inputs, Aggregation(inputs.graph, self.aggr, inputs.weights).checked(), activation)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, aggr={self.aggr}"

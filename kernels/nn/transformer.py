@@ -34,7 +34,7 @@ def checked_edge_features(layer: Any, inputs: Inputs, edge_attr: Tensor | None) 
 
 def transform(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | None) -> Attended:
     """The forward pass of a TransformerConv, ours or PyG's. Lazy layers draw their weights in PyG's order."""
-    x_src, x_dst, graph, _ = inputs
+    x_src, x_dst, graph, *_ = inputs
     assert x_dst is not None
     shape = (layer.heads, layer.out_channels)
     projections = project_each([layer.lin_query, layer.lin_key, layer.lin_value], [x_dst, x_src, x_src])

@@ -186,7 +186,7 @@ def _gin(layer: Any, x: Features, edge_index: Tensor, size: Size = None) -> Comp
 def _gine(layer: Any, x: Features, edge_index: Tensor, edge_attr: Tensor | None = None, size: Size = None) -> Compute:
     """Each message has a ReLU of its own, so the messages are stored. The kernels gather and reduce them."""
     inputs = _inputs(layer, x, edge_index, edge_attr, size)
-    x_src, x_dst, graph, _ = inputs
+    x_src, x_dst, graph, *_ = inputs
     if edge_attr is None:
         raise ValueError("it was given no edge_attr")
     edge = checks.features("edge_attr", edge_attr, graph.num_edges, "edge", graph.device)

@@ -7,16 +7,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from halograph.kernels import Graph, dense, functional, grouped, indexing, mostly_zero, reference
+from halograph.kernels import Graph, dense, functional, grouped, indexing, reference
+from halograph.kernels.activation import activate
 from halograph.kernels.backend import STORAGE_DTYPES, Attention, accumulation_dtype
-from halograph.kernels.cpu import backend, native
+from halograph.kernels.cpu import backend, block_gat, combine, native
+from halograph.kernels.nn import GATConv
+from halograph.kernels.nn.activated import activated
 from halograph.kernels.noise import dropout
 from support.kernel_cases import (
+    COMPACT_FORMS,
     GRAPHS,
     HUB_DEGREE,
     TOLERANCES,
     assert_same,
     assert_threads_change_nothing,
+    compact_rows,
     normal,
     results,
 )
@@ -32,7 +37,7 @@ def instruction_set(request):
     empty = native.empty
 
     def poisoned(dtype, *shape):
-        return empty(dtype, *shape).fill_(math.nan if dtype.is_floating_point else 2**30)
+        return empty(dtype, *shape).fill_(math.nan if dtype.is_floating_point else min(2**30, torch.iinfo(dtype).max))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HALOGRAPH_CPU", request.param)
@@ -243,27 +248,106 @@ def test_products_by_group(dtype, depth, width):
     assert_threads_change_nothing(compute)
 
 
+def leaves(dtype, **shapes):
+    """The same values in float64 and in `dtype`."""
+    exact = {name: normal(*shape, seed=len(name)).float().double().requires_grad_() for name, shape in shapes.items()}
+    return exact, {name: tensor.detach().to(dtype).requires_grad_() for name, tensor in exact.items()}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("shape", [(1, 128, 8), (200, 333, 88), (70, 640, 128)])
-def test_products_that_pass_over_zeros(monkeypatch, dtype, shape):
-    rows, depth, width = shape
-    x = normal(rows, depth).float().double() * (normal(rows, depth, seed=3) > 1.7)
-    x[1:2], x[2:3] = 0, 1  # an empty row and a full one
-    inputs = {"weight": normal(width, depth, seed=1), "bias": normal(width, seed=2)}
-    exact = {name: tensor.float().double().requires_grad_() for name, tensor in inputs.items()}
-    ours = {name: tensor.detach().to(dtype).requires_grad_() for name, tensor in exact.items()}
+@pytest.mark.parametrize("form", COMPACT_FORMS)
+def test_products_of_compact_rows(monkeypatch, form, dtype):
     monkeypatch.delattr(dense, "linear")  # so that it cannot fall back
-    expected = results(torch.nn.functional.linear(x, *exact.values()), exact)
-    assert_same(results(mostly_zero.linear(x.to(dtype), **ours), ours), expected, TOLERANCES[dtype])
-    assert_threads_change_nothing(lambda: results(mostly_zero.linear(x.to(dtype), **ours), ours))
-    x[0, 5] = math.nan
-    assert mostly_zero.linear(x.to(dtype), **ours)[0].isnan().all()
+    for rows, width, outputs in ((1, 40, 1), (37, 64, 7), (1100, 75, 24), (70, 601, 150), (5, 7001, 64)):
+        x = compact_rows(form, rows, width, dtype)
+        exact, ours = leaves(dtype, weight=(outputs, width), bias=(outputs,))
+        expected = results(torch.nn.functional.linear(x.dense().double(), *exact.values()), exact)
+        assert_same(results(x.linear(**ours), ours), expected, TOLERANCES[dtype])
+        if rows > 50:
+            assert_threads_change_nothing(lambda x=x, ours=ours: results(x.linear(**ours), ours))
 
 
-def test_zeros_that_need_a_gradient_get_one():
-    x, weight = torch.zeros(4, 128, requires_grad=True), torch.ones(8, 128)
-    mostly_zero.linear(x, weight, torch.ones(8)).sum().backward()
-    assert (x.grad == 8).all()
+@pytest.mark.parametrize("dtype", STORAGE_DTYPES, ids=str)
+@pytest.mark.parametrize("form", COMPACT_FORMS)
+def test_dropout_of_compact_rows_is_that_of_dense_rows(form, dtype):
+    for rows, width, p in ((0, 9, 0.5), (9, 41, 1.0), (40, 601, 0.3)):
+        x, keys, spared = compact_rows(form, rows, width, dtype), torch.arange(rows) * -(2**50), torch.tensor([0, 7])
+        expected = dropout(x.dense(), keys, p, 2**63 - 1, backend="reference")
+        assert torch.equal(x.dropped(keys, p, 2**63 - 1).dense(), expected)
+        expected[:, spared] = x.dense()[:, spared]
+        assert torch.equal(x.dropped(keys, p, 2**63 - 1, spared).dense(), expected)
+
+
+ACTIVATIONS = {None: lambda x: x, "relu": torch.relu, "elu": torch.nn.functional.elu}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("activation", ["relu", "elu"])
+def test_activations_are_torch_s_to_the_last_places(activation, dtype):
+    sizes = torch.logspace(-30, 3, 1001, dtype=dtype)
+    x = torch.cat([sizes, -sizes, torch.tensor([0, math.inf, -math.inf, math.nan], dtype=dtype)])[None].requires_grad_()
+    actual, expected = activate(x, activation), ACTIVATIONS[activation](x)
+    torch.testing.assert_close(actual, expected, rtol=4 * torch.finfo(dtype).eps, atol=0, equal_nan=True)
+    grads = [results(out, {"x": x})["d x"][:, :-1] for out in (actual, expected)]
+    torch.testing.assert_close(*grads, rtol=0, atol=8 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_products_combined_with_their_activation(activation, dtype):
+    for rows, width, depth, second in ((1, 8, 3, 0), (49, 112, 10, 24), (1700, 32, 16, 80)):
+        shapes = {"x": (rows, depth), "weight": (width, depth), "bias": (width,)}
+        exact, ours = leaves(
+            dtype, **shapes, **({"other": (rows, second), "another": (width, second)} if second else {})
+        )
+        # Outside whole vectors, an x that needs a gradient takes another path.
+        constants = [each.pop("x").detach() if depth % 8 else each["x"] for each in (exact, ours)]
+        total = (
+            constants[0] @ exact["weight"].T + exact["bias"] + (exact["other"] @ exact["another"].T if second else 0)
+        )
+        terms = [(constants[1], ours["weight"])] + ([(ours["other"], ours["another"])] if second else [])
+        assert combine.suits(terms, ours["bias"])
+
+        def compute(terms=terms, ours=ours):
+            return results(combine.combine(terms, ours["bias"], activation), ours)
+
+        assert_same(compute(), results(ACTIVATIONS[activation](total), exact), TOLERANCES[dtype])
+    assert_threads_change_nothing(compute)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "depth", "heads", "channels", "options", "activation"),
+    [
+        ((40, 7, 120), 10, 4, 32, {}, "elu"),
+        ((9, 5, 0), 3, 1, 2, {"add_self_loops": False, "bias": False}, None),
+        ((90, 50, 70), 120, 6, 5, {"add_self_loops": False, "dropout": 0.4}, "relu"),
+        ((2000, 900, 3000), 16, 5, 16, {"dropout": 0.4, "negative_slope": 0.05}, "elu"),
+    ],
+)
+def test_attention_that_aggregates_first(monkeypatch, sizes, depth, heads, channels, options, activation, dtype):
+    monkeypatch.setattr(block_gat, "is_cheaper", lambda *_: True)
+    generator = torch.Generator().manual_seed(0)
+    edge_index = torch.stack([torch.randint(size, sizes[2:], generator=generator) for size in sizes[:2]])
+    graph = Graph.from_edge_index(edge_index, sizes[:2], edge_keys=torch.arange(sizes[2])).with_stream(5)
+    layer = GATConv(depth, channels, heads, **options)
+    for seed, parameter in enumerate(layer.parameters()):
+        parameter.data = normal(*parameter.shape, seed=seed, dtype=torch.float32) * 0.3
+    exact, ours = leaves(dtype, x=(sizes[0], depth))
+    out = ACTIVATIONS[activation](layer.double()(exact["x"], graph.with_backend("reference")))
+    expected = results(out, exact | dict(layer.named_parameters()))
+    monkeypatch.delattr(functional, "attention")  # so that it cannot fall back
+    parameters = dict(layer.to(dtype).named_parameters())
+
+    def compute():
+        return results(activated(layer, ours["x"], graph, activation), ours | parameters)
+
+    assert_same(compute(), expected, TOLERANCES[dtype])
+    assert_threads_change_nothing(compute)
+    del expected["d x"]
+    assert_same(
+        results(activated(layer, ours["x"].detach(), graph, activation), parameters), expected, TOLERANCES[dtype]
+    )
 
 
 @pytest.mark.parametrize("dtype", STORAGE_DTYPES, ids=str)

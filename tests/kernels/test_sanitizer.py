@@ -16,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "kernels/cpu/csrc"
+KERNELS = ("attention", "activation", "aggregate", "block_gat", "combine", "compact", "dense", "dropout")
 COMPILER = os.environ.get("CXX", "g++")
 IS_X86 = platform.machine() == "x86_64"
 LOAD = """
@@ -49,15 +50,15 @@ def sanitized(tmp_path_factory):
     folder, binding = tmp_path_factory.mktemp("sanitized"), Path(nanobind.source_dir())
     includes = [sysconfig.get_path("include"), nanobind.include_dir(), binding.parent / "ext/robin_map/include"]
     common = [COMPILER, "-std=c++17", "-fPIC", "-fopenmp", *(f"-I{path}" for path in includes)]
-    checked = ["-fsanitize=address", "-g1", "-Og"]
+    checked = ["-fsanitize=address", "-g1", "-Og", "-Wno-psabi"]
     avx2 = ["-mavx2", "-mfma", "-mf16c"]
-    sets = {"portable": []} | ({"avx2": avx2, "avx512": [*avx2, "-DWIDE_VECTORS", "-Wno-psabi"]} if IS_X86 else {})
+    sets = {"portable": []} | ({"avx2": avx2, "avx512": [*avx2, "-DWIDE_VECTORS"]} if IS_X86 else {})
     units = [
         *(
             [SOURCES / f"{kernel}.cpp", f"-DINSTRUCTION_SET={name}", *flags, *checked]
-            for kernel in ("attention", "aggregate", "dense", "dropout", "mostly_zero")
+            for kernel in KERNELS
             for name, flags in sets.items()
-            if name != "avx512" or kernel not in ("attention", "mostly_zero")
+            if name != "avx512" or kernel != "attention"
         ),
         [SOURCES / "module.cpp", *checked, *(["-DX86_KERNELS", "-DWIDE_VECTORS_ON_AVX2"] if IS_X86 else [])],
         [SOURCES / "indexing.cpp", *checked],
@@ -77,7 +78,7 @@ def sanitized(tmp_path_factory):
 
 def test_the_kernels_touch_only_their_own_memory(sanitized):
     arguments = ["-q", "-x", "-s", "-p", "no:cacheprovider", "tests/kernels/test_cpu_kernels.py"]
-    arguments += ["-k", "not (avx512 and (gat or dot))"]  # attention has no AVX-512 kernels
+    arguments += ["-k", "not (avx512 and (gat or dot) and not aggregates_first)"]  # attention has no AVX-512 kernels
     done = sanitized(f"import pytest; sys.exit(pytest.main({arguments}))")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     assert "skipped" not in done.stdout or not IS_X86

@@ -1,6 +1,9 @@
 """Small graphs that have tripped sparse kernels, and ways to compare results by name."""
 
+import numpy as np
 import torch
+
+from halograph.kernels.compact import BitRows, SparseRows
 
 HUB_DEGREE = 4500  # three pieces of the C++ schedule, the last one short
 
@@ -46,6 +49,24 @@ GRAPHS = {
 
 def normal(*shape, seed=0, dtype=torch.float64):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).to(dtype)
+
+
+COMPACT_FORMS = ("ones", "scaled values", "few bits", "many scaled bits")
+
+
+def compact_rows(form, rows, width, dtype=torch.float64):
+    """Random rows, of which the second is empty. Bits lie in a wider table, whose other bits are all set."""
+    generator = torch.Generator().manual_seed(rows)
+    is_set = torch.rand(rows, width, generator=generator) < (0.35 if "many" in form else 0.02)
+    is_set[1:2], is_set[:1, -1] = False, True
+    scale = normal(rows, seed=1, dtype=dtype) if "scaled" in form else None
+    if "bits" in form:
+        table = np.packbits(np.pad(is_set, ((0, 0), (8, 20)), constant_values=True), axis=1, bitorder="little")
+        return BitRows(torch.from_numpy(table)[:, 1 : 1 + -(-width // 8)], width, dtype, scale)
+    offsets = torch.nn.functional.pad(is_set.sum(1).cumsum(0), (1, 0))
+    columns = width - 1 - is_set.flip(1).nonzero()[:, 1].int()  # in falling order
+    values = normal(len(columns), seed=2, dtype=dtype) if "values" in form else None
+    return SparseRows(offsets, columns, values, width, dtype, scale)
 
 
 def results(out, inputs):

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from halograph.kernels import Graph, functional
 from halograph.kernels import nn as convs
+from halograph.kernels.activation import Activation, activate
+from halograph.kernels.nn.activated import activated
 from halograph.kernels.nn.linear import Linear
 from halograph.kernels.nn.typed import EDGE_VECTOR_WIDTH, TypedGATConv, TypedSAGEConv, TypedSizes, WithEdgeTypes
 from halograph.storage.errors import InputError
@@ -114,16 +116,18 @@ class HiddenLayer(nn.Module):
         if settings.residual:
             self.skip = nn.Identity() if inputs == width else Linear(inputs, width, bias=False)
         self.norm = nn.LayerNorm(width) if settings.layer_norm else nn.Identity()
-        self.activation = nn.ELU() if settings.type in ATTENTION_TYPES else nn.ReLU()
+        self.activation: Activation = "elu" if settings.type in ATTENTION_TYPES else "relu"
 
     def forward(self, x: tuple[Tensor, Tensor], graph: Graph) -> Tensor:
+        if self.skip is None and isinstance(self.norm, nn.Identity):
+            return activated(self.conv, x, graph, self.activation)
         return self.finish(self.conv(x, graph), x[1])
 
     def finish(self, out: Tensor, x_dst: Tensor) -> Tensor:
         """All that follows the convolution."""
         if self.skip is not None:
             out = out + self.skip(x_dst)
-        return self.activation(self.norm(out))
+        return activate(self.norm(out), self.activation)
 
 
 class Stack(nn.Module):

@@ -1,62 +1,13 @@
 // The two dense products of a layer, whose one long side is the nodes. A BLAS cuts a product by its thread count, which
 // changes the rounding; here the cuts depend on the shapes alone.
 #include "schedule.h"
+#include "tile.h"
 
 namespace halograph::INSTRUCTION_SET {
 namespace {
 
-// A tile of the result is 6 rows of 2 vectors: 12 of the 16 registers.
-constexpr int tile_rows = 6;
 template <class Real>
 constexpr int panel = 2 * lanes<Real>;
-
-INLINE int64_t blocks(int64_t size, int64_t block) { return (size + block - 1) / block; }
-
-template <class Real>
-struct Strided {
-  const Real* data;
-  int64_t row_step, depth_step;
-};
-
-// out[rows, columns] = start + left[rows, depth] @ right[depth, panel], where `right` is packed. `start` has one row
-// every `start_step`, so a step of 0 adds a bias. Rows past the last repeat it.
-template <class Real>
-INLINE void multiply_tile(Strided<Real> left, const Real* right, int64_t depth, const Real* start, int64_t start_step,
-                          Real* out, int64_t out_step, int rows) {
-  constexpr int half = lanes<Real>;
-  Vector<Real> sums[tile_rows][2];
-  const Real* from[tile_rows];
-  UNROLL for (int row = 0; row < tile_rows; ++row) {
-    const int64_t real_row = least(row, rows - 1);
-    from[row] = left.data + real_row * left.row_step;
-    sums[row][0] = load(start + real_row * start_step);
-    sums[row][1] = load(start + real_row * start_step + half);
-  }
-  const Real* const end = right + depth * panel<Real>;
-  _Pragma("GCC unroll 4") for (int64_t at = 0; right != end; right += panel<Real>, at += left.depth_step) {
-    const Vector<Real> low = load(right), high = load(right + half);
-    UNROLL for (int row = 0; row < tile_rows; ++row) {
-      sums[row][0] += from[row][at] * low;
-      sums[row][1] += from[row][at] * high;
-    }
-  }
-  UNROLL for (int row = 0; row < tile_rows; ++row) {
-    if (row >= rows) break;
-    store(out + row * out_step, sums[row][0]);
-    store(out + row * out_step + half, sums[row][1]);
-  }
-}
-
-// The same for any number of rows.
-template <class Real>
-void multiply_panel(Strided<Real> left, const Real* right, int64_t depth, const Real* start, int64_t start_step,
-                    Real* out, int64_t out_step, int64_t rows) {
-  for (int64_t row = 0; row < rows; row += tile_rows) {
-    const Strided<Real> tile{left.data + row * left.row_step, left.row_step, left.depth_step};
-    multiply_tile(tile, right, depth, start + row * start_step, start_step, out + row * out_step, out_step,
-                  static_cast<int>(least<int64_t>(tile_rows, rows - row)));
-  }
-}
 
 // Puts addend + bias where a block's sums will grow: whole panels in `out`, and the last, short one in `side`.
 template <class Real>
@@ -106,9 +57,9 @@ void project_as(int threads, const Project& call) {
         for (int64_t index = 0; index < panels; ++index) {
           Real* const target = index * wide < whole ? out + index * wide : side;
           const int64_t step = index * wide < whole ? width : wide;
-          multiply_panel<Real>({x + first * depth + at, depth, 1}, packed[index] + at * wide,
-                               least(block_depth, depth - at), begun ? target : packed[index] + depth * wide,
-                               begun ? step : 0, target, step, rows);
+          const Stepped<const Real> start{begun ? target : packed[index] + depth * wide, begun ? step : 0};
+          multiply_panel<2, Real>({x + first * depth + at, depth, 1}, {packed[index] + at * wide, wide},
+                                  least(block_depth, depth - at), start, {target, step}, rows);
         }
       }
       for (int64_t row = 0; row < rows && whole < width; ++row) {
@@ -173,7 +124,7 @@ void sum_outer_as(int threads, const SumOuter& call) {
           }
           for (int64_t index = 0; index < count; ++index) {
             Real* const target = sums + top * padded + index * wide;
-            multiply_panel(block, panel_of(index), rows, target, padded, target, padded, tall);
+            multiply_panel<2, Real>(block, {panel_of(index), wide}, rows, {target, padded}, {target, padded}, tall);
           }
         }
       }

@@ -98,6 +98,25 @@ bool same_bytes(int threads, const char* left, const char* right, int64_t bytes)
   return same;
 }
 
+bool is_pattern(Rows rows, int64_t num_edges, int64_t num_columns) {
+  int wrong = rows.offsets[0] != 0 || rows.offsets[rows.count] != num_edges;
+  for (int64_t row = 0; row < rows.count; ++row) wrong |= rows.offsets[row + 1] < rows.offsets[row];
+  const auto limit = static_cast<uint32_t>(std::clamp<int64_t>(num_columns, 0, INT32_MAX));
+  for (int64_t slot = 0; slot < num_edges; ++slot) wrong |= static_cast<uint32_t>(rows.columns[slot]) >= limit;
+  return !wrong;
+}
+
+void mask_words(const uint64_t* keys, int64_t count, uint64_t seed, uint32_t* first, uint32_t* second) {
+  for (int64_t at = 0; at < count; ++at) {
+    uint64_t x = (keys[at] ^ seed) + 0x9E3779B97F4A7C15u;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9u;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBu;
+    x ^= x >> 31;
+    first[at] = static_cast<uint32_t>(x);
+    second[at] = static_cast<uint32_t>(x >> 32);
+  }
+}
+
 int64_t count_loops(Rows rows) {
   int64_t loops = 0;
   for (int64_t row = 0; row < rows.count; ++row) {

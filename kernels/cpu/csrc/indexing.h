@@ -37,6 +37,10 @@ void compress(int threads, const int64_t* rows, const int64_t* columns, int64_t 
               NewRows out);
 void transpose(int threads, Rows rows, int64_t num_columns, NewRows out);
 bool same_bytes(int threads, const char* left, const char* right, int64_t bytes);
+// Whether the offsets rise from 0 to `num_edges`, and every column is in range.
+bool is_pattern(Rows rows, int64_t num_edges, int64_t num_columns);
+// The words of `Mask` in kernels/hashing.py.
+void mask_words(const uint64_t* keys, int64_t count, uint64_t seed, uint32_t* first, uint32_t* second);
 int64_t count_loops(Rows rows);
 void replace_loops(Rows rows, int64_t added, NewRows out);
 bool rows_are_sorted(Rows rows, const int64_t* keys);

@@ -11,6 +11,7 @@ namespace halograph {
 
 enum class Dtype { float32, float64, bfloat16, float16 };
 enum class Score { gat, gatv2, dot };
+enum class Activation { none, relu, elu };
 
 // A row with more edges is a hub, and is cut into pieces of this many. It is also about the size of any other task:
 // long enough to hide the cost of handing it out, short enough to share a mini-batch among threads.
@@ -126,11 +127,56 @@ struct SumOuter {
   void* out;
 };
 
-// x[rows, depth], for out[rows, width] = x @ weight[depth, width] + bias, or out[depth, width] = x.T @ right[rows, width].
-// They take float32 or float64, and a width in whole vectors.
-struct MostlyZero {
-  int64_t rows, depth, width;
-  const void* x;
+// The kernels from here on take float32 or float64.
+
+// Rows of features [rows, width], as kernels/compact.py describes them: bits, or else lists of entries.
+struct Compact {
+  int64_t rows, width;
+  const uint8_t* bits;
+  int64_t row_bytes;  // from one row of bits to the next
+  const int64_t* offsets;
+  const int32_t* columns;
+  const void *values, *scale;  // each may be null
+};
+
+// out[rows, outputs] = x @ right[outputs, width].T + bias, or out[outputs, width] = right[rows, outputs].T @ x
+struct CompactProduct {
+  int64_t outputs;
+  const void *right, *bias;  // the bias may be null
+  void* out;
+};
+
+// out[rows, width] = activation(x[0] @ weight[0].T + x[1] @ weight[1].T + bias), with the width in whole vectors.
+struct Combine {
+  int64_t rows, width;
+  int64_t depth[2];
+  const void *x[2], *weight[2];  // the second term may be null, with a depth of 0
+  Activation activation;
+  void* out;  // the backward pass reads it, and takes null without an activation
+};
+
+struct CombineBackward {
+  const void* grad;
+  void* x[2];  // each may be null, and otherwise needs its depth in whole vectors
+  void *weight[2], *bias;
+};
+
+struct BlockGat {
+  int64_t heads, channels;  // channels in whole vectors
+  int64_t depth, width;     // x's columns, and the same padded with zeros to whole vectors
+  double slope;
+  const void *x, *weight, *att_source, *att_destination;
+  Mask mask;
+  const uint32_t* edge_words;
+  void *scores, *weights;  // [heads / 4 rounded up, slots, 4]: written by the forward pass, read by the backward pass
+  Activation activation;
+  void* out;  // as in Combine
+};
+
+struct BlockGatBackward {
+  const void* grad;
+  void *x, *aggregates;  // both null, or x's gradient and spare memory [rows, 4, width]
+  void *weight, *att_source, *att_destination, *bias;
 };
 
 #define HALOGRAPH_DECLARE_KERNELS(set)                                                                 \
@@ -142,8 +188,20 @@ struct MostlyZero {
   void sum_matches(Run, const Pattern&, const SumMatches&);                                            \
   void project(Run, const Project&);                                                                   \
   void sum_outer(Run, const SumOuter&);                                                                \
-  void project_mostly_zero(Run, const MostlyZero&, const void* weight, const void* bias, void* out);   \
-  void sum_outer_mostly_zero(Run, const MostlyZero&, const void* right, void* out);                    \
+  void project_compact(Run, const Compact&, const CompactProduct&);                                    \
+  void sum_outer_compact(Run, const Compact&, const CompactProduct&);                                  \
+  void count_bits(Run, const Compact&, int64_t* offsets);                                              \
+  void list_bits(Run, const Compact&, int32_t* columns);                                               \
+  void drop_entries(Run, const Compact&, const Mask&, int64_t* offsets, int32_t* columns,              \
+                    int64_t* slots);                                                                   \
+  void drop_bits(Run, const Compact&, const Mask&, uint8_t* out);                                      \
+  void block_gat(Run, const Pattern&, const BlockGat&, const void* bias);                              \
+  void block_gat_backward(Run, const Pattern&, const BlockGat&, const BlockGatBackward&);              \
+  void combine(Run, const Combine&, const void* bias);                                                 \
+  void combine_backward(Run, const Combine&, const CombineBackward&);                                  \
+  void activate(Run, Activation, int64_t count, const void* x, void* out);                             \
+  void activate_backward(Run, Activation, int64_t count, const void* result, const void* grad,         \
+                         void* out);                                                                   \
   void dropout(Run, const Dropout&);                                                                   \
   void attention(Run, const Pattern&, const Attention&);                                               \
   void attention_backward(Run, const Pattern&, const Pattern& transposed, const Attention&,            \

@@ -56,6 +56,11 @@ using NewRowsArguments = std::tuple<Address, Address, Address>;
 using Tensors = std::tuple<Address, Address, Address, Address, Address>;  // value, source, destination, edge, att
 using AttentionArguments =
     std::tuple<Score, int64_t, int64_t, double, Tensors, MaskArguments, Address, Address, Address>;
+using CompactArguments = std::tuple<int64_t, int64_t, Address, int64_t, Address, Address, Address, Address>;
+using BlockGatArguments = std::tuple<int64_t, int64_t, int64_t, int64_t, double, Address, Address, Address, Address,
+                                     MaskArguments, Address, Address, Address, Activation, Address>;
+using Term = std::tuple<int64_t, Address, Address>;  // depth, x, weight
+using CombineArguments = std::tuple<int64_t, int64_t, Term, Term, Activation, Address>;
 
 // Of an element of a dense product.
 int64_t real_bytes(const RunArguments& run) { return std::get<1>(run) == Dtype::float64 ? 8 : 4; }
@@ -80,6 +85,30 @@ Attention attention_of(const AttentionArguments& arguments) {
   const auto [value, source, destination, edge, att] = tensors;
   return {score, heads, channels, factor, at(value), at(source), at(destination), at(edge), at(att),
           mask_of(mask), at<uint32_t>(edge_words), at(out), at(log_sum)};
+}
+
+Compact compact_of(const CompactArguments& arguments) {
+  const auto [rows, width, bits, row_bytes, offsets, columns, values, scale] = arguments;
+  return {rows, width, at<uint8_t>(bits), row_bytes, at<int64_t>(offsets), at<int32_t>(columns), at(values), at(scale)};
+}
+
+BlockGat block_gat_of(const BlockGatArguments& arguments) {
+  const auto& [heads, channels, depth, width, slope, x, weight, att_source, att_destination, mask, edge_words, scores,
+               weights, activation, out] = arguments;
+  return {heads, channels, depth, width, slope, at(x), at(weight), at(att_source), at(att_destination),
+          mask_of(mask), at<uint32_t>(edge_words), at(scores), at(weights), activation, at(out)};
+}
+
+Combine combine_of(const CombineArguments& arguments) {
+  const auto& [rows, width, first, second, activation, out] = arguments;
+  const auto [depth, x, weight] = first;
+  const auto [second_depth, second_x, second_weight] = second;
+  return {rows, width, {depth, second_depth}, {at(x), at(second_x)}, {at(weight), at(second_weight)},
+          activation, at(out)};
+}
+
+bool in_wide_vectors(const BlockGat& call) {
+  return call.channels % wide_vector_width == 0 && call.width % wide_vector_width == 0;
 }
 
 #ifdef X86_KERNELS
@@ -164,14 +193,6 @@ void define_kernels(nb::module_& m) {
       LAUNCH_WIDEST(sum_outer, run, width > wide_vector_width, call);
     }
   });
-  define(m, "project_mostly_zero", [](RunArguments run, int64_t rows, int64_t depth, int64_t width, Address x,
-                                      Address weight, Address bias, Address out) {
-    LAUNCH(project_mostly_zero, run, MostlyZero{rows, depth, width, at(x)}, at(weight), at(bias), at(out));
-  });
-  define(m, "sum_outer_mostly_zero", [](RunArguments run, int64_t rows, int64_t depth, int64_t width, Address x,
-                                        Address right, Address out) {
-    LAUNCH(sum_outer_mostly_zero, run, MostlyZero{rows, depth, width, at(x)}, at(right), at(out));
-  });
   define(m, "dropout", [](RunArguments run, int64_t rows, int64_t width, Address x, MaskArguments mask, Address out) {
     LAUNCH_WIDEST(dropout, run, width >= wide_vector_width, Dropout{rows, width, at(x), mask_of(mask), at(out)});
   });
@@ -186,6 +207,63 @@ void define_kernels(nb::module_& m) {
   });
 }
 
+void define_compact(nb::module_& m) {
+  define(m, "project_compact", [](RunArguments run, CompactArguments x, int64_t outputs, Address weight, Address bias,
+                                  Address out) {
+    const CompactProduct call{outputs, at(weight), at(bias), at(out)};
+    LAUNCH_WIDEST(project_compact, run, outputs > vector_width, compact_of(x), call);
+  });
+  define(m, "sum_outer_compact", [](RunArguments run, CompactArguments x, int64_t outputs, Address grad, Address out) {
+    const CompactProduct call{outputs, at(grad), nullptr, at(out)};
+    LAUNCH_WIDEST(sum_outer_compact, run, outputs > vector_width, compact_of(x), call);
+  });
+  define(m, "count_bits", [](RunArguments run, CompactArguments x, Address offsets) {
+    LAUNCH(count_bits, run, compact_of(x), at<int64_t>(offsets));
+  });
+  define(m, "list_bits", [](RunArguments run, CompactArguments x, Address columns) {
+    LAUNCH(list_bits, run, compact_of(x), at<int32_t>(columns));
+  });
+  define(m, "drop_entries", [](RunArguments run, CompactArguments x, MaskArguments mask, NewRowsArguments kept) {
+    const NewRows out = new_rows_of(kept);
+    LAUNCH(drop_entries, run, compact_of(x), mask_of(mask), out.offsets, out.columns, out.slots);
+  });
+  define(m, "drop_bits", [](RunArguments run, CompactArguments x, MaskArguments mask, Address out) {
+    LAUNCH_WIDEST(drop_bits, run, true, compact_of(x), mask_of(mask), at<uint8_t>(out));
+  });
+}
+
+void define_layers(nb::module_& m) {
+  define(m, "block_gat", [](RunArguments run, const Schedule& rows, BlockGatArguments arguments, Address bias) {
+    const BlockGat call = block_gat_of(arguments);
+    LAUNCH_WIDEST(block_gat, run, in_wide_vectors(call), rows.pattern(), call, at(bias));
+  });
+  define(m, "block_gat_backward", [](RunArguments run, const Schedule& rows, BlockGatArguments arguments, Address grad,
+                                     Address spare, Tensors gradients) {
+    const BlockGat call = block_gat_of(arguments);
+    const auto [x, weight, att_source, att_destination, bias] = gradients;
+    const BlockGatBackward d{at(grad), at(x), at(spare), at(weight), at(att_source), at(att_destination), at(bias)};
+    LAUNCH_WIDEST(block_gat_backward, run, in_wide_vectors(call), rows.pattern(), call, d);
+  });
+  define(m, "combine", [](RunArguments run, CombineArguments arguments, Address bias) {
+    const Combine call = combine_of(arguments);
+    LAUNCH_WIDEST(combine, run, call.width % wide_vector_width == 0, call, at(bias));
+  });
+  define(m, "combine_backward", [](RunArguments run, CombineArguments arguments, Address grad, Tensors gradients) {
+    const Combine call = combine_of(arguments);
+    const auto [x, weight, second_x, second_weight, bias] = gradients;
+    const int64_t widths = call.width | (x ? call.depth[0] : 0) | (second_x ? call.depth[1] : 0);
+    const CombineBackward d{at(grad), {at(x), at(second_x)}, {at(weight), at(second_weight)}, at(bias)};
+    LAUNCH_WIDEST(combine_backward, run, widths % wide_vector_width == 0, call, d);
+  });
+  define(m, "activate", [](RunArguments run, Activation kind, int64_t count, Address x, Address out) {
+    LAUNCH_WIDEST(activate, run, true, kind, count, at(x), at(out));
+  });
+  define(m, "activate_backward", [](RunArguments run, Activation kind, int64_t count, Address result, Address grad,
+                                    Address out) {
+    LAUNCH_WIDEST(activate_backward, run, true, kind, count, at(result), at(grad), at(out));
+  });
+}
+
 void define_indexing(nb::module_& m) {
   define(m, "compress", [](int threads, Address rows, Address columns, int64_t edges, int64_t num_rows,
                            NewRowsArguments out) {
@@ -196,6 +274,12 @@ void define_indexing(nb::module_& m) {
   });
   define(m, "same_bytes", [](int threads, Address left, Address right, int64_t bytes) {
     return same_bytes(threads, at<char>(left), at<char>(right), bytes);
+  });
+  define(m, "is_pattern", [](RowsArguments rows, int64_t num_edges, int64_t num_columns) {
+    return is_pattern(rows_of(rows), num_edges, num_columns);
+  });
+  define(m, "mask_words", [](Address keys, int64_t count, int64_t seed, Address first, Address second) {
+    mask_words(at<uint64_t>(keys), count, seed, at<uint32_t>(first), at<uint32_t>(second));
   });
   define(m, "count_loops", [](RowsArguments rows) { return count_loops(rows_of(rows)); });
   define(m, "replace_loops", [](RowsArguments rows, int64_t added, NewRowsArguments out) {
@@ -234,6 +318,10 @@ NB_MODULE(_native, m) {
       .value("avx2", InstructionSet::avx2)
       .value("avx512", InstructionSet::avx512);
   nb::enum_<Score>(m, "Score").value("gat", Score::gat).value("gatv2", Score::gatv2).value("dot", Score::dot);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("relu", Activation::relu)
+      .value("elu", Activation::elu);
   nb::class_<Schedule>(m, "Schedule").def("__init__", [](Schedule* self, RowsArguments rows, int64_t num_columns) {
     new (self) Schedule(rows_of(rows), num_columns);
   });
@@ -242,5 +330,7 @@ NB_MODULE(_native, m) {
   m.def("widest_instruction_set", widest_instruction_set);
   m.def("advise_huge_pages", advise_huge_pages);
   define_kernels(m);
+  define_compact(m);
+  define_layers(m);
   define_indexing(m);
 }

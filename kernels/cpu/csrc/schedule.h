@@ -21,6 +21,7 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch() { free(data_); }
   T* operator[](int64_t row) const { return data_ + row * stride_; }
+  int64_t step() const { return stride_; }
   void clear() const { __builtin_memset(data_, 0, rows_ * stride_ * sizeof(T)); }
 
  private:

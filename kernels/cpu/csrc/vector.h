@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -58,6 +59,8 @@ template <class T>
 INLINE T least(T a, T b) {
   return b < a ? b : a;
 }
+
+INLINE int64_t blocks(int64_t size, int64_t block) { return (size + block - 1) / block; }
 
 template <class To>
 INLINE To read(const void* from) {
@@ -140,6 +143,76 @@ INLINE void store(Stored* to, Vector<RealOf<Stored>> value) {
   }
 }
 
+// For the end of an array, where only `count` elements may be left. The other lanes read as zeros.
+template <class Real>
+INLINE Vector<Real> load_some(const Real* from, int64_t count) {
+  if (__builtin_expect(count >= lanes<Real>, 1)) return load(from);
+  Real some[lanes<Real>] = {};
+  __builtin_memcpy(some, from, count * sizeof(Real));
+  return load(some);
+}
+
+template <class Real>
+INLINE void store_some(Real* to, Vector<Real> value, int64_t count) {
+  if (__builtin_expect(count >= lanes<Real>, 1)) return store(to, value);
+  Real all[lanes<Real>];
+  store(all, value);
+  __builtin_memcpy(to, all, count * sizeof(Real));
+}
+
+template <class Real, int... places>
+INLINE Vector<Real> shuffled(Vector<Real> a, Vector<Real> b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, places...);
+#else
+  return __builtin_shuffle(a, b, Flags<Real>{places...});
+#endif
+}
+
+// Every other lane of a and then of b, starting from `first`.
+template <class Real, int first, int... lane>
+INLINE Vector<Real> alternate(Vector<Real> a, Vector<Real> b, std::integer_sequence<int, lane...>) {
+  return shuffled<Real, (2 * lane + first)...>(a, b);
+}
+
+template <class Real, int first>
+INLINE Vector<Real> alternate(Vector<Real> a, Vector<Real> b) {
+  return alternate<Real, first>(a, b, std::make_integer_sequence<int, lanes<Real>>{});
+}
+
+template <class Real>
+INLINE void transpose_square(Vector<Real> (&rows)[lanes<Real>]) {
+  constexpr int half = lanes<Real> / 2;
+  UNROLL for (int done = 1; done <= half; done *= 2) {
+    Vector<Real> next[2 * half];
+    UNROLL for (int k = 0; k < half; ++k) {
+      next[k] = alternate<Real, 0>(rows[2 * k], rows[2 * k + 1]);
+      next[half + k] = alternate<Real, 1>(rows[2 * k], rows[2 * k + 1]);
+    }
+    UNROLL for (int k = 0; k < 2 * half; ++k) rows[k] = next[k];
+  }
+}
+
+// to[column, row] = from[row, column], where a row of each starts every `from_step` and `to_step` elements.
+template <class Real>
+void transpose_matrix(const Real* from, int64_t from_step, int64_t rows, int64_t columns, Real* to, int64_t to_step) {
+  constexpr int side = lanes<Real>;
+  const int64_t whole_rows = rows / side * side, whole_columns = columns / side * side;
+  for (int64_t top = 0; top < whole_rows; top += side) {
+    for (int64_t left = 0; left < whole_columns; left += side) {
+      Vector<Real> square[side];
+      UNROLL for (int k = 0; k < side; ++k) square[k] = load(from + (top + k) * from_step + left);
+      transpose_square<Real>(square);
+      UNROLL for (int k = 0; k < side; ++k) store(to + (left + k) * to_step + top, square[k]);
+    }
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = row < whole_rows ? whole_columns : 0; column < columns; ++column) {
+      to[column * to_step + row] = from[row * from_step + column];
+    }
+  }
+}
+
 template <class F>
 INLINE bool any(F flags) {
 #ifdef AVX2_VECTORS
@@ -166,11 +239,13 @@ INLINE Vector<Real> sum_each(const Vector<Real> (&parts)[lanes<Real>]) {
     return _mm256_blend_pd(low, high, 0xC) + _mm256_permute2f128_pd(low, high, 0x21);
   }
 #else
-  Vector<Real> sums{};
-  UNROLL for (int part = 0; part < lanes<Real>; ++part) {
-    UNROLL for (int lane = 0; lane < lanes<Real>; ++lane) sums[part] += parts[part][lane];
+  Vector<Real> sums[lanes<Real>];
+  UNROLL for (int part = 0; part < lanes<Real>; ++part) sums[part] = parts[part];
+  UNROLL for (int pair = 0; pair < lanes<Real> - 1; ++pair) {  // a queue: each pair's sums go to its end
+    const Vector<Real> a = sums[2 * pair % lanes<Real>], b = sums[(2 * pair + 1) % lanes<Real>];
+    sums[pair] = alternate<Real, 0>(a, b) + alternate<Real, 1>(a, b);
   }
-  return sums;
+  return sums[lanes<Real> - 2];
 #endif
 }
 
@@ -246,7 +321,8 @@ INLINE Vector<Real> exp_series(Vector<Real> x) {
 
 // e^x for x up to about 80, within two units in the last place, as 2^n e^r with |r| <= ln(2) / 2.
 // Results so small that their products would be subnormal, and so slow on some CPUs, are 0. NaN stays NaN.
-template <class Real>
+// With `less_one` it is e^x - 1, and as exact near 0.
+template <class Real, bool less_one = false>
 INLINE Vector<Real> exp(Vector<Real> x) {
   constexpr bool single = std::is_same_v<Real, float>;
   constexpr Real floor = single ? -64 : -600;
@@ -257,6 +333,9 @@ INLINE Vector<Real> exp(Vector<Real> x) {
   const Vector<Real> shifted = x * Real(1.4426950408889634) + rounder, n = shifted - rounder;
   const Vector<Real> r = x - n * ln2_high - n * ln2_low;
   const auto power = (Vector<Real>)((Bits)shifted << (single ? 23 : 52));
+  if constexpr (less_one) {
+    return x < floor ? splat(Real(-1)) : r * exp_series<Real, 1, single ? 7 : 13>(r) * power + (power - 1);
+  }
   const Vector<Real> result = exp_series<Real, 0, single ? 7 : 13>(r) * power;
   return x < floor ? Vector<Real>{} : result;
 }
@@ -264,14 +343,20 @@ INLINE Vector<Real> exp(Vector<Real> x) {
 INLINE float log(float x) { return __builtin_logf(x); }
 INLINE double log(double x) { return __builtin_log(x); }
 
-// Which lanes dropout keeps. The draw equals `draw` in kernels/hashing.py.
-template <class Real>
-INLINE Flags<Real> kept(Words<Real> first, Words<Real> second, Words<Real> counter, int32_t threshold) {
-  Words<Real> x = first + counter * 0x9E3779B9u;
+// Equals `draw` in kernels/hashing.py, for one word or a vector of them.
+template <class Word>
+INLINE Word draw(Word first, Word second, Word counter) {
+  Word x = first + counter * 0x9E3779B9u;
   x = (x ^ x >> 17) * 0xED5AD4BBu ^ second;
   x = (x ^ x >> 11) * 0xAC4C1B51u;
   x = (x ^ x >> 15) * 0x31848BABu;
-  return __builtin_convertvector((Indices<Real>)(x >> 8) >= threshold, Flags<Real>);
+  return x >> 8;
+}
+
+// Which lanes dropout keeps.
+template <class Real>
+INLINE Flags<Real> kept(Words<Real> first, Words<Real> second, Words<Real> counter, int32_t threshold) {
+  return __builtin_convertvector((Indices<Real>)draw(first, second, counter) >= threshold, Flags<Real>);
 }
 
 template <class Real>
@@ -303,6 +388,12 @@ void with_dtype(Dtype dtype, Body body) {
     case Dtype::float16: return body(Float16{});
 #endif
   }
+}
+
+// The same for the kernels that take only float32 and float64.
+template <class Body>
+void with_real(Dtype dtype, Body body) {
+  dtype == Dtype::float64 ? body(double{}) : body(float{});
 }
 
 }  // namespace halograph::INSTRUCTION_SET
