@@ -51,6 +51,7 @@ def package_model(
         code=code and str(code),
         conda_env=CONDA_ENV,
         python_env=PYTHON_ENV,
+        streamable=False,
         model_config=dict(config) if config else None,
     )
     described.save(str(destination / "MLmodel"))

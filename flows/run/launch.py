@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from halograph.flows.run.request import Caller, Request, needs_ranks
 from halograph.flows.services.prefect_server import prefect_api
+from halograph.tasks.cluster.collector import uncollected
 from halograph.tasks.cluster.local import LocalMachine, local_machine
 
 if TYPE_CHECKING:
@@ -42,25 +43,12 @@ def serving(command: str, request: Request) -> Iterator[LocalMachine | None]:
         machine = stack.enter_context(local_machine(site, PLOTTING if command in ("run", "compare") else ()))
         if not gc.get_freeze_count():
             stack.callback(gc.unfreeze)  # a calling program's own objects are frozen with ours
-        with _sparing_the_collector():
+        with uncollected():
             stack.enter_context(prefect_api(site, meanwhile=import_flows))
             if machine and needs_ranks(command, site):
                 machine.ranks.warm()  # no sooner: with the workers' imports, it would take a small machine from ours
             import_flows()
         yield machine
-
-
-@contextmanager
-def _sparing_the_collector() -> Iterator[None]:
-    """Imports make a million objects that stay. Looking through them for garbage, again and again, takes seconds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any
 
+from halograph.tasks.cluster.collector import uncollected
+
 Message = MutableMapping[str, Any]
 Receive, Send = Callable[[], Awaitable[Message]], Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
@@ -18,9 +20,10 @@ PAUSE_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # before each further att
 
 
 def create_app() -> App:
-    from prefect.server.api import server
+    with uncollected():
+        from prefect.server.api import server
 
-    return trying_again(server.create_app())
+        return trying_again(server.create_app())
 
 
 def trying_again(app: App) -> App:

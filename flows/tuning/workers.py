@@ -36,7 +36,7 @@ class Workers:
         """Those whose device holds all that the job needs."""
         kinds = {member.name: (self.memory_of(member), bool(member.gpu_bytes)) for member in self.run.cluster.members}
         estimates = {kind: self._estimate(job, _declared("any", *kind)) for kind in set(kinds.values())}
-        fitting = {kind for kind, found in estimates.items() if not (found.overflow or found.spilled_bytes.any())}
+        fitting = {kind for kind, x in estimates.items() if not (x.overflow or x.maps or x.spilled_bytes.any())}
         return [member for member in self.run.cluster.members if kinds[member.name] in fitting]
 
     def cost(self, job: Job) -> float:

@@ -22,7 +22,7 @@ from halograph.storage.profile import Worker
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster import hardware, supervisor
 from halograph.tasks.cluster.forking import Child
-from halograph.tasks.cluster.local import WORKER, LocalMachine, local_machine
+from halograph.tasks.cluster.local import UNWATCHED, WORKER, LocalMachine, local_machine
 from halograph.tasks.cluster.processes import log_tail
 from halograph.tasks.cluster.rank_server import SHARED_SERVER
 from halograph.tasks.cluster.scheduler import RanksLost, Scheduler
@@ -174,8 +174,7 @@ def open_cluster(site: Site, logs: Path, machine: LocalMachine | None = None) ->
     with ExitStack() as stack:
         machine = machine or stack.enter_context(local_machine(site))
         stack.enter_context(_logging_to(logs / "dask.log"))
-        # Dask's sampling profiler and its monitor of the event loop cost a few percent of a core each.
-        stack.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
+        stack.enter_context(dask.config.set(UNWATCHED))
         address = site.scheduler or stack.enter_context(_local_scheduler())
         children = _start_workers(address, machine, logs, stack) if machine else {}
         cluster = Cluster(partial(Scheduler, address, site.tls), Path(site.workspace))

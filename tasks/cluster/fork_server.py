@@ -8,7 +8,6 @@ its pid and later its exit status, a line each. When the other end closes, the c
 """
 
 import ctypes
-import gc
 import importlib
 import json
 import os
@@ -19,6 +18,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from halograph.tasks.cluster.collector import uncollected
 from halograph.tasks.cluster.tether import die_with
 
 MESSAGE_BYTES, MOST_DESCRIPTORS = 1 << 14, 16
@@ -81,11 +81,9 @@ def _readable(sockets: list[socket.socket], seconds: float | None) -> list[socke
 
 def _import(modules: list[str]) -> None:
     """An error ends the server. Children then start the slow way, and meet it where they have a log."""
-    gc.disable()  # imports make many objects, and next to no garbage
-    for module in modules:
-        importlib.import_module(module)
-    gc.freeze()  # a collection in a child would write to every object, and so copy the pages that it shares
-    gc.enable()
+    with uncollected():
+        for module in modules:
+            importlib.import_module(module)
     sys.stdout.flush()
 
 

@@ -16,6 +16,12 @@ WORKER_MODULES = (
     "halograph.tasks.train.model_card",
     "pandas",
 )  # for Arrow's to_numpy
+# Dask's sampling profiler and its monitors cost a few percent of a core each, for a dashboard that we do not show.
+UNWATCHED = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,8 @@ def local_machine(site: Site, modules: Sequence[str] = ()) -> Iterator[LocalMach
     gpus = find_gpus()
     count = site.workers or len(gpus.usable) or 1
     threads = max(1, CPU_COUNT // count)
-    env = {**thread_limits(threads), "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
+    env = thread_limits(threads)
+    env |= {f"DASK_{key.upper().replace('.', '__').replace('-', '_')}": str(v) for key, v in UNWATCHED.items()}
     with closing(ForkServer([*WORKER_MODULES, *modules], env)) as workers, closing(rank_server(threads)) as ranks:
         workers.warm()
         yield LocalMachine(gpus, count, threads, workers, ranks)

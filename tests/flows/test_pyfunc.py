@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
-from halograph.flows.pyfunc import Scorer
+from halograph.flows.pyfunc import Scorer, package_model
 from halograph.storage.errors import InputError
 from support.few_nodes import train
 from support.jobs import write_job
@@ -28,6 +30,25 @@ def test_a_model_of_nodes_takes_its_two_tables_and_no_pairs(tmp_path):
     pd.testing.assert_frame_equal(served(trained, **tables), trained.predictions.to_pandas())
     with pytest.raises(InputError, match=r"takes a dict with the keys \['edges', 'nodes'\], each"):
         served(trained, **tables, target=tables["edges"])
+
+
+def test_the_package_is_the_one_that_mlflow_would_write(tmp_path):
+    trained, config = train(write_job(tmp_path, **QUICK)), {"top_k": 3}
+    ours, theirs, source = tmp_path / "ours", tmp_path / "theirs", tmp_path / f"{trained.job.model.type}.py"
+    source.write_text("")
+    package_model(trained.model, ours, source, tmp_path, config)
+    options = {"model_config": config, "code_paths": [str(source)], "pip_requirements": ["mlflow", "torch"]}
+    mlflow.pyfunc.save_model(str(theirs), "halograph.flows.pyfunc", str(trained.model), **options)
+
+    def content(package):
+        described = yaml.safe_load((package / "MLmodel").read_text())
+        files = {path.relative_to(package) for path in package.rglob("*") if path.name != "checksums.json"}
+        lasting = {key: value for key, value in described.items() if key not in ("model_uuid", "utc_time_created")}
+        return files, lasting, (package / "requirements.txt").read_text()
+
+    assert content(ours) == content(theirs)
+    tables = {name: tmp_path / f"{name}.parquet" for name in ("edges", "nodes")}
+    pd.testing.assert_frame_equal(mlflow.pyfunc.load_model(str(ours)).predict(tables), trained.predictions.to_pandas())
 
 
 def test_a_knowledge_graph_needs_no_node_table_and_no_split(tmp_path):
