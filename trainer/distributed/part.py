@@ -12,6 +12,7 @@ from torch import Tensor
 
 from halograph.kernels import Graph
 from halograph.kernels.backend import is_gpu
+from halograph.kernels.cpu.prepare import derive
 from halograph.kernels.gpu.upload import pack
 from halograph.storage.assignment import Assignment
 from halograph.storage.cache_plan import CachePlan
@@ -160,10 +161,14 @@ class Part:
     ) -> Callable[[], list[Graph]]:
         """Does the host's work on blocks that are used once, on any thread. Returns what puts them on the device."""
         graphs = [self.host_graph(block) for block in blocks]
+        dtype, is_built_in = getattr(torch, workload.precision), workload.model.type in MODEL_TYPES
         if not is_gpu(self.device):
+            if backward and is_built_in and self.backend == "native":
+                for graph, layer in zip(graphs, workload.layers, strict=True):
+                    if not layer.message_types:
+                        derive(graph, workload.aggregation, dtype, backward=layer.narrows or not layer.first)
             return lambda: graphs
-        dtype = getattr(torch, workload.precision)
-        options = {"backward": backward, "by_type": workload.model.type in MODEL_TYPES}
+        options = {"backward": backward, "by_type": is_built_in}
         packed = pack(graphs, workload.aggregation, dtype, lambda size: staging(self.device, size), **options)
         return lambda: packed.unpack(self.copies.upload(packed.buffer))
 
@@ -175,7 +180,7 @@ class Part:
         if self.stored.timed:
             return self._graphs.in_time(block, self.sampler, self.card.settings).with_backend(self.backend)
         loops = None if self._loop_weights is None else self._loop_weights[block.nodes[: block.num_dst]]
-        degrees = np.asarray(self.gcn_degrees[block.nodes])
+        degrees = np.asarray(self.gcn_degrees).take(block.nodes)
         if block.hidden:
             degrees = degrees - block.hidden.lost_by(block.nodes)
         return self._graphs.graph(block, degrees, loops).with_backend(self.backend)

@@ -27,7 +27,7 @@ class BlockGraphs:
     def graph(self, block: Block, gcn_degrees: NDArray[np.float64], loop_weights: NDArray[np.float64] | None) -> Graph:
         """On the host. `gcn_degrees` are those of the block's sources, and `loop_weights` of its destinations."""
         messages = self.messages.of(block) if self.messages else Messages()
-        keys = np.asarray(self.keys[block.nodes])
+        keys = np.asarray(self.keys).take(block.nodes)
         return Graph.from_csr(
             torch.from_numpy(block.offsets),
             torch.from_numpy(block.sources),

@@ -6,6 +6,7 @@ each works out the others' needs by itself. That takes the hops nearest the seed
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from halograph.storage.routes import Routes
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.full.routing import links_at_owner
 from halograph.trainer.sampled.sampler import Block, Sampler
 from halograph.trainer.streams import stream
 
@@ -67,18 +69,23 @@ class AtOwner:
 
     def __init__(self, routes: Routes, bounds: NDArray[np.int64], rank: int) -> None:
         self._bounds, self._rank = bounds, rank
-        # By layer, [needing rank, owner]: whether the row crosses. The last layer's outputs are the seeds' own.
-        self._crosses = [_by_ranks(layer.at_owner, routes.groups) for layer in routes.layers[:-1]]
+        # By layer, [owner, needer]: whether the row crosses. The last layer's outputs are the seeds' own.
+        self._crosses = links_at_owner(routes)[:-1]
         self._layers = [index for index, crosses in enumerate(self._crosses) if crosses.any()]
 
     def __bool__(self) -> bool:
         return bool(self._layers)
 
+    @cached_property
+    def _owners(self) -> NDArray[np.int16]:
+        """By node."""
+        return np.repeat(np.arange(len(self._bounds) - 1, dtype=np.int16), np.diff(self._bounds))
+
     def blocks(
         self, sampler: Sampler, all_seeds: Ids, fanouts: Sequence[int], seed: int, step: int
     ) -> tuple[list[Block], dict[int, Crossing]]:
         """As `Sampler.blocks` of the seeds that this rank owns, and by layer what crosses after it."""
-        me, owners = self._rank, self._owners(all_seeds)
+        me, owners = self._rank, self._owners[all_seeds]
         targets = {rank: all_seeds[owners == rank] for rank in range(len(self._bounds) - 1)}
         blocks, crossings = [], {}
         for hop, fanout in enumerate(fanouts):
@@ -101,7 +108,7 @@ class AtOwner:
     ) -> tuple[dict[int, Ids], Crossing]:
         """The nodes that each of the `followed` ranks computes, given those whose outputs every rank needs."""
         me = self._rank
-        is_asked = {rank: crosses[rank][self._owners(nodes)] for rank, nodes in needed.items()}
+        is_asked = {rank: crosses[:, rank].take(self._owners.take(nodes)) for rank, nodes in needed.items()}
         asked = [np.sort(nodes[is_asked[rank]]) for rank, nodes in needed.items()]
         cuts = np.array([np.searchsorted(nodes, self._bounds) for nodes in asked])
         computed, places = {}, {}
@@ -116,12 +123,3 @@ class AtOwner:
         counts = np.diff(cuts)
         leaving = places[me][len(kept) :]
         return computed, Crossing(kept, arriving, leaving, order, counts[:, me].tolist(), counts[me].tolist())
-
-    def _owners(self, nodes: Ids) -> NDArray[np.intp]:
-        return np.searchsorted(self._bounds, nodes, "right") - 1
-
-
-def _by_ranks(links: frozenset[tuple[int, int]], groups: Sequence[int]) -> NDArray[np.bool_]:
-    crosses = np.array([[(owner, needer) in links for owner in groups] for needer in groups])
-    np.fill_diagonal(crosses, False)
-    return crosses

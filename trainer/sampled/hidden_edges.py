@@ -40,9 +40,6 @@ class HiddenEdges:
         """For each place, how many visible edges come before it."""
         return places - np.searchsorted(self.places, places)
 
-    def true_places(self, visible: NDArray[np.int64]) -> NDArray[np.int64]:
-        return visible + np.searchsorted(self.places - np.arange(len(self.places)), visible, "right")
-
     def hides(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
         return np.isin(places, self.places)
 

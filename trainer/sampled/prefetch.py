@@ -1,8 +1,8 @@
 """Keeps a sampled rank fed: one thread samples, a second talks to the owners, and the caller computes.
 
     sampling   ... t + lead + window       sampling is deterministic, so the cache can know these steps
-    choosing   ... t + lead                which rows the cache will lack; the owners hear of several steps at once
-    fetching   ... t + depth               and building the blocks' graphs
+    fetching   ... t + lead                the rows that the cache will lack, for several steps at once if they are few
+    building   ... t + depth               the blocks' graphs
     computing  t
 
 Work is only ever started by the caller, a step's worth at a time. That bounds the queues, and leaves all ranks with the
@@ -13,13 +13,13 @@ caller starts the copies. It is a step ahead of the GPU, so they arrive while th
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from halograph.kernels import Graph
-from halograph.trainer.cost.memory import FETCH_DEPTH
+from halograph.trainer.cost.memory import DELIVERY_BYTES, FETCH_DEPTH, MOST_ASKED
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import make_current
 from halograph.trainer.distributed.features import Features
@@ -29,11 +29,9 @@ from halograph.trainer.sampled.cache.directory import MOST_AHEAD, Change, Ids, R
 from halograph.trainer.sampled.cache.feature_cache import FeatureCache
 from halograph.trainer.sampled.cache.tuning import Stall
 from halograph.trainer.sampled.cache.typed_store import TypedStore
-from halograph.trainer.sampled.fetcher import Delivery, FeatureFetcher, Request
+from halograph.trainer.sampled.fetcher import Delivery, FeatureFetcher
 
 WINDOW_BYTES = 128 << 20  # of host memory, for the samples of coming steps
-MOST_ASKED = 8  # steps in one request. More would save little, and delay what `auto` learns from its choices
-DELIVERY_BYTES = 4 << 20  # the rows of several steps travel together while they would fit in this without a cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +43,6 @@ class _Choice:
     missed: Ids
     seconds: float
     decisions: list[str]
-
-
-@dataclass(frozen=True, eq=False)
-class _Started:
-    building: Future[Callable[[], list[Graph]]]
-    delivering: Future[Delivery]
-    place: int  # among the delivery's steps
 
 
 def window_for(sample: Sample) -> int:
@@ -77,22 +68,19 @@ class Prefetcher:
         self._workload, self._policy, self._depth = workload, policy, depth
         self._sampling = ThreadPoolExecutor(1, "sample", make_current, (part.device,))
         self._fetching = ThreadPoolExecutor(1, "fetch", make_current, (part.device,))
-        # A thread waits for each peer, as nothing else tells which of them was slow.
-        self._waiters = ThreadPoolExecutor(part.transport.size, "arrival")
         tables, index = (store.served, store.index) if isinstance(store, TypedStore) else ([store.served], None)
-        self._fetcher = FeatureFetcher(part, tables, index, cache.plan.rounded, self._waiters)
+        self._fetcher = FeatureFetcher(part, tables, index, cache.plan.rounded)
 
         # The sampling thread fills these two, and `take` empties them.
         first = self._sampling.submit(sample, steps.start).result()
         self._samples, self._choices = {steps.start: first}, dict[int, _Choice]()
         self._window = window_for(first) if policy.looks_ahead else 0
-        self._steps_asked, self._steps_delivered = self._steps_together(first) if depth else (1, 1)
-        # An owner hears of a step before its rows are due, so that a slow link's delays do not add up.
-        self._notice = min(depth, self._steps_asked - 1)
-        self._lead = self._notice + self._steps_asked
-        self._taken = self._started = self._asked = self._chosen = self._announced = steps.start
-        self._under_way: deque[_Started] = deque()
-        self._askings: dict[int, Future[list[Request]]] = {}  # by their first step
+        self._together = self._steps_together(first) if depth else 1
+        # A fetch starts this many steps early, so that it may take as long as the steps that the one before serves.
+        self._notice = max(depth, self._together) if depth else 0
+        self._taken = self._fetched = self._chosen = self._announced = steps.start
+        self._building: deque[Future[Callable[[], list[Graph]]]] = deque()
+        self._deliveries: deque[tuple[Future[Delivery], int]] = deque()  # by step, with its place in the delivery
         # What the policy has yet to hear of. Only the sampling thread may touch it.
         self._stalls: deque[Stall] = deque()
         self._transfers: deque[tuple[Sequence[float], dict[int, float]]] = deque()
@@ -103,16 +91,16 @@ class Prefetcher:
         if step != self._taken or step not in self._steps:
             raise ValueError(f"step {step} was asked for, but the next of {self._steps} is {self._taken}")
         part = self._part
-        self._start_until(step + self._depth + 1)
-        started = self._under_way.popleft()
+        self._start_work()
+        building, (delivering, place) = self._building.popleft(), self._deliveries.popleft()
         with part.meter.phase("sample"):
-            upload_blocks = started.building.result()
+            upload_blocks = building.result()
             graphs = upload_blocks()
         with part.meter.phase("fetch"):
             began = time.perf_counter()
             with part.transport.events.waiting():
-                delivery = started.delivering.result()
-            sample, choice, staged = self._samples.pop(step), self._choices.pop(step), delivery.rows[started.place]
+                delivery = delivering.result()
+            sample, choice, staged = self._samples.pop(step), self._choices.pop(step), delivery.rows[place]
             rows, change = part.copies.upload(staged) if len(staged) else staged, choice.change
             features = self._store.take(sample.nodes, sample.remote, change.missed, rows)
             arrived = time.perf_counter()
@@ -121,7 +109,7 @@ class Prefetcher:
         self._stalls.append(Stall(choice.rule, arrived - began, now - arrived + choice.seconds, now - self._taken_at))
         self._taken, self._taken_at = step + 1, now
 
-        part.transport.bytes_to += delivery.bytes_sent[started.place]  # they count for the step that they serve
+        part.transport.bytes_to += delivery.bytes_sent[place]  # they count for the step that they serve
         for decision in choice.decisions:
             part.transport.events.send("decision", rank=part.transport.rank, step=step, message=decision)
         return sample, graphs, features
@@ -133,47 +121,35 @@ class Prefetcher:
         own only slows that down by as much.
         """
         if self._depth:
-            self._start_until(self._taken + self._depth + 1)
+            self._start_work()
 
     def close(self) -> None:
-        """Lets the exchanges under way end, as the other ranks have started them too."""
+        """Lets the fetches under way end, as the other ranks have started them too."""
         with self._part.transport.events.waiting():
-            wait([self._fetching.submit(lambda: None)])
-        for threads in (self._sampling, self._fetching, self._waiters):
-            threads.shutdown(cancel_futures=True)
+            self._fetching.shutdown()
+        self._sampling.shutdown(cancel_futures=True)
 
-    def _steps_together(self, first: Sample) -> tuple[int, int]:
-        """How many steps a request serves, and a delivery: the same on all ranks, and the first a multiple."""
-        channel = self._part.transport.side_channel()
+    def _steps_together(self, first: Sample) -> int:
+        """How many steps a fetch serves. All ranks must agree on it."""
+        by_samples = (window_for(first) + 1) // 4  # theirs are held beside those of the window
+        by_rows = DELIVERY_BYTES // (len(first.remote) * self._store.row_bytes + 1)
         with self._part.transport.events.waiting():
-            window = -channel.max(-window_for(first))
-            row_bytes = channel.max(len(first.remote) * self._store.row_bytes)
-        asked = int(np.clip((window + 1) // 4, 1, MOST_ASKED))  # their samples are held beside the window's
-        delivered = int(np.clip(DELIVERY_BYTES // (row_bytes + 1), 1, asked))
-        return asked - asked % delivered, delivered
+            return -self._part.transport.side_channel().max(-max(1, min(by_samples, by_rows, MOST_ASKED)))
 
-    def _start_until(self, stop: int) -> None:
-        for step in range(self._started, min(stop, self._steps.stop)):
-            building, number = self._sampling.submit(self._prepare, step), step - self._steps.start
-            self._ask_until(step + 1, building)
-            if (place := number % self._steps_delivered) == 0:
-                among = number % self._steps_asked
-                steps = slice(among, among + self._steps_delivered)
-                self._delivering = self._fetching.submit(self._deliver, self._askings[step - among], steps)
-                if steps.stop == self._steps_asked:
-                    del self._askings[step - among]
-            self._ask_until(step + 1 + self._notice, building)
-            self._under_way.append(_Started(building, self._delivering, place))
-            self._started = step + 1
+    def _start_work(self) -> None:
+        stop = self._steps.stop
+        for step in range(self._taken + len(self._building), min(self._taken + self._depth + 1, stop)):
+            latest = step - self._depth + self._notice  # the last step that a fetch may now start with
+            building = self._sampling.submit(self._prepare, step, min(latest + self._together, stop))
+            self._building.append(building)
+            while self._fetched < min(latest + 1, stop):
+                steps = range(self._fetched, min(self._fetched + self._together, stop))
+                delivering, self._fetched = self._fetching.submit(self._fetch, steps, building), steps.stop
+                self._deliveries.extend((delivering, place) for place in range(len(steps)))
 
-    def _ask_until(self, stop: int, choosing: Future[Callable[[], list[Graph]]]) -> None:
-        while self._asked < min(stop, self._steps.stop):
-            steps = range(self._asked, min(self._asked + self._steps_asked, self._steps.stop))
-            self._askings[steps.start], self._asked = self._fetching.submit(self._ask, steps, choosing), steps.stop
-
-    def _prepare(self, step: int) -> Callable[[], list[Graph]]:
+    def _prepare(self, step: int, unchosen: int) -> Callable[[], list[Graph]]:
         """On the sampling thread. After the first call, it moves each line of the diagram on by one step."""
-        while self._chosen < min(step + self._lead, self._steps.stop):
+        while self._chosen < unchosen:
             self._choices[self._chosen] = self._choose(self._chosen)
             self._chosen += 1
         return self._part.prepare_blocks(self._samples[step].blocks, self._workload)
@@ -193,11 +169,8 @@ class Prefetcher:
         rule, change = policy.rule, policy.step(wanted)
         return _Choice(rule, change, wanted[change.missed], time.thread_time() - began, policy.decisions())
 
-    def _ask(self, steps: range, choosing: Future[Callable[[], list[Graph]]]) -> list[Request]:
+    def _fetch(self, steps: range, choosing: Future[Callable[[], list[Graph]]]) -> Delivery:
         choosing.result()
-        return self._fetcher.ask([self._choices[step].missed for step in steps])
-
-    def _deliver(self, asking: Future[list[Request]], steps: slice) -> Delivery:
-        delivery = self._fetcher.deliver(asking.result()[steps])
+        delivery = self._fetcher.fetch([self._choices[step].missed for step in steps])
         self._transfers.append((delivery.counts, delivery.seconds))
         return delivery

@@ -102,28 +102,21 @@ class Sampler:
         if moments is not None:
             raise ValueError("this sampler cannot honour moments: take one from `sampler_for`")
         whole, targets = self._topology, self._checked(targets)
-        first, last = whole.offsets[targets], whole.offsets[targets + 1]
-        if self.hidden:
-            first, last = self.hidden.visible_places(first), self.hidden.visible_places(last)
-        degrees = last - first
-        counts = degrees if fanout == ALL_NEIGHBOURS else np.minimum(degrees, fanout)
-        offsets = np.concatenate([[0], np.cumsum(counts)])
+        offsets, scale, hidden = np.empty(len(targets) + 1, np.int64), np.empty(len(targets)), self._hidden_places()
+        leaves_out = _sampler.count_edges(whole.offsets, hidden, targets, fanout, offsets, scale)
 
-        edges = np.empty(offsets[-1], np.int64)
-        if self.hidden:  # pick from the targets' visible edges, laid end to end
-            visible, rows = np.concatenate([[0], np.cumsum(degrees)]), np.arange(len(targets), dtype=np.int32)
-            _sampler.pick_edges(visible, np.asarray(self._keys[targets]), rows, offsets, stream, edges)
-            edges = self.hidden.true_places(edges + np.repeat(first - visible[:-1], counts))
-        else:
-            _sampler.pick_edges(whole.offsets, self._keys, targets, offsets, stream, edges)
-        sources = np.empty(len(edges), np.int32)
-        nodes = np.empty(len(targets) + min(len(edges), whole.num_nodes), np.int32)
-        count = _sampler.renumber(whole.sources, edges, targets, self._slots, sources, nodes)
+        edges = int(offsets[-1])
+        sources = np.empty(edges, np.int32)
+        places = None if whole.weights is None and whole.ids is None else np.empty(edges, np.int64)
+        _sampler.pick_sources(
+            whole.offsets, whole.sources, self._keys, hidden, targets, offsets, stream, sources, places
+        )
+        nodes = np.empty(len(targets) + min(edges, whole.num_nodes) + 1, np.int32)
+        count = _sampler.renumber(targets, sources, self._slots, nodes)
 
-        weights = None if whole.weights is None else np.asarray(whole.weights[edges])
-        scale = None if len(edges) == degrees.sum() else np.maximum(degrees, 1) / np.maximum(counts, 1)
-        ids = None if whole.ids is None else np.asarray(whole.ids[edges])
-        return Block(nodes[:count], offsets, sources, weights, scale, ids, self.hidden)
+        weights = None if whole.weights is None else np.asarray(whole.weights)[places]
+        ids = None if whole.ids is None else np.asarray(whole.ids)[places]
+        return Block(nodes[:count], offsets, sources, weights, scale if leaves_out else None, ids, self.hidden)
 
     def blocks(
         self, seeds: NDArray[np.int32], fanouts: Sequence[int], seed: int, step: int, moments: Moments | None = None
@@ -139,7 +132,11 @@ class Sampler:
             seeds, moments = blocks[-1].nodes, blocks[-1].moments
         return blocks[::-1]
 
+    def _hidden_places(self) -> NDArray[np.int64]:
+        return self.hidden.places if self.hidden else np.empty(0, np.int64)
+
     def _checked(self, targets: NDArray[np.int32]) -> NDArray[np.int32]:
-        if len(targets) and not 0 <= np.min(targets) <= np.max(targets) < self._topology.num_nodes:
+        targets = np.asarray(targets)
+        if len(targets) and not 0 <= targets.min() <= targets.max() < self._topology.num_nodes:
             raise IndexError(f"targets must be between 0 and {self._topology.num_nodes - 1}")
         return np.ascontiguousarray(targets, np.int32)

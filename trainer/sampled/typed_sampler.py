@@ -75,9 +75,6 @@ class TypedSampler(Sampler):
         self._rows.degrees(nodes, moments, self._hidden_places(), seen)
         return seen
 
-    def _hidden_places(self) -> NDArray[np.int64]:
-        return self.hidden.places if self.hidden else np.empty(0, np.int64)
-
     def _checked_moments(self, moments: Moments | None, count: int) -> Moments | None:
         if moments is None:
             return None

@@ -14,12 +14,11 @@ from halograph.storage.errors import InputError
 from halograph.storage.graph import VAL
 from halograph.storage.partition import PartitionedGraph
 from halograph.tasks.cache import Room
-from halograph.trainer.cost.memory import FETCH_DEPTH
+from halograph.trainer.cost.memory import MOST_ASKED
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.sampled.batches import Batches
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD
 from halograph.trainer.sampled.cache.embeddings import Ages
-from halograph.trainer.sampled.prefetch import MOST_ASKED
 from halograph.trainer.work import carry_out, prepare
 from support.clusters import two_sites
 from support.jobs import assign, losses, write_job
@@ -110,14 +109,12 @@ def test_work_runs_ahead_by_a_bounded_number_of_steps_and_ends_with_training(job
         with pytest.raises(ValueError, match="the next of"):
             next(mode.steps(7))
         mode.finish()
-        threads = [
-            thread.name for thread in threading.enumerate() if thread.name.startswith(("sample", "fetch", "arr"))
-        ]
+        threads = [thread.name for thread in threading.enumerate() if thread.name.startswith(("sample", "fetch"))]
         return np.array(sampled) - 2 * mode.steps_per_epoch, threads
 
     for sampled, threads in on_ranks(2, ahead):
         assert sampled.tolist() == list(range(len(sampled))) and not threads
-        assert MOST_AHEAD + MOST_ASKED < len(sampled) <= MOST_AHEAD + MOST_ASKED + 2 * FETCH_DEPTH
+        assert MOST_AHEAD + MOST_ASKED < len(sampled) <= MOST_AHEAD + 2 * MOST_ASKED
 
 
 def test_stopping_early_leaves_the_ranks_in_step(job):
