@@ -124,6 +124,8 @@ def generate(edges, folder):
     bounds = community_bounds(nodes, generator)
     ids = generator.permutation(nodes) * 1000 + generator.integers(0, 1000, nodes)
     for name in ("edges", "nodes"):
+        if (folder / name).exists():
+            raise ValueError(f"{folder / name} exists, perhaps from a run that was cut short. Delete it.")
         (folder / name).mkdir(parents=True)
     with ThreadPoolExecutor(THREADS) as threads:
         write_edges(edges, bounds, ids, folder / "edges", threads)

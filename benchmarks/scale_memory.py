@@ -14,21 +14,23 @@ import psutil
 class Watched:
     output: str
     seconds: float
-    samples: list[tuple[float, int]]  # (Unix time, bytes)
+    samples: list[tuple[float, int, int]]  # (Unix time, bytes, those of them that are no file's)
 
-    def peak(self, start=0.0, end=float("inf")):
+    def peak(self, start=0.0, end=float("inf"), *, files=True):
         """The most bytes between two times. A span too short to hold a sample takes the nearest one."""
-        inside = [size for when, size in self.samples if start <= when <= end]
-        return max(inside) if inside else min(self.samples, key=lambda sample: abs(sample[0] - end))[1]
+        inside = [sample for sample in self.samples if start <= sample[0] <= end]
+        inside = inside or [min(self.samples, key=lambda sample: abs(sample[0] - end))]
+        return max(size if files else unmapped for _, size, unmapped in inside)
 
 
-def proportional_size(process):
-    """PSS: a page shared by several processes counts once in the sum, and mapped files count too."""
+def proportional_sizes(process):
+    """PSS, in which a page shared by several processes counts once in the sum: with mapped files, and without."""
+    sizes = {}
     with suppress(OSError):
         for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines():
-            if line.startswith("Pss:"):
-                return int(line.split()[1]) * 1024
-    return 0
+            if line.startswith("Pss"):
+                sizes[line.partition(":")[0]] = int(line.split()[1]) * 1024
+    return sizes.get("Pss", 0), sizes.get("Pss", 0) - sizes.get("Pss_File", 0)
 
 
 def watch(command):
@@ -41,7 +43,8 @@ def watch(command):
                 with suppress(psutil.Error):
                     seen.update([root, *root.children(recursive=True)])  # kept, in case one outlives its parent
                 seen = {process for process in seen if process.is_running()}
-                samples.append((time.time(), sum(map(proportional_size, seen))))
+                sizes = [proportional_sizes(process) for process in seen]
+                samples.append((time.time(), sum(size for size, _ in sizes), sum(size for _, size in sizes)))
                 # Reading page tables takes CPU from what is measured, so it gets a tenth of a core at most.
                 with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                     root.wait(max(0.1, 9 * (time.process_time() - spent)))

@@ -22,7 +22,7 @@ from halograph.tasks.map.limits import require_disk, require_memory
 from halograph.tasks.reorder import load_order, positions_of
 
 VERSION = 1
-BYTES_PER_NODE = 64
+BYTES_PER_NODE = 72
 CHUNK_EDGES = 1 << 20  # NumPy takes about 40 bytes of temporaries for each
 POSITIONS = "positions.npy"  # by stored index; only the stage's own tasks need it
 
@@ -99,6 +99,7 @@ def _write_topology(graph: StoredGraph, all_edges: bool, bounds: list[int], fold
     offsets = offsets_of(stored.in_degrees()[nodes])
     degrees, loops = np.empty(graph.num_nodes), np.empty(graph.num_nodes)
     key_ranks = None if stored.ids is None or graph.schema else positions_of(np.argsort(keys).astype(np.int32))
+    keyed_positions = keys >> 32 << 32 | positions
     parts = []
     with ExitStack() as stack:
         files = {
@@ -113,7 +114,7 @@ def _write_topology(graph: StoredGraph, all_edges: bool, bounds: list[int], fold
                 if graph.schema:
                     chunk = _in_stored_order(stored, nodes[rows], positions)
                 elif key_ranks is None:
-                    chunk = _permuted(stored, nodes[rows], positions, keys)
+                    chunk = _permuted(stored, nodes[rows], keyed_positions, keys)
                 else:
                     chunk = _permuted_with_ids(stored, nodes[rows], positions, key_ranks)
                 for name, file in files.items():
@@ -132,12 +133,13 @@ def _write_topology(graph: StoredGraph, all_edges: bool, bounds: list[int], fold
 
 
 def _permuted(
-    stored: Topology, rows: NDArray[np.int32], positions: NDArray[np.int32], keys: NDArray[np.int64]
+    stored: Topology, rows: NDArray[np.int32], keyed_positions: NDArray[np.int64], keys: NDArray[np.int64]
 ) -> Topology:
+    """A node's keyed position is its key, with its position in place of the lower half."""
     offsets = offsets_of(stored.offsets[1:][rows] - stored.offsets[rows])
     sources = np.empty(offsets[-1], np.int32)
     weights = None if stored.weights is None else np.empty(offsets[-1], np.float32)
-    _graph.permute_rows(stored.offsets, stored.sources, stored.weights, rows, positions, keys, sources, weights)
+    _graph.permute_rows(stored.offsets, stored.sources, stored.weights, rows, keyed_positions, keys, sources, weights)
     return Topology(offsets, sources, weights)
 
 

@@ -46,7 +46,7 @@ def fitting_nodes(graph: FeatureRows) -> tuple[Nodes, Nodes, Nodes]:
 def rows_of(graph: FeatureRows, chosen: Nodes, width: int) -> Iterator[Rows]:
     for piece, (start, stop) in enumerate(graph.feature_pieces):
         if chosen[start:stop].any():
-            yield from in_steps(graph.read_features(piece)[chosen[start:stop]], width)
+            yield from in_steps(graph.read_features(piece, np.flatnonzero(chosen[start:stop])), width)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Clustering {
   int64_t sweep(uint64_t round) {
     int64_t moved = 0;
     for (int32_t v = 0; v < graph_.nodes; ++v) {
+      if (round > 0 && is_mostly_at_home(graph_, v, label.data())) continue;
       tally_.of_row(graph_, v, label.data());
       if (tally_.weight_of(label[v]) == tally_.most()) continue;
       const uint64_t salt = mix(round << 32 | v);

@@ -71,8 +71,8 @@ void count_nodes(const int32_t* nodes, int64_t count, int64_t* counts);
 // rows.cpp
 Rows undirected_rows(const Csr& graph, const int64_t* degrees, int32_t start, int32_t stop);
 Rows contracted_rows(const Csr& graph, const int32_t* cluster, const Csr& members, int32_t start, int32_t stop);
-void permute_rows(const Csr& graph, const float* weights, const int32_t* rows, int64_t count, const int32_t* position,
-                  const int64_t* keys, int32_t* sources_out, float* weights_out);
+void permute_rows(const Csr& graph, const float* weights, const int32_t* rows, int64_t count,
+                  const int64_t* keyed_position, const int64_t* keys, int32_t* sources_out, float* weights_out);
 
 // cluster.cpp
 std::vector<int32_t> propagate_labels(const Csr& graph, Loads loads, const int64_t* limits, int rounds);

@@ -90,15 +90,15 @@ NB_MODULE(_graph, m) {
       "stop"_a);
   m.def(
       "permute_rows",
-      [](Longs offsets, Ints sources, Vector<const float> weights, Ints rows, Ints position, Longs keys,
+      [](Longs offsets, Ints sources, Vector<const float> weights, Ints rows, Longs positions, Longs keys,
          Vector<int32_t> sources_out, Vector<float> weights_out) {
         unlocked([&] {
-          permute_rows(csr(offsets, sources), weights.data(), rows.data(), rows.size(), position.data(), keys.data(),
+          permute_rows(csr(offsets, sources), weights.data(), rows.data(), rows.size(), positions.data(), keys.data(),
                        sources_out.data(), weights_out.data());
         });
       },
-      "offsets"_a, "sources"_a, "weights"_a.none(), "rows"_a, "position"_a, "keys"_a, "sources_out"_a.noconvert(),
-      "weights_out"_a.noconvert().none());
+      "offsets"_a, "sources"_a, "weights"_a.none(), "rows"_a, "keyed_positions"_a.noconvert(), "keys"_a,
+      "sources_out"_a.noconvert(), "weights_out"_a.noconvert().none());
   m.def(
       "propagate_labels",
       [](Longs offsets, Ints neighbours, Ints weights, Table loads, Longs limits, int rounds) {

@@ -17,9 +17,10 @@ struct Move {
   int64_t gain = 0;  // the fall in the cut's weight
 };
 
+template <typename Part>
 class Refiner {
  public:
-  Refiner(const Csr& graph, Loads loads, int32_t parts, Loads lows, Loads highs, int32_t* owner)
+  Refiner(const Csr& graph, Loads loads, int32_t parts, Loads lows, Loads highs, Part* owner)
       : graph_(graph),
         loads_(loads),
         lows_(lows),
@@ -69,6 +70,8 @@ class Refiner {
     for (int round = 0; round < rounds; ++round) {
       bool moved = false;
       for (int32_t v = 0; v < graph_.nodes; ++v) {
+        if (!active[v]) continue;
+        active[v] = !is_mostly_at_home(graph_, v, owner_);
         if (!active[v]) continue;
         tally_.of_row(graph_, v, owner_);
         const int64_t at_home = tally_.weight_of(owner_[v]);
@@ -148,7 +151,7 @@ class Refiner {
   const Csr& graph_;
   Loads loads_, lows_, highs_;
   int32_t parts_;
-  int32_t* owner_;
+  Part* owner_;
   std::vector<int64_t> held_;
   Tally tally_;
 };
@@ -156,9 +159,17 @@ class Refiner {
 }  // namespace
 
 void refine(const Csr& graph, Loads loads, int32_t parts, Loads lows, Loads highs, int rounds, int32_t* owner) {
-  Refiner refiner(graph, loads, parts, lows, highs, owner);
-  refiner.balance();
-  refiner.improve(rounds);
+  auto run = [&](auto* owners) {
+    Refiner refiner(graph, loads, parts, lows, highs, owners);
+    refiner.balance();
+    refiner.improve(rounds);
+  };
+  if (parts > 256) return run(owner);
+  // Every edge looks up an owner, and four times as many of these fit in the processor's caches.
+  auto narrow = on_huge_pages<uint8_t>(graph.nodes);
+  std::copy_n(owner, graph.nodes, narrow.begin());
+  run(narrow.data());
+  std::copy(narrow.begin(), narrow.end(), owner);
 }
 
 }  // namespace halograph

@@ -22,21 +22,21 @@ void prefetch_rows(const Csr& graph, const int32_t* rows, int64_t i, int64_t cou
 // Asks for the values of a row's first neighbours.
 template <typename T>
 void prefetch_values(const Csr& graph, int32_t v, const T* values) {
-  const int64_t end = std::min(graph.offsets[v + 1], graph.offsets[v] + 32);
+  const int64_t end = std::min(graph.offsets[v + 1], graph.offsets[v] + Tally::kAhead);
   for (int64_t e = graph.offsets[v]; e < end; ++e) __builtin_prefetch(values + graph.neighbours[e]);
 }
 
 struct KeyedEdge {
-  int64_t key;  // of the source
+  int64_t key;  // the upper half of the source's, and then the source's position
   int64_t edge;
 
-  bool operator<(const KeyedEdge& other) const { return key < other.key || (key == other.key && edge < other.edge); }
+  bool operator<(const KeyedEdge& other) const { return key < other.key; }
 };
 
 // Keys are hashes, so their top bits deal a row into buckets of which few hold two, and little is left to compare.
 class KeySorter {
  public:
-  const std::vector<KeyedEdge>& sorted(const std::vector<KeyedEdge>& edges) {
+  std::vector<KeyedEdge>& sorted(const std::vector<KeyedEdge>& edges) {
     int bits = 1;
     while ((size_t{1} << bits) < 2 * edges.size() && bits < kMostBits) ++bits;
     auto bucket = [&](const KeyedEdge& each) { return (uint64_t(each.key) ^ uint64_t{1} << 63) >> (64 - bits); };
@@ -133,7 +133,7 @@ Rows contracted_rows(const Csr& graph, const int32_t* cluster, const Csr& member
     for (int64_t i = first; i < last; ++i) {
       prefetch_rows(graph, members.neighbours, i, count);
       if (i + 1 < count) prefetch_values(graph, members.neighbours[i + 1], cluster);
-      tally.add_row(graph, members.neighbours[i], cluster);
+      tally.add_row(graph, members.neighbours[i], cluster, members.neighbours[i] + 1);
     }
     const size_t before = rows.neighbours.size();
     for (int64_t i = 0; i < tally.size(); ++i) {
@@ -147,22 +147,29 @@ Rows contracted_rows(const Csr& graph, const int32_t* cluster, const Csr& member
   return rows;
 }
 
-// The given rows one after another, with sources renamed to `position` and in the order of their `keys`.
-void permute_rows(const Csr& graph, const float* weights, const int32_t* rows, int64_t count, const int32_t* position,
-                  const int64_t* keys, int32_t* sources_out, float* weights_out) {
+// The given rows one after another, with sources renamed to their positions and in the order of their `keys`.
+// A node's `keyed_position` is its key with its position as the lower half, so that an edge takes one miss to memory.
+void permute_rows(const Csr& graph, const float* weights, const int32_t* rows, int64_t count,
+                  const int64_t* keyed_position, const int64_t* keys, int32_t* sources_out, float* weights_out) {
+  auto undecided = [](const KeyedEdge& a, const KeyedEdge& b) { return a.key >> 32 == b.key >> 32; };
+  auto by_whole_key = [&](const KeyedEdge& a, const KeyedEdge& b) {
+    return std::pair(keys[graph.neighbours[a.edge]], a.edge) < std::pair(keys[graph.neighbours[b.edge]], b.edge);
+  };
   std::vector<KeyedEdge> edges;
   KeySorter sorter;
   for (int64_t i = 0; i < count; ++i) {
     prefetch_rows(graph, rows, i, count);
-    if (i + 1 < count) prefetch_values(graph, rows[i + 1], keys);
-    const int64_t first = graph.offsets[rows[i]];
     edges.resize(graph.degree(rows[i]));
-    for (size_t k = 0; k < edges.size(); ++k) {
-      __builtin_prefetch(position + graph.neighbours[first + k]);
-      edges[k] = {keys[graph.neighbours[first + k]], first + int64_t(k)};
+    for (int64_t k = 0, e = graph.offsets[rows[i]]; k < int64_t(edges.size()); ++k, ++e) {
+      edges[k] = {keyed_position[graph.neighbours[e]], e};
     }
-    for (const KeyedEdge& each : sorter.sorted(edges)) {
-      *sources_out++ = position[graph.neighbours[each.edge]];
+    if (i + 1 < count) prefetch_values(graph, rows[i + 1], keyed_position);
+    std::vector<KeyedEdge>& row = sorter.sorted(edges);
+    if (std::adjacent_find(row.begin(), row.end(), undecided) != row.end()) {
+      std::sort(row.begin(), row.end(), by_whole_key);
+    }
+    for (const KeyedEdge& each : row) {
+      *sources_out++ = int32_t(each.key);
       if (weights) *weights_out++ = weights[each.edge];
     }
   }

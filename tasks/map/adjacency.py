@@ -1,9 +1,11 @@
 """Undirected graphs on disk, as orderings and partitioners need them. Training never sees these edges."""
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -18,6 +20,7 @@ from halograph.tasks.map.limits import require_disk, require_memory
 CHUNK_EDGES = 1 << 23
 # Each chunk of the undirected graph takes a scan of all edges, so chunks grow rather than pass this count.
 MOST_SCANS = 8
+CHUNKS_AT_ONCE = 2  # each on a thread, as the other workers have nothing to do meanwhile
 
 Rows = tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.int32]]  # lengths, neighbours, weights
 
@@ -112,7 +115,8 @@ def undirected(graph: StoredGraph, store: StageStore, pool: Executor) -> Undirec
 
 def _symmetrise(graph: StoredGraph, folder: Path) -> dict[str, Any]:
     chunk = max(2 * CHUNK_EDGES, 2 * graph.num_edges // MOST_SCANS)
-    require_memory("Making the edges undirected", graph, 48 * graph.num_nodes + 4 * min(chunk, 2 * graph.num_edges))
+    held = min(CHUNKS_AT_ONCE * chunk, 2 * graph.num_edges)
+    require_memory("Making the edges undirected", graph, 48 * graph.num_nodes + 4 * held)
     topology = graph.topology()  # its first use writes the mapped arrays, which is best done by one task
     # A typed graph's rows repeat a source for each type and event, which an `Adjacency` may not.
     if graph.report["edges"]["symmetric"] and graph.schema is None:
@@ -122,8 +126,19 @@ def _symmetrise(graph: StoredGraph, folder: Path) -> dict[str, Any]:
     degrees = topology.in_degrees()
     _graph.count_nodes(sources, degrees)
     ranges = row_ranges(offsets_of(degrees), chunk)
-    write_rows(folder, (_graph.undirected_rows(offsets, sources, degrees, *rows) for rows in ranges), weighted=False)
+    write_rows(folder, _in_turn(partial(_graph.undirected_rows, offsets, sources, degrees), ranges), weighted=False)
     return {"symmetric": False}
+
+
+def _in_turn(rows_of: Callable[[int, int], Rows], ranges: Iterable[tuple[int, int]]) -> Iterator[Rows]:
+    with ThreadPoolExecutor(CHUNKS_AT_ONCE) as threads:
+        started: deque[Future[Rows]] = deque()
+        for start, stop in ranges:
+            if len(started) == CHUNKS_AT_ONCE:
+                yield started.popleft().result()
+            started.append(threads.submit(rows_of, start, stop))
+        while started:
+            yield started.popleft().result()
 
 
 def offsets_of(lengths: NDArray[np.integer]) -> NDArray[np.int64]:

@@ -7,6 +7,7 @@ from halograph.storage import partition as layout
 from halograph.storage.errors import InputError
 from halograph.storage.mapping import Mapping
 from halograph.storage.partition import PartitionedGraph
+from halograph.storage.topology import Topology
 from halograph.tasks import partition as stage
 from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.partition import partition
@@ -114,3 +115,15 @@ def test_features_beyond_the_disk_are_refused_with_the_estimate(store, pool, mon
     monkeypatch.setattr(MemoryGraph, "raw_width", 10**14)
     with pytest.raises(InputError, match=r"100 nodes .* needs about 40,000,000.0 GB of disk.*halograph gc"):
         build(DIRECTED, store, pool)
+
+
+@pytest.mark.parametrize("shared_bits", [0, 20, 32, 50])
+def test_long_rows_come_in_key_order_however_many_upper_bits_the_keys_share(shared_bits):
+    generator, n = np.random.default_rng(0), 3000
+    keys = generator.integers(-(2**63), 2**63 - 1, n) >> shared_bits
+    rows = [np.sort(generator.choice(n, size, replace=False)) for size in (0, 1, 7, 100, n)]
+    sources, offsets = np.concatenate(rows).astype(np.int32), np.cumsum([0, *map(len, rows)])
+    stored, positions = Topology(offsets, sources, sources.astype(np.float32)), generator.permutation(n)
+    found = stage._permuted(stored, np.arange(5, dtype=np.int32)[::-1], keys >> 32 << 32 | positions, keys)
+    expected = np.concatenate([row[np.argsort(keys[row], kind="stable")] for row in rows[::-1]])
+    assert np.array_equal(found.sources, positions[expected]) and np.array_equal(found.weights, expected)

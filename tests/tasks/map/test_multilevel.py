@@ -1,3 +1,6 @@
+from collections import Counter
+from itertools import product
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -5,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
+from halograph.storage.keys import mix
 from halograph.tasks.map import adjacency, coarsen, multilevel
 from halograph.tasks.map.adjacency import Adjacency, undirected
 from halograph.tasks.map.coarsen import Level
@@ -130,3 +134,46 @@ def test_quotas_hold_beyond_32_bits():
     assert targets.sum(axis=0).tolist() == [2**30, 2**30 - 1]
     assert np.abs(2 * targets[0] - targets[1]).max() <= 3
     assert adjacency.offsets_of(np.full(3, 2**30, np.int32))[-1] == 3 * 2**30
+
+
+def many_nodes_and_a_hub():
+    """Enough nodes that a row's groups are summed in a hash table, and a row too long for the smallest table."""
+    generator, n = np.random.default_rng(0), 6000
+    src, dst = generator.integers(0, n, (2, 2 * n))
+    dst[:300], dst[300:900] = 0, 1
+    return level_of(n, src, dst)
+
+
+def test_a_sweep_takes_each_node_to_the_cluster_with_room_that_it_has_most_edges_to(monkeypatch):
+    monkeypatch.setattr(coarsen, "ROUNDS", 3)
+    level, limit = many_nodes_and_a_hub(), 12
+    rows = np.split(level.graph.neighbours, level.graph.offsets[1:-1])
+    label, sizes = np.arange(len(rows)), np.ones(len(rows), int)
+    for sweep, (node, row) in product(range(3), enumerate(rows)):
+        own, edges = label[node], Counter(label[row[row != node]].tolist())
+        better = np.array([x for x in edges if edges[x] > edges[own] and sizes[x] < limit], np.uint64)
+        if len(better):
+            draws = mix(mix(np.array([sweep << 32 | node], np.uint64)) + better)
+            label[node] = max(zip((edges[x] for x in better.tolist()), draws, better, strict=True))[2]
+            sizes[[own, label[node]]] += [-1, 1]
+    joined = sizes[label] > 1  # those left alone are gathered afterwards
+    found = level.clusters(np.array([limit]))[joined]
+    assert len(set(zip(found, label[joined], strict=True))) == len(set(found)) == len(set(label[joined]))
+    assert sizes.max() == limit
+
+
+def test_contraction_into_many_clusters(tmp_path):
+    level = many_nodes_and_a_hub()
+    fine, cluster = level.graph, np.arange(level.graph.num_nodes, dtype=np.int32) % 5000
+    ends = np.repeat(cluster, np.diff(fine.offsets)), cluster[fine.neighbours]
+    expected = Counter((a, b) for a, b in zip(*ends, strict=True) if a != b)
+    coarse = level.contract(cluster, tmp_path).graph
+    pairs = zip(np.repeat(np.arange(5000), np.diff(coarse.offsets)), coarse.neighbours, strict=True)
+    assert sorted(zip(pairs, coarse.weights, strict=True)) == sorted(expected.items())
+
+
+@pytest.mark.parametrize("parts", [256, 257])
+def test_refining_keeps_apart_more_parts_than_a_byte_can_name(parts):
+    nodes = np.arange(4 * parts)
+    level, quotas = level_of(len(nodes), nodes, nodes ^ 1), Quotas.of(np.ones(parts), len(nodes))
+    assert_within_bounds(level, quotas, multilevel._refine(level, quotas, np.full(len(nodes), parts - 1, np.int32)))
