@@ -32,16 +32,29 @@ class _Champion(Model):
     def __init__(self, folder: Path, transport: Transport) -> None:
         super().__init__(ModelCard.open(folder), transport.device)
         self.load_weights(folder)
-        self._transport = transport
+        self._transport, self._is_guarded = transport, False
         # A head joins two nodes outside `outputs`, and a link whose score is NaN would have no rank.
         if not all(weight.isfinite().all() for weight in self.task_head.parameters()):
             raise _Unscorable("the weights of its head are not finite")
 
     def layer(self, *arguments: Any, **options: Any) -> Tensor:
-        return _on_all_ranks(self._transport, partial(super().layer, *arguments, **options))
+        return self._guarded(partial(super().layer, *arguments, **options))
+
+    def apply(self, *arguments: Any, **options: Any) -> Tensor:
+        return self._guarded(partial(super().apply, *arguments, **options))
 
     def outputs(self, embeddings: Tensor) -> Tensor:
         return _on_all_ranks(self._transport, partial(self._finite_outputs, embeddings))
+
+    def _guarded(self, work: Callable[[], Tensor]) -> Tensor:
+        """`layer` calls `apply`, which a rank that has failed by then would not reach. So only the outer call asks."""
+        if self._is_guarded:
+            return work()
+        self._is_guarded = True
+        try:
+            return _on_all_ranks(self._transport, work)
+        finally:
+            self._is_guarded = False
 
     def _finite_outputs(self, embeddings: Tensor) -> Tensor:
         outputs = super().outputs(embeddings)

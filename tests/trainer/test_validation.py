@@ -1,6 +1,5 @@
 """Validation computes its receptive field alone, keeps what it builds, and gives the whole graph's embeddings."""
 
-from itertools import product
 from unittest.mock import patch
 
 import numpy as np
@@ -56,15 +55,16 @@ def check_every_way(transport, assignment):
     part, model, mode = prepared(transport, assignment)
     expected = on_the_whole_graph(model, part, mode.features)
     few = part.owned[::-37][: 0 if transport.rank == 1 else 2]  # not ascending, and none on one rank
-    for targets, (chunk_bytes, kept_bytes) in product(
-        (few, part.owned), [(1 << 26, 0), (1 << 26, 1 << 26), (30_000, 1 << 26)]
-    ):
+    ample, small = 1 << 26, 30_000
+    for targets, chunk_bytes, kept_bytes in ((few, ample, ample), (few, ample, 0), (part.owned, small, ample)):
         part.chunk_bytes = chunk_bytes
         inference = Inference(model, part, mode.features, kept_bytes=kept_bytes)
         for _ in range(1 + bool(kept_bytes)):
             found = torch.cat(list(inference.embed(targets)))
             torch.testing.assert_close(found, expected[targets - part.start], rtol=1e-10, atol=1e-12)
-    torch.testing.assert_close(torch.cat(list(inference.embed_all()[0])), expected, rtol=1e-10, atol=1e-12)
+    for chunk_bytes in (small, ample):
+        part.chunk_bytes = chunk_bytes
+        torch.testing.assert_close(torch.cat(list(inference.embed_all()[0])), expected, rtol=1e-10, atol=1e-12)
 
 
 def check_the_field(transport, assignment):
@@ -118,7 +118,8 @@ def test_on_three_ranks_for_every_kind_of_layer_and_input(tmp_path):
     change_nodes(bits, features=list((np.random.default_rng(0).random((240, 300)) < 0.03).astype(np.float32)))
     links = write_link_job(tmp_path / "links", nodes=300, features=False, model={"type": "lightgcn"})
     each_way = [of(plain, model) for model in MODELS]
-    each_way += [of(weighted), of(bits), of(links), of(plain, **{"data.nodes.embedding": 4})]
+    each_way += [of(weighted), of(bits, {"type": "sage", "residual": True}), of(bits, {"type": "gin"})]
+    each_way += [of(links), of(plain, **{"data.nodes.embedding": 4})]
     shop = write_shop(tmp_path / "shop")
     each_way += [of(shop), of(shop, {"type": "gcn", "projection": True}, **{"data.edge_types.rated.features": []})]
     each_way += [of(write_edge_job(tmp_path / "edges"), {"type": "gatv2"})]

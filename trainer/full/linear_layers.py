@@ -12,16 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from halograph.kernels import dense
 from halograph.kernels.backend import accumulation_dtype, select
 from halograph.kernels.csr import Csr, Matrix
-from halograph.kernels.nn import GCNConv, GINConv, SAGEConv
 from halograph.storage.settings.job import ModelSettings
 from halograph.trainer.cost.workload import aggregation_of
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.full.halo import Halo
 from halograph.trainer.full.routing import Crossing
-from halograph.trainer.model.encoders import HiddenLayer, LightConv
+from halograph.trainer.model.linear_parts import LinearParts
 
 Floats = NDArray[np.floating]
 
@@ -129,33 +127,14 @@ def spread_aggregation(
 
 def run_spread(layer: nn.Module, x: Tensor, aggregate: SpreadAggregation, wanted: Tensor | None = None) -> Tensor:
     """What `layer((x_src, x_dst), graph)` gives where one rank has all sources; with `wanted`, only those rows."""
-    conv = layer.conv if isinstance(layer, HiddenLayer) else layer
-    count = aggregate.rest.csr.num_rows
+    parts, count = LinearParts(layer), aggregate.rest.csr.num_rows
 
     def kept(rows: Tensor) -> Tensor:
         return rows if wanted is None else rows.index_select(0, wanted)
 
     x_dst = kept(x if count == len(x) else x[:count])
-    if isinstance(conv, LightConv):
-        out = kept(aggregate(x, lambda: None)[0])
-    elif isinstance(conv, GINConv):
-        total, _ = aggregate(x, lambda: None)
-        out = conv.nn(torch.addcmul(kept(total), (1 + conv.eps).to(total.dtype), x_dst))
-    else:
-        assert isinstance(conv, GCNConv | SAGEConv)
-        lin, root, bias = (
-            (conv.lin, None, conv.bias) if isinstance(conv, GCNConv) else (conv.lin_l, conv.lin_r, conv.lin_l.bias)
-        )
-        narrows = x.shape[1] > conv.out_channels
-        # The bias goes with whichever product has a row for each destination, which saves a pass.
-        out, own = aggregate(
-            lin.without_bias(x) if narrows else x,
-            lambda: None if root is None else dense.linear(x_dst, root.weight, bias if narrows else None),
-        )
-        out = kept(out) if narrows else dense.linear(kept(out), lin.weight, bias)
-        addend = bias if own is None and narrows else own
-        out = out if addend is None else dense.add(out, addend)
-    return layer.finish(out, x_dst) if isinstance(layer, HiddenLayer) else out
+    total, own = aggregate(parts.messages(x), lambda: parts.own(x_dst))
+    return parts.outputs(kept(total), own, x_dst)
 
 
 def _scales(part: Part, settings: ModelSettings) -> tuple[Floats | None, Floats | None]:

@@ -7,7 +7,7 @@ Every choice here decides which collectives follow, so the ranks make each toget
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -174,7 +174,8 @@ class _OnBlocks:
     def __call__(self, table: Tensor | None) -> Iterator[Tensor]:
         def outputs(block: _Block) -> Tensor:
             graphs, rows = block
-            return self._task.model.layer(self._task.index, rows(table), graphs()[0])
+            x = cast(Tensor, rows(table))  # compact rows stand in for one
+            return self._task.model.layer(self._task.index, x, graphs()[0])
 
         return map(outputs, self._blocks())
 
@@ -230,8 +231,9 @@ class _InPlace:
             x = table[rows]
         else:
             assert task.features is not None and isinstance(rows, slice)
-            x = task.features.owned_rows(rows)
-        return task.model.layer_input(task.index, x, torch.empty(0), task.part.backend, None)
+            x = cast(Tensor, task.features.owned_rows(rows))  # compact rows stand in for one
+        x = task.model.layer_input(task.index, x, torch.empty(0), task.part.backend, None)
+        return x if isinstance(x, Tensor) or self._parts.projects else x.dense()
 
 
 class _FromAggregates:
@@ -254,5 +256,4 @@ def _finished(task: LayerTask, parts: LinearParts, aggregate: Tensor, x_dst: Ten
 
 
 def _padded(rows: Tensor) -> Tensor:
-    rows = rows if isinstance(rows, Tensor) else rows.dense()
     return rows if rows.shape[1] >= LEAST_WIDTH else torch.nn.functional.pad(rows, (0, LEAST_WIDTH - rows.shape[1]))

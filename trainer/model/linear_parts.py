@@ -38,7 +38,8 @@ class LinearParts:
         if isinstance(conv, GINConv):
             out = conv.nn(torch.addcmul(aggregate, (1 + conv.eps).to(aggregate.dtype), x_dst))
         elif self.projects:
-            out = dense.add(aggregate, self._bias if own is None else own)
+            addend = self._bias if own is None else own
+            out = aggregate if addend is None else dense.add(aggregate, addend)
         elif self._multiplies:
             out = dense.linear(aggregate, self._lin.weight, self._bias, own)
         return self._layer.finish(out, x_dst) if isinstance(self._layer, HiddenLayer) else out

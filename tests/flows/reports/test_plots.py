@@ -41,6 +41,12 @@ def test_after_a_restart_the_curves_are_whole_and_the_workers_are_those_that_rem
     assert sorted(path.stem for path in tmp_path.glob("*.png")) == sorted(figures)
 
 
+def test_validation_curves_have_only_the_epochs_that_were_validated():
+    history = [epoch(number, 1, validated=number in (1, 3, 4)) for number in range(5)]
+    losses, scores = figures_of(history, SCORES, ["w0"])["learning-curves"].axes
+    assert [list(line.get_xdata()) for line in losses.lines + scores.lines] == [[1, 2, 3, 4, 5], [2, 4, 5], [2, 4, 5]]
+
+
 @pytest.mark.filterwarnings("error")
 def test_one_epoch_on_one_worker_without_validation_draws_only_what_there_is(tmp_path):
     figures = figures_of([epoch(0, 1, validated=False, hits=0)], SCORES, ["w0"])
