@@ -53,6 +53,16 @@ def test_records_that_mlflow_would_not_take_are_delivered_by_a_later_run(workspa
     assert sorted(m.value for m in client.get_metric_history(run.info.run_id, "loss")) == [s / 2 for s in range(1500)]
 
 
+def test_whoever_waits_for_a_delivery_does_not_wait_for_the_next_batch(workspace, client, monkeypatch):
+    monkeypatch.setattr("halograph.flows.tracking.journal.BATCH_SECONDS", 3600)
+    with Tracker(workspace, workspace.new_run(), workspace.tracking_uri) as tracker:
+        tracker.start("awaited", "a run", {})
+        for step in range(2):
+            tracker.metrics({"loss": 1.5}, step)
+            tracker.check()
+            assert tracker.delivered
+
+
 def test_a_journal_cut_in_mid_line_ends_as_killed(workspace, client):
     folder = workspace.new_run()
     with Tracker(workspace, folder, workspace.tracking_uri) as tracker:

@@ -13,8 +13,11 @@ from halograph.storage.profile import Worker
 from halograph.storage.settings.site import Site
 from halograph.tasks.cluster import hardware, scheduler
 from halograph.tasks.cluster.connection import Cluster, Member, open_cluster
+from halograph.tasks.cluster.launcher import Launcher
+from halograph.tasks.cluster.local import local_machine
 from halograph.tasks.cluster.rank_server import defaults_for
 from halograph.tasks.cluster.worker import serve
+from halograph.trainer.requests import CallFunction
 
 
 def member(name, address, gpu=None, versions=None, machine="box", **changes):
@@ -130,3 +133,24 @@ def test_a_local_cluster_listens_on_loopback_only_and_work_fails_once_its_worker
             cluster.pool.submit(os._exit, 1).result(timeout=60)
         with pytest.raises(RunError, match="No worker is left"):
             cluster.survey()
+
+
+WHO = """
+import os
+
+def am_i(arguments, transport):
+    return {{"parent": os.getppid(), "rank": os.environ["RANK"], "size": transport.size, "code": {!r}}}
+"""
+
+
+@pytest.mark.slow
+def test_all_ranks_of_a_machines_clusters_come_from_one_server_and_load_a_users_code_afresh(tmp_path):
+    site, answers = Site(workspace=str(tmp_path), workers=2), []
+    with local_machine(site) as machine:
+        for code in ("old", "newer"):
+            (tmp_path / "who.py").write_text(WHO.format(code))
+            with open_cluster(site, tmp_path, machine) as cluster:
+                answers += Launcher(cluster, tmp_path, 120, (str(tmp_path),)).run("who", CallFunction("who:am_i", {}))
+    [server] = {answer.pop("parent") for answer in answers}
+    assert answers == [{"rank": rank, "size": 2, "code": code} for code in ("old", "newer") for rank in "01"]
+    assert not psutil.pid_exists(server)
