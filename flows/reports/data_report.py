@@ -72,7 +72,8 @@ def size_warnings(graph: StoredGraph, data: DataSettings) -> list[str]:
         if text and (size := 4 * table.feature_pieces[-1][1] * data.text_width * len(text)) >= _MUCH_TEXT:
             warnings.append(
                 f"The text in {listing(text)} becomes up to {data.text_width * len(text):,} inputs a node, which take "
-                f"{size_text(size)} of the workers' memory in float32. If that is too much, lower data.text_width."
+                f"{size_text(size)} in float32 wherever they are unpacked, as on a GPU in full mode. If that is too "
+                "much, lower data.text_width."
             )
     return warnings
 

@@ -19,6 +19,7 @@ using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 // A float32 is handled as its 32 bits, so that it comes back exactly, and so that 0 sorts first.
 using Word = uint32_t;
+using Words = Word __attribute__((vector_size(16)));
 
 enum Kind : uint8_t { kReal, kCode, kFlag, kListed };
 constexpr int kLongestStep = 254, kSkip = 255;  // a skip moves on by the longest step, and lists nothing
@@ -26,13 +27,13 @@ constexpr int kLongestStep = 254, kSkip = 255;  // a skip moves on by the longes
 constexpr Word kRounding = 4;
 
 template <typename T>
-T load(const uint8_t* bytes) {
+T load(const void* bytes) {
   T value;
   std::memcpy(&value, bytes, sizeof(T));
   return value;
 }
 
-float as_float(Word word) { return load<float>(reinterpret_cast<const uint8_t*>(&word)); }
+float as_float(Word word) { return load<float>(&word); }
 
 template <typename Visit>
 void each_nonzero(const Word* row, int64_t width, Visit visit) {
@@ -102,7 +103,8 @@ class Packer {
     }
     never_zero_.resize((flags_.size() + 7) / 8);
     for (size_t i = 0; i < flags_.size(); ++i) {
-      pairs_.insert(pairs_.end(), {value(flags_[i], 0), value(flags_[i], 1)});
+      lows_.push_back(value(flags_[i], 0));
+      highs_.push_back(value(flags_[i], 1));
       never_zero_[i / 8] |= (value(flags_[i], 0) != 0) << i % 8;
     }
     reals_at_ = 4 * divides;
@@ -124,30 +126,21 @@ class Packer {
       if (divides_) std::memcpy(out, divisors.data() + r, 4);
       for (size_t i = 0; i < reals_.size(); ++i) std::memcpy(out + reals_at_ + 4 * i, row + reals_[i], 4);
       for (size_t i = 0; i < codes_.size(); ++i) out[codes_at_ + i] = code(codes_[i], row[codes_[i]]);
-      for (size_t i = 0; i < flags_.size(); ++i) {
-        const Word word = row[flags_[i]];
-        const int is_high = word == pairs_[2 * i + 1];
-        out[flags_at_ + i / 8] |= (word == pairs_[2 * i + is_high] ? is_high : code(flags_[i], word)) << i % 8;
-      }
-      list(row, out);
+      for (size_t first = 0; first < flags_.size(); first += 8) out[flags_at_ + first / 8] = pack_flags(row, first);
+      if (steps_) list(row, out);
     }
   }
 
   void unpack(Matrix<const uint8_t> packed, Matrix<float> rows) const {
     const size_t width = kinds_.size();
     check(packed.shape(1), rows.shape(0) == packed.shape(0) && rows.shape(1) == width);
-    const bool has_listed = reals_.size() + codes_.size() + flags_.size() < width;
     for (size_t r = 0; r < rows.shape(0); ++r) {
       const uint8_t* in = packed.data() + r * row_bytes_;
       float* __restrict row = rows.data() + r * width;
-      if (has_listed) std::fill_n(row, width, 0.0f);
+      if (steps_) std::fill_n(row, width, 0.0f);
       for (size_t i = 0; i < reals_.size(); ++i) row[reals_[i]] = load<float>(in + reals_at_ + 4 * i);
       for (size_t i = 0; i < codes_.size(); ++i) row[codes_[i]] = as_float(value(codes_[i], in[codes_at_ + i]));
-      for (size_t first = 0; first < flags_.size(); first += 8) {
-        unsigned bits = in[flags_at_ + first / 8];
-        for (size_t i = first; i < std::min(first + 8, flags_.size()); ++i, bits >>= 1)
-          row[flags_[i]] = as_float(pairs_[2 * i + (bits & 1)]);
-      }
+      for (size_t first = 0; first < flags_.size(); first += 8) unpack_flags(in[flags_at_ + first / 8], first, row);
       each_listed(in, [&](int32_t column, Word word) { row[column] = as_float(word); });
       if (!divides_) continue;
       const float divisor = load<float>(in);
@@ -207,6 +200,36 @@ class Packer {
     refuse();
   }
 
+  // The byte that starts with flag number `first`.
+  uint8_t pack_flags(const Word* row, size_t first) const {
+    const size_t count = std::min<size_t>(8, flags_.size() - first);
+    unsigned high = 0, low = 0;
+    for (size_t i = 0; i < count; ++i) {
+      const Word word = row[flags_[first + i]];
+      high |= unsigned{word == highs_[first + i]} << i;
+      low |= unsigned{word == lows_[first + i]} << i;
+    }
+    for (unsigned others = ~(high | low) & ((1u << count) - 1); others; others &= others - 1) {
+      const int i = __builtin_ctz(others);
+      high |= code(flags_[first + i], row[flags_[first + i]]) << i;
+    }
+    return high;
+  }
+
+  void unpack_flags(Word bits, size_t first, float* row) const {
+    if (first + 8 <= flags_.size() && flags_[first + 7] == flags_[first] + 7) {  // side by side, as a list's are
+      for (size_t half = 0; half < 8; half += 4) {
+        const Words is_high = Words((Words{1, 2, 4, 8} & (bits >> half)) != 0);
+        const Words high = load<Words>(&highs_[first + half]), low = load<Words>(&lows_[first + half]);
+        const Words words = (high & is_high) | (low & ~is_high);
+        std::memcpy(row + flags_[first] + half, &words, sizeof(Words));
+      }
+      return;
+    }
+    for (size_t i = first; i < std::min(first + 8, flags_.size()); ++i, bits >>= 1)
+      row[flags_[i]] = as_float(value(flags_[i], bits & 1));
+  }
+
   void list(const Word* row, uint8_t* out) const {
     int64_t steps = 0, entries = 0, last = -1;
     each_nonzero(row, kinds_.size(), [&](int64_t column) {
@@ -247,7 +270,7 @@ class Packer {
       const unsigned bits = in[flags_at_ + byte];
       for (unsigned set = bits | never_zero_[byte]; set; set &= set - 1) {
         const size_t bit = __builtin_ctz(set), i = 8 * byte + bit;
-        visit(flags_[i], pairs_[2 * i + (bits >> bit & 1)]);
+        visit(flags_[i], bits >> bit & 1 ? highs_[i] : lows_[i]);
       }
     }
   }
@@ -258,7 +281,7 @@ class Packer {
   bool divides_;
   int64_t steps_, entries_, value_bytes_;
   std::vector<int32_t> reals_, codes_, flags_;  // the columns of each kind
-  std::vector<Word> pairs_;                     // each flag's two values
+  std::vector<Word> lows_, highs_;              // each flag's two values
   std::vector<uint8_t> never_zero_;             // a bit for each flag
   size_t reals_at_, codes_at_, flags_at_, steps_at_, values_at_, row_bytes_;
 };

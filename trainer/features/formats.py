@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halograph.kernels.backend import is_gpu
 from halograph.kernels.compact import BitRows, CompactRows, SparseRows
 from halograph.kernels.cpu import native
 from halograph.storage.inputs.passes import Rows
@@ -59,7 +60,7 @@ class DenseFormat(RowFormat):
         self.stored_width = width * dtype.itemsize // stored_dtype.itemsize
 
     def pack(self, raw: Rows) -> Tensor:
-        encoded = torch.from_numpy(np.require(self._encode(raw), requirements="CW")).to(self._dtype)
+        encoded = torch.from_numpy(np.require(self._encode(raw), requirements=["C", "W"])).to(self._dtype)
         _check_range(encoded)
         return encoded.view(self.stored_dtype)
 
@@ -83,11 +84,7 @@ class PackedFormat(RowFormat):
         self.width, self.stored_width = len(layout.kinds), layout.row_bytes
         sizes = layout.steps, layout.entries, layout.value_bytes
         self._packer = _packing.Packer(layout.kinds, layout.starts, layout.palette, layout.divides, *sizes)
-        self._unpack: Callable[[Tensor], InputRows]
-        if device.type == "cpu":
-            self._unpack = {"sparse": self._sparse, "bits": self._bits, "dense": self._dense}[form]
-        else:
-            self._unpack = DeviceUnpacker(layout, dtype, device)
+        self._form, self._on_gpu = form, DeviceUnpacker(layout, dtype, device) if is_gpu(device) else None
 
     def pack(self, raw: Rows) -> Tensor:
         rows = np.ascontiguousarray(self._encode(raw))
@@ -99,7 +96,11 @@ class PackedFormat(RowFormat):
         return torch.from_numpy(packed)
 
     def unpack(self, stored: Tensor) -> InputRows:
-        return self._unpack(stored)
+        if self._on_gpu:
+            return self._on_gpu(stored)
+        if self._form == "dense":
+            return self._dense(stored)
+        return self._bits(stored) if self._form == "bits" else self._sparse(stored)
 
     def _dense(self, stored: Tensor) -> Tensor:
         rows = native.empty(torch.float32, len(stored), self.width)

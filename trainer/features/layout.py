@@ -23,9 +23,11 @@ from halograph.trainer.cost.workload import CompactRow, aggregation_of
 REAL, CODE, FLAG, LISTED = range(4)  # the kinds of column, as in csrc/packing.cpp
 SKIP = 255
 ONE = np.float32(1).view(np.uint32)
-EVEN_SHARE = 0.3  # of nonzero values, at which a sparse product takes as long as the dense one
-MOST_NONZERO = 0.2  # for sparse rows, which must also pay for being unpacked
-BITS_SHARE = 0.6  # of the dense product's time, which that of bits takes at most
+MOST_NONZERO = 0.2  # of the values, for sparse rows, which must also pay for being unpacked
+# A sparse product takes as long as a dense one of this many columns, and this many more for each nonzero value.
+ROW_COLUMNS, ENTRY_COLUMNS = 30, 3
+# As shares of the dense product's time: a pass over the weights, and the most that bits and sparse rows take.
+WEIGHTS_SHARE, BITS_SHARE, SPARSE_SHARE = 0.02, 0.45, 0.9
 
 Form = Literal["sparse", "bits", "dense"]
 
@@ -79,9 +81,9 @@ def form_of(layout: Layout, card: ModelCard) -> Form:
 
 def compact_row(layout: Layout, card: ModelCard) -> CompactRow:
     """The layout as the cost model sees it. The share is rounded, so that like data gives the same workload."""
-    most = {"dense": 1.0, "bits": BITS_SHARE, "sparse": MOST_NONZERO / EVEN_SHARE}[form := form_of(layout, card)]
-    share = most if form == "dense" else min(layout.nonzero_share / EVEN_SHARE, most)
-    return CompactRow(layout.row_bytes, max(round(share, 2), 0.01))
+    share = round(WEIGHTS_SHARE + ROW_COLUMNS / len(layout.kinds) + ENTRY_COLUMNS * layout.nonzero_share, 2)
+    shares = {"dense": 1.0, "bits": min(share, BITS_SHARE), "sparse": min(share, SPARSE_SHARE)}
+    return CompactRow(layout.row_bytes, shares[form_of(layout, card)])
 
 
 def _multiplies_first(card: ModelCard) -> bool:

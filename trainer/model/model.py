@@ -169,7 +169,8 @@ class Model:
         else:
             if self._is_light and self.card.inputs.features:
                 features = self._dropped_features(features, keys, backend, step)
-            parts = [features] * self.card.inputs.features + ([] if vectors is None else [vectors.to(self.dtype)])
+            parts = [cast(Tensor, features)] * self.card.inputs.features
+            parts += [] if vectors is None else [vectors.to(self.dtype)]
             x = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if not self._is_light:
             return x
@@ -249,7 +250,7 @@ class Model:
             return self._dropped(
                 x.relu() if settings.projection else x, keys, settings.dropout, backend, "projection", step
             )
-        x = self._dropped_features(x, keys, backend, step)
+        x = cast(Tensor, self._dropped_features(x, keys, backend, step))
         if not settings.projection:
             return x
         with self._in_precision():
@@ -271,9 +272,7 @@ class Model:
         if step is None or rate == 0:
             return features
         if not isinstance(features, Tensor):
-            return features.dropped(
-                keys, rate, stream(self._seed, "dropout", step, 0), *[spared] * (spared is not None)
-            )
+            return features.dropped(keys, rate, stream(self._seed, "dropout", step, 0), spared)
         x = self._dropped(features, keys, rate, backend, "dropout", step)
         return x if spared is None else x.index_copy_(1, spared, features.index_select(1, spared))
 

@@ -77,7 +77,7 @@ def test_the_planner_learns_the_bytes_and_whether_the_product_is_sparse(tables):
     job_file, graph, card = tables["words"]
     job, layout = load_job(job_file), layouts_of(graph, card)[0]
     (row,) = workload_of(job, card, graph).compact
-    assert row.row_bytes == layout.row_bytes and row.product_share < 0.1
+    assert row.row_bytes == layout.row_bytes and row.product_share < 0.2
     for change in ({"type": "gin"}, {"type": "sage", "aggr": "max"}, {"layers": 1}, {"type": "mine:Model"}):
         other = replace(card, settings=replace(card.settings, **change))
         assert workload_of(job, other, graph).compact == (replace(row, product_share=1.0),)
