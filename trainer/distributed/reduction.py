@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# A cell goes on to its next round while later ones are still in this. It is 64 KB of float32: with less the system
-# calls add up, and with more a slow link stands idle at the start and the end.
-CELL = 1 << 14
+# A cell goes on to its next round while later ones are still in this. In float32 it just fits the 64 KB that TCP
+# handles at once. With less the system calls add up, and with more a slow link stands idle at the start and the end.
+CELL = 16_000
 SEND, ADD, REPLACE = range(3)  # as in mesh.cpp
 
 

@@ -4,7 +4,6 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import accumulate, pairwise
@@ -100,9 +99,7 @@ class Transport:
 
         return finish
 
-    def timed_swap(
-        self, sent: Sequence[Tensor], received: Sequence[Tensor], waiters: Executor | None = None
-    ) -> dict[int, float]:
+    def timed_swap(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> dict[int, float]:
         """Send a host tensor to each rank and fill one from each; return the seconds until each full one had arrived.
 
         They count from the exchange before, which asked for the tensors, as these may well arrive before this call.
