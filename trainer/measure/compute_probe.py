@@ -15,6 +15,7 @@ from torch import nn
 from halograph.kernels import Graph
 from halograph.kernels.backend import is_gpu
 from halograph.kernels.graph import GraphTypes, WholeGraph
+from halograph.kernels.nn.arguments import block_rows
 from halograph.kernels.noise import dropout
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import Inputs
@@ -63,7 +64,7 @@ class Timer:
             for layer in [*projection, *cast(nn.ModuleList, model.layers)]:
                 x = dropout(x, graph.keys, settings.dropout, 0, backend=graph.backend)
                 with torch.autocast(self.device.type, dtype, enabled=dtype != exact_dtype):
-                    x = layer(x) if layer in projection else layer((x, x[: graph.num_dst]), graph.with_stream(0))
+                    x = layer(x) if layer in projection else layer(block_rows(x, graph), graph.with_stream(0))
                 x = x.to(dtype)
             x.backward(torch.ones_like(x))
             model.zero_grad()
