@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.backend import is_gpu
+from halograph.kernels.cpu import native
 
 HOST = torch.device("cpu")
 # torch rounds pinned memory up to a power of two and never returns it. A step uploads nothing this large by `upload`.
@@ -33,7 +34,20 @@ def make_current(device: torch.device) -> None:
 
 def staging(device: torch.device, shape: tuple[int, ...] | int, dtype: torch.dtype = torch.uint8) -> Tensor:
     """Unfilled host memory that `device` can copy from and to by itself."""
-    return torch.empty(shape, dtype=dtype, pin_memory=is_gpu(device))
+    if is_gpu(device):
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+    return native.empty(dtype, shape) if isinstance(shape, int) else native.empty(dtype, *shape)
+
+
+def unfilled_rows(like: Tensor, count: int) -> Tensor:
+    """On the host they take memory that an earlier step used, as fresh pages cost more than filling them does."""
+    shape = (count, *like.shape[1:])
+    return native.empty(like.dtype, *shape) if like.is_cpu else like.new_empty(shape)
+
+
+def gathered(rows: Tensor, places: Tensor) -> Tensor:
+    """`rows[places]`, in `unfilled_rows`. It has no gradient."""
+    return torch.index_select(rows, 0, places, out=unfilled_rows(rows, len(places)))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halograph.storage.routes import Routes
+from halograph.trainer.device import gathered, unfilled_rows
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.full.routing import links_at_owner
 from halograph.trainer.sampled.sampler import Block, Sampler
@@ -30,7 +31,6 @@ class Crossing:
     kept: NDArray[np.intp]  # places among the inputs
     arriving: NDArray[np.intp]  # places among the inputs, by ascending node and so by owner
     leaving: Ids  # places among the outputs, by receiving rank
-    order: NDArray[np.intp]  # for each input, its place among the kept rows followed by those that arrive
     send: list[int]
     receive: list[int]
 
@@ -42,26 +42,23 @@ class Crossing:
 class _Cross(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, crossing: Crossing, part: Part) -> Tensor:
-        indices = crossing.kept, crossing.arriving, crossing.leaving, crossing.order
-        kept, arriving, leaving, order = part.tensor(np.concatenate(indices)).split([len(x) for x in indices])
-        ctx.way_back = crossing, part, kept, arriving, leaving, outputs.shape
+        indices = crossing.kept, crossing.arriving, crossing.leaving
+        kept, arriving, leaving = part.tensor(np.concatenate(indices)).split([len(each) for each in indices])
+        ctx.way_back = crossing, part, kept, arriving, leaving, len(outputs)
         with part.meter.phase("fetch"):
-            received = part.transport.start_exchange(
-                outputs.index_select(0, leaving), crossing.send, crossing.receive
-            )()
-        return torch.cat([outputs[: len(kept)], received]).index_select(0, order)
+            wait = part.transport.start_exchange(gathered(outputs, leaving), crossing.send, crossing.receive)
+            inputs = unfilled_rows(outputs, len(kept) + len(arriving)).index_copy_(0, kept, outputs[: len(kept)])
+            return inputs.index_copy_(0, arriving, wait())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        crossing, part, kept, arriving, leaving, shape = ctx.way_back
+        crossing, part, kept, arriving, leaving, outputs = ctx.way_back
         with part.meter.phase("fetch"):
-            wait = part.transport.start_exchange(gradient.index_select(0, arriving), crossing.receive, crossing.send)
-        own = gradient.new_empty(shape)
-        torch.index_select(gradient, 0, kept, out=own[: len(kept)])
-        own[len(kept) :].zero_()
-        with part.meter.phase("fetch"):
-            returned = wait()
-        return own.index_add_(0, leaving, returned), None, None
+            wait = part.transport.start_exchange(gathered(gradient, arriving), crossing.receive, crossing.send)
+            own = unfilled_rows(gradient, outputs)
+            torch.index_select(gradient, 0, kept, out=own[: len(kept)])
+            own[len(kept) :].zero_()
+            return own.index_add_(0, leaving, wait()), None, None
 
 
 class AtOwner:
@@ -118,8 +115,6 @@ class AtOwner:
 
         kept, arriving = np.flatnonzero(~is_asked[me]), np.flatnonzero(is_asked[me])
         arriving = arriving[np.argsort(needed[me][arriving])]
-        order = np.empty(len(needed[me]), np.intp)
-        order[np.concatenate([kept, arriving])] = np.arange(len(order))
         counts = np.diff(cuts)
         leaving = places[me][len(kept) :]
-        return computed, Crossing(kept, arriving, leaving, order, counts[:, me].tolist(), counts[me].tolist())
+        return computed, Crossing(kept, arriving, leaving, counts[:, me].tolist(), counts[me].tolist())

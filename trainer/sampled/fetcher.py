@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.trainer.device import staging
+from halograph.trainer.device import HOST, gathered, staging
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.type_index import TypeIndex
 from halograph.trainer.distributed.typed_table import select_owned
@@ -77,7 +77,7 @@ class FeatureFetcher:
 
     def _messages(self, asked: Ids, elements: NDArray[np.int64]) -> list[Tensor]:
         if self._index is None:
-            by_type = [self._owned[0].index_select(0, torch.from_numpy(asked - self._part.start))]
+            by_type = [gathered(self._owned[0], torch.from_numpy(asked - self._part.start))]
         else:
             by_type = select_owned(self._owned, self._index, self._channel.rank, asked)
         sizes = elements.sum(axis=2).T.tolist()
@@ -92,7 +92,7 @@ class FeatureFetcher:
         sizes = elements.sum(axis=(1, 2)).tolist()
         if elements[0].size == 1 and set(self._wire_types) == {self._dtype}:
             return self._channel.timed_swap(messages, rows.split(sizes))
-        arriving = [torch.empty(size, dtype=dtype) for size, dtype in zip(sizes, self._wire_types, strict=True)]
+        arriving = [staging(HOST, size, dtype) for size, dtype in zip(sizes, self._wire_types, strict=True)]
         seconds = self._channel.timed_swap(messages, arriving)
         cells = [x.to(self._dtype).split(each.ravel().tolist()) for x, each in zip(arriving, elements, strict=True)]
         if len(rows):
