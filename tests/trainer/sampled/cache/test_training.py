@@ -3,6 +3,7 @@
 import itertools
 import threading
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,9 +17,11 @@ from halograph.storage.partition import PartitionedGraph
 from halograph.tasks.cache import Room
 from halograph.trainer.cost.memory import MOST_ASKED
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.sampled import prefetch
 from halograph.trainer.sampled.batches import Batches
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD
 from halograph.trainer.sampled.cache.embeddings import Ages
+from halograph.trainer.sampled.fetcher import FeatureFetcher
 from halograph.trainer.work import carry_out, prepare
 from support.clusters import two_sites
 from support.jobs import assign, losses, write_job
@@ -115,6 +118,40 @@ def test_work_runs_ahead_by_a_bounded_number_of_steps_and_ends_with_training(job
     for sampled, threads in on_ranks(2, ahead):
         assert sampled.tolist() == list(range(len(sampled))) and not threads
         assert MOST_AHEAD + MOST_ASKED < len(sampled) <= MOST_AHEAD + 2 * MOST_ASKED
+
+
+def test_one_fetch_serves_several_steps_and_is_started_by_the_step_that_waits(job):
+    assignment = assign(job, 2, {"train.epochs": 5, "cache.policy": "lookahead"})
+
+    def trained(transport, depth, room):
+        part, served, fetch = part_of(transport, assignment), [], FeatureFetcher.fetch
+        _, mode = prepare(assignment, assignment.train, part, depth)
+        side = transport.side_channel()
+        transport.bytes_to[:] = side.bytes_to[:] = 0
+        with (
+            patch.object(prefetch, "DELIVERY_BYTES", room),
+            patch.object(FeatureFetcher, "fetch", lambda self, steps: served.append(len(steps)) or fetch(self, steps)),
+        ):
+            rows = [step.embeddings.detach() for epoch in range(5) for step in mode.steps(epoch)]
+            mode.finish()
+            agreeing = 8 * (depth > 0)  # on how many steps a fetch serves
+            assert transport.bytes_to.sum() == side.bytes_to.sum() - agreeing
+            whole = served.copy()
+
+            served.clear()
+            _, mode = prepare(assignment, assignment.train, part, depth)
+            next(mode.steps(0)).before_waiting()
+            mode.finish()
+        return torch.cat(rows), whole, sum(served)
+
+    def in_three_ways(transport):
+        # One rank's lack of room holds for both.
+        return [trained(transport, *way) for way in ((0, 1 << 20), (2, (1 << 20) * transport.rank), (2, 1 << 20))]
+
+    for by_way in on_ranks(2, in_three_ways):
+        rows, served, started = zip(*by_way, strict=True)
+        assert torch.equal(rows[0], rows[1]) and torch.equal(rows[0], rows[2])
+        assert served == ([1] * 25, [1] * 25, [8, 8, 8, 1]) and started == (1, 4, 16)
 
 
 def test_stopping_early_leaves_the_ranks_in_step(job):
