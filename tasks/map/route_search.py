@@ -71,8 +71,9 @@ class RouteSearch:
         best = self._improved(best, (_at_owner(routes, hidden[: top + 1], links) for links in kinds for top in hidden))
         if not thorough:
             return best
-        singles = [frozenset([link]) for link in sorted(kinds[0])]
-        for links in kinds + singles * (single_links and len(singles) <= MOST_SINGLE_LINKS):
+        links_differ = bool(self.sites) or len(set(self.model.dense)) > 1
+        singles = [frozenset([link]) for link in sorted(kinds[0])] if single_links and links_differ else []
+        for links in kinds + singles * (len(singles) <= MOST_SINGLE_LINKS):
             for index in hidden:
                 changed = _toggled(best[0].layers[index].at_owner, links)
                 best = self._improved(best, [_at_owner(best[0], [index], changed)])
@@ -120,7 +121,8 @@ class RouteSearch:
             yield lambda routes: self._recomputations(routes, link_sets)
 
     def _reductions(self, routes: Routes) -> Iterator[Routes]:
-        for groups in [None, (0,) * len(routes.groups), *self.sites]:
+        pair = [(0, 1)] * (len(routes.groups) == 2)  # two workers can swap their gradients in a single round
+        for groups in [None, (0,) * len(routes.groups), *self.sites, *pair]:
             yield replace(routes, reduction=groups)
 
     def _routed_vectors(self, routes: Routes, link_sets: list[Links]) -> Iterator[Routes]:

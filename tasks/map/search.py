@@ -31,18 +31,15 @@ LEAST_EFFORT, MOST_EFFORT = 16, 200
 FRESH = 4
 LEAST_GAIN = 0.003
 RIVAL_GAIN = 0.03  # a plain partition stays unless the search beats it by more than the error of the counts
-# Equal parts depend on no measurement. Leaving them must promise more than a worker misread by half would among four.
-EQUAL_GAIN = 0.12
 
 
 def search(
     estimator: Estimator, graph: Adjacency, rivals: Sequence[Candidate], scratch: Path, *, keep_all: bool
 ) -> Candidate:
-    """The first of `rivals` has equal parts. With `keep_all`, no worker is left out."""
-    equal, plain = rivals[0], min(rivals, key=lambda rival: rival.estimate.badness)
+    """Never worse than any of `rivals`, under the model. With `keep_all`, no worker is left out."""
+    plain = min(rivals, key=lambda rival: rival.estimate.badness)
     found = _Search(estimator, graph, scratch, keep_all).run(plain)
-    best = found if better(found.estimate, plain.estimate, RIVAL_GAIN) else plain
-    return best if better(best.estimate, equal.estimate, EQUAL_GAIN) else equal
+    return found if better(found.estimate, plain.estimate, RIVAL_GAIN) else plain
 
 
 class _Search:

@@ -22,7 +22,7 @@ from halograph.tasks.map.estimator import Estimator, renumbered
 from halograph.tasks.map.forecast import Forecast
 from halograph.tasks.map.loads import Sampling
 from halograph.tasks.map.pair_draws import PairDraws
-from halograph.tasks.map.route_search import TECHNIQUES
+from halograph.tasks.map.route_search import TECHNIQUES, better
 from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.map.timed_draws import TimedDraws
 from halograph.tasks.map.typed_graph import TypedGraph
@@ -40,6 +40,8 @@ FORECAST_VERSION = 4  # of routes and their costs, which can change while mappin
 LARGE_EDGES = 20_000_000
 # A new profile within these factors of the one that a mapping was made for keeps the mapping.
 SPEED_DRIFT, LINK_DRIFT = 1.35, 2.0
+# Equal parts depend on no measurement. Leaving them must promise more than one of four workers, misread by half, would.
+EQUAL_GAIN = 0.12
 
 
 @dataclass(frozen=True)
@@ -228,9 +230,10 @@ def _search(
 
     estimator, everyone = problem.estimator(), tuple(range(len(problem.cluster.workers)))
     names = {path: name for name, path in reversed(list(rivals.items()))}
-    plains = {names[path]: estimator(np.load(path / OWNER), everyone) for path in dict.fromkeys(rivals.values())}
+    plains = {name: estimator(np.load(path / OWNER), everyone) for path, name in names.items()}
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         best = search(estimator, edges.open(), list(plains.values()), Path(scratch), keep_all=keep_all)
+    best = best if better(best.estimate, plains["equal"].estimate, EQUAL_GAIN) else plains["equal"]
     for name, plain in plains.items():
         if best is plain:
             return {"strategy": name, "ranks": everyone}

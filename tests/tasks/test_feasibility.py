@@ -46,7 +46,7 @@ SMALL_DECLARED = Site(profile=DeclaredProfile(workers={"far": {"memory": "2GB"}}
         ({"model.hidden": 256}, 10**7, 240, Site(), CPUS, "use fewer than 10,000,000 features"),
         ({"model.hidden": 1000}, 100, 10**7, Site(), CPUS, "hidden rows of its 10,000,000 nodes take 44.0 GB"),
         ({"model.hidden": 1000, **SAMPLED}, 100, 10**7, Site(), CPUS, None),
-        (SAMPLED, 1000, 10**7, Site(), CPUS, "features of its 10,000,000 nodes take 40.0 GB"),
+        (SAMPLED, 1000, 10**7, Site(), CPUS, None),  # its features are mapped from files
         (SAMPLED, 1000, 10**7, Site(), GPUS, None),
     ],
 )

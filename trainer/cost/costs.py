@@ -5,28 +5,30 @@ peers are all there, and lasts as long as the busiest link or shared uplink that
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halograph.storage.profile import ClusterProfile
+from halograph.storage.settings.job import MODEL_TYPES
+from halograph.trainer.cost.gradient_sum import SumCost
 from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Traffic, TypeLoad
-from halograph.trainer.cost.memory import MOST_ASKED, MemoryModel, cache_capacity, steps_delivered
+from halograph.trainer.cost.memory import MemoryModel, cache_capacity, steps_delivered
 from halograph.trainer.cost.workload import PASS, Layer, Workload
-from halograph.trainer.distributed.reduction import reduction_rounds
 
-BYTE_WORK = 30  # operations that a byte takes from its sender and from its receiver, in copies and the network stack
-PARAMETER_WORK = 20 * PASS  # Adam, and flattening the gradient
+BYTE_WORK = 40  # operations that a byte takes from its sender and from its receiver, in copies and the network stack
+PARAMETER_WORK = 6 * PASS  # Adam, and flattening the gradient
+PACKING_WORK = 60  # for each byte of gradients between groups, to put it in its exact code or take it out
 # Fixed costs, as multiples of a layer's.
-HOP_LAYERS = 0.5
+HOP_LAYERS = 0.2
+SUM_LAYERS = 0.2
 SPREAD_LAYERS = 0.5
-STEP_LAYERS = 1.5
+STEP_LAYERS = 2.0
 SAMPLE_LAYERS = 0.7
 PAIR_LAYERS = 3.0
 VECTOR_LAYERS = 1.0
-SHARING_LAYERS = 0.5  # to pick the rows that leave and place those that arrive, each way
-OTHER_BLOCK_LAYERS = 0.25  # to sample another rank's block
+SHARING_LAYERS = 0.1  # to pick the rows that leave and place those that arrive, each way
+OTHER_BLOCK_LAYERS = 0.05  # to sample another rank's block
 VECTOR_WORK = 12 * PASS  # for each entry of a vector that a step reads: its copies, its gradient and Adam
 ENCODER_LAYERS = 0.4  # for each node type
 TYPICAL_RUNS = 2  # into a node, where they have not been counted
@@ -34,7 +36,7 @@ TYPICAL_RUNS = 2  # into a node, where they have not been counted
 PAIR_EDGES = 4  # to put an example in its batch, which every rank does for all
 HIDDEN_PAIR_EDGES = 12  # to find its edges in the graph
 REBUILT_EDGES = 1.5  # to build a layer's edge and its reverse again
-OTHER_EDGES = 0.7  # to sample an edge of another rank's block, of which no graph is built
+OTHER_EDGES = 0.4  # to sample an edge of another rank's block, of which no graph is built
 # A mapped row that the system has dropped is read again with its page. The disk is not measured, so this is an SSD's.
 PAGE_BYTES, DISK_SPEED = 4096, 400e6
 
@@ -81,7 +83,7 @@ class CostModel:
             sides[0, index, list(shared.first)] = sides[1, index, list(shared.second)] = 1
         self._from, self._to = np.concatenate(sides), np.concatenate(sides[::-1])  # [shared links x 2 ways, ranks]
         self._shared_rates = np.array([shared.bytes_per_second for shared in cluster.shared] * 2)
-        self._rounds: dict[tuple[int, ...] | None, list[tuple[Traffic, int]]] = {}
+        self._sums: dict[tuple[int, ...] | None, SumCost] = {}
 
     def estimate(self, load: Load, reduction: tuple[int, ...] | None = None) -> Estimate:
         (memory, spilled), step = self._memory_model.peak_bytes(load), _Step(self)
@@ -101,17 +103,17 @@ class CostModel:
         step.compute(load.seeds * (6 * self.workload.head_parameters + 3 * PASS * self.workload.head_row) / self.dense)
         self._score_pairs(step, load)
         for phase in reversed(phases):
+            early_clock = float(step.clock.max())  # in the end, when the first layer's backward pass begins
             phase.run(step, backward=True)
         if vectors is not None:
             step.exchange(vectors.T)
             work = load.vectors_read * self.workload.inputs.vector_width * VECTOR_WORK
             step.compute(work / self.dense + VECTOR_LAYERS * self.fixed)
         row_bytes, row_seconds = step.bytes.copy(), step.wire_seconds
-        for traffic, times in self._gradient_rounds(reduction):
-            step.exchange(traffic, times=times)
+        self._sum_gradients(step, reduction, early_clock)
         step.compute(self.workload.parameters * PARAMETER_WORK / self.dense + STEP_LAYERS * self.fixed)
         # Sampled mode fetches beside the steps, which hides the rows unless the links need longer for all their bytes.
-        fetched = step.bytes if self.fetching is self else row_bytes
+        fetched = row_bytes + (self.fetching is self) * (step.bytes - row_bytes) * self._sums[reduction].wire_share
         wire = self.fetching.wire_seconds(fetched).max() if load.fetches else 0.0
         return Estimate(
             float(max(step.clock.max(), wire)) * load.steps,
@@ -191,7 +193,10 @@ class CostModel:
         on_sources, on_targets = rows * work.source / self.dense, counts.targets * work.target / self.dense
         on_targets = on_targets + layer.runs(counts) * work.run / self.dense
         per_edge, width = work.edge / self.sparse + work.edge_dense / self.dense, layer.sent_width
-        whole = on_sources + on_targets + counts.edges * per_edge + self.fixed
+        whole = on_sources + on_targets + counts.edges * per_edge
+        if counts.hops is None and self.workload.backend == "native":
+            whole = whole * np.where(self._is_gpu | (share < 1), 1.0, layer.share_on_block(counts))
+        whole = whole + self.fixed
         nothing = np.zeros(len(rows))
         if counts.shared is not None:
             # Each way the rows that leave are gathered, and the next layer's inputs are put together.
@@ -247,26 +252,26 @@ class CostModel:
             room = np.where(spills, np.inf, cache_capacity(np.inf, spare_bytes, 1))
             cached = np.minimum(load.types.cache_bytes, room)
             missed, missed_bytes = _missed_by_type(load.types, row_bytes, cached, byte_seconds)
-        step.in_background(8 * (1 - np.eye(len(missed))), MOST_ASKED)  # counts
-        step.in_background(4 * missed.T, MOST_ASKED)  # ids
-        step.in_background(missed_bytes, steps_delivered(load.fetched_bytes(row_bytes)))
+        steps = steps_delivered(load.fetched_bytes(row_bytes))
+        for traffic in (8 * (1 - np.eye(len(missed))), 4 * missed.T, missed_bytes):  # counts, ids and rows
+            step.in_background(traffic, steps)
 
-    def _gradient_rounds(self, groups: tuple[int, ...] | None) -> list[tuple[Traffic, int]]:
-        """Each round's bytes, and how often it is repeated."""
-        if groups not in self._rounds:
-            size, length, each = len(self.dense), self.workload.parameters + 1, self.workload.parameter_bytes
-            rounds = []
-            if groups is None and size > 1:
-                ring = np.zeros((size, size))
-                ring[tuple(zip(*pairwise([*range(size), 0]), strict=True))] = length * each / size
-                rounds.append((ring, 2 * (size - 1)))
-            for pieces, _ in reduction_rounds(groups, length) if groups else ():
-                senders, receivers, starts, stops = np.array(pieces).T
-                traffic = np.zeros((size, size))
-                traffic[senders, receivers] = (stops - starts) * each
-                rounds.append((traffic, 1))
-            self._rounds[groups] = rounds
-        return self._rounds[groups]
+    def _sum_gradients(self, step: "_Step", groups: tuple[int, ...] | None, early_clock: float) -> None:
+        """On CPUs, those of the later layers leave at `early_clock`, while the first layer's are being computed."""
+        if groups not in self._sums:
+            self._sums[groups] = SumCost.of(self.workload, self.cluster, groups, self.wire_seconds)
+        if len(self.dense) == 1:
+            return
+        found, workload, began = self._sums[groups], self.workload, step.clock.max()
+        overlaps = workload.model.type in MODEL_TYPES and not self._is_gpu.any()
+        early = overlaps * sum(layer.parameters for layer in workload.layers[1:]) / (workload.parameters + 1)
+        handled = found.traffic.sum(axis=0) + found.traffic.sum(axis=1)
+        handling = (handled * BYTE_WORK + found.packed_bytes * PACKING_WORK) / self.dense
+        step.compute(handling + (1 + (early > 0)) * SUM_LAYERS * self.fixed)
+        flowed = max(began + (1 - early) * found.flowing_seconds, early_clock + found.flowing_seconds)
+        step.clock = np.full(len(handled), max(flowed, step.clock.max()) + found.waiting_seconds)
+        step.bytes += found.traffic
+        step.wire_seconds += found.flowing_seconds + found.waiting_seconds
 
 
 def _hit_rates(fetches: Fetches, cached: Counts, byte_seconds: Traffic) -> Traffic:
@@ -320,7 +325,7 @@ class _Step:
         self.exchange(8 * (1 - np.eye(len(rows))))
         self.exchange(4 * rows.T)
 
-    def exchange(self, traffic: Traffic, meanwhile: Counts | float = 0.0, times: int = 1) -> None:
+    def exchange(self, traffic: Traffic, meanwhile: Counts | float = 0.0) -> None:
         if not traffic.any():
             self.compute(np.zeros(len(self.clock)) + meanwhile)
             return
@@ -329,15 +334,12 @@ class _Step:
         handling = (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense
         posting = involved * HOP_LAYERS * model.fixed
         wire = model.wire_seconds(traffic)
-        if times > 1:  # a ring, which goes at the pace of its slowest member, and without returning to Python
-            self.clock = np.full(len(wire), (self.clock + times * (np.maximum(wire, handling) + posting / 2)).max())
-        else:
-            posted = self.clock + posting
-            began = np.maximum(posted, (peers * posted).max(axis=1))
-            self.clock = np.maximum(began + wire, posted + handling + meanwhile)
-        self.busy = self.busy + posting + times * handling + meanwhile
-        self.bytes += times * traffic
-        self.wire_seconds += times * float(wire.max())
+        posted = self.clock + posting
+        began = np.maximum(posted, (peers * posted).max(axis=1))
+        self.clock = np.maximum(began + wire, posted + handling + meanwhile)
+        self.busy = self.busy + posting + handling + meanwhile
+        self.bytes += traffic
+        self.wire_seconds += float(wire.max())
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,7 @@ from halograph.trainer.cost.workload import Layer, Workload, label_input_width
 SPARE_FOR_CACHE = 0.5  # of the memory that the rest does not need; larger batches and the allocator take the remainder
 FETCH_DEPTH = 2  # steps that are fetched ahead; the second evens out steps of unequal size
 MOST_ASKED = 8  # steps in one request. More would save little, and delay what `auto` learns from its choices
-DELIVERY_BYTES = 4 << 20  # the rows of several steps travel together while they would fit in this without a cache
+DELIVERY_BYTES = 1 << 20  # the rows of several steps travel together while they would fit in this without a cache
 PARAMETER_COPIES = 8  # weights, the best so far, Adam's two moments, and gradients before and after their sum
 LOSS_COPIES = 6  # of the seeds' outputs: themselves, their labels as a matrix, the loss's own terms, and gradients
 VECTOR_COPIES = 4  # of a learned vector: itself, Adam's two moments, and the best so far
@@ -77,7 +77,9 @@ class MemoryModel:
         # A CPU holds the rows of the steps that are fetched ahead, as many as an empty cache would miss, and those
         # being sent. A GPU gets one step's at a time, while it still has the blocks of the step before.
         together = steps_delivered(fetched)
-        travelling = (FETCH_DEPTH - 1) * arriving + (moved - 1) * together * (arriving + leaving)
+        travelling = max(FETCH_DEPTH, 2 * together) * arriving + together * (
+            leaving + (moved - 2) * (arriving + leaving)
+        )
         travelling = np.where(self._is_gpu, 0, travelling)
         step = np.where(self._is_gpu, np.maximum(step, 2 * (inputs + arriving)) + indices, step) + indices
         resident = owned + travelling + np.maximum(step, chunk + hidden) + fixed
@@ -233,6 +235,8 @@ def _elements(
         return kept, (2 * rows + counts.outgoing + 2 * targets) * layer.outputs
     copied = layer.dropout or (counts.hops is not None and not spread)
     of_inputs = 1.0 if layer.features else share
+    if layer.kind == "gcn" and layer.linear and counts.hops is None and not layer.first:
+        of_inputs = of_inputs * projected  # or else only their aggregate is kept
     kept = inputs * layer.inputs * copied * of_inputs + targets * layer.outputs * (1 + model.layer_norm)
     if layer.features:  # their copy after dropout or an exchange, and the projection's result
         kept = kept + inputs * (layer.features * copied * share + layer.inputs)

@@ -107,6 +107,7 @@ class Layer:
     message_types: int = 0  # that it tells apart
     node_types: int = 1
     type_width: int = 0  # how much of `edge_width` is a vector for the edge's type
+    heads: int = 1
 
     @property
     def by_relation(self) -> bool:
@@ -191,6 +192,17 @@ class Layer:
         may = narrower >= 0 if self.kind == "gcn" else self.kind == "sage" and not self.extreme and narrower > 0
         may = may and not self.by_relation
         return may & (8 * edges * narrower >= (sources - targets) * self.inputs * self.outputs)
+
+    def share_on_block(self, counts: LayerLoad) -> Counts | float:
+        """Of `work`. On a CPU, plain GAT aggregates a block first where `kernels.cpu.block_gat` finds that cheaper."""
+        if self.kind != "gat" or self.edge_width or self.message_types or self.features:
+            return 1.0
+        sources, targets, edges = counts.sources, counts.targets, counts.edges + counts.targets
+        inputs, outputs, slots = self.inputs, self.outputs, 4 * -(-self.heads // 4)
+        aggregating = 3 * targets * inputs * outputs + edges * slots * (10 * inputs + 200)
+        projecting = sources * (outputs * (3 * inputs + 250) + 100 * inputs) + 30 * edges * outputs
+        may = (targets < sources) & (2 * edges * slots <= sources * max(inputs, outputs))
+        return np.where(may, np.minimum(aggregating / np.maximum(projecting, 1), 1), 1.0)
 
     def work(self, projected: Any, share: Any = 1.0) -> Work:
         """`share` is the work of a product on its input rows, if they are compact, as a share of that on dense ones."""
@@ -366,7 +378,7 @@ class Workload:
         kinds = self.inputs.message_types
         of_type = TYPE_VECTOR_WIDTH * (kinds > 0 and kind in ("gatv2", "transformer"))
         hidden = replace(hidden, edge_width=self.inputs.edge_width + of_type, type_width=of_type)
-        hidden = replace(hidden, message_types=kinds, node_types=len(self.feature_widths))
+        hidden = replace(hidden, message_types=kinds, node_types=len(self.feature_widths), heads=model.heads)
         layers = [replace(hidden, inputs=inputs, outputs=outputs) for inputs, outputs in pairwise(widths)]
         layers[0] = replace(layers[0], first=not (self.inputs.vector_width or self.is_typed))
         if not model.layers:

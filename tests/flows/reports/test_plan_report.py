@@ -5,9 +5,10 @@ import pytest
 
 from halograph.flows.reports.plan_picture import plan_svg
 from halograph.flows.reports.plan_report import epoch_bars, label_of, outcome_markdown, plan_markdown, print_plan
-from halograph.flows.run.plan_summary import PairSteps, TreeBranch
+from halograph.flows.run.plan_summary import PairSteps, TreeBranch, shares_at_owner
 from halograph.flows.run.result import GraphCounts, TrainingSummary
 from halograph.storage.quoting import for_line
+from halograph.storage.routes import LayerRoutes, Routes
 from halograph.tasks.map.forecast import Rival
 from support.awkward import AWKWARD, rendered
 from support.plans import plan_for
@@ -68,3 +69,15 @@ def test_workers_names_stay_text_in_markdown_in_the_picture_and_on_the_terminal(
     assert tree <= {element.text for element in ElementTree.fromstring(plan_svg(plan)).iter()}
     print_plan(GRAPH, plan)
     assert tree <= {line.strip() for line in capsys.readouterr().out.splitlines()}
+
+
+def test_the_plan_says_who_computes_each_layer_and_how_the_features_are_held():
+    plain = plan_for(["a", "b", "c"])
+    inside, between = frozenset({(0, 0)}), frozenset({(0, 1), (1, 0)})
+    routes = Routes((0, 0, 1), (LayerRoutes(at_owner=inside | between), LayerRoutes(at_owner=inside), LayerRoutes()))
+    plan = replace(plain, at_owner=shares_at_owner(routes), compact_share=0.031, mapped=["b", "c"])
+    text = plan_markdown(GRAPH, plan)
+    assert "layer 1 on all links, layer 2 on 33% of the links" in text
+    assert "compact, in 3.1% of their dense bytes; mapped from a file on b, c" in text
+    assert shares_at_owner(Routes.direct(3, 3)) == []
+    assert "At owners" not in plan_markdown(GRAPH, plain) and "mapped" not in plain.to_json()

@@ -12,8 +12,8 @@ from halograph.storage.settings.data import DataSettings, EdgeSettings
 from halograph.storage.settings.job import CacheSettings, Job, MappingSettings, ModelSettings, TrainSettings
 from halograph.tasks.map.adjacency import undirected
 from halograph.tasks.map.estimator import Estimator
-from halograph.tasks.map.search import RIVAL_GAIN, search
-from halograph.tasks.map.stage import check_fit, place
+from halograph.tasks.map.search import search
+from halograph.tasks.map.stage import EQUAL_GAIN, check_fit, place
 from halograph.trainer.cost.workload import Workload
 from support.clusters import declared, two_sites
 from support.memory_graph import MemoryGraph, awkward_graphs, planted
@@ -86,9 +86,22 @@ def test_migration_halves_the_bytes_on_a_slow_link_and_none_turns_it_off(plan):
 
 
 def test_sampled_mode_shares_out_the_seeds(plan, graph):
-    placement = plan(declared({"fast": {"dense": 1.5, "sparse": 0.15}, "slow": SLOW}), SAMPLED, keep_all=True)
-    np.testing.assert_allclose(sizes(placement, graph.seeds), [0.75, 0.25], atol=0.1)
+    cluster = declared({"fast": {"dense": 1.5, "sparse": 0.15}, "slow": SLOW})
+    by_speed = plan(cluster, replace(SAMPLED, mapping=MappingSettings(strategy="proportional")))
+    np.testing.assert_allclose(sizes(by_speed, graph.seeds), [0.75, 0.25], atol=0.03)
+    # Fewer seeds share fewer neighbours, and some work is the same for any number, so the search gives less than that.
+    placement = plan(cluster, SAMPLED, keep_all=True)
+    assert 0 < sizes(placement, graph.seeds)[1] < 0.25
+    assert min(placement.forecast.busy_seconds) > 0.9 * max(placement.forecast.busy_seconds)
     assert set(placement.forecast.routes.techniques()) <= {"grouped gradient sums"}
+
+
+def test_equal_parts_are_left_only_for_more_than_a_misread_worker_would_promise(plan):
+    def strategy(speed):
+        workers = {"a": {"dense": 0.5 * speed, "sparse": 0.05 * speed}, "b": {"count": 3, **SLOW}}
+        return plan(declared(workers), measured=False, techniques=()).strategy
+
+    assert strategy(1.5) == "equal" != strategy(3)
 
 
 def test_a_sampled_plan_is_priced_on_the_rows_that_its_caches_miss(plan):
@@ -120,8 +133,8 @@ def test_awkward_graphs_get_a_plan(plan, name, job):
     placement = plan(declared({"a": {"dense": 0.002}, "b": {"count": 2, "dense": 0.001}}), job, graph)
     assert len(sizes(placement)) == len(placement.ranks) == len(placement.forecast.memory_bytes)
     rivals = {name: rival.epoch_seconds for name, rival in placement.forecast.rivals.items()}
-    rivals["one worker"] /= 1 - RIVAL_GAIN  # by which anything must beat a plain partition to replace it
-    assert 0 < placement.forecast.epoch_seconds <= min(rivals.values())
+    assert 0 < placement.forecast.epoch_seconds <= rivals["equal"]
+    assert placement.forecast.epoch_seconds * (1 - EQUAL_GAIN) <= min(rivals.values())  # or equal parts would not stay
 
 
 @pytest.mark.slow

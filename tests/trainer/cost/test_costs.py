@@ -94,7 +94,9 @@ def test_predicted_memory_covers_the_measured_peak(tmp_path, store_and_pool, mod
     from benchmarks.clusters.ranks import peak_tensor_bytes
 
     kind, _, aggr = model.rstrip("+").partition("-")
-    settings = {"type": kind, "aggr": aggr or None, "layers": 3, "hidden": 64} | (AS_AUTO if "+" in model else {})
+    # A sampled plan counts some MB that the profiler cannot see, as they are NumPy's. Wide rows dwarf them.
+    hidden = 256 if mode == "sampled" else 64
+    settings = {"type": kind, "aggr": aggr or None, "layers": 3, "hidden": hidden} | (AS_AUTO if "+" in model else {})
     train, more = {"mode": mode, "batch_size": 512}, {"mapping": {"strategy": "equal"}, "cache": {"size": "0%"}}
     file = write_job(tmp_path, nodes=3000, model=settings, train=train, **more)
     job, assignment = load_job(file), assign(file, 2)

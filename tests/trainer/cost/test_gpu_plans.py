@@ -59,7 +59,7 @@ def test_fetches_are_priced_on_the_hosts_links_and_full_mode_on_nccls(tables):
     assert CachePlan.open(cache.folder).ranks[0].byte_seconds[1] == slow.byte_seconds[0, 1]
 
 
-def test_a_small_gpu_keeps_the_likeliest_rows_where_a_small_cpu_is_refused(tables, monkeypatch):
+def test_a_small_gpu_keeps_the_likeliest_rows_where_a_small_cpu_maps_them_from_a_file(tables, monkeypatch):
     folder, data = tables
     job = job_on(data, {"hidden": 8}, SAMPLED)
     assert not CachePlan.open(plan(job, folder, 1).assignment.cache).spills(0)
@@ -68,9 +68,13 @@ def test_a_small_gpu_keeps_the_likeliest_rows_where_a_small_cpu_is_refused(table
     batches = Batches(Part(assignment, Transport(HOST, Events())), job.train, 2)
     needed = np.concatenate([batches.sample(step).blocks[0].nodes for step in range(50)])
     assert np.isin(needed, hottest).mean() > 3 * len(hottest) / 8000 > 0  # far more than any rows would serve
+    assert not CachePlan.open(assignment.cache).maps(0)
 
-    with pytest.raises(InputError, match="The graph does not fit"):
-        plan(job, folder, 1, "4MB", gpu=False)
+    on_cpu = plan(job, folder, 1, "4MB", gpu=False)
+    assert CachePlan.open(on_cpu.assignment.cache).maps(0) and not CachePlan.open(on_cpu.assignment.cache).spills(0)
+    assert on_cpu.memory_bytes[0] <= 4e6
+    with pytest.raises(InputError, match="The graph does not fit"):  # not even a step's rows
+        plan(job, folder, 1, "500kB", gpu=False)
     monkeypatch.setattr(planned, "HOST_BYTES", 5_000_000)
-    with pytest.raises(InputError, match=r"w0 would keep 8\.\d+ MB of rows in host memory, and has 5\.00 MB"):
-        plan(job, folder, 1, "4MB")
+    small_host = CachePlan.open(plan(job, folder, 1, "4MB").assignment.cache)
+    assert small_host.maps(0) and small_host.spills(0)
