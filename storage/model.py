@@ -72,6 +72,11 @@ class ModelCard:
         return tuple(self.types.nodes.values()) if self.types else (self.transform,)
 
     @property
+    def feature_widths(self) -> tuple[int, ...]:
+        """Of the coded rows that the model takes from each of those tables. 0 where it takes none."""
+        return self.inputs.type_widths or (self.transform.width * self.inputs.features,)
+
+    @property
     def type_names(self) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
         """Of the node types and of the message types, as the layers number them."""
         return (tuple(self.types.nodes), self.types.messages) if self.types else None

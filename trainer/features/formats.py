@@ -39,9 +39,9 @@ class RowFormat(ABC):
 def row_formats(part: Part, card: ModelCard) -> list[RowFormat]:
     """One for each node table. They share a dtype, as the rows of all types travel in one message."""
     layouts, dtype = layouts_of(part.stored, card, part.transport.events.advance), getattr(torch, card.precision)
-    widths = card.inputs.type_widths or (card.transform.width * card.inputs.features,)
     formats: list[RowFormat] = []
-    for kind, (transform, layout, width) in enumerate(zip(card.node_transforms, layouts, widths, strict=True)):
+    for kind, (layout, width) in enumerate(zip(layouts, card.feature_widths, strict=True)):
+        transform = card.node_transforms[kind]
         if layout:
             encode = transform.bind_undivided(part.stored.node_tables[kind])
             formats.append(PackedFormat(encode, layout, dtype, form_of(layout, card), part.device))

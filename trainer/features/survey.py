@@ -68,10 +68,9 @@ def _is_worthwhile(row_bytes: int, width: int, element_bytes: int = 4) -> bool:
 
 
 def _candidates(graph: StoredGraph, card: ModelCard) -> list[tuple[int, FeatureRows, FeatureTransform]]:
-    widths = card.inputs.type_widths or (card.transform.width * card.inputs.features,)
     return [
         (kind, graph.node_tables[kind], card.node_transforms[kind])
-        for kind, width in enumerate(widths)
+        for kind, width in enumerate(card.feature_widths)
         if _is_worthwhile(1, width, ELEMENT_BYTES[card.precision])
     ]
 
