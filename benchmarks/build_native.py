@@ -12,7 +12,14 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-MODULES = ("kernels.cpu._native", "trainer._sampler", "trainer._routing", "trainer._packing", "trainer._mesh", "tasks._graph")
+MODULES = (
+    "kernels.cpu._native",
+    "trainer._sampler",
+    "trainer._routing",
+    "trainer._packing",
+    "trainer._mesh",
+    "tasks._graph",
+)
 
 
 def main():

@@ -1,6 +1,7 @@
 """Adam in one fused call. torch's class would import its compiler, which takes seconds of a rank's start."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -19,12 +20,17 @@ class Adam:
 
     def __init__(self, parameters: list[nn.Parameter], rate: float, weight_decay: float) -> None:
         for parameter in parameters:  # the fused call goes by memory, and not by strides
-            if not parameter.is_contiguous():
+            if not nn.parameter.is_lazy(parameter) and not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()
         self._parameters: list[Tensor] = list(parameters)
         self.rate, self._weight_decay = rate, weight_decay
         self.param_groups = [{"params": parameters}]
-        self._state = {
+
+    @cached_property
+    def _state(self) -> dict[str, list[Tensor]]:
+        """Made on first use, as a lazy layer's weights have no shape before its first forward pass."""
+        parameters = self._parameters
+        return {
             "step": [torch.zeros((), dtype=torch.float32, device=parameter.device) for parameter in parameters],
             "exp_avg": [torch.zeros_like(parameter) for parameter in parameters],
             "exp_avg_sq": [torch.zeros_like(parameter) for parameter in parameters],

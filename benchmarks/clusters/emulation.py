@@ -170,7 +170,9 @@ class Emulation:
     def _relay_program(self) -> Path:
         program = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "delay_relay")
         source = Path(__file__).with_name("delay_relay.cpp")
-        subprocess.run([os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-o", program, source], check=True)
+        if not shutil.which(compiler := os.environ.get("CXX", "c++")):
+            raise Unavailable(f"delaying the trunk needs a C++ compiler, and there is no {compiler}. Name one in CXX")
+        subprocess.run([compiler, "-std=c++17", "-O2", "-o", program, source], check=True)
         return program
 
     def _in_hub(self, *commands: str) -> None:

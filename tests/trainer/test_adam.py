@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from halograph.trainer.adam import Adam
+from support.jobs import account_here, assign, losses, write_job
 
 
 def parameters():
@@ -44,3 +45,23 @@ def test_a_scaled_loss_changes_nothing_and_a_step_that_overflows_is_skipped():
         take_steps(adam, scaled, 1, scaler, factor)
     torch.testing.assert_close(scaled, plain, rtol=1e-12, atol=1e-12)
     assert scaler.get_scale() == 512
+
+
+LAZY_MODEL = """
+from torch import nn
+from halograph.kernels.nn import SAGEConv
+
+class Model(nn.Module):
+    def __init__(self, features, classes, settings):
+        super().__init__()
+        self.layers = nn.ModuleList([SAGEConv(-1, settings.hidden), SAGEConv(-1, classes)])
+"""
+
+
+def test_one_worker_trains_a_users_class_whose_layers_are_lazy(tmp_path, monkeypatch):
+    (tmp_path / "lazy_layers.py").write_text(LAZY_MODEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.manual_seed(0)
+    job = write_job(tmp_path, model={"type": "lazy_layers:Model"}, train={"mode": "full"})
+    first, *_, last = losses(account_here(assign(job, 1)))
+    assert last < 0.9 * first

@@ -55,11 +55,12 @@ def reduction_rounds(groups: tuple[int, ...], length: int) -> tuple[Round, ...]:
     return tuple(Round(_joined(pieces), adds) for pieces, adds in rounds if pieces)
 
 
-def ring_rounds(size: int, length: int) -> tuple[Round, ...]:
-    """Each slice goes round once to be summed, and once more to be handed out."""
-    slices = list(pairwise(rank * length // size for rank in range(size + 1)))
+def _ring_rounds(size: int, rank: int, length: int) -> tuple[Round, ...]:
+    """One rank's pieces. Each slice goes round once to be summed, and once more to be handed out."""
+    slices = list(pairwise(index * length // size for index in range(size + 1)))
+    senders = rank, (rank - 1) % size
     return tuple(
-        Round(tuple(Piece(r, (r + 1) % size, *slices[(r - turn) % size]) for r in range(size)), turn < size - 1)
+        Round(tuple(Piece(r, (r + 1) % size, *slices[(r - turn) % size]) for r in senders), turn < size - 1)
         for turn in range(2 * (size - 1))
     )
 
@@ -68,9 +69,9 @@ def ring_rounds(size: int, length: int) -> tuple[Round, ...]:
 def sum_steps(groups: tuple[int, ...] | None, size: int, rank: int, length: int) -> NDArray[np.int64]:
     """One rank's part in the rounds, cell by cell, as rows of (action, peer, cell, start, stop).
 
-    All ranks order them by round and cell, with sends first. So the earliest that is not done can always be done.
+    All ranks order them by round, with each round's sends first. So the earliest that is not done can always be done.
     """
-    rounds = reduction_rounds(groups, length) if groups else ring_rounds(size, length)
+    rounds = reduction_rounds(groups, length) if groups else _ring_rounds(size, rank, length)
     ends = sorted({end for pieces, _ in rounds for piece in pieces for end in (piece.start, piece.stop)})
     bounds = [bound for start, stop in pairwise(ends) for bound in range(start, stop, CELL)] + [length]
     cell_at = {bound: cell for cell, bound in enumerate(bounds)}

@@ -21,6 +21,7 @@ from halograph.trainer.distributed.reduction import is_packed, reduction_rounds,
 from halograph.trainer.events import Events
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's own
+LONGEST_TIMEOUT = timedelta(days=20)  # the system counts it in milliseconds, in 32 bits
 
 
 class PeerLost(RuntimeError):
@@ -30,8 +31,8 @@ class PeerLost(RuntimeError):
 class Transport:
     """A process group, by default the whole, or one rank where there is none. All make the same calls in order.
 
-    Tensors on the host take connections of our own, also under NCCL, so that counts and metrics never wait for a GPU.
-    So in any one call there, either all ranks pass tensors on their devices, or none does. Making one is a collective.
+    Making one is a collective. Tensors on the host take connections of our own, so that counts and metrics never wait
+    for a GPU. Under NCCL, all ranks of a call must therefore pass tensors on their devices, or none.
     """
 
     def __init__(
@@ -56,8 +57,9 @@ class Transport:
         self._exchanged_at = time.perf_counter()  # when the last exchange on the host began
         if self.wire != HOST:
             events.device_is_waiting = self._device_is_waiting
+        seconds = min(timeout or DEFAULT_TIMEOUT, LONGEST_TIMEOUT).total_seconds()
         # Messages keep their order within a mesh, so what may happen in any order takes a mesh each.
-        self._mesh, self._sum_mesh, self._side_mesh = self._connect(3, (timeout or DEFAULT_TIMEOUT).total_seconds())
+        self._mesh, self._sum_mesh, self._side_mesh = self._connect(3, seconds)
 
     def side_channel(self) -> "Transport":
         """The same ranks again, for a second thread, without `start_sum`.
@@ -169,9 +171,9 @@ class Transport:
         with self._collective(shared.device):
             if shared.is_cpu:
                 whole = _bytes(shared)
-                by_rank = [whole if (rank == 0) != (self.rank == 0) else whole[:0] for rank in range(self.size)]
-                nothing = [whole[:0]] * self.size
-                self._mesh.wait(self._mesh.swap(*((nothing, by_rank) if self.rank else (by_rank, nothing))))
+                sent = [whole if self.rank == 0 and rank != 0 else whole[:0] for rank in range(self.size)]
+                received = [whole if rank == 0 and self.rank != 0 else whole[:0] for rank in range(self.size)]
+                self._mesh.wait(self._mesh.swap(sent, received))
             else:
                 dist.broadcast(shared, group=self._group, group_src=0)
         tensor.detach().copy_(shared)
@@ -184,7 +186,7 @@ class Transport:
             table = torch.zeros((self.size, len(mine)), dtype=torch.int32)
             table[self.rank] = torch.tensor(list(mine))
             table = table.to(self.wire)
-            with self._collective():  # NCCL connects in its first call, which must be one of all ranks
+            with _blaming_peers():  # NCCL connects in its first call, which must be one of all ranks
                 dist.all_reduce(table, group=self._group)
                 return [bytes(row) for row in table.cpu().tolist()]
 
@@ -257,17 +259,22 @@ class Transport:
     @contextmanager
     def _collective(self, device: torch.device = HOST) -> Iterator[None]:
         start = mark(device)
-        try:
-            with self.events.waiting():
-                yield
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise PeerLost(str(error)) from error
+        with _blaming_peers(), self.events.waiting():
+            yield
         if device != HOST:
             while self._queued and self._queued[0][1].query():
                 self._queued.popleft()
             self._queued.append((start, mark(device)))
+
+
+@contextmanager
+def _blaming_peers() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise PeerLost(str(error)) from error
 
 
 def _bytes(tensor: Tensor) -> NDArray[np.uint8]:

@@ -1,10 +1,15 @@
 """Messages and sums over the ranks' own connections."""
 
 import itertools
+import os
+import queue
+import resource
 import socket
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from datetime import timedelta
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,6 +18,7 @@ import torch
 from halograph.trainer import _mesh
 from halograph.trainer.distributed.connections import _CARD, _GREETING, connect
 from halograph.trainer.distributed.reduction import CELL, REPLACE, SEND, even_unit, reduction_rounds, sum_steps
+from halograph.trainer.distributed.transport import Transport
 from support.ranks import on_ranks
 
 GROUPS = [None, (0, 0, 0, 0), (0, 0, 1, 1), (0, 1, 1, 1), (0, 1, 2, 2), (0, 1, 2, 3)]
@@ -24,6 +30,22 @@ def gradient_like(rank, length):
     values = random.normal(size=length) * (random.random(length) < 0.9)
     values[length // 3 : length // 2] = 0
     return torch.from_numpy(values.astype(np.float32))
+
+
+def connect_again(transport):
+    """With room for hardly a file more, and with a timeout of centuries."""
+    events, waited = transport.events, []
+
+    def watched(*arguments):
+        sockets = connect(*arguments)
+        waited.append(events.is_waiting())
+        return sockets
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 3, hard))
+    with patch("halograph.trainer.distributed.transport.connect", watched):
+        again = Transport(transport.device, events, timeout=timedelta(days=1000 * 365))
+    return waited, again.max(again.rank)
 
 
 def on_four_ranks(transport):
@@ -45,6 +67,7 @@ def on_four_ranks(transport):
     side, arriving = transport.side_channel(), [torch.zeros(rank * (peer != rank)) for peer in range(4)]
     timed = side.timed_swap([torch.full((peer * (peer != rank),), rank + 0.5) for peer in range(4)], arriving)
     found["others"] = copied.item(), sorted(timed), torch.cat(arriving).tolist(), side.bytes_to.tolist()
+    found["again"] = connect_again(transport)
     return found
 
 
@@ -145,31 +168,43 @@ def test_a_peer_at_fault_is_an_error_and_no_hang(fault, message, helped):
         mesh.wait(ticket)
 
 
-def test_a_stray_caller_is_not_taken_for_a_rank_and_the_port_closes(monkeypatch):
+def test_strangers_delay_nobody_a_greeting_may_come_in_parts_and_the_port_closes(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    cards = {}
+    cards = queue.Queue()
+    with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
+        joined = pool.submit(connect, 0, 2, 1, lambda card: cards.put(card) or [card], 9)
+        token, port, _ = _CARD.unpack(cards.get(timeout=30))
 
-    def join(rank):
-        def share(card):
-            if rank == 0:
-                for greeting in (b"", _GREETING.pack(bytes(16), 1, 0)):
-                    with socket.create_connection(("127.0.0.1", _CARD.unpack(card)[1])) as stray:
-                        stray.sendall(greeting)
-            cards[rank] = card
-            while len(cards) < 2:
-                time.sleep(0.001)
-            return [cards[0], cards[1]]
+        def call(greeting):
+            caller = stack.enter_context(socket.create_connection(("127.0.0.1", port), 9))
+            caller.sendall(greeting)
+            return caller
 
-        return _mesh.Mesh(*connect(rank, 2, 1, share, 30), 30)
+        greeting = _GREETING.pack(token, 1, 0)
+        call(b"").close()
+        silent, rank = call(b""), call(greeting[:5])
+        assert call(_GREETING.pack(bytes(16), 1, 0)).recv(1) == b""  # turned away, while those two are still heard
+        rank.sendall(greeting[5:] + b"rows")
+        [[_, descriptor]] = joined.result()
+        assert stack.enter_context(socket.socket(fileno=descriptor)).recv(9) == b"rows"
+        assert silent.recv(1) == b""
+        with pytest.raises(ConnectionRefusedError):
+            call(b"")
 
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(join, range(2))
-    arriving = [np.zeros(size, np.uint8) for size in (0, 3)]
-    second.wait(second.swap(bytes_of(3, 0), bytes_of(0, 0)))
-    first.wait(first.swap(bytes_of(0, 0), arriving))
-    assert arriving[1].tolist() == [1, 1, 1]
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(("127.0.0.1", _CARD.unpack(cards[0])[1]))
+
+def test_a_rank_that_does_not_call_or_cannot_be_reached_is_named(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with pytest.raises(OSError, match="rank 1 did not call"):
+        connect(0, 2, 1, lambda card: [card], 0.01)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        card = _CARD.pack(bytes(16), deaf.getsockname()[1], b"127.0.0.1")
+        with pytest.raises(OSError, match=r"rank 0 cannot be reached at 127.0.0.1, port \d+.*GLOO_SOCKET_IFNAME"):
+            connect(1, 2, 1, lambda mine: [card, mine], 30)
+
+
+def test_ranks_connect_with_few_files_to_spare_and_count_as_waiting_meanwhile(by_rank):
+    assert [found["again"] for found in by_rank] == [([True], 3)] * 4
 
 
 def test_an_interface_that_does_not_exist_is_named(monkeypatch):
