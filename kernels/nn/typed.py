@@ -127,7 +127,7 @@ class TypedSAGEConv(Module):
         self.terms = RunTerms(outputs, sizes, inputs)
 
     def forward(self, x: Features, graph: Graph) -> Tensor:
-        x_src, _, graph, _ = resolve(x, graph)
+        x_src, _, graph, *_ = resolve(x, graph)
         self.sizes.check(graph)
         if x_src.shape[1:] != self.weight.shape[2:]:
             raise ValueError(f"the layer takes rows of {self.weight.shape[2]} channels, not {list(x_src.shape)}")
@@ -189,7 +189,7 @@ class TypedGATConv(Module):
             return grouped.linear(x, weights.index_select(0, slots.types), slots.groups).index_select(0, slots.places)
 
     def forward(self, x: Features, graph: Graph) -> Tensor:
-        x_src, x_dst, graph, _ = resolve(x, graph)
+        x_src, x_dst, graph, *_ = resolve(x, graph)
         assert x_dst is not None
         self.sizes.check(graph)
         looped, value = looped_of(graph._structure), project(self.lin, x_src)
