@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -48,7 +49,7 @@ class ForkServer:
         order = {"module": module, "arguments": arguments, "env": env, "descriptors": [*descriptors]}
         log.parent.mkdir(parents=True, exist_ok=True)
         ours, theirs = socket.socketpair()
-        with theirs, log.open("ab") as output, open(os.memfd_create("order"), "w+b") as file:
+        with theirs, log.open("ab") as output, tempfile.TemporaryFile() as file:
             file.write(json.dumps(order | {"folder": _working_folder()}).encode())
             file.seek(0)
             self._send(self._modules, [theirs.fileno(), file.fileno(), output.fileno(), *descriptors.values()])

@@ -12,7 +12,7 @@ import pytest
 
 from halograph.tasks.cluster import forking
 from halograph.tasks.cluster.forking import ForkServer
-from halograph.tasks.cluster.rank_server import rank_server
+from halograph.tasks.cluster.rank_server import RANK_MODULES, rank_server
 from support.cli import wait_until
 
 CHILD = """
@@ -145,7 +145,12 @@ def test_nothing_waits_for_imports_that_are_no_longer_wanted(server, folder):
     assert child.wait() == -signal.SIGKILL
 
 
-def test_ranks_find_torch_imported_and_get_threads_and_random_numbers_of_their_own(folder):
+def test_ranks_find_torch_imported_and_get_threads_and_random_numbers_of_their_own(folder, monkeypatch):
+    """If an import asked for a GPU, after which no child could use one, it would end the server here."""
+    (folder / "no_gpu.py").write_text(
+        "from torch import cuda; cuda.is_available = cuda.device_count = cuda.init = None"
+    )
+    monkeypatch.setattr("halograph.tasks.cluster.rank_server.RANK_MODULES", ("no_gpu", *RANK_MODULES))
     first = "loaded = 'halograph.trainer.work' in sys.modules; import numpy, torch; ones = torch.ones(600, 600)"
     facts = "[loaded, torch.get_num_threads(), (ones @ ones).mean().item(), numpy.random.random()]"
     threads = min(2, psutil.cpu_count(logical=False))  # MKL takes no more
