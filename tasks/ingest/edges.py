@@ -6,7 +6,7 @@ An edge is one 64-bit code, so that a plain sort orders edges by destination and
 import hashlib
 import math
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -149,7 +149,7 @@ def store_edges(
     cuts = _cuts(runs, bounds)
     pieces = [(runs, weighted, first, cuts[at], edge_file(folder, at)) for at, first in enumerate(bounds[:-1])]
     with running(pool, _merge, pieces) as merging:
-        stored = StoredEdges.read(folder, (at for at, future in enumerate(merging) if future.result()), len(ids))
+        stored = StoredEdges.read(folder, _as_written(merging), len(ids))
         merges = [future.result() for future in merging]
     for path in scratch.glob("run-*"):
         path.unlink()
@@ -164,6 +164,13 @@ def store_edges(
         "symmetric": sum(merge.imbalance for merge in merges) % 2**64 == 0,
     }
     return replace(stored, report=report)
+
+
+def _as_written(merging: list[Future[_Merge]]) -> Iterator[int]:
+    """Each piece's number once its file is whole, so that it is read while the later ones are merged."""
+    for piece, future in enumerate(merging):
+        future.result()
+        yield piece
 
 
 def _scan(parts: list[FilePart], columns: EdgeColumns, undirected: bool, scratch: Path, number: int) -> _Scan:

@@ -1,7 +1,7 @@
 """A job's input: its files, what identifies their content, and the tables in them."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from halograph.storage.settings.graph_types import GraphTypes, naming
 from halograph.storage.stages import StageStore
 from halograph.tasks.ingest.columns import expected_names
 from halograph.tasks.ingest.readers.dgl_graphs import SCHEME
-from halograph.tasks.ingest.readers.files import InputFile, content_hash, version_of
+from halograph.tasks.ingest.readers.files import InputFile, file_hashes, version_of
 from halograph.tasks.ingest.readers.tables import EDGES, NEGATIVES, NODES, TARGET, Table, find_files, open_tables
 from halograph.tasks.ingest.work import run_all
 
@@ -19,7 +19,15 @@ _FILES_A_CALL = 16
 _NEGATIVES_COLUMNS = frozenset({"possrc", "posdst", "relation"})
 Names = frozenset[str]  # of columns, as `names.plain` gives them
 _NO_NAMES: Names = frozenset()
-State = tuple[str, str]  # a file's version and the hash of its content
+
+
+@dataclass(frozen=True)
+class State:
+    """Of a file. Two are equal unless it has changed."""
+
+    version: str
+    checksum: str
+    digest: str = field(compare=False)  # of its content, for the stage's name
 
 
 @dataclass(frozen=True)
@@ -54,21 +62,21 @@ class Sources:
             return self.target
         return self.data.edge_table if key == EDGES else self.node_settings
 
-    def states(self, pool: Executor) -> dict[InputFile, State]:
+    def states(self, pool: Executor, *, with_digest: bool = True) -> dict[InputFile, State]:
         files = list(dict.fromkeys(file for files in self.files.values() for file in files))
         step = min(len(files) // 8 + 1, _FILES_A_CALL)
-        found = run_all(pool, _states, [(files[at : at + step],) for at in range(0, len(files), step)])
+        found = run_all(pool, _states, [(files[at : at + step], with_digest) for at in range(0, len(files), step)])
         return dict(zip(files, (state for states in found for state in states), strict=True))
 
     def content(self, states: dict[InputFile, State]) -> dict[str, Any]:
         """All that the files say, and nothing of where they are. Folder names can be data, as in `year=2024`."""
         return {
-            key: [(states[file][1], file.partition, file.ogb_name) for file in files]
+            key: [(states[file].digest, file.partition, file.ogb_name) for file in files]
             for key, files in self.files.items()
         }
 
     def check_unchanged(self, before: dict[InputFile, State], store: StageStore, pool: Executor) -> None:
-        after = self.find(self.data, store, self.target).states(pool)
+        after = self.find(self.data, store, self.target).states(pool, with_digest=False)
         changed = sorted(file.name for file in before.keys() | after.keys() if before.get(file) != after.get(file))
         if changed:
             raise InputError(f"{changed[0]} changed while it was being read. Run again once the export has finished.")
@@ -103,5 +111,5 @@ def _files_of_types(types: GraphTypes, store: StageStore) -> dict[str, list[Inpu
     return files
 
 
-def _states(files: list[InputFile]) -> list[State]:
-    return [(version_of(file), content_hash(file)) for file in files]
+def _states(files: list[InputFile], with_digest: bool) -> list[State]:
+    return [State(version_of(file), *file_hashes(file, with_digest=with_digest)) for file in files]

@@ -21,6 +21,7 @@ from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
+import xxhash
 
 from halograph.storage.errors import InputError
 from halograph.storage.secrets import without_secrets
@@ -260,12 +261,15 @@ def plain_copy(file: InputFile, target: Path) -> Path:
     return target
 
 
-def content_hash(file: InputFile) -> str:
+def file_hashes(file: InputFile, *, with_digest: bool) -> tuple[str, str]:
+    """A checksum, which is quick and shows a change. If `with_digest`, also the slower hash that names a stage."""
+    checksum, digest = xxhash.xxh3_128(), hashlib.sha256()
     with reading(file.name), open_raw(file) as stream:
-        digest = hashlib.sha256()
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        while block := stream.read(1 << 18):
+            checksum.update(block)
+            if with_digest:
+                digest.update(block)
+    return checksum.hexdigest(), digest.hexdigest() if with_digest else ""
 
 
 def version_of(file: InputFile) -> str:

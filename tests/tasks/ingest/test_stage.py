@@ -13,7 +13,7 @@ import pytest
 
 from halograph.storage.errors import InputError
 from halograph.storage.graph import StoredGraph
-from halograph.tasks.ingest import ingest, limits, stage
+from halograph.tasks.ingest import ingest, limits, sources, stage
 from halograph.tasks.ingest.guard import check_shrinkage, row_counts
 from support.ingesting import edges_of, features_of, labels_of
 
@@ -108,10 +108,13 @@ def test_topology_features_and_labels_are_fingerprinted_apart(load, edges, nodes
     assert {part for part in before if before[part] != after[part]} == changed
 
 
-@pytest.mark.parametrize("change", ["rewritten", "rewritten and restored", "joined by another"])
+@pytest.mark.parametrize("change", ["rewritten", "rewritten unnoticed", "rewritten and restored", "joined by another"])
 def test_a_file_that_changes_while_it_is_read_leaves_no_stage(load, monkeypatch, change):
     path, store_edges = load.write("edges/a.csv", EDGES), stage.store_edges
     os.utime(path, (0, 0))
+
+    if change == "rewritten unnoticed":  # by a file system with coarse times
+        monkeypatch.setattr(sources, "version_of", lambda file: "")
 
     def meddle(*arguments):
         load.write("edges/b.csv" if change == "joined by another" else "edges/a.csv", "src,dst\n3,1\n")
