@@ -147,12 +147,19 @@ def place(
     def write(folder: Path) -> dict[str, Any]:
         rivals = {name: stage.folder for name, stage in plains.items()}
         edges = undirected(graph, store, pool)
-        return pool.submit(_search, replace(problem, cluster=basis), edges, rivals, keep_all, folder).result()
+        found = pool.submit(_search, replace(problem, cluster=basis), edges, rivals, keep_all, folder).result()
+        return {**found, "forecast_version": FORECAST_VERSION}
+
+    def searched(found: Stage) -> Placement:
+        name = found.manifest["strategy"]
+        return placement(name, plains.get(name, found), tuple(found.manifest["ranks"]), found.reused)
 
     inputs = {**problem.inputs(), "cluster": basis, "keep_all": keep_all, "rivals": [s.key for s in plains.values()]}
     found = store.build("map", inputs, write)
-    name = found.manifest["strategy"]
-    return placement(name, plains.get(name, found), tuple(found.manifest["ranks"]), found.reused)
+    if (best := searched(found)).forecast.fits or found.manifest.get("forecast_version") == FORECAST_VERSION:
+        return best
+    # A search under earlier costs may have filled a worker that is now too full, where other shares would fit.
+    return searched(store.build("map", {**inputs, "forecast_version": FORECAST_VERSION}, write))
 
 
 def check_fit(job: Job, placement: Placement, cluster: ClusterProfile) -> None:

@@ -10,10 +10,12 @@ from halograph.storage.errors import InputError
 from halograph.storage.mapping import Mapping
 from halograph.storage.settings.data import DataSettings, EdgeSettings
 from halograph.storage.settings.job import CacheSettings, Job, MappingSettings, ModelSettings, TrainSettings
+from halograph.tasks.map import stage
 from halograph.tasks.map.adjacency import undirected
 from halograph.tasks.map.estimator import Estimator
 from halograph.tasks.map.search import search
 from halograph.tasks.map.stage import EQUAL_GAIN, check_fit, place
+from halograph.trainer.cost.memory import MemoryModel
 from halograph.trainer.cost.workload import Workload
 from support.clusters import declared, two_sites
 from support.memory_graph import MemoryGraph, awkward_graphs, planted
@@ -65,6 +67,18 @@ def test_memory_caps_force_a_third_worker_in(plan):
     placement = plan(two_sites("1Mbit", memory=f"{cap}B", **SLOW))
     assert placement.forecast.fits and max(placement.forecast.memory_bytes) <= cap
     assert len(placement.ranks) >= 3
+
+
+def test_a_mapping_is_searched_for_again_if_new_costs_leave_it_no_room(plan, monkeypatch):
+    cap = int(0.8 * max(plan(two_sites("1Mbit", **SLOW)).forecast.memory_bytes))
+    cluster, peak_bytes = two_sites("1Mbit", memory=f"{cap}B", **SLOW), MemoryModel.peak_bytes
+    with monkeypatch.context() as earlier:
+        earlier.setattr(stage, "FORECAST_VERSION", stage.FORECAST_VERSION - 1)
+        earlier.setattr(MemoryModel, "peak_bytes", lambda *given: tuple(0.7 * x for x in peak_bytes(*given)))
+        assert len(plan(cluster).ranks) == 2
+    now = plan(cluster)
+    assert now.forecast.fits and len(now.ranks) >= 3 and not now.reused
+    assert plan(cluster).reused
 
 
 def test_a_graph_that_cannot_fit_is_refused_with_both_figures(plan):
