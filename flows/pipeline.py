@@ -60,7 +60,7 @@ def score(run: Run, *, model: str) -> Outcome:
     adopted = adopt_model(run, model)
     scoring = replace(run, job=adopted.job)
     graph = ingest(scoring, to_score=adopted.card)
-    ready_to_score(scoring, graph, adopted)
+    adopted = ready_to_score(scoring, graph, adopted)
     check_destination(scoring, graph, adopted.card)
     guard = guard_scoring(scoring, graph, adopted)
     orderings = reorder(scoring, graph)

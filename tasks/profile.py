@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -146,16 +146,18 @@ def cluster_of(members: Sequence[Member], results: Sequence[dict[str, Any]]) -> 
 def store_correction(measured: Measurements, corrected: ClusterProfile, store: StageStore) -> Measurements:
     """Replaces the stored speeds, for as long as the measurement would have stood."""
     assert measured.speeds is not None
-    stored = measured.speeds.stage.manifest
     workers = [
         {**worker, **{name: getattr(new, name) for name in SPEEDS}}
-        for worker, new in zip(stored["workers"], corrected.workers, strict=True)
+        for worker, new in zip(measured.speeds.stage.manifest["workers"], corrected.workers, strict=True)
     ]
-    kept = {name: stored[name] for name in (*asdict(corrected), "check_seconds", "measured_at")}
-    entries = {**kept, "workers": workers, "corrected_at": time.time()}
-    stage = store.build("profile", measured.speeds.inputs, lambda folder: entries, lambda folder: False)
-    speeds = replace(measured.speeds, stage=stage)
+    speeds = _store_again(measured.speeds, store, workers=workers, corrected_at=time.time())
     return replace(measured, cluster=evened(corrected, speeds.kinds), speeds=speeds)
+
+
+def undo_correction(measured: Measurements, store: StageStore) -> None:
+    """`measured` is what `store_correction` was given."""
+    assert measured.speeds is not None
+    _store_again(measured.speeds, store)
 
 
 def rivals_for_cores(members: Sequence[Member], processors: Sequence[Processors]) -> list[str]:
@@ -171,6 +173,12 @@ def rivals_for_cores(members: Sequence[Member], processors: Sequence[Processors]
 
 def processors() -> Processors:
     return usable_cores(), os.sched_getaffinity(0)
+
+
+def _store_again(speeds: StoredSpeeds, store: StageStore, **changes: Any) -> StoredSpeeds:
+    own = {*(field.name for field in fields(ClusterProfile)), "check_seconds", "measured_at", "corrected_at"}
+    entries = {name: value for name, value in speeds.stage.manifest.items() if name in own} | changes
+    return replace(speeds, stage=store.build("profile", speeds.inputs, lambda folder: entries, lambda folder: False))
 
 
 def _assume_speeds(member: Member, store: StageStore) -> Stage:

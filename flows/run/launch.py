@@ -41,8 +41,7 @@ def serving(command: str, request: Request) -> Iterator[LocalMachine | None]:
     with ExitStack() as stack:
         stack.enter_context(_unwinding_on_sigterm())
         machine = stack.enter_context(local_machine(site, PLOTTING if command in ("run", "compare") else ()))
-        if not gc.get_freeze_count():
-            stack.callback(gc.unfreeze)  # a calling program's own objects are frozen with ours
+        stack.callback(gc.unfreeze)  # a calling program's own objects are frozen with ours
         with uncollected():
             stack.enter_context(prefect_api(site, meanwhile=import_flows))
             if machine and needs_ranks(command, site):

@@ -51,7 +51,7 @@ class PlanSummary:
     """The fields are the keys of the result's `plan`, and `workers` its list of that name."""
 
     workers: list[WorkerPlan]
-    profile: str  # `measured` or `declared`
+    profile: str  # `measured`, `declared`, or for a lone CPU worker `assumed`
     ordering: str
     layer_seconds_by_ordering: dict[str, float]
     strategy: str

@@ -8,8 +8,9 @@ from typing import TypeVar
 from halograph.flows.run.context import Run
 from halograph.flows.steps.plan import Plan
 from halograph.storage.checkpoints import epochs_in
+from halograph.storage.errors import InputError
 from halograph.tasks.cluster.launcher import Event
-from halograph.tasks.profile import Measurements, store_correction
+from halograph.tasks.profile import Measurements, store_correction, undo_correction
 from halograph.tasks.replan import Epoch, Misreading, are_enough, with_slowness
 
 T = TypeVar("T")
@@ -37,10 +38,18 @@ class PlanCheck:
 
     def replanning(self, fit: Callable[[Measurements | None], Plan], train: Callable[[Plan], T]) -> T:
         """`fit` plans from these measurements, or else from the profile. `train` must pass its events to `on_event`."""
+        first = fit(None)
         try:
-            return train(self._watched(fit(None)))
+            return train(self._watched(first))
         except FarOff as far_off:
-            return train(fit(far_off.corrected))
+            corrected = far_off.corrected
+        try:
+            second = fit(corrected)
+        except InputError as refusal:  # other shares may not fit in memory, and that must fail no run
+            self._run.monitor.warn(f"The first plan stays, as the corrected speeds allow no other. {refusal}")
+            undo_correction(first.measured, self._run.store)
+            second = fit(first.measured)
+        return train(second)
 
     def _watched(self, plan: Plan) -> Plan:
         job, site = self._run.job, self._run.site

@@ -109,13 +109,14 @@ class Attempt:
 
     def _judge(self, epoch: int, val: Metrics, merit: float, pruning: Pruning | None) -> None:
         """A score stands for every epoch since the validation before it."""
-        if not self.trial.curve or merit > max(self.trial.curve):
+        improves = not self.trial.curve or merit > max(self.trial.curve)
+        if improves:
             self.trial = replace(self.trial, val=val, best_epoch=epoch + 1)
         gives_up = False
         for each in range(len(self.trial.curve), epoch + 1):
             self.trial.curve.append(merit)
             gives_up = pruning is not None and pruning.gives_up(each, merit)
-        if gives_up:
+        if gives_up and not improves:  # a score that stands for many epochs looks like a plateau
             raise _Pruned
 
     @contextmanager

@@ -105,15 +105,23 @@ def _become(order_file: int, log: int, *inherited: int) -> None:
     os.close(log)
     with open(order_file, "rb") as file:
         order = json.load(file)
-    os.chdir(order["folder"])
+    with suppress(OSError):  # a process can inherit a folder that it may not enter, as under `sudo -u`
+        os.chdir(order["folder"])
     os.environ.clear()
     os.environ.update(order["env"] | dict(zip(order["descriptors"], map(str, inherited), strict=True)))
     _show_as([sys.executable, "-P", "-m", order["module"], *order["arguments"]])
     importlib.invalidate_caches()
-    if random := sys.modules.get("numpy.random"):  # Python's own generator is seeded anew by a fork, but not this
-        random.seed()
+    _seed_anew()
     sys.argv = [order["module"], *order["arguments"]]
     importlib.import_module(order["module"]).main()
+
+
+def _seed_anew() -> None:
+    """A fork does that only for Python's own generator. Every rank would draw the same in a user's class."""
+    if random := sys.modules.get("numpy.random"):
+        random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
 
 
 def _show_as(command: list[str]) -> None:

@@ -52,7 +52,7 @@ def cpu_name() -> str:
 
 
 def interface_of(host: str) -> str | None:
-    """The network interface that has this address, which gloo would otherwise guess from the host name."""
+    """The network interface that has this address, which a rank would otherwise guess from the host name."""
     addresses = {entry[4][0] for entry in socket.getaddrinfo(host, None)}
     owners = (name for name, entries in psutil.net_if_addrs().items() if any(e.address in addresses for e in entries))
     return next(owners, "lo" if host.startswith("127.") else None)

@@ -14,8 +14,8 @@ WORKER_MODULES = (
     WORKER,
     "halograph.tasks.ingest",
     "halograph.tasks.train.model_card",
-    "pandas",
-)  # for Arrow's to_numpy
+    "pandas",  # Arrow imports it to convert any column to NumPy
+)
 # Dask's sampling profiler and its monitors cost a few percent of a core each, for a dashboard that we do not show.
 UNWATCHED = {
     "distributed.worker.profile.enabled": False,

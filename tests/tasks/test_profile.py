@@ -85,6 +85,9 @@ def test_a_correction_stands_for_later_runs_and_near_equals_become_equal(store):
     assert later.cluster == corrected.cluster and later.speeds.are_corrected and len(ranks.requests) == 1
     a, b, c = (worker.dense_speed for worker in later.cluster.workers)
     assert b == c and a == first.cluster.workers[0].dense_speed / 2
+    stage.undo_correction(first, store)
+    undone = measure(store, ranks)
+    assert undone.cluster == first.cluster and not undone.speeds.are_corrected and len(ranks.requests) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
-"""A run on a team's own scheduler, whose stored profile has one of two like workers at six times its speed."""
+"""When a run is planned again, and that it then gives the same model."""
 
 import json
-import socket
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,11 +10,72 @@ import pytest
 import halograph.flows
 from halograph.flows.steps import replan
 from halograph.storage.checksums import read_sealed, write_sealed
+from halograph.storage.errors import InputError
 from support.cli import halograph as command
 from support.dask_site import dask_scheduler, dask_worker
 from support.jobs import account_of, assign, losses, write_job
+from support.servers import free_port
 
 EPOCHS = 40
+
+
+class Training:
+    """Stands in for a run whose worker `a` takes three times as long as planned."""
+
+    def __init__(self, monkeypatch, epochs, *, resumed=0, fits=True, scheduler="tcp://127.0.0.1:1"):
+        self.profile, self.fitted, self.stopped_at = SimpleNamespace(speeds=Mock(), cluster=None), [], []
+        self.store, self.undo = Mock(return_value="corrected"), Mock()
+        for name, stand_in in {"store_correction": self.store, "undo_correction": self.undo}.items():
+            monkeypatch.setattr(replan, name, stand_in)
+        monkeypatch.setattr(replan, "with_slowness", lambda cluster, slowness: slowness)
+        monkeypatch.setattr(replan, "time", SimpleNamespace(monotonic=lambda: 0.0))
+        self.run = Mock(site=SimpleNamespace(scheduler=scheduler))
+        self.run.job.mapping.strategy, self.run.job.train = "auto", SimpleNamespace(epochs=epochs, patience=None)
+        self.run.monitor.stages = dict.fromkeys(replan.PLANNING_STAGES, SimpleNamespace(seconds=1.0))
+        self._resumed, self._fits, self._check = resumed, fits, replan.PlanCheck(self.run)
+        self.last_plan = self._check.replanning(self._fit, self._train)
+
+    def _fit(self, measured):
+        self.fitted.append(measured)
+        if measured == "corrected" and not self._fits:
+            raise InputError("The graph does not fit.")
+        workers = [SimpleNamespace(name=name, predicted_busy_seconds=1.0) for name in "ab"]
+        return SimpleNamespace(measured=measured or self.profile, summary=SimpleNamespace(workers=workers))
+
+    def _train(self, plan):
+        if self._resumed:
+            self._check.on_event({"kind": "resume", "checkpoint": f"epoch-{self._resumed:08d}-0.safetensors"})
+        ranks = {"compute_seconds": [3.0, 1.0], "sample_seconds": [0.0, 0.0]}
+        try:
+            for epoch in range(self.run.job.train.epochs):
+                self._check.on_event({"kind": "epoch", "epoch": epoch, "seconds": 3.0, "ranks": ranks})
+        finally:
+            self.stopped_at.append(epoch)
+        return plan
+
+
+@pytest.mark.parametrize("resumed", [0, 20])
+def test_a_long_run_is_planned_again_once_by_its_own_epochs_after_the_first(monkeypatch, resumed):
+    training = Training(monkeypatch, 100, resumed=resumed)
+    assert (training.fitted, training.stopped_at) == ([None, "corrected"], [resumed + 5, 99])
+    training.store.assert_called_once_with(training.profile, {"a": 3.0, "b": 1.0}, training.run.store)
+
+
+def test_a_short_run_leaves_the_gain_to_the_next(monkeypatch):
+    training = Training(monkeypatch, 10)
+    assert training.fitted == [None] and training.store.call_count == 1
+
+
+def test_local_workers_are_never_corrected(monkeypatch):
+    training = Training(monkeypatch, 100, scheduler=None)
+    assert training.fitted == [None] and not training.store.called
+
+
+def test_a_corrected_plan_that_does_not_fit_fails_neither_this_run_nor_the_next(monkeypatch):
+    training = Training(monkeypatch, 100, fits=False)
+    assert training.last_plan.measured is training.profile and training.stopped_at == [5, 99]
+    training.undo.assert_called_once_with(training.profile, training.run.store)
+    assert "does not fit" in training.run.monitor.warn.call_args.args[0]
 
 
 def overestimate_first_worker(workspace):
@@ -21,7 +83,7 @@ def overestimate_first_worker(workspace):
     manifest = read_sealed(path)
     first, second = manifest["workers"]
     first |= {name: 6 * second[name] for name in ("dense_speed", "sparse_speed", "sample_speed")}
-    write_sealed(path, manifest)
+    write_sealed(path, manifest | {"check_seconds": [[0, 1]] * 2})  # so that no quick check ends this profile
 
 
 @pytest.mark.slow
@@ -35,8 +97,7 @@ def test_a_misread_worker_has_the_run_planned_again_with_the_same_result(tmp_pat
         mapping={"strategy": "proportional"},
         baselines={"trees": False},
     )
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     address, workspace = f"tcp://127.0.0.1:{port}", tmp_path / ".halograph"
     with dask_scheduler(port), dask_worker(port, "a"), dask_worker(port, "b"):
         command("plan", job, "--scheduler", address, "--workers", 2, cwd=tmp_path)

@@ -73,6 +73,11 @@ def test_children_share_their_imports_and_nothing_else(server, folder, monkeypat
     assert answer(server, folder, facts) == [importer, parent, 1, None, str(folder), "newer"]
 
 
+def test_a_working_folder_that_cannot_be_entered_stops_no_child(server, folder, monkeypatch):
+    monkeypatch.setattr(forking, "_working_folder", lambda: str(folder / "child.py"))
+    assert answer(server, folder, "os.getcwd()") == os.getcwd()
+
+
 def test_a_child_has_its_own_command_line_and_only_its_own_descriptors(server, folder):
     other = server.start("child", [LINGER], folder / "other.log", {}, {})
     reader, writer = os.pipe()
@@ -152,8 +157,9 @@ def test_ranks_find_torch_imported_and_get_threads_and_random_numbers_of_their_o
     )
     monkeypatch.setattr("halograph.tasks.cluster.rank_server.RANK_MODULES", ("no_gpu", *RANK_MODULES))
     first = "loaded = 'halograph.trainer.work' in sys.modules; import numpy, torch; ones = torch.ones(600, 600)"
-    facts = "[loaded, torch.get_num_threads(), (ones @ ones).mean().item(), numpy.random.random()]"
+    draws = "[numpy.random.random(), torch.rand((), dtype=torch.float64).item()]"
+    facts = f"[loaded, torch.get_num_threads(), (ones @ ones).mean().item(), {draws}]"
     threads = min(2, psutil.cpu_count(logical=False))  # MKL takes no more
     with closing(rank_server(threads)) as server:
         (*one, drawn), (*other, drawn_again) = (answer(server, folder, facts, first=first) for _ in range(2))
-    assert one == other == [True, threads, 600] and drawn != drawn_again
+    assert one == other == [True, threads, 600] and set(drawn).isdisjoint(drawn_again)
