@@ -55,7 +55,7 @@ def restore_checkpoint(path: Path, model: Model, optimiser: Optimiser) -> Progre
     model.module.load_state_dict(groups.pop("model"))
     best_weights = groups.pop("best")
     moments = {int(group.removeprefix("adam.")): state for group, state in groups.items()}
-    optimiser.adam.load_state_dict({**optimiser.adam.state_dict(), "state": moments})
+    optimiser.adam.load_state_dict({"state": moments})
     optimiser.scaler.load_state_dict(record["scaler"])
     if optimiser.vectors:
         optimiser.vectors.restore(path.with_name(name) for name in record[SHARDS])

@@ -1,4 +1,4 @@
-"""Real ranks over gloo, forked from a server that has imported torch already, so that a group starts in no time."""
+"""Real ranks on loopback, forked from a server that has imported torch already, so that a group starts in no time."""
 
 import multiprocessing
 import sys

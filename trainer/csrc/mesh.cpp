@@ -10,8 +10,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <chrono>
 #include <condition_variable>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -36,6 +39,8 @@ enum Action { kSend, kAdd, kReplace };  // as in reduction.py
 constexpr size_t kHeader = sizeof(uint64_t);
 // Any socket holds this much unread. A thread sleeps until it has come, or each packet would wake it.
 constexpr size_t kBuffered = 32 << 10;
+// Python runs its signal handlers, as for Ctrl-C, only when a waiting thread takes its lock again.
+constexpr std::chrono::milliseconds kBetweenSignals(500);
 
 template <typename T>
 void add(char* to, const char* from, size_t bytes) {
@@ -198,32 +203,47 @@ class Mesh {
   }
 
   // Returns the bytes that the job sent, and by rank the seconds from its posting until that rank's had come.
+  // If a signal's handler raises, the job stays posted.
   std::pair<int64_t, std::vector<double>> wait(int64_t ticket) {
     Job& job = jobs_.at(ticket);
-    {
-      const nb::gil_scoped_release release;
-      std::unique_lock lock(mutex_);
-      const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(timeout_);
-      while (job.messages && error_.empty()) {
-        if (Clock::now() >= deadline) {
-          error_ = "timed out waiting for the other ranks";
-        } else if (helping_) {
-          awaited_ = &job;
-          changed_.wait_until(lock, deadline);
-          awaited_ = nullptr;
-        } else {
-          sleep(lock);
-          work();
-        }
-      }
-      if (job.messages) throw std::runtime_error(error_);
-    }
+    const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(timeout_);
+    while (!wait_a_while(job, deadline))
+      if (PyErr_CheckSignals()) throw nb::python_error();
     std::pair result(job.bytes_sent, std::move(job.seconds));
     jobs_.erase(ticket);
     return result;
   }
 
  private:
+  // Returns whether the job is done.
+  bool wait_a_while(const Job& job, Clock::time_point deadline) {
+    const nb::gil_scoped_release release;
+    std::unique_lock lock(mutex_);
+    const auto pause = std::min(Clock::now() + kBetweenSignals, deadline);
+    while (job.messages && error_.empty() && Clock::now() < pause) {
+      if (helping_) {
+        awaited_ = &job;
+        changed_.wait_until(lock, pause);
+        awaited_ = nullptr;
+      } else {
+        sleep(lock);
+        work();
+      }
+    }
+    if (!job.messages) return true;
+    if (error_.empty() && Clock::now() >= deadline) error_ = "timed out waiting for " + blocking_ranks();
+    if (!error_.empty()) throw std::runtime_error(error_);
+    return false;
+  }
+
+  std::string blocking_ranks() const {
+    std::string names;
+    for (size_t rank = 0; rank < peers_.size(); ++rank)
+      if (peers_[rank].in.blocked || peers_[rank].out.blocked)
+        names += (names.empty() ? "rank " : ", rank ") + std::to_string(rank);
+    return names;
+  }
+
   Job& new_job() {
     Job& job = jobs_[++tickets_];
     job.seconds.resize(peers_.size());

@@ -4,11 +4,17 @@ import itertools
 import os
 import queue
 import resource
+import select
+import signal
 import socket
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -153,7 +159,8 @@ def test_a_sum_goes_on_while_its_rank_does_something_else():
 
 @pytest.mark.parametrize("helped", [False, True])
 @pytest.mark.parametrize(
-    ("fault", "message"), [("gone", "rank 1 closed"), ("silent", "timed out"), ("short", "rank 1 sent 5 bytes, not")]
+    ("fault", "message"),
+    [("gone", "rank 1 closed"), ("silent", "timed out waiting for rank 1$"), ("short", "rank 1 sent 5 bytes, not")],
 )
 def test_a_peer_at_fault_is_an_error_and_no_hang(fault, message, helped):
     mesh, peer = two_ends(timeout=0.05 if fault == "silent" else 30)
@@ -166,6 +173,93 @@ def test_a_peer_at_fault_is_an_error_and_no_hang(fault, message, helped):
         peer.wait(peer.swap(bytes_of(5, 0), bytes_of(0, 0)))
     with pytest.raises(RuntimeError, match=message):
         mesh.wait(ticket)
+
+
+def test_a_time_out_names_only_the_ranks_that_hold_things_up():
+    with ExitStack() as stack:
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        mesh = _mesh.Mesh([-1, *(each.detach() for each in ours)], 0.05)
+        _, prompt, _ = map(stack.enter_context, theirs)
+        prompt.sendall((3).to_bytes(8, "little") + b"row")
+        with pytest.raises(RuntimeError, match=r"waiting for rank 1, rank 3$"):
+            mesh.wait(mesh.swap(bytes_of(0, 0, 3, LARGE), bytes_of(0, 3, 3, 0)))
+
+
+@pytest.mark.parametrize("helped", [False, True])
+def test_a_signal_interrupts_a_wait_and_loses_nothing(helped):
+    def interrupt(*_):
+        raise InterruptedError
+
+    (mesh, peer), arriving = two_ends(), np.zeros(50_000, np.uint8)
+    ticket = mesh.swap(bytes_of(0, 0), [*bytes_of(0), arriving])
+    if helped:
+        mesh.carry_on()
+    handler = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with pytest.raises(InterruptedError):
+            threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+            mesh.wait(ticket)
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+    peer.wait(peer.swap(bytes_of(len(arriving), 0), bytes_of(0, 0)))
+    mesh.wait(ticket)  # which would fail if the first wait had lasted until its time was out
+    assert arriving.all()
+
+
+def packed_on_the_wire(values):
+    ours, tap = socket.socketpair()
+    with tap:
+        mesh = _mesh.Mesh([-1, ours.detach()], 30)
+        mesh.wait(mesh.sum(values, np.array([[SEND, 1, 0, 0, len(values)]]), True, [False, True]))
+        return tap.recv(1 << 16)
+
+
+def test_a_message_may_come_byte_by_byte_and_one_that_is_cut_short_is_refused():
+    values, copy = gradient_like(0, 70).numpy(), np.zeros(70, np.float32)
+    wire, (ours, feed) = packed_on_the_wire(values), socket.socketpair()
+    assert len(wire) < values.nbytes
+    with ours, feed:
+        mesh = _mesh.Mesh([os.dup(ours.fileno()), -1], 30)
+        arguments = copy, np.array([[REPLACE, 0, 0, 0, 70]]), True, [True, False]
+        ticket = mesh.sum(*arguments)
+        mesh.carry_on()
+        for byte in wire:
+            feed.sendall(bytes([byte]))
+            while select.select([ours], [], [], 0)[0]:  # until it has been read
+                time.sleep(0.001)
+        mesh.wait(ticket)
+        assert copy.tobytes() == values.tobytes()
+
+        feed.sendall((len(wire) - 9).to_bytes(8, "little") + wire[8:-1])
+        with pytest.raises(RuntimeError, match="rank 0 sent a part of a sum that cannot be unpacked"):
+            mesh.wait(mesh.sum(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("interfaces", "host"), [("second,first", "127.0.0.3"), ("first", "127.0.0.2"), ("six", "::1"), ("", "127.0.0.4")]
+)
+def test_ranks_meet_on_the_named_interface_or_else_at_the_hosts_name(monkeypatch, interfaces, host):
+    def entries(*addresses):
+        return [SimpleNamespace(family=socket.AF_INET6 if ":" in x else socket.AF_INET, address=x) for x in addresses]
+
+    def share(rank, card):
+        cards[rank] = card
+        both.wait(30)
+        return cards
+
+    try:
+        socket.create_server((host, 0), family=entries(host)[0].family).close()
+    except OSError:
+        pytest.skip(f"this machine lacks {host}")
+    machine = {"first": entries("::1", "127.0.0.2"), "second": entries("127.0.0.3"), "six": entries("::1")}
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: machine)
+    monkeypatch.setattr(socket, "gethostname", lambda: "127.0.0.4")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", interfaces)
+    cards, both = [b"", b""], threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        [[_, called]], [[caller, _]] = pool.map(lambda rank: connect(rank, 2, 1, partial(share, rank), 30), range(2))
+    with socket.socket(fileno=called) as first, socket.socket(fileno=caller) as second:
+        assert second.getpeername() == first.getsockname() and first.getsockname()[0] == host
 
 
 def test_strangers_delay_nobody_a_greeting_may_come_in_parts_and_the_port_closes(monkeypatch):
