@@ -81,6 +81,7 @@ class Prefetcher:
         self._taken = self._fetched = self._chosen = self._announced = steps.start
         self._building: deque[Future[Callable[[], list[Graph]]]] = deque()
         self._deliveries: deque[tuple[Future[Delivery], int]] = deque()  # by step, with its place in the delivery
+        self._failure: BaseException | None = None  # the first on the fetching thread
         # What the policy has yet to hear of. Only the sampling thread may touch it.
         self._stalls: deque[Stall] = deque()
         self._transfers: deque[tuple[Sequence[float], dict[int, float]]] = deque()
@@ -124,10 +125,15 @@ class Prefetcher:
             self._start_work()
 
     def close(self) -> None:
-        """Lets the fetches under way end, as the other ranks have started them too."""
+        """Lets the fetches under way end, as the other ranks have started them too.
+
+        If one has failed, that is raised although no step needs its rows, since the others are still waiting for it.
+        """
         with self._part.transport.events.waiting():
             self._fetching.shutdown()
         self._sampling.shutdown(cancel_futures=True)
+        if self._failure:
+            raise self._failure
 
     def _steps_together(self, first: Sample) -> int:
         """How many steps a fetch serves. All ranks must agree on it."""
@@ -170,7 +176,13 @@ class Prefetcher:
         return _Choice(rule, change, wanted[change.missed], time.thread_time() - began, policy.decisions())
 
     def _fetch(self, steps: range, choosing: Future[Callable[[], list[Graph]]]) -> Delivery:
-        choosing.result()
-        delivery = self._fetcher.fetch([self._choices[step].missed for step in steps])
+        if self._failure:  # the other ranks would take this fetch's messages for the rest of the one that failed
+            raise self._failure
+        try:
+            choosing.result()
+            delivery = self._fetcher.fetch([self._choices[step].missed for step in steps])
+        except BaseException as error:
+            self._failure = error
+            raise
         self._transfers.append((delivery.counts, delivery.seconds))
         return delivery

@@ -17,6 +17,8 @@ from halograph.storage.partition import PartitionedGraph
 from halograph.tasks.cache import Room
 from halograph.trainer.cost.memory import MOST_ASKED
 from halograph.trainer.distributed.part import Part
+from halograph.trainer.distributed.transport import Transport
+from halograph.trainer.events import Events
 from halograph.trainer.sampled import prefetch
 from halograph.trainer.sampled.batches import Batches
 from halograph.trainer.sampled.cache.directory import MOST_AHEAD
@@ -152,6 +154,30 @@ def test_one_fetch_serves_several_steps_and_is_started_by_the_step_that_waits(jo
         rows, served, started = zip(*by_way, strict=True)
         assert torch.equal(rows[0], rows[1]) and torch.equal(rows[0], rows[2])
         assert served == ([1] * 25, [1] * 25, [8, 8, 8, 1]) and started == (1, 4, 16)
+
+
+def test_a_failure_ahead_ends_all_fetching_and_is_raised_even_if_training_stops_before_it(job):
+    """The other ranks would be left waiting for that fetch, or take the next one's messages for it."""
+    assignment, fetch = assign(job, 1), FeatureFetcher.fetch
+    for stops_early in (False, True):
+        calls = []
+
+        def failing(fetcher, steps, calls=calls):
+            calls.append(steps)
+            if len(calls) == 2:
+                raise MemoryError("no room for the rows")
+            return fetch(fetcher, steps)
+
+        _, mode = prepare(assignment, assignment.train, Part(assignment, Transport(torch.device("cpu"), Events())))
+        with patch.object(FeatureFetcher, "fetch", failing), patch.object(prefetch, "MOST_ASKED", 1):
+            steps = mode.steps(0)
+            next(steps)
+            if not stops_early:
+                with pytest.raises(MemoryError, match="no room"):
+                    next(steps)
+            with pytest.raises(MemoryError, match="no room"):
+                mode.finish()
+        assert len(calls) == 2
 
 
 def test_stopping_early_leaves_the_ranks_in_step(job):
