@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from halograph.kernels import Graph
+from halograph.kernels.nn.arguments import block_rows
 from halograph.kernels.noise import dropout
 from halograph.storage.graph import StoredGraph
 from halograph.storage.model import WEIGHTS, ModelCard
+from halograph.storage.settings.job import MODEL_TYPES
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import HOST, upload
 from halograph.trainer.distributed.features import Features, RowsByType
@@ -75,6 +77,8 @@ class Model:
             self.head = nn.Sequential(module.get_submodule(OUTPUT_NETWORK), self.head)
         self.module = module.to(device, self.exact_dtype)
         self.layers: list[nn.Module] = list(cast(nn.ModuleList, self.module.layers))
+        for layer in self.layers:
+            layer.train()  # `apply` takes a layer's mode for that of all its modules, whatever a user's class has set
         self._device = device
         self._seed = seed
         spares = settings.input_dropout is not None and card.inputs.features
@@ -206,13 +210,19 @@ class Model:
         """One layer on the sources' rows `x`: as in training step `step`, or without dropout if that is None."""
         x = self.layer_input(index, x, graph.keys, graph.backend, step)
         view = graph if step is None else graph.with_stream(stream(self._seed, "attention", step, index))
-        out = self.apply(index, lambda layer: layer((x, x[: graph.num_dst]), view), step)
+        # The built-in layers may then take both sides from `x` in one kernel. A user's class gets a plain pair.
+        rows = block_rows(x, graph) if self.settings.type in MODEL_TYPES else (x, x[: graph.num_dst])
+        out = self.apply(index, lambda layer: layer(rows, view), step)
         width = self.workload.layers[-1].outputs
         if index == len(self.layers) - 1 and out.shape != (graph.num_dst, width):
             raise ValueError(
                 f"the last layer gave shape {tuple(out.shape)}, not one row for each of {graph.num_dst} "
                 f"destinations and the {width} columns that its second argument asked for"
             )
+        if not graph.num_dst and x.requires_grad:
+            # A user's layer may answer an empty block without reading `x`. The backward pass must still reach the
+            # exchanges that brought it, or the other ranks would wait in theirs.
+            return out + x[:0].sum()
         return out
 
     def known_labels(self, graph: StoredGraph) -> KnownLabels:

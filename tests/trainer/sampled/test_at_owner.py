@@ -4,11 +4,13 @@ import sys
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
+from halograph.storage.graph import TRAIN as TRAINING
 from halograph.storage.routes import LayerRoutes, Routes
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
@@ -89,6 +91,35 @@ def test_gradients_are_those_of_one_worker_for_every_task_and_choice(tmp_path):
             assert found.keys() == expected.keys()
             for key, value in found.items():
                 np.testing.assert_allclose(value, expected[key], 1e-9, 1e-12, err_msg=f"{name}, {choice}, {key}")
+
+
+def with_a_short_cut():
+    """The example's layer, changed to answer an empty block without reading its inputs."""
+    sys.path.append(OWN_MODEL)
+    from gated import GatedLayer
+
+    def forward(layer, x, graph, usual=GatedLayer.forward):
+        return usual(layer, x, graph) if graph.num_dst else layer.own.bias.expand(0, -1)
+
+    return patch.object(GatedLayer, "forward", forward)
+
+
+def test_a_rank_without_seeds_returns_gradients_through_the_float32_kernels_and_a_layer_that_skips_it(tmp_path):
+    """Its last block is empty, and a backward pass that ended there would leave the others waiting."""
+    job = node_job(tmp_path, {"type": "sage", "hidden": 16, "dropout": 0}, clustered_seeds=True)
+    kinds = ("sage", "gat", "gated:GatedSage")
+    spread = [assign(job, 3, {"model.type": kind, "train.precision": "float32"}) for kind in kinds]
+
+    def both_ways(transport):
+        seeds = len(Part(spread[0], transport).owned_in(TRAINING))
+        with with_a_short_cut():
+            return seeds, [[gradients(transport, replace(x, routes=way)) for way in (None, EVERYWHERE)] for x in spread]
+
+    seeds, found = zip(*on_ranks(3, both_ways), strict=True)
+    assert min(seeds) == 0
+    for plain, routed in found[0]:
+        for name, gradient in routed.items():
+            np.testing.assert_allclose(gradient, plain[name], rtol=1e-3, atol=1e-6, err_msg=name)
 
 
 def counted_by_sets(part, train, chosen, seeds, step):
