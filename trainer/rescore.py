@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halograph.storage.assignment import Metrics
 from halograph.storage.model import ModelCard
-from halograph.trainer.distributed.features import FeatureTable, feature_table
+from halograph.trainer.distributed.features import feature_table
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.examples import examples_in
@@ -66,17 +66,18 @@ class _Champion(Model):
 def rescore(champion: Path, wanted: Objective, part: Part) -> tuple[Metrics | None, str | None]:
     """The champion's validation metrics, or else the reason that it has none. A collective."""
 
-    def load() -> tuple[Examples, FeatureTable]:
+    def load() -> tuple[Examples, Inference]:
         model = _Champion(champion, part.transport)
         if reason := model.objective.unlike(wanted):
             raise _Unscorable(reason)
         view = part.seen_by(model.card)
         model.place(view)
-        return examples_in(part.stored)(model, view), feature_table(view, model.card)
+        source = Inference(model, view, feature_table(view, model.card), kept_bytes=0)  # which reads its stored labels
+        return examples_in(part.stored)(model, view), source
 
     try:
-        examples, features = _on_all_ranks(part.transport, load)
-        return examples.validate(Inference(examples.model, examples.part, features, kept_bytes=0)), None
+        examples, source = _on_all_ranks(part.transport, load)
+        return examples.validate(source), None
     except _Unscorable as error:
         return None, str(error)
 

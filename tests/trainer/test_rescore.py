@@ -10,7 +10,7 @@ import safetensors.torch
 
 from halograph.flows.config.job_file import load_job
 from halograph.storage.graph import StoredGraph
-from halograph.storage.model import WEIGHTS
+from halograph.storage.model import KNOWN_LABELS, WEIGHTS
 from halograph.storage.vectors import VECTORS
 from halograph.tasks.train.model_card import validation_warnings
 from halograph.trainer.model.encoders import HiddenLayer
@@ -79,6 +79,14 @@ def test_a_champion_is_compared_only_where_its_score_means_something(tmp_path):
     weights = safetensors.torch.load_file(champion.model / WEIGHTS)
     safetensors.torch.save_file({name: w * float("nan") for name, w in weights.items()}, champion.model / WEIGHTS)
     assert "not finite" in rescored(codes).champion_error
+
+
+def test_a_champion_without_its_stored_labels_fails_no_run(tmp_path):
+    job = write_job(tmp_path, model={"head": True, "label_inputs": True}, train={"epochs": 1})
+    account_here(champion := assign(job, 1))
+    (champion.model / KNOWN_LABELS).unlink()
+    account = account_here(assign(job, 1), champion=champion.model)
+    assert account.val and KNOWN_LABELS in account.champion_error
 
 
 @pytest.mark.slow
