@@ -89,7 +89,7 @@ class ProfileCluster(RankRequest):
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        return cls(Workload.from_json(stored["workload"]), stored["machines"], stored["links"])
+        return cls(Workload.from_json(stored["workload"]), stored["machines"], stored.get("links", True))
 
 
 @dataclass(frozen=True)

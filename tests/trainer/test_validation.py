@@ -3,6 +3,7 @@
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -17,7 +18,7 @@ from halograph.trainer.model.inference import Inference
 from halograph.trainer.sampled.typed_sampler import TypedSampler
 from halograph.trainer.work import prepare
 from support.jobs import AS_AUTO, assign, change_nodes, write_job
-from support.pair_jobs import write_edge_job, write_link_job
+from support.pair_jobs import change_edges, write_edge_job, write_link_job
 from support.ranks import on_ranks
 from support.tables import write_shop
 
@@ -127,6 +128,15 @@ def test_on_three_ranks_for_every_kind_of_layer_and_input(tmp_path):
     checks += [(check_what_is_kept, each_way[index]) for index in (1, 5)]
     checks += [(check_full_mode, of(plain, **{"train.mode": "full"}))]
     on_ranks(WORKERS, lambda transport: [check(transport, assignment) for check, assignment in checks])
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_node_whose_loop_and_other_edges_all_weigh_nothing(tmp_path):
+    job = write_job(tmp_path, weighted=True)
+    edges = pq.read_table(tmp_path / "edges.parquet").to_pydict()
+    looped = next(src for src, dst in zip(edges["src"], edges["dst"], strict=True) if src == dst)
+    change_edges(job, w=np.where(np.array(edges["dst"]) == looped, 0, edges["w"]))
+    check_every_way(Transport(torch.device("cpu"), Events()), assign(job, 1, EXACT))
 
 
 @pytest.mark.parametrize("task", ["node_classification", "edge_classification", "link_prediction"])

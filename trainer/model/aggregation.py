@@ -67,7 +67,8 @@ class Aggregations:
             is_near[given], loop_weights = False, np.ones(len(nodes))
             if weights is not None:
                 loop_weights[np.searchsorted(offsets, given, "right") - 1] = weights[given]
-            loops = torch.from_numpy(loop_weights / part.gcn_degrees[nodes]).nan_to_num_(0).to(self._dtype)
+            totals = torch.from_numpy(part.gcn_degrees[nodes])  # 0 where all of a node's weights are
+            loops = (torch.from_numpy(loop_weights) / totals).nan_to_num_(0).to(self._dtype)
 
         def matrix(
             row_offsets: NDArray[np.int64], chosen: NDArray, columns: NDArray, width: int, scale: Tensor | None
