@@ -1,5 +1,6 @@
 """The map stage on any cluster: which workers take part, which nodes each owns, and how rows travel."""
 
+import math
 import tempfile
 from collections.abc import Collection, Mapping
 from concurrent.futures import Executor
@@ -15,7 +16,7 @@ from halograph.storage.mapping import OWNER
 from halograph.storage.profile import ClusterProfile
 from halograph.storage.settings.fields import identifying, setting, size_text
 from halograph.storage.settings.job import Job
-from halograph.storage.stages import Stage, StageStore
+from halograph.storage.stages import Stage, StageStore, fingerprint
 from halograph.tasks.feasibility import vector_key
 from halograph.tasks.map.adjacency import Undirected, undirected
 from halograph.tasks.map.estimator import Estimator, renumbered
@@ -29,7 +30,7 @@ from halograph.tasks.map.typed_graph import TypedGraph
 from halograph.tasks.workload import cache_bytes
 from halograph.trainer.cost.costs import CostModel
 from halograph.trainer.cost.resource_tree import resource_tree
-from halograph.trainer.cost.workload import Workload
+from halograph.trainer.cost.workload import CompactRow, Workload
 from halograph.trainer.objectives import objective_type
 from halograph.trainer.objectives.base import Objective
 
@@ -109,17 +110,14 @@ def place(
     With `keep_all`, no worker is left out. A profile that is not `measured` has no noise, and is followed exactly.
     """
     sampled, strategy = job.mode == "sampled", job.mapping.strategy
-    row = workload.feature_bytes[0] or workload.features * workload.element_bytes
-    cached = job.cache.rows(graph.num_nodes, row) * (job.cache.policy != "none")
-    cached = cache_bytes(job, workload, graph) if workload.is_typed else cached
-    batches = (job.fanouts, job.train.batch_size, cached) if sampled else None
+    batches = _batches(job, graph, workload)
     objective = objective_type(job.task, graph.label_kind)
     allowed = tuple(techniques) if job.mapping.migration == "auto" else ()
     if sampled and job.cache.embedding_max_age:  # each rank keeps first-layer rows of its own making
         allowed = tuple(name for name in allowed if name != "project")
     problem = Problem(graph, objective, workload, cluster, batches, allowed, job.train.neighbours == "latest")
-    basis = _basis(workload, cluster, store) if measured else cluster
-    speeds = [float(f"{s:.2g}") for s in CostModel(workload, basis).speeds(graph.num_nodes, graph.num_edges)]
+    basis, rough = _basis(workload, cluster, store) if measured else cluster, _roughly(workload)
+    speeds = [float(f"{s:.2g}") for s in CostModel(rough, basis).speeds(graph.num_nodes, graph.num_edges)]
     everyone, large = tuple(range(len(speeds))), graph.num_edges > LARGE_EDGES
 
     def plain(name: Any) -> Stage:
@@ -144,22 +142,25 @@ def place(
         if (equal.forecast.fits and not may_avoid_files) or len(everyone) == 1:
             return equal
 
+    priced_by = {"priced_by": fingerprint([FORECAST_VERSION, workload])}
+
     def write(folder: Path) -> dict[str, Any]:
         rivals = {name: stage.folder for name, stage in plains.items()}
         edges = undirected(graph, store, pool)
         found = pool.submit(_search, replace(problem, cluster=basis), edges, rivals, keep_all, folder).result()
-        return {**found, "forecast_version": FORECAST_VERSION}
+        return found | priced_by
 
     def searched(found: Stage) -> Placement:
         name = found.manifest["strategy"]
         return placement(name, plains.get(name, found), tuple(found.manifest["ranks"]), found.reused)
 
-    inputs = {**problem.inputs(), "cluster": basis, "keep_all": keep_all, "rivals": [s.key for s in plains.values()]}
+    inputs = replace(problem, workload=rough, batches=_batches(job, graph, rough)).inputs()
+    inputs |= {"cluster": basis, "keep_all": keep_all, "rivals": [stage.key for stage in plains.values()]}
     found = store.build("map", inputs, write)
-    if (best := searched(found)).forecast.fits or found.manifest.get("forecast_version") == FORECAST_VERSION:
+    if (best := searched(found)).forecast.fits or priced_by.items() <= found.manifest.items():
         return best
-    # A search under earlier costs may have filled a worker that is now too full, where other shares would fit.
-    return searched(store.build("map", {**inputs, "forecast_version": FORECAST_VERSION}, write))
+    # A search under other costs or on smaller rows may have left a worker too full, where other shares would fit.
+    return searched(store.build("map", inputs | priced_by, write))
 
 
 def check_fit(job: Job, placement: Placement, cluster: ClusterProfile) -> None:
@@ -183,6 +184,25 @@ def check_fit(job: Job, placement: Placement, cluster: ClusterProfile) -> None:
     )
 
 
+def _batches(job: Job, graph: StoredGraph, workload: Workload) -> tuple[tuple[int, ...], int, int] | None:
+    """As `Problem.batches`."""
+    if job.mode != "sampled":
+        return None
+    row = workload.feature_bytes[0] or workload.features * workload.element_bytes
+    rows = job.cache.rows(graph.num_nodes, row) * (job.cache.policy != "none")
+    return job.fanouts, job.train.batch_size, cache_bytes(job, workload, graph) if workload.is_typed else rows
+
+
+def _roughly(workload: Workload) -> Workload:
+    """With its compact rows to the nearest power of two, so that a day's new features seldom cost a new mapping."""
+
+    def rounded(row: CompactRow) -> CompactRow:
+        size, share = (2 ** round(math.log2(value)) for value in (max(row.row_bytes, 1), row.product_share))
+        return CompactRow(size, share)
+
+    return replace(workload, compact=tuple(row and rounded(row) for row in workload.compact))
+
+
 def _basis(workload: Workload, cluster: ClusterProfile, store: StageStore) -> ClusterProfile:
     """The profile to map for: an earlier one while the cluster stays near it, so that noise costs no partition."""
 
@@ -196,7 +216,8 @@ def _basis(workload: Workload, cluster: ClusterProfile, store: StageStore) -> Cl
             earlier.byte_seconds[links] / cluster.byte_seconds[links], LINK_DRIFT
         )
 
-    inputs = {"version": VERSION, "basis": [(w.name, w.memory_bytes) for w in cluster.workers], "workload": workload}
+    workers = [(w.name, w.memory_bytes) for w in cluster.workers]
+    inputs = {"version": VERSION, "basis": workers, "workload": replace(workload, compact=())}
     return ClusterProfile.open(store.build("profile", inputs, lambda folder: asdict(cluster), stands).folder)
 
 

@@ -16,7 +16,7 @@ from halograph.tasks.map.estimator import Estimator
 from halograph.tasks.map.search import search
 from halograph.tasks.map.stage import EQUAL_GAIN, check_fit, place
 from halograph.trainer.cost.memory import MemoryModel
-from halograph.trainer.cost.workload import Workload
+from halograph.trainer.cost.workload import CompactRow, Workload
 from support.clusters import declared, two_sites
 from support.memory_graph import MemoryGraph, awkward_graphs, planted
 
@@ -138,6 +138,19 @@ def test_noise_or_a_learning_rate_keeps_the_mapping_and_a_slowed_worker_does_not
     assert again.reused and again.mapping.key == first.mapping.key
     assert again.forecast.rivals["one worker"].epoch_seconds < first.forecast.rivals["one worker"].epoch_seconds
     assert sizes(plan(cluster(0.3)))[0] < 0.5 < sizes(first)[0]
+
+
+def test_compact_rows_that_change_a_little_keep_the_mapping(graph, store, pool):
+    job = replace(SAMPLED, cache=CacheSettings(size="10kB"), mapping=MappingSettings(migration="none"))
+
+    def plan(row, speed):
+        workload = replace(Workload.of(job, 2000, 4), compact=(row,))
+        cluster = declared({"a": {"dense": speed, "sparse": 0.05}, "b": SLOW})
+        return place(job, graph, workload, cluster, store, pool, keep_all=True)
+
+    first, again = plan(CompactRow(120, 0.11), 1.5), plan(CompactRow(131, 0.13), 1.6)
+    assert again.reused and again.mapping.key == first.mapping.key
+    assert not plan(CompactRow(2000, 0.9), 1.6).reused
 
 
 @pytest.mark.parametrize("name", awkward_graphs())
