@@ -13,6 +13,7 @@ from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
 from halograph.trainer.examples import examples_in
+from halograph.trainer.model.encoders import build_encoder
 from halograph.trainer.model.field import receptive_field
 from halograph.trainer.model.inference import Inference
 from halograph.trainer.sampled.typed_sampler import TypedSampler
@@ -137,6 +138,18 @@ def test_a_node_whose_loop_and_other_edges_all_weigh_nothing(tmp_path):
     looped = next(src for src, dst in zip(edges["src"], edges["dst"], strict=True) if src == dst)
     change_edges(job, w=np.where(np.array(edges["dst"]) == looped, 0, edges["w"]))
     check_every_way(Transport(torch.device("cpu"), Events()), assign(job, 1, EXACT))
+
+
+def test_a_module_that_starts_in_eval_mode_trains_alike_before_and_after_a_validation(tmp_path):
+    def build(*arguments):
+        encoder = build_encoder(*arguments)
+        encoder.layers[0].conv.eval()
+        return encoder
+
+    with patch("halograph.trainer.model.model.build_encoder", build):
+        _, model, mode = prepared(Transport(torch.device("cpu"), Events()), assign(write_job(tmp_path), 1))
+    next(mode.steps(0))
+    assert model.layers[0].conv.training
 
 
 @pytest.mark.parametrize("task", ["node_classification", "edge_classification", "link_prediction"])

@@ -1,6 +1,7 @@
 """Metrics, baselines and new links, against plain loops."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -130,6 +131,16 @@ def test_given_negatives_and_asked_pairs(tmp_path, workers):
         assert list(found.columns) == [*wanted.columns, "score"] == link_schema(oracle.graph).names
         assert as_rows(found[wanted.columns]) == as_rows(wanted)
         np.testing.assert_allclose(found.score, model[asked.relation, asked.src, asked.dst], rtol=1e-6)
+
+
+@pytest.mark.parametrize("per_link", [False, True])
+def test_validation_against_given_negatives_embeds_only_their_ends_and_the_links(tmp_path, per_link):
+    assignment = assign(write_given(tmp_path, per_link=per_link), 1)
+    links, source = scoring_of(ALONE, assignment, embeddings())
+    with patch.object(source, "embed", wraps=source.embed) as embed:
+        found = links.validate(source, quick=False)
+    assert found == links.score(assignment, source).val
+    assert len(embed.call_args.args[0]) < NODES
 
 
 @pytest.mark.parametrize("head", ["dot", "mlp"])
