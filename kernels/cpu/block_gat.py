@@ -1,8 +1,10 @@
-"""A GAT layer that aggregates its inputs before it projects them, for blocks with far more sources than destinations.
+"""A GAT layer as one kernel, for blocks with far more sources than destinations. It aggregates before it projects.
 
 In head h, with weight W_h, a node's score is x . (att_h @ W_h), so no row has to be projected to find it. And as the
 projection is linear, out[i] = W_h @ (the sum of weight[e, h] * x[j] over i's edges). So only the destinations are
 projected. An edge then moves a row of x once for all heads, and keeps two numbers a head for the backward pass.
+
+Inputs that are too wide for that are projected beforehand. The kernel then gets no weight, and does all the rest.
 """
 
 from collections.abc import Callable
@@ -32,6 +34,11 @@ def _padded_sizes(depth: int, channels: int) -> tuple[int, int]:
     return _rounded_up(depth, vector if depth <= vector else 2 * vector), _rounded_up(channels, vector)
 
 
+def suits_projected(num_src: int, num_dst: int, num_edges: int, heads: int, channels: int) -> bool:
+    """Whether the edges' numbers take no more memory than the projected rows do."""
+    return num_dst < num_src and 2 * num_edges * _rounded_up(heads, HEADS_AT_ONCE) <= num_src * heads * channels
+
+
 def is_cheaper(num_src: int, num_dst: int, num_edges: int, depth: int, heads: int, channels: int) -> bool:
     """Than projecting first, in time and in memory. The factors are measured, in multiply-adds of a dense product."""
     (width, channels), slots = _padded_sizes(depth, channels), _rounded_up(heads, HEADS_AT_ONCE)
@@ -48,18 +55,21 @@ class Problem:
     negative_slope: float
     mask: Mask | None
     activation: Activation
-    projecting_first: Callable[..., Tensor]  # the same function of the same five tensors, for a second derivative
+    in_steps: Callable[..., Tensor]  # the same function of the same five tensors, for a second derivative
 
 
 class _Call:
     """One forward pass's tensors as the kernels take them, with x's columns and each head's in whole vectors."""
 
-    def __init__(self, problem: Problem, x: Tensor, weight: Tensor, att_src: Tensor, att_dst: Tensor) -> None:
+    def __init__(self, problem: Problem, x: Tensor, weight: Tensor | None, att_src: Tensor, att_dst: Tensor) -> None:
         self.problem, self.dtype, self.depth = problem, x.dtype, x.shape[1]
         self.heads, self.given_channels = att_src.shape[1:]
         self.width, self.channels = _padded_sizes(self.depth, self.given_channels)
-        self.x = native.resized(x, self.width)
-        self.weight, self.att_src, self.att_dst = self.padded(weight, 0), self.padded(att_src), self.padded(att_dst)
+        if weight is None:
+            self.depth = self.width = self.channels
+        self.x = self.padded(x, 1) if weight is None else native.resized(x, self.width)
+        self.weight = None if weight is None else self.padded(weight, 0)
+        self.att_src, self.att_dst = self.padded(att_src), self.padded(att_dst)
         self.mask = native.MaskWords(problem.mask)
 
     def _with_channels(self, x: Tensor, axis: int, channels: int) -> Tensor:
@@ -85,7 +95,7 @@ class _Call:
             self.depth,
             self.width,
             self.problem.negative_slope,
-            address(self.x, dtype, csr.num_columns, self.width),
+            address(self.x, dtype, csr.num_columns, outputs if self.weight is None else self.width),
             address(self.weight, dtype, outputs, self.depth),
             address(self.att_src, dtype, outputs),
             address(self.att_dst, dtype, outputs),
@@ -124,20 +134,21 @@ class _Layer(torch.autograd.Function):
         call, csr = _Call(problem, *tensors[:4]), problem.csr
         dtype, outputs = call.dtype, call.heads * call.channels
         grad, result = call.padded(packed(grad), 1), None if result is None else call.padded(result, 1)
-        d_x = native.empty(dtype, csr.num_columns, call.width) if needs[0] else None
-        spare = native.empty(dtype, csr.num_rows, HEADS_AT_ONCE, call.width) if needs[0] else None
-        others = [native.empty(dtype, outputs, call.depth), *(native.empty(dtype, outputs) for _ in range(3))]
+        d_x = native.empty(dtype, *call.x.shape) if needs[0] else None
+        d_weight = None if call.weight is None else native.empty(dtype, outputs, call.depth)
+        others: list[Any] = [d_weight, *(native.empty(dtype, outputs) for _ in range(3))]
         native.load().block_gat_backward(
             native.run(dtype),
             native.schedule(csr),
             call.arguments(per_edge, result),
             address(grad, dtype, csr.num_rows, outputs),
-            0 if spare is None else spare.data_ptr(),
             tuple(0 if part is None else part.data_ptr() for part in (d_x, *others)),
         )
         wanted = zip(others, tensors[1:], needs[1:], strict=True)
         grads = [call.cut(part).view(tensor.shape) if is_needed else None for part, tensor, is_needed in wanted]
-        return None, None if d_x is None else native.resized(d_x, call.depth), *grads
+        if d_x is not None:
+            d_x = call.cut(d_x, 1) if call.weight is None else native.resized(d_x, call.depth)
+        return None, d_x, *grads
 
 
 def _differentiable_gradients(
@@ -146,10 +157,12 @@ def _differentiable_gradients(
     # Aliases, because one input may be made from another, and autograd would then count that path twice.
     inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
     wanted: list[Any] = [tensor for tensor, is_needed in zip(inputs, needs, strict=True) if is_needed]
-    grads = iter(torch.autograd.grad(problem.projecting_first(*inputs), wanted, grad, create_graph=True))
+    grads = iter(torch.autograd.grad(problem.in_steps(*inputs), wanted, grad, create_graph=True))
     return [next(grads) if is_needed else None for is_needed in needs]
 
 
-def layer(problem: Problem, x: Tensor, weight: Tensor, att_src: Tensor, att_dst: Tensor, bias: Tensor | None) -> Tensor:
-    """[num_dst, H * C], from x [num_src, depth], a weight [H * C, depth] and vectors [1, H, C]."""
+def layer(
+    problem: Problem, x: Tensor, weight: Tensor | None, att_src: Tensor, att_dst: Tensor, bias: Tensor | None
+) -> Tensor:
+    """[num_dst, H * C], from x [num_src, depth], vectors [1, H, C] and, unless x is projected, a weight."""
     return _Layer.apply(problem, x.contiguous(), weight, att_src, att_dst, bias)

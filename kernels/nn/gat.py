@@ -106,38 +106,43 @@ def _scores_on_block(projected: Tensor, att_src: Tensor, att_dst: Tensor, graph:
     return source, destination[: graph.num_dst]
 
 
-def _aggregates_first(layer: Any, inputs: Inputs) -> bool:
+def _in_one_kernel(layer: Any, inputs: Inputs, activation: Activation) -> Tensor | None:
+    """The whole layer on a sampled block, or None where that kernel does not suit it."""
     x, _, graph, _, is_nested = inputs
     is_plain = is_bare(layer.lin) and layer.res is None and (layer.concat or layer.heads == 1)
-    if not (is_plain and is_nested and graph.backend == "native" and not is_compact(x) and graph.num_dst):
-        return False
-    biases = [] if layer.bias is None else [layer.bias]
-    if not dense.is_native(x, layer.lin.weight, layer.att_src, layer.att_dst, *biases) or layer.lin.bias is not None:
-        return False
-    edges = graph.num_edges + graph.num_dst * layer.add_self_loops
-    return block_gat.is_cheaper(graph.num_src, graph.num_dst, edges, x.shape[1], layer.heads, layer.out_channels)
+    if not (is_plain and is_nested and graph.backend == "native" and graph.num_dst) or layer.lin.bias is not None:
+        return None
+    tensors = [None if is_compact(x) else x, layer.lin.weight, layer.att_src, layer.att_dst, layer.bias]
+    if not dense.is_native(*(tensor for tensor in tensors if tensor is not None)):
+        return None
+    sizes = graph.num_src, graph.num_dst, graph.num_edges + graph.num_dst * layer.add_self_loops
+    if not is_compact(x) and block_gat.is_cheaper(*sizes, x.shape[1], layer.heads, layer.out_channels):
+        check_input(layer.lin, x)
+        return _on_block(layer, x, layer.lin.weight, graph, activation)
+    if block_gat.suits_projected(*sizes, layer.heads, layer.out_channels):
+        return _on_block(layer, project(layer.lin, x), None, graph, activation)
+    return None
 
 
-def _aggregating_first(layer: Any, x: Tensor, graph: Graph, activation: Activation) -> Tensor:
-    check_input(layer.lin, x)
+def _on_block(layer: Any, x: Tensor, weight: Tensor | None, graph: Graph, activation: Activation) -> Tensor:
     (loops, p, stream), slope = _attention_settings(layer, graph), float(layer.negative_slope)
 
-    def projecting_first(x: Tensor, weight: Tensor, att_src: Tensor, att_dst: Tensor, bias: Tensor | None) -> Tensor:
-        projected = dense.linear(x, weight)
+    def in_steps(x: Tensor, weight: Tensor | None, att_src: Tensor, att_dst: Tensor, bias: Tensor | None) -> Tensor:
+        projected = x if weight is None else dense.linear(x, weight)
         scores = _scores_on_block(projected, att_src, att_dst, graph)
         problem = Attention("gat", projected.unflatten(1, att_src.shape[1:]), *scores, negative_slope=slope)
         out = functional.attention(graph, problem, loops=loops, p=p, stream=stream).flatten(1)
         return activate(out if bias is None else out + bias, activation)
 
     mask = None if stream is None else ops.edge_mask(graph._handle, stream, p, loops)
-    problem = block_gat.Problem(graph._structure.pattern(loops), slope, mask, activation, projecting_first)
-    return block_gat.layer(problem, x, layer.lin.weight, layer.att_src, layer.att_dst, layer.bias)
+    problem = block_gat.Problem(graph._structure.pattern(loops), slope, mask, activation, in_steps)
+    return block_gat.layer(problem, x, weight, layer.att_src, layer.att_dst, layer.bias)
 
 
 def gat(layer: Any, inputs: Inputs, edge: Tensor | None, with_weights: bool | None) -> Attended:
     """The forward pass of a GATConv, ours or PyG's."""
-    if edge is None and not with_weights and _aggregates_first(layer, inputs):
-        return _aggregating_first(layer, inputs.x_src, inputs.graph, None)
+    if edge is None and not with_weights and (out := _in_one_kernel(layer, inputs, None)) is not None:
+        return out
     x_src, x_dst, graph, _, is_nested = inputs
     residual = _residual(layer, x_dst)
     lin_src, lin_dst = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin, layer.lin)
@@ -271,8 +276,8 @@ class GATConv(_GraphAttention):
 
     def _activated(self, x: Features, graph: Graph, activation: Activation) -> Tensor:
         inputs = resolve(x, graph)
-        if _aggregates_first(self, inputs):
-            return _aggregating_first(self, inputs.x_src, graph, activation)
+        if (whole := _in_one_kernel(self, inputs, activation)) is not None:
+            return whole
         out = for_each_in_batch(lambda one: gat(self, one, None, False), inputs)
         assert isinstance(out, Tensor)
         return activate(out, activation, spare=True)

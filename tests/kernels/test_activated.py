@@ -18,6 +18,7 @@ LAYERS = {
     "sage with options": lambda: nn.SAGEConv(16, 24, "mean", normalize=True, project=True),
     "sage without a root": lambda: nn.SAGEConv(16, 24, root_weight=False),
     "gat": lambda: nn.GATConv(16, 6, heads=3, dropout=0.3),
+    "gat that projects first": lambda: nn.GATConv(16, 5, heads=3, dropout=0.3),
     "gat with a residual": lambda: nn.GATConv(16, 6, heads=3, residual=True),
     "gatv2": lambda: nn.GATv2Conv(16, 6, heads=3),
 }
@@ -36,13 +37,36 @@ def with_second_derivatives(out, inputs):
 @pytest.mark.parametrize("activation", ["relu", "elu"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_results_and_two_derivatives(monkeypatch, name, activation):
-    monkeypatch.setattr(block_gat, "is_cheaper", lambda *_: True)
+    monkeypatch.setattr(block_gat, "is_cheaper", lambda *_: "projects first" not in name)
+    monkeypatch.setattr(block_gat, "suits_projected", lambda *_: True)
     torch.manual_seed(0)
     graph, layer, x = block(), LAYERS[name]().double(), normal(40, 16).requires_grad_()
     inputs, plain = {"x": x, **dict(layer.named_parameters())}, getattr(torch.nn.functional, activation)
     for measure in (results, with_second_derivatives):
         expected = measure(plain(layer((x, x[: graph.num_dst].clone()), graph.with_backend("reference"))), inputs)
         assert_same(measure(activated(layer, block_rows(x, graph), graph, activation), inputs), expected)
+
+
+@pytest.mark.parametrize("frozen", [None, "x", "lin.weight", "att_src"])
+@pytest.mark.parametrize("channels", [5, 8])
+@pytest.mark.parametrize("first", ["aggregates", "projects"])
+def test_one_kernel_s_result_may_be_changed_in_place_whatever_is_frozen(monkeypatch, first, channels, frozen):
+    monkeypatch.setattr(block_gat, "is_cheaper", lambda *_: first == "aggregates")
+    monkeypatch.setattr(block_gat, "suits_projected", lambda *_: True)
+    torch.manual_seed(0)
+    graph, layer, x = block(), nn.GATConv(16, channels, heads=3).double(), normal(40, 16).requires_grad_()
+    inputs = {"x": x, **dict(layer.named_parameters())}
+    if frozen:
+        inputs.pop(frozen).requires_grad_(False)
+    expected = results(layer(x, graph.with_backend("reference")).relu(), inputs)
+    assert_same(results(layer(x, graph).relu_(), inputs), expected)
+
+
+def test_a_batch_of_features_is_not_taken_for_one_kernel_s_rows():
+    torch.manual_seed(0)
+    graph, layer, x = block(), nn.GATConv(16, 32, heads=2).double(), normal(2, 40, 16)
+    expected = torch.stack([layer(member, graph).relu() for member in x])
+    torch.testing.assert_close(activated(layer, x, graph, "relu"), expected)
 
 
 def test_a_hook_sees_the_result_before_its_activation():
@@ -57,6 +81,9 @@ def test_attention_aggregates_first_on_sampled_blocks_only():
     assert block_gat.is_cheaper(7_000, 4_500, 27_000, 10, 4, 32)
     assert not block_gat.is_cheaper(7_000, 4_500, 27_000, 1433, 4, 32)
     assert not block_gat.is_cheaper(11_000, 3_000, 260_000, 10, 4, 32)  # its edges' numbers would outweigh the rows
+    assert block_gat.suits_projected(7_000, 4_500, 27_000, 4, 32)
+    assert not block_gat.suits_projected(11_000, 3_000, 260_000, 4, 32)
+    assert not block_gat.suits_projected(7_000, 7_000, 27_000, 4, 32)
 
 
 @pytest.mark.parametrize(("name", "aggregation"), [("gcn", "gcn"), ("sage", "mean")])

@@ -325,8 +325,10 @@ def test_products_combined_with_their_activation(activation, dtype):
         ((2000, 900, 3000), 16, 5, 16, {"dropout": 0.4, "negative_slope": 0.05}, "elu"),
     ],
 )
-def test_attention_that_aggregates_first(monkeypatch, sizes, depth, heads, channels, options, activation, dtype):
-    monkeypatch.setattr(block_gat, "is_cheaper", lambda *_: True)
+@pytest.mark.parametrize("first", ["aggregates", "projects"])
+def test_attention_in_one_kernel(monkeypatch, first, sizes, depth, heads, channels, options, activation, dtype):
+    monkeypatch.setattr(block_gat, "is_cheaper", lambda *_: first == "aggregates")
+    monkeypatch.setattr(block_gat, "suits_projected", lambda *_: first == "projects")
     generator = torch.Generator().manual_seed(0)
     edge_index = torch.stack([torch.randint(size, sizes[2:], generator=generator) for size in sizes[:2]])
     graph = Graph.from_edge_index(edge_index, sizes[:2], edge_keys=torch.arange(sizes[2])).with_stream(5)

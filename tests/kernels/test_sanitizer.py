@@ -78,7 +78,7 @@ def sanitized(tmp_path_factory):
 
 def test_the_kernels_touch_only_their_own_memory(sanitized):
     arguments = ["-q", "-x", "-s", "-p", "no:cacheprovider", "tests/kernels/test_cpu_kernels.py"]
-    arguments += ["-k", "not (avx512 and (gat or dot) and not aggregates_first)"]  # attention has no AVX-512 kernels
+    arguments += ["-k", "not (avx512 and (gat or dot) and not in_one_kernel)"]  # attention has no AVX-512 kernels
     done = sanitized(f"import pytest; sys.exit(pytest.main({arguments}))")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     assert "skipped" not in done.stdout or not IS_X86

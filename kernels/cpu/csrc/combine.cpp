@@ -25,7 +25,9 @@ void forward_as(int threads, const Combine& call, const Real* bias) {
     const int64_t rows = least(chunk_rows, call.rows - top), next = least(chunk_rows, call.rows - top - rows);
     Real* const out = static_cast<Real*>(call.out) + top * width;
     Ahead ahead;
-    for (int term = 0; term < terms; ++term) ahead.add(x[term] + (top + rows) * call.depth[term], next * call.depth[term]);
+    for (int term = 0; term < terms; ++term) {
+      ahead.add(x[term] + (top + rows) * call.depth[term], next * call.depth[term]);
+    }
     ahead.add(out + rows * width, next * width);
     for (int term = 0; term < terms; ++term) {
       const int64_t depth = call.depth[term];

@@ -14,8 +14,8 @@ void in_stripe(int64_t count, int64_t first, const Body& body) {
   else if constexpr (vectors > 1) in_stripe<Real, vectors / 2>(count, first, body);
 }
 
-// Calls body(first output, vectors) for stripes that cover the vectors from `first` up to `end`. Each has a power of two
-// of them, and at most `most` and `limit`.
+// Calls body(first output, vectors) for stripes that cover the vectors from `first` up to `end`. Each has a power of
+// two of them, and at most `most` and `limit`.
 template <class Real, int limit, class Body>
 void for_stripes(int64_t first, int64_t end, int64_t most, const Body& body) {
   for (int64_t count = limit; first < end; first += count) {
@@ -137,8 +137,8 @@ void sum_outer_lists(int threads, const Compact& x, const CompactProduct& call) 
 }
 
 // Bits, by the method of the four Russians (Arlazarov, Dinic, Kronrod and Faradzev 1970). A word's 32 bits choose among
-// 32 terms. Each four of those have a table of their 16 sums, so a word takes 8 additions. With stripes of 4 vectors the
-// tables fit the first-level cache, which those of whole bytes would not.
+// 32 terms. Each four of those have a table of their 16 sums, so a word takes 8 additions. With stripes of 4 vectors
+// the tables fit the first-level cache, which those of whole bytes would not.
 
 constexpr int word_bits = 32, bit_vectors = 4;
 constexpr int64_t table_size = 8 * 16 * bit_vectors;  // in vectors

@@ -161,6 +161,7 @@ struct CombineBackward {
   void *weight[2], *bias;
 };
 
+// Without a weight, x has been projected: it is [sources, heads, channels], and depth and width are the channels.
 struct BlockGat {
   int64_t heads, channels;  // channels in whole vectors
   int64_t depth, width;     // x's columns, and the same padded with zeros to whole vectors
@@ -175,8 +176,8 @@ struct BlockGat {
 
 struct BlockGatBackward {
   const void* grad;
-  void *x, *aggregates;  // both null, or x's gradient and spare memory [rows, 4, width]
-  void *weight, *att_source, *att_destination, *bias;
+  void *x, *weight;  // each may be null
+  void *att_source, *att_destination, *bias;
 };
 
 #define HALOGRAPH_DECLARE_KERNELS(set)                                                                 \

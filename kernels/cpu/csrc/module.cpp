@@ -238,10 +238,10 @@ void define_layers(nb::module_& m) {
     LAUNCH_WIDEST(block_gat, run, in_wide_vectors(call), rows.pattern(), call, at(bias));
   });
   define(m, "block_gat_backward", [](RunArguments run, const Schedule& rows, BlockGatArguments arguments, Address grad,
-                                     Address spare, Tensors gradients) {
+                                     Tensors gradients) {
     const BlockGat call = block_gat_of(arguments);
     const auto [x, weight, att_source, att_destination, bias] = gradients;
-    const BlockGatBackward d{at(grad), at(x), at(spare), at(weight), at(att_source), at(att_destination), at(bias)};
+    const BlockGatBackward d{at(grad), at(x), at(weight), at(att_source), at(att_destination), at(bias)};
     LAUNCH_WIDEST(block_gat_backward, run, in_wide_vectors(call), rows.pattern(), call, d);
   });
   define(m, "combine", [](RunArguments run, CombineArguments arguments, Address bias) {

@@ -26,22 +26,32 @@ class Ahead {
  public:
   static constexpr int64_t step_bytes = 32;  // for each step of a tile, which is about what memory can deliver
 
+  // Whatever is added beyond the capacity is left out.
   template <class T>
   INLINE void add(const T* start, int64_t count) {
-    ranges_[count_++] = {reinterpret_cast<uintptr_t>(start), reinterpret_cast<uintptr_t>(start + count)};
+    if (count_ == capacity || count == 0) return;
+    ranges_[count_++] = {reinterpret_cast<uintptr_t>(start), blocks(count * sizeof(T), step_bytes)};
   }
 
-  // Where a tile of so many steps should start its requests, or 0 if nothing is left.
-  INLINE uintptr_t take(int64_t steps) {
-    while (current_ < count_ && ranges_[current_].next >= ranges_[current_].end) ++current_;
-    if (current_ == count_) return 0;
-    return (ranges_[current_].next += steps * step_bytes) - steps * step_bytes;
+  struct Range {
+    uintptr_t start;
+    int64_t steps;
+  };
+
+  INLINE bool is_done() const { return current_ == count_; }
+
+  // What to request in the next steps, of which there are at most so many.
+  INLINE Range take(int64_t most) {
+    Range& range = ranges_[current_];
+    const Range taken{range.start, least(most, range.steps)};
+    range = {range.start + taken.steps * step_bytes, range.steps - taken.steps};
+    current_ += range.steps == 0;
+    return taken;
   }
 
  private:
-  struct Range {
-    uintptr_t next, end;
-  } ranges_[6];
+  static constexpr int capacity = 320;
+  Range ranges_[capacity];
   int count_ = 0, current_ = 0;
 };
 
@@ -49,7 +59,7 @@ class Ahead {
 // one without data is zero. Rows past the last repeat it.
 template <int vectors, bool fetches, class Real>
 INLINE void multiply_tile(Strided<Real> left, Stepped<const Real> right, int64_t depth, Stepped<const Real> start,
-                          Stepped<Real> out, int rows, uintptr_t coming) {
+                          Stepped<Real> out, int rows, Ahead* ahead) {
   constexpr int step = lanes<Real>;
   Vector<Real> sums[tile_rows][vectors];
   const Real* from[tile_rows];
@@ -60,17 +70,23 @@ INLINE void multiply_tile(Strided<Real> left, Stepped<const Real> right, int64_t
       sums[row][k] = start.data ? load(start.data + real_row * start.step + k * step) : Vector<Real>{};
     }
   }
-  _Pragma("GCC unroll 2") for (int64_t at = 0; depth > 0; --depth, right.data += right.step, at += left.depth_step) {
-    if constexpr (fetches) {
-      __builtin_prefetch(reinterpret_cast<const void*>(coming), 0, 2);
-      coming += Ahead::step_bytes;
-    }
+  int64_t at = 0;
+  const auto advance = [&]() __attribute__((always_inline)) {
     Vector<Real> terms[vectors];
     UNROLL for (int k = 0; k < vectors; ++k) terms[k] = load(right.data + k * step);
     UNROLL for (int row = 0; row < tile_rows; ++row) {
       UNROLL for (int k = 0; k < vectors; ++k) sums[row][k] += from[row][at] * terms[k];
     }
+    right.data += right.step, at += left.depth_step;
+  };
+  while (fetches && depth > 0 && !ahead->is_done()) {
+    auto [coming, steps] = ahead->take(depth);
+    for (depth -= steps; steps > 0; --steps, coming += Ahead::step_bytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(coming), 0, 2);
+      advance();
+    }
   }
+  _Pragma("GCC unroll 4") for (; depth > 0; --depth) advance();
   UNROLL for (int row = 0; row < tile_rows; ++row) {
     if (row >= rows) break;
     UNROLL for (int k = 0; k < vectors; ++k) store(out.data + row * out.step + k * step, sums[row][k]);
@@ -86,10 +102,10 @@ void multiply_panel(Strided<Real> left, Stepped<const Real> right, int64_t depth
     const Stepped<const Real> from{start.data ? start.data + row * start.step : nullptr, start.step};
     const Stepped<Real> to{out.data + row * out.step, out.step};
     const int count = static_cast<int>(least<int64_t>(tile_rows, rows - row));
-    if (const uintptr_t coming = ahead ? ahead->take(depth) : 0) {
-      multiply_tile<vectors, true>(own, right, depth, from, to, count, coming);
+    if (ahead && !ahead->is_done()) {
+      multiply_tile<vectors, true>(own, right, depth, from, to, count, ahead);
     } else {
-      multiply_tile<vectors, false>(own, right, depth, from, to, count, 0);
+      multiply_tile<vectors, false>(own, right, depth, from, to, count, nullptr);
     }
   }
 }
@@ -105,8 +121,8 @@ INLINE void in_tiles(int64_t first, int64_t end, const Body& body) {
 
 // The same for any `width` in whole vectors, and operands that are in the cache.
 template <class Real>
-void multiply(Strided<Real> left, Stepped<const Real> right, int64_t depth, Stepped<const Real> start, Stepped<Real> out,
-              int64_t rows, int64_t width, Ahead* ahead = nullptr) {
+void multiply(Strided<Real> left, Stepped<const Real> right, int64_t depth, Stepped<const Real> start,
+              Stepped<Real> out, int64_t rows, int64_t width, Ahead* ahead = nullptr) {
   in_tiles<Real>(0, width, [&](int64_t at, auto vectors) {
     multiply_panel<decltype(vectors)::value, Real>(left, {right.data + at, right.step}, depth,
                                                    {start.data ? start.data + at : nullptr, start.step},
