@@ -20,6 +20,7 @@ from halograph.trainer.features.layout import Form, Layout, form_of
 from halograph.trainer.features.survey import layouts_of
 
 InputRows = Tensor | CompactRows
+CAST_AT_ONCE = 1 << 16  # values that pass through float32 on their way to another precision: they stay in the cache
 
 
 class RowFormat(ABC):
@@ -103,9 +104,17 @@ class PackedFormat(RowFormat):
         return self._bits(stored) if self._form == "bits" else self._sparse(stored)
 
     def _dense(self, stored: Tensor) -> Tensor:
-        rows = native.empty(torch.float32, len(stored), self.width)
-        self._packer.unpack(stored.numpy(), rows.numpy())
-        return rows.to(self._dtype)
+        packed, rows = stored.numpy(), native.empty(self._dtype, len(stored), self.width)
+        if self._dtype == torch.float32:
+            self._packer.unpack(packed, rows.numpy())
+            return rows
+        step = max(CAST_AT_ONCE // self.width, 1)
+        room = np.empty((min(step, len(packed)), self.width), np.float32)
+        for start in range(0, len(packed), step):
+            floats = room[: len(packed) - start]
+            self._packer.unpack(packed[start : start + step], floats)
+            rows[start : start + step] = torch.from_numpy(floats)
+        return rows
 
     def _sparse(self, stored: Tensor) -> SparseRows:
         packed, offsets = stored.numpy(), np.empty(len(stored) + 1, np.int64)

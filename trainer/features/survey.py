@@ -22,7 +22,7 @@ from halograph.trainer import _packing  # type: ignore[attr-defined]
 from halograph.trainer.cost.workload import ELEMENT_BYTES
 from halograph.trainer.features.layout import CODE, FLAG, LISTED, ONE, REAL, Layout
 
-VERSION = 1
+VERSION = 1  # raise it when the layout changes, or the values that a stored transform gives
 FILE = "layout.safetensors"  # without any array where the table is dense
 LEAST_SAVING = 64  # bytes a row. Narrower rows cost about what their ids do
 MOST_CODES = 256
@@ -94,7 +94,8 @@ class _Tally:
     def __init__(self, first: Rows, all_rows: int, divides: bool) -> None:
         width, self._divides = first.shape[1], divides
         self._most_codes = int(np.clip(all_rows // ROWS_FOR_A_CODE, 2, MOST_CODES))
-        self._sparse = np.count_nonzero(first, axis=0) <= SPARSE_SHARE * len(first)
+        # By their bits, as the packer goes: a row that does not list a column has 0.0 there, and never -0.0.
+        self._sparse = np.count_nonzero(first.view(np.uint32), axis=0) <= SPARSE_SHARE * len(first)
         self._rows, self._nonzeros = 0, np.zeros(width, np.int64)
         self._values = np.zeros((width, self._most_codes), np.uint32)  # each column's distinct ones, but for zero
         self._sizes = np.zeros(width, np.int32)  # how many those are, until they are too many

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from halograph.kernels.compact import BitRows, SparseRows
+from halograph.kernels.cpu import block_gat
 from halograph.storage.routes import Routes
 from halograph.trainer.features import formats
 from support.clusters import two_sites
@@ -71,6 +72,19 @@ def test_every_model_learns_what_it_does_from_dense_rows(tmp_path, name):
         with dense_rows():
             assert_same(account, account_here(assignment))
         assert bool(seen) == CASES[name][2]
+
+
+@pytest.mark.parametrize("first", ["aggregates", "projects"])
+def test_sampled_attention_trains_in_one_kernel_to_the_same_result(tmp_path, monkeypatch, first):
+    assignment = assign(job_of(tmp_path, "gat", mode="sampled"), 1)
+    monkeypatch.setattr(block_gat, "is_cheaper", lambda *_: first == "aggregates")
+    monkeypatch.setattr(block_gat, "suits_projected", lambda *_: first == "projects")
+    with patch.object(block_gat, "layer", wraps=block_gat.layer) as kernel:
+        account = account_here(assignment)
+    assert {call.args[2] is None for call in kernel.call_args_list} == {first == "projects"}
+    monkeypatch.setattr(block_gat, "is_cheaper", lambda *_: False)
+    monkeypatch.setattr(block_gat, "suits_projected", lambda *_: False)
+    assert_same(account, account_here(assignment))
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

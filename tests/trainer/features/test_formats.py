@@ -14,6 +14,7 @@ from halograph.storage.graph import StoredGraph
 from halograph.storage.transform import FeatureTransform
 from halograph.tasks.workload import workload_of
 from halograph.trainer.device import HOST
+from halograph.trainer.features import formats
 from halograph.trainer.features import survey as surveying
 from halograph.trainer.features.device_unpacking import DeviceUnpacker
 from halograph.trainer.features.formats import PackedFormat
@@ -109,6 +110,23 @@ def test_rows_that_differ_from_the_first_ones_are_still_exact(tmp_path):
         row_format = packed_as(graph, card.transform)[1]
     raw = graph.read_features(0)
     np.testing.assert_array_equal(row_format.unpack(row_format.pack(raw)), raw)
+
+
+def test_a_column_whose_zeros_are_negative_keeps_both_its_values(tables):
+    (_, graph, card), raw = tables["words"], words(NODES)
+    raw[:, 7], raw[::9, 7] = -0.0, -1
+    with patch.object(surveying, "in_steps", lambda *_: [raw]):
+        layout, row_format = packed_as(graph, card.transform)
+    assert layout.steps
+    assert row_format.unpack(row_format.pack(raw)).numpy().tobytes() == raw.tobytes()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_another_precision_is_reached_a_few_rows_at_a_time(tables, dtype):
+    _, graph, card = tables["levels"]
+    row_format, raw = packed_as(graph, card.transform, dtype=dtype)[1], graph.read_features(0)
+    with patch.object(formats, "CAST_AT_ONCE", 7 * raw.shape[1]):
+        assert torch.equal(row_format.unpack(row_format.pack(raw)), torch.from_numpy(raw).to(dtype))
 
 
 def test_a_layout_is_found_once_for_each_transform_and_again_if_damaged(tmp_path):
