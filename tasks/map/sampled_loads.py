@@ -75,7 +75,10 @@ class SampledLoads:
             self._scored[ranks] = self._count(trials, apart, owner, owned)
         examples = np.bincount(takers, minlength=ranks) * timed.in_step / timed.ways
         pairs = PairLoad(examples, np.diag(load.seeds)) if timed.are_pairs else None
-        return replace(load, pairs=pairs, scored_batch=self._scored[ranks])
+        # No layer runs over all of a rank's in-edges, but their number sets how much validation may keep.
+        edges = np.bincount(owner, self._topology.in_degrees(), ranks).astype(np.float64)
+        scoring = replace(load.scoring, edges=edges)
+        return replace(load, scoring=scoring, pairs=pairs, scored_batch=self._scored[ranks])
 
     def _owned_seeds(self, owner: NDArray[np.int32], rank: int, random: np.random.Generator) -> tuple[Nodes, None]:
         """Nodes take turns, and the ends of pairs come by their chance."""

@@ -46,7 +46,8 @@ class MemoryModel:
         shares, self._row_bytes = workload.product_shares(is_gpu), np.array(workload.feature_bytes)
         self._first_share = 1.0 if workload.is_typed else shares[0]
         # [types, ranks]: a row as the first product reads it, and with the packed row that it is made from.
-        self._operand_bytes = np.array(workload.feature_widths)[:, None] * workload.element_bytes * shares
+        dense_bytes = np.array(workload.feature_widths)[:, None] * workload.element_bytes
+        self._operand_bytes = dense_bytes * _byte_share(workload, shares)
         self._input_bytes = self._operand_bytes + (workload.is_compact * self._row_bytes)[:, None]
         self._scored: tuple[Scoring, tuple[Counts, Counts]] | None = None  # routes that are tried in turn share it
 
@@ -57,7 +58,6 @@ class MemoryModel:
         """
         workload, inputs = self._workload, self._inputs(load)
         owned, stored_inputs = self._row_bytes @ load.owned_by_type, self._row_bytes @ load.inputs_by_type
-        moved = 3 if workload.is_typed else 2  # rows of unlike widths are copied into a message, and out of it
         # Label inputs are float32, and stay in host memory.
         label_row = workload.model.label_inputs * 4 * label_input_width(workload.outputs)
         fixed = fixed_bytes(workload) + ~self._is_gpu * load.nodes * label_row
@@ -69,6 +69,7 @@ class MemoryModel:
         indices, step = self._index_bytes(load), self._step_bytes(load)
         if load.fetches is None:
             # Remote features arrive in one exchange, which for a moment holds them twice, beside those that are sent.
+            moved = 3 if workload.is_typed else 2  # rows of unlike widths are copied into a message, and out of it
             beside = np.maximum(moved * (stored_inputs - owned), chunk + hidden)
             return np.maximum(step, inputs + beside) + indices + fixed, np.zeros(len(step))
 
@@ -77,10 +78,11 @@ class MemoryModel:
         # A CPU holds the rows of the steps that are fetched ahead, as many as an empty cache would miss, and those
         # being sent. A GPU gets one step's at a time, while it still has the blocks of the step before.
         together = steps_delivered(fetched)
-        travelling = max(FETCH_DEPTH, 2 * together) * arriving + together * (
-            leaving + (moved - 2) * (arriving + leaving)
+        # A message with the rows of several types or steps is copied apart on arrival. Types are also copied into it.
+        copies = (workload.is_typed or together > 1) * arriving + workload.is_typed * leaving
+        travelling = np.where(
+            self._is_gpu, 0, max(FETCH_DEPTH, 2 * together) * arriving + together * (leaving + copies)
         )
-        travelling = np.where(self._is_gpu, 0, travelling)
         step = np.where(self._is_gpu, np.maximum(step, 2 * (inputs + arriving)) + indices, step) + indices
         resident = owned + travelling + np.maximum(step, chunk + hidden) + fixed
         spills = resident > self._memory
@@ -100,7 +102,7 @@ class MemoryModel:
         """As `scoring_bytes`. In time, a batch keeps only its inputs and first rows beside the layer at work."""
         workload, batch, size = self._workload, load.scored_batch, self._workload.element_bytes
         if batch is None or load.types is None:
-            return scoring_bytes(workload, load, self._chunk)
+            return scoring_bytes(workload, load, self._chunk, on_cpus=not self._is_gpu.any())
         fetched = batch.fetched_bytes(workload.feature_bytes)
         kept, most = self._encoder_bytes(batch)
         most = np.maximum(most, 2 * (fetched.sum(axis=0) + fetched.sum(axis=1)))
@@ -208,6 +210,11 @@ def cache_capacity(wanted: Counts | float, spare_bytes: Counts, row_bytes: int) 
     return np.minimum(wanted, np.maximum(spare_bytes, 0) * SPARE_FOR_CACHE // max(row_bytes, 1))
 
 
+def _byte_share(workload: Workload, share: Counts | float) -> Counts:
+    """Of a dense row, from the share of its work. A sparse row has indices, which 16-bit values do not shrink."""
+    return np.where(share < 1, share * workload.parameter_bytes / workload.element_bytes, 1.0)
+
+
 def _forward_elements(layer: Layer, counts: LayerLoad) -> Counts:
     """The most that a layer makes of a block when nothing is kept for a backward pass."""
     runs = layer.has_runs * (layer.runs(counts) + counts.targets)
@@ -234,12 +241,12 @@ def _elements(
         kept = inputs * (layer.features + layer.inputs) * bool(layer.features)
         return kept, (2 * rows + counts.outgoing + 2 * targets) * layer.outputs
     copied = layer.dropout or (counts.hops is not None and not spread)
-    of_inputs = 1.0 if layer.features else share
+    of_inputs = 1.0 if layer.features else _byte_share(workload, share)
     if layer.kind == "gcn" and layer.linear and counts.hops is None and not layer.first:
         of_inputs = of_inputs * projected  # or else only their aggregate is kept
     kept = inputs * layer.inputs * copied * of_inputs + targets * layer.outputs * (1 + model.layer_norm)
     if layer.features:  # their copy after dropout or an exchange, and the projection's result
-        kept = kept + inputs * (layer.features * copied * share + layer.inputs)
+        kept = kept + inputs * (layer.features * copied * _byte_share(workload, share) + layer.inputs)
     if only is not None:  # it picks the rows that those targets read, or all their sums and then theirs
         kept = kept + (rows + counts.targets) * layer.inputs
     if attends:
@@ -250,6 +257,8 @@ def _elements(
         kept = kept + (layer.kind == "gin") * targets * layer.hidden
     width = np.where(projected | attends, layer.outputs, layer.inputs)
     passing = (2 * rows + counts.outgoing) * width + 2 * targets * layer.outputs
+    if layer.kind == "gcn" and counts.hops is None:  # if it aggregates first, only the inputs' gradient has all rows
+        passing = np.where(projected, passing, (rows + targets) * width + 2 * targets * layer.outputs)
     if layer.first and not attends:  # no gradient goes back through an aggregation of features
         passing = np.where(projected, passing, 3 * targets * layer.outputs + (layer.kind == "gin") * targets * width)
     if layer.has_runs:  # each run's aggregate is kept. Its terms and its product pass, and later their gradients

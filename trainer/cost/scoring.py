@@ -6,7 +6,7 @@ import numpy as np
 
 from halograph.storage.settings.job import ATTENTION_TYPES
 from halograph.trainer.cost.load import Counts, Load
-from halograph.trainer.cost.workload import Layer, Workload
+from halograph.trainer.cost.workload import LEAST_CHANNELS, Layer, Workload
 
 # The most that a chunk's source rows, its edges or its outputs each take. Larger chunks fetch a remote row fewer times.
 CHUNK_BYTES, LEAST_CHUNK_BYTES = 256 << 20, 256 << 10
@@ -52,10 +52,11 @@ def is_wide(workload: Workload, nodes: Any, chunk: Any) -> Any:
     return workload.widens & (nodes * workload.outputs * workload.parameter_bytes > chunk)
 
 
-def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts, Counts]:
+def scoring_bytes(workload: Workload, load: Load, chunk: Counts, on_cpus: bool) -> tuple[Counts, Counts]:
     """The most that a chunk takes at once, and the most in tables of hidden rows for the owned nodes."""
     size, scoring = workload.element_bytes, load.scoring
     most = np.zeros(len(chunk))
+    may_read_in_place = on_cpus and load.fetches is not None and workload.linear and size >= 4 and not workload.pairs
     for layer in workload.layers:
         source_bytes, target_bytes = chunk_row_bytes(workload, layer)
         edge_bytes = chunk_edge_bytes(workload, layer)
@@ -63,7 +64,8 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
         sources = np.minimum(scoring.sources, chunk / source_bytes + scoring.longest_row + 1)
         targets = np.minimum(np.minimum(load.nodes, sources), chunk / target_bytes + 1)
         # While rows are gathered: those that arrive and those that are sent, or else those from host memory.
-        moving = np.maximum(sources, 2 * np.minimum(sources, scoring.sources - load.nodes)) * layer.row_width * size
+        remote = np.minimum(sources, scoring.sources - load.nodes)
+        moving = np.maximum(sources, 2 * remote) * layer.row_width * size
         working = _working_elements(layer, sources, targets, size) * size + OUTPUT_COPIES * targets * target_bytes
         working = working + bool(layer.features) * 2 * sources * layer.inputs * size
         working = working + 2 * (edges + targets) * (layer.edge_width + layer.edge_outputs) * size
@@ -76,7 +78,10 @@ def scoring_bytes(workload: Workload, load: Load, chunk: Counts) -> tuple[Counts
         if layer is workload.layers[-1]:
             tallies = 0 if workload.pairs else np.minimum(targets * workload.outputs * TALLY_BYTES, chunk)
             earlier = 2 * earlier + tallies
-        block = sources * (layer.row_width * size + ROW_INDEX_BYTES) + edges * EDGE_BYTES / 4
+        # A linear layer reads the owned hidden rows where they lie, unless it first projects or pads them.
+        is_copied = layer is workload.layers[0] or layer.narrows or layer.inputs < LEAST_CHANNELS
+        gathered = remote if may_read_in_place and not is_copied else sources
+        block = gathered * layer.row_width * size + sources * ROW_INDEX_BYTES + edges * EDGE_BYTES / 4
         most = np.maximum(most, block + np.maximum(moving, working) + earlier)
     hidden = workload.model.hidden * workload.model.heads * size
     tables = min(2, len(workload.layers) - 1) * hidden

@@ -25,6 +25,8 @@ from halograph.tasks.map.shares import map_nodes
 from halograph.tasks.map.stage import Problem, place
 from halograph.tasks.map.typed_graph import Runs
 from halograph.tasks.workload import workload_of
+from halograph.trainer.cost.kept import most_kept_bytes
+from halograph.trainer.cost.memory import MemoryModel
 from halograph.trainer.cost.probes import for_timing_speeds
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.distributed.transport import Transport
@@ -104,6 +106,20 @@ def test_a_wider_type_adds_the_memory_and_the_bytes_of_its_own_rows_alone(shops,
     memory, sent = np.subtract(wider, usual) / (4 * 100_000 * items.count)  # in copies of all items
     assert 1 <= memory < 12 < graph.num_nodes / items.count
     assert sent == 0 if mode == "full" else 0 < sent <= 16
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_the_plan_leaves_room_for_all_that_validation_may_keep(shops, monkeypatch, timed):
+    _, graph, card, workload = described(shops[timed])
+    owner = np.arange(graph.num_nodes, dtype=np.int32) % 2
+
+    def memory():
+        return estimator_of(graph, card, workload, ((3, 2), 16, 0)).direct(owner, (0, 1)).estimate.memory_bytes
+
+    edges = np.bincount(owner, graph.topology().in_degrees())
+    allowed, with_them = most_kept_bytes(workload, np.bincount(owner), edges, graph.num_nodes, np.inf), memory()
+    monkeypatch.setattr(MemoryModel, "_kept_bytes", lambda *_: 0)
+    np.testing.assert_allclose(with_them - memory(), allowed)
 
 
 def test_wide_rows_are_shared_out_by_their_size(tmp_path):
