@@ -11,6 +11,7 @@ import halograph.flows
 from halograph.flows.steps import replan
 from halograph.storage.checksums import read_sealed, write_sealed
 from halograph.storage.errors import InputError
+from halograph.tasks.replan import Misreading
 from support.cli import halograph as command
 from support.dask_site import dask_scheduler, dask_worker
 from support.jobs import account_of, assign, losses, write_job
@@ -81,18 +82,31 @@ def test_a_corrected_plan_that_does_not_fit_fails_neither_this_run_nor_the_next(
 def overestimate_first_worker(workspace):
     [path] = (path for path in workspace.glob("stages/profile/*/manifest.json") if "check_seconds" in path.read_text())
     manifest = read_sealed(path)
-    first, second = manifest["workers"]
-    first |= {name: 6 * second[name] for name in ("dense_speed", "sparse_speed", "sample_speed")}
+    slow = {"dense_speed": 1e7, "sparse_speed": 1e6, "sample_speed": 1e5}  # so that the measured links hardly count
+    for worker, factor in zip(manifest["workers"], (6, 1), strict=True):
+        worker |= {name: factor * speed for name, speed in slow.items()} | {"fixed_seconds": 1e-4 / factor}
     write_sealed(path, manifest | {"check_seconds": [[0, 1]] * 2})  # so that no quick check ends this profile
+
+
+def found_in_steady_timings(epochs, predicted):
+    """The ranks' own records, with the times that like workers would have on an idle machine."""
+    busy = np.array(list(predicted.values())) * [6, 1]
+    steady = []
+    for epoch in epochs:
+        ranks = epoch["ranks"]
+        assert min(ranks["compute_seconds"]) > 0
+        steady.append(epoch | {"seconds": busy.max(), "ranks": ranks | {"compute_seconds": busy}})
+    return Misreading.found_in(steady, predicted)
 
 
 @pytest.mark.slow
 def test_a_misread_worker_has_the_run_planned_again_with_the_same_result(tmp_path, prefect, monkeypatch):
     monkeypatch.setattr(replan, "MARGIN", 0)  # in so short a run, starting again would not pay
+    monkeypatch.setattr(replan, "Misreading", SimpleNamespace(found_in=found_in_steady_timings))
     job = write_job(
         tmp_path,
-        nodes=9000,
-        model={"type": "sage", "layers": 3, "hidden": 128},
+        nodes=3000,
+        model={"type": "sage", "layers": 3, "hidden": 32},
         train={"epochs": EPOCHS, "precision": "float64", "checkpoint_seconds": 0},
         mapping={"strategy": "proportional"},
         baselines={"trees": False},
@@ -108,6 +122,6 @@ def test_a_misread_worker_has_the_run_planned_again_with_the_same_result(tmp_pat
     timelines = [path.read_text().splitlines() for path in workspace.glob("runs/*/stages.jsonl")]
     started = [event["stage"] for event in map(json.loads, max(timelines, key=len)) if event["event"] == "start"]
     assert [started.count(name) for name in ("profile", "map", "train")] == [1, 2, 2]
-    assert result["workers"][0]["share"] < 0.75  # it was 6 of 7
+    assert result["workers"][0]["share"] == pytest.approx(0.5, abs=0.02)  # it was 6 of 7
     assert next_plan["workers"][0]["share"] == result["workers"][0]["share"]
     np.testing.assert_allclose(result["loss"], losses(account_of(assign(job, 1), 1)), rtol=1e-7)
