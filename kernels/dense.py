@@ -27,8 +27,8 @@ def _is_x86() -> bool:
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-def is_native(*tensors: Tensor) -> bool:
-    """Where we have only portable kernels, torch's are faster, and speed comes first unless asked otherwise."""
+def is_readable(*tensors: Tensor) -> bool:
+    """Whether our kernels for float32 and float64 can take these. The first is a matrix."""
     if torch.compiler.is_compiling():
         return False
     dtype = tensors[0].dtype
@@ -37,8 +37,12 @@ def is_native(*tensors: Tensor) -> bool:
         and dtype in (torch.float32, torch.float64)
         and tensors[0].dim() == 2
         and not torch.is_autocast_enabled("cpu")
-        and (_is_x86() or torch.are_deterministic_algorithms_enabled())
     )
+
+
+def is_native(*tensors: Tensor) -> bool:
+    """Where we have only portable kernels, torch's are faster, and speed comes first unless asked otherwise."""
+    return is_readable(*tensors) and (_is_x86() or torch.are_deterministic_algorithms_enabled())
 
 
 def _project(

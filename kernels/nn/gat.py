@@ -113,7 +113,8 @@ def _in_one_kernel(layer: Any, inputs: Inputs, activation: Activation) -> Tensor
     if not (is_plain and is_nested and graph.backend == "native" and graph.num_dst) or layer.lin.bias is not None:
         return None
     tensors = [None if is_compact(x) else x, layer.lin.weight, layer.att_src, layer.att_dst, layer.bias]
-    if not dense.is_native(*(tensor for tensor in tensors if tensor is not None)):
+    # On any processor, as plans count on the memory that it saves.
+    if not dense.is_readable(*(tensor for tensor in tensors if tensor is not None)):
         return None
     sizes = graph.num_src, graph.num_dst, graph.num_edges + graph.num_dst * layer.add_self_loops
     if not is_compact(x) and block_gat.is_cheaper(*sizes, x.shape[1], layer.heads, layer.out_channels):

@@ -62,6 +62,15 @@ def test_one_kernel_s_result_may_be_changed_in_place_whatever_is_frozen(monkeypa
     assert_same(results(layer(x, graph).relu_(), inputs), expected)
 
 
+def test_one_kernel_serves_processors_that_leave_dense_products_to_torch(monkeypatch):
+    torch.manual_seed(0)
+    graph, layer, x = block(), nn.GATConv(16, 32, heads=2).double(), normal(40, 16).requires_grad_()
+    expected = results(layer(x, graph.with_backend("reference")), {"x": x})
+    monkeypatch.setattr("halograph.kernels.dense._is_x86", lambda: False)
+    monkeypatch.delattr("halograph.kernels.functional.attention")  # so that it cannot fall back
+    assert_same(results(layer(x, graph), {"x": x}), expected)
+
+
 def test_a_batch_of_features_is_not_taken_for_one_kernel_s_rows():
     torch.manual_seed(0)
     graph, layer, x = block(), nn.GATConv(16, 32, heads=2).double(), normal(2, 40, 16)
