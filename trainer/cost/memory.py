@@ -140,7 +140,7 @@ class MemoryModel:
         for layer, counts in zip(workload.layers, load.layers, strict=True):
             only = load.seeds if for_seeds_only and layer is workload.layers[-1] else None
             share = self._first_share if layer is workload.layers[0] else 1.0
-            kept, passing = _elements(workload, layer, counts, only, share)
+            kept, passing = _elements(workload, layer, counts, only, share, self._is_gpu)
             held = held + kept * size
             peak = np.maximum(peak, held + passing * size + self._kernel_bytes(load, layer, counts))
             if counts.shared is not None:  # the rows that leave and arrive, and the next layer's inputs made of them
@@ -225,8 +225,32 @@ def _forward_elements(layer: Layer, counts: LayerLoad) -> Counts:
     return counts.sources * on_source + counts.targets * on_target + of_edges + of_runs
 
 
+def _one_kernel_elements(
+    workload: Workload, layer: Layer, counts: LayerLoad, share: Counts | float
+) -> tuple[NDArray[np.bool_], Counts, Counts]:
+    """Where a CPU runs the layer as `kernels.cpu.block_gat`, and what that keeps and needs for a moment.
+
+    The counts are estimates, so a block must meet that kernel's conditions with room to spare.
+    """
+    rows, targets, outputs = counts.sources + counts.incoming, counts.targets, layer.outputs
+    is_plain = layer.kind == "gat" and not (layer.edge_width or layer.message_types)
+    is_padded = outputs // layer.heads % 8 > 0  # which takes copies
+    may = is_plain and not is_padded and workload.backend == "native" and workload.element_bytes >= 4
+    scores = 2 * (counts.edges + targets) * 4 * -(-layer.heads // 4)
+    runs = may & (targets + 10 < rows) & (1.25 * scores <= rows * outputs)
+    aggregates = (layer.share_on_block(counts) < 0.5) & (share == 1) & ((layer.inputs + 15) * outputs <= 1 << 16)
+    of_sources = np.where(aggregates, 0, rows * outputs)  # their projections, and later the gradients of those
+    of_aggregates = aggregates * (rows + 4 * targets) * layer.inputs
+    return runs, of_sources + scores, of_sources + of_aggregates + (targets + counts.outgoing) * outputs + scores
+
+
 def _elements(
-    workload: Workload, layer: Layer, counts: LayerLoad, only: Counts | None, share: Counts | float
+    workload: Workload,
+    layer: Layer,
+    counts: LayerLoad,
+    only: Counts | None,
+    share: Counts | float,
+    is_gpu: NDArray[np.bool_],
 ) -> tuple[Counts, Counts]:
     """What a layer keeps for the backward pass, and the most that it needs beside that for a moment.
 
@@ -249,14 +273,17 @@ def _elements(
         kept = kept + inputs * (layer.features * copied * _byte_share(workload, share) + layer.inputs)
     if only is not None:  # it picks the rows that those targets read, or all their sums and then theirs
         kept = kept + (rows + counts.targets) * layer.inputs
+    is_fused, fused_kept, fused_passing = _one_kernel_elements(workload, layer, counts, share)
+    is_fused = is_fused & ~is_gpu & (only is None)
     if attends:
         on_source, on_target = layer.products
-        kept = kept + (rows * on_source + targets * (on_target + 2)) * layer.outputs
+        kept = kept + np.where(is_fused, fused_kept, (rows * on_source + targets * (on_target + 2)) * layer.outputs)
     else:
         kept = kept + np.where(projected, 0, targets * layer.inputs * (1 + layer.extreme + (layer.kind == "gin")))
         kept = kept + (layer.kind == "gin") * targets * layer.hidden
     width = np.where(projected | attends, layer.outputs, layer.inputs)
     passing = (2 * rows + counts.outgoing) * width + 2 * targets * layer.outputs
+    passing = np.where(is_fused, fused_passing, passing)
     if layer.kind == "gcn" and counts.hops is None:  # if it aggregates first, only the inputs' gradient has all rows
         passing = np.where(projected, passing, (rows + targets) * width + 2 * targets * layer.outputs)
     if layer.first and not attends:  # no gradient goes back through an aggregation of features
