@@ -18,6 +18,7 @@ class Events:
         self._lock = threading.Lock()
         self._progress = 0
         self._waiting = False
+        self._owes_first_progress = False
         # The host does not wait for NCCL. It goes on, and comes to a halt later, wherever it next needs the device.
         self.device_is_waiting: Callable[[], bool] = lambda: False
 
@@ -28,6 +29,9 @@ class Events:
 
     def advance(self) -> None:
         self._progress += 1
+        if self._owes_first_progress:  # the job's timeout holds from then, and a rank may freeze before its next beat
+            self._owes_first_progress = False
+            self._beat()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -43,9 +47,14 @@ class Events:
         return self._waiting or self.device_is_waiting()
 
     def start_heartbeat(self) -> None:
-        def beat() -> None:
+        def keep_beating() -> None:
             while True:
-                self.send("beat", progress=self._progress, waiting=self.is_waiting())
                 time.sleep(HEARTBEAT_SECONDS)
+                self._beat()
 
-        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+        self._owes_first_progress = True
+        self._beat()
+        threading.Thread(target=keep_beating, name="heartbeat", daemon=True).start()
+
+    def _beat(self) -> None:
+        self.send("beat", progress=self._progress, waiting=self.is_waiting())
