@@ -35,6 +35,7 @@ class WorkerProfile:
     fixed_seconds: float  # of one layer, forward and backward, however small its graph
     memory_bytes: int  # of its device, divided among the workers that share it; a GPU's free memory, less headroom
     upload_speed: float = setting(0.0, doc="Bytes a second of host rows gathered onto a GPU; 0 on a CPU.", added=True)
+    plain_seconds: float = setting(0.0, doc="As `fixed_seconds`, of a narrow GCN layer; 0 if not timed.", added=True)
 
     @property
     def is_gpu(self) -> bool:

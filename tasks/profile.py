@@ -27,14 +27,14 @@ from halograph.trainer.cost.probes import for_timing_orderings, for_timing_speed
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.requests import ProfileCluster, TimeOrderings
 
-VERSION = 5
+VERSION = 6
 DRIFT = 0.2  # a quick check this far off ends a profile
 # Local workers speed up and slow down together, as a virtual machine's neighbours come and go, and that moves no share.
 LOCAL_DRIFT = 1.0
 CHECK_ATTEMPTS = 20  # one timing that agrees is enough: a passing disturbance says nothing of the worker
 LEAST_GAIN = 0.05  # an ordering must beat the noise of its own timing
 SAME_SPEED = 0.25  # like workers measured this close count as equal, so that noise causes no new partition
-SPEEDS = ("dense_speed", "sparse_speed", "sample_speed", "fixed_seconds")
+SPEEDS = ("dense_speed", "sparse_speed", "sample_speed", "fixed_seconds", "plain_seconds")
 LINKS = ("links", "shared", "host_links", "host_shared")
 
 Processors = tuple[float, set[int]]  # how many cores a worker may use, and which
@@ -84,7 +84,7 @@ def profile(
     else:
         timed = workload
         for member in members:  # all time the same model, or their speeds would not compare
-            timed = for_timing_speeds(timed, memory[member.name], on_gpu=member.gpu_bytes is not None)
+            timed = for_timing_speeds(timed, memory[member.name], member.gpu_bytes is not None, job.mode == "sampled")
         speeds = _profile_cluster(timed, site, store, launcher)
         # Workers that we started on one kind of processor are alike, whatever else the machine was doing meanwhile.
         cluster = evened(ClusterProfile.open(speeds.stage.folder), speeds.kinds, SAME_SPEED if site.scheduler else 1.0)

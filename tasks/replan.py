@@ -61,4 +61,5 @@ def _slowed(worker: WorkerProfile, factor: float) -> WorkerProfile:
         sparse_speed=worker.sparse_speed / factor,
         sample_speed=worker.sample_speed / factor,
         fixed_seconds=worker.fixed_seconds * factor,
+        plain_seconds=worker.plain_seconds * factor,
     )

@@ -14,7 +14,7 @@ from halograph.trainer.cost.load import Load
 # In sampled mode `project` lets the owner do more than project a row: it computes whole layers for those who need them.
 TECHNIQUES = ("reduction", "project", "recompute", "relay", "sums", "overlap")
 LEAST_GAIN = 0.01  # a smaller one is within the model's error, and the plainer route is the safer
-CLEAR_GAIN = 0.05  # computing at the owners makes ranks wait for each other, and unequal steps add to those waits
+CLEAR_GAIN = 0.15  # computing at the owners makes ranks wait for each other, and unequal steps add to those waits
 MOST_SINGLE_LINKS = 12  # with more, links are decided by kind only: between groups, or inside them
 
 Links = frozenset[GroupLink]

@@ -35,7 +35,7 @@ from halograph.trainer.objectives import objective_type
 from halograph.trainer.objectives.base import Objective
 
 VERSION = 2
-FORECAST_VERSION = 4  # of routes and their costs, which can change while mappings stand
+FORECAST_VERSION = 5  # of routes and their costs, which can change while mappings stand
 # From this many edges, equal workers are all used without a search, and no partition is made only for comparison:
 # every worker helps at that size, and each partition takes minutes.
 LARGE_EDGES = 20_000_000

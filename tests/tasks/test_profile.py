@@ -49,7 +49,7 @@ def store(tmp_path):
 def measure(store, ranks, hidden=16, site=JOINED):
     workload = Workload(ModelSettings(hidden=hidden), 16, 4, "float32", "native")
     orderings = SimpleNamespace(manifest={"seconds": {"none": 0.0}})
-    return stage.profile(SimpleNamespace(reorder="auto"), workload, site, None, orderings, store, ranks)
+    return stage.profile(SimpleNamespace(reorder="auto", mode="full"), workload, site, None, orderings, store, ranks)
 
 
 def test_a_lone_cpu_worker_is_not_timed_but_keeps_its_memory_and_a_lone_gpu_is_timed(store):

@@ -23,7 +23,7 @@ from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
 from halograph.trainer.examples import examples_in
-from halograph.trainer.measure.compute_probe import Timer, measure_orderings
+from halograph.trainer.measure.compute_probe import Timer, measure_orderings, random_blocks
 from halograph.trainer.model.model import Model
 from support.clusters import declared
 from support.pair_jobs import write_edge_job, write_link_job
@@ -68,7 +68,8 @@ def test_the_workload_has_the_models_weights_and_the_schedules_steps_and_seeds(t
 
     speeds, orderings = for_timing_speeds(workload, 1 << 30, False), for_timing_orderings(workload, 1 << 30, 100)
     assert any(layer.parameters for layer in speeds.layers)  # or there would be no dense speed to measure
-    Timer(speeds, CPU).step(np.arange(0, 12, 2), np.arange(10, dtype=np.int32) % 5, 5)()
+    for timed in (speeds, replace(speeds, on_blocks=True)):
+        Timer(timed, CPU).step(random_blocks(timed, 20, 2))()
     if job.mode == "full":
         as_stored = {"none": np.arange(graph.num_nodes, dtype=np.int32)}
         assert measure_orderings(Timer(orderings, CPU), graph.folder, as_stored)["none"] > 0

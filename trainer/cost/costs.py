@@ -1,7 +1,8 @@
 """The one cost model: the time and memory of an epoch, from a cluster's profile and the load on its ranks.
 
 It follows each rank's clock through a step. A rank computes at its own speeds; an exchange starts when a rank and its
-peers are all there, and lasts as long as the busiest link or shared uplink that the rank uses.
+peers are all there, and lasts as long as the busiest link or shared uplink that the rank uses. The constants for
+nodes' steps are fitted to epochs on the benchmarks' uniform cluster.
 """
 
 from dataclasses import dataclass
@@ -16,18 +17,19 @@ from halograph.trainer.cost.load import Counts, Fetches, LayerLoad, Load, Traffi
 from halograph.trainer.cost.memory import MemoryModel, cache_capacity, steps_delivered
 from halograph.trainer.cost.workload import PASS, Layer, Workload
 
-BYTE_WORK = 40  # operations that a byte takes from its sender and from its receiver, in copies and the network stack
+BYTE_WORK = 60  # operations that a byte takes from its sender and from its receiver, in copies and the network stack
 PARAMETER_WORK = 6 * PASS  # Adam, and flattening the gradient
 PACKING_WORK = 60  # for each byte of gradients between groups, to put it in its exact code or take it out
-# Fixed costs, as multiples of a layer's.
-HOP_LAYERS = 0.2
+GATHER_WORK = 11  # for each byte of a sampled step's features, which lie all over the memory
+# Fixed costs, as multiples of a plain layer's.
+HOP_LAYERS = 0.25
 SUM_LAYERS = 0.2
-SPREAD_LAYERS = 0.5
-STEP_LAYERS = 2.0
-SAMPLE_LAYERS = 0.7
+SPREAD_LAYERS = 0.6
+STEP_LAYERS = 3.5
+SAMPLE_LAYERS = 1.7
 PAIR_LAYERS = 3.0
 VECTOR_LAYERS = 1.0
-SHARING_LAYERS = 0.1  # to pick the rows that leave and place those that arrive, each way
+SHARING_LAYERS = 2.0  # to pick the rows that leave, place those that arrive, and wait for the slowest, each way
 OTHER_BLOCK_LAYERS = 0.05  # to sample another rank's block
 VECTOR_WORK = 12 * PASS  # for each entry of a vector that a step reads: its copies, its gradient and Adam
 ENCODER_LAYERS = 0.4  # for each node type
@@ -36,7 +38,11 @@ TYPICAL_RUNS = 2  # into a node, where they have not been counted
 PAIR_EDGES = 4  # to put an example in its batch, which every rank does for all
 HIDDEN_PAIR_EDGES = 12  # to find its edges in the graph
 REBUILT_EDGES = 1.5  # to build a layer's edge and its reverse again
+BLOCK_EDGES = 0.8  # to sample an edge and derive its matrices
+SOURCE_EDGES = 1.0  # to look up what a block knows of a source
+CACHED_EDGES = 1.0  # to decide on a remote row, and to find its slot
 OTHER_EDGES = 0.4  # to sample an edge of another rank's block, of which no graph is built
+HIDDEN_SHARE = 0.25  # of the waits in a sampled step, which the threads that work ahead fill
 # A mapped row that the system has dropped is read again with its page. The disk is not measured, so this is an SSD's.
 PAGE_BYTES, DISK_SPEED = 4096, 400e6
 
@@ -72,6 +78,7 @@ class CostModel:
         self.dense, self.sparse, self.sampling, self.fixed, self.memory = np.array(
             [(w.dense_speed, w.sparse_speed, w.sample_speed, w.fixed_seconds, w.memory_bytes) for w in cluster.workers]
         ).T
+        self.plain = np.array([w.plain_seconds or w.fixed_seconds for w in cluster.workers])
         self._upload_seconds = np.array([1 / w.upload_speed if w.is_gpu else 0.0 for w in cluster.workers])  # a byte's
         self._is_gpu = np.array([w.is_gpu for w in cluster.workers])
         self._memory_model = MemoryModel(workload, self.memory, self._is_gpu)
@@ -97,7 +104,7 @@ class CostModel:
         if load.types is not None:
             encoding = (self.workload.encoder_work(self._shares) * load.types.inputs).sum(axis=0)
             encoding = encoding + load.layers[0].sources * self.workload.age_work
-            step.compute(encoding / self.dense + ENCODER_LAYERS * len(load.types.inputs) * self.fixed)
+            step.compute(encoding / self.dense + ENCODER_LAYERS * len(load.types.inputs) * self.plain)
         for phase in phases:
             phase.run(step, backward=False)
         step.compute(load.seeds * (6 * self.workload.head_parameters + 3 * PASS * self.workload.head_row) / self.dense)
@@ -108,15 +115,15 @@ class CostModel:
         if vectors is not None:
             step.exchange(vectors.T)
             work = load.vectors_read * self.workload.inputs.vector_width * VECTOR_WORK
-            step.compute(work / self.dense + VECTOR_LAYERS * self.fixed)
+            step.compute(work / self.dense + VECTOR_LAYERS * self.plain)
         row_bytes, row_seconds = step.bytes.copy(), step.wire_seconds
         self._sum_gradients(step, reduction, early_clock)
-        step.compute(self.workload.parameters * PARAMETER_WORK / self.dense + STEP_LAYERS * self.fixed)
+        step.compute(self.workload.parameters * PARAMETER_WORK / self.dense + STEP_LAYERS * self.plain)
         # Sampled mode fetches beside the steps, which hides the rows unless the links need longer for all their bytes.
         fetched = row_bytes + (self.fetching is self) * (step.bytes - row_bytes) * self._sums[reduction].wire_share
         wire = self.fetching.wire_seconds(fetched).max() if load.fetches else 0.0
         return Estimate(
-            float(max(step.clock.max(), wire)) * load.steps,
+            float(max(step.seconds(), wire)) * load.steps,
             step.busy * load.steps,
             memory,
             spilled * self._is_gpu,
@@ -177,7 +184,7 @@ class CostModel:
             step.ask_for(load.pairs.travelling)
         step.exchange(embeddings)
         dense = load.pairs.examples * work.example_work + 2 * PASS * work.draws * work.draw_elements
-        step.compute(dense / self.dense + PAIR_LAYERS * self.fixed)
+        step.compute(dense / self.dense + PAIR_LAYERS * self.plain)
         step.exchange(embeddings.T)
 
     def _share_of(self, layer: Layer) -> Counts | float:
@@ -195,13 +202,13 @@ class CostModel:
         per_edge, width = work.edge / self.sparse + work.edge_dense / self.dense, layer.sent_width
         whole = on_sources + on_targets + counts.edges * per_edge
         if counts.hops is None and self.workload.backend == "native":
-            whole = whole * np.where(self._is_gpu | (share < 1), 1.0, layer.share_on_block(counts))
+            whole = whole * np.where(self._is_gpu, 1.0, layer.share_on_block(counts, share < 1))
         whole = whole + self.fixed
         nothing = np.zeros(len(rows))
         if counts.shared is not None:
             # Each way the rows that leave are gathered, and the next layer's inputs are put together.
             copied = counts.shared.sum(axis=1) + 2 * (counts.targets + counts.shared.sum(axis=0))
-            placing = 2 * (copied * PASS * layer.outputs / self.dense + SHARING_LAYERS * self.fixed)
+            placing = 2 * (copied * PASS * layer.outputs / self.dense + SHARING_LAYERS * self.plain)
             outputs = counts.shared * (layer.outputs * self.workload.element_bytes)
             return _Phases(whole + placing / 2, nothing, placing / 2, (outputs,), layer.first)
         if counts.hops is None:
@@ -209,24 +216,25 @@ class CostModel:
         hops = tuple(hop * (width * self.workload.element_bytes) for hop in counts.hops)
         copying = PASS * width / self.dense
         before = (counts.outgoing + counts.summed_edges) * per_edge + 3 * counts.sources * copying
-        joining = 2 * (counts.incoming + counts.sources) * copying + SPREAD_LAYERS * self.fixed
+        joining = 2 * (counts.incoming + counts.sources) * copying + SPREAD_LAYERS * self.plain
         if not spread:
             return _Phases(before, nothing, whole + joining, hops, layer.first)
         during = nothing
         if counts.overlap:
             own_rows = counts.targets * layer.product_work / self.dense if layer.kind == "sage" else 0
             during = (counts.edges - counts.far_edges) * per_edge + own_rows
-            joining = joining + (4 * counts.targets - counts.sources) * copying + SPREAD_LAYERS * self.fixed / 2
+            joining = joining + (4 * counts.targets - counts.sources) * copying + SPREAD_LAYERS * self.plain / 2
         return _Phases(before + on_sources, during, whole - on_sources - during + joining, hops, layer.first)
 
     def _sample_and_fetch(self, step: "_Step", load: Load, spare_bytes: Counts, spilled: Counts) -> None:
         workload, row_bytes = self.workload, np.array(self.workload.feature_bytes)
         is_above_shared = False
         for layer in load.layers:
-            step.compute(layer.edges / self.sampling + SAMPLE_LAYERS * self.fixed)
+            edges = BLOCK_EDGES * layer.edges + SOURCE_EDGES * layer.sources
+            step.work_ahead(edges / self.sampling + SAMPLE_LAYERS * self.plain)
             if is_above_shared:  # an owner learns what is asked of it by sampling the others' blocks too
                 others = OTHER_EDGES * (layer.edges.sum() - layer.edges) / self.sampling
-                step.compute(others + OTHER_BLOCK_LAYERS * (len(self.fixed) - 1) * self.fixed)
+                step.work_ahead(others + OTHER_BLOCK_LAYERS * (len(self.plain) - 1) * self.plain)
             is_above_shared |= layer.shared is not None
         if not row_bytes.any():
             return
@@ -234,7 +242,7 @@ class CostModel:
         owned, inputs = row_bytes @ load.owned_by_type, row_bytes @ load.inputs_by_type
         widths = (workload.is_compact * workload.feature_widths)[:, None] * self._shares
         unpacked = (widths * load.inputs_by_type).sum(axis=0)
-        step.compute((2 * inputs / workload.element_bytes + unpacked) * PASS / self.dense)
+        step.compute((inputs * GATHER_WORK + unpacked * PASS) / self.dense)
         # At worst, the rows that a rank has room for are no likelier than the others.
         absent = (spilled > 0) * (1 - np.minimum(cache_capacity(np.inf, spare_bytes, 1) / np.maximum(owned, 1), 1))
         pages = np.maximum(row_bytes, PAGE_BYTES * (row_bytes > 0)) @ load.inputs_by_type
@@ -252,6 +260,7 @@ class CostModel:
             room = np.where(spills, np.inf, cache_capacity(np.inf, spare_bytes, 1))
             cached = np.minimum(load.types.cache_bytes, room)
             missed, missed_bytes = _missed_by_type(load.types, row_bytes, cached, byte_seconds)
+        step.work_ahead(CACHED_EDGES * fetches.rows.sum(axis=0) / self.sampling)
         steps = steps_delivered(load.fetched_bytes(row_bytes))
         for traffic in (8 * (1 - np.eye(len(missed))), 4 * missed.T, missed_bytes):  # counts, ids and rows
             step.in_background(traffic, steps)
@@ -267,7 +276,7 @@ class CostModel:
         early = overlaps * sum(layer.parameters for layer in workload.layers[1:]) / (workload.parameters + 1)
         handled = found.traffic.sum(axis=0) + found.traffic.sum(axis=1)
         handling = (handled * BYTE_WORK + found.packed_bytes * PACKING_WORK) / self.dense
-        step.compute(handling + (1 + (early > 0)) * SUM_LAYERS * self.fixed)
+        step.compute(handling + (1 + (early > 0)) * SUM_LAYERS * self.plain)
         flowed = max(began + (1 - early) * found.flowing_seconds, early_clock + found.flowing_seconds)
         step.clock = np.full(len(handled), max(flowed, step.clock.max()) + found.waiting_seconds)
         step.bytes += found.traffic
@@ -306,7 +315,16 @@ class _Step:
         size = len(model.dense)
         self._model = model
         self.clock, self.busy, self.bytes = np.zeros(size), np.zeros(size), np.zeros((size, size))
+        self._ahead = np.zeros(size)  # the part of `busy` that is not on the clock
         self.wire_seconds = 0.0
+
+    def seconds(self) -> float:
+        waiting = self.clock.max() - (self.busy - self._ahead)
+        return float(self.clock.max() + np.maximum(self._ahead - HIDDEN_SHARE * waiting, 0).max())
+
+    def work_ahead(self, seconds: Counts) -> None:
+        """On another thread, for later steps."""
+        self._ahead, self.busy = self._ahead + seconds, self.busy + seconds
 
     def compute(self, seconds: Counts) -> None:
         self.clock, self.busy = self.clock + seconds, self.busy + seconds
@@ -316,7 +334,7 @@ class _Step:
         if traffic.any():
             model = self._model
             handling = (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense
-            self.compute(handling + HOP_LAYERS * model.fixed / steps)
+            self.work_ahead(handling + HOP_LAYERS * model.plain / steps)
             self.bytes += traffic
             self.wire_seconds += float(model.fetching.wire_seconds(traffic).max())
 
@@ -332,7 +350,7 @@ class _Step:
         model, peers = self._model, (traffic + traffic.T) > 0
         involved = peers.any(axis=0)
         handling = (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense
-        posting = involved * HOP_LAYERS * model.fixed
+        posting = involved * HOP_LAYERS * model.plain
         wire = model.wire_seconds(traffic)
         posted = self.clock + posting
         began = np.maximum(posted, (peers * posted).max(axis=1))

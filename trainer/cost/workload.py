@@ -22,6 +22,7 @@ from halograph.trainer.cost.load import Counts, LayerLoad
 ELEMENT_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 PASS = 16  # reading or writing an element takes as long as about this many operations of a matrix product
 LEAST_CHANNELS = 24  # below this width an edge costs what its index does
+ONE_KERNEL_SHARE = 0.5  # of a GAT layer's work, if it projects first and one kernel does the rest
 OWN_ROW = "own row"  # the kind of the one layer of `layers: 0`
 TYPE_VECTOR_WIDTH = 16  # of a message type, among each edge's features in GATv2 and the transformer
 TYPE_SCORE_WIDTH = 64  # of a message type in GAT, which makes one score of it
@@ -193,8 +194,8 @@ class Layer:
         may = may and not self.by_relation
         return may & (8 * edges * narrower >= (sources - targets) * self.inputs * self.outputs)
 
-    def share_on_block(self, counts: LayerLoad) -> Counts | float:
-        """Of `work`. On a CPU, plain GAT aggregates a block first where `kernels.cpu.block_gat` finds that cheaper."""
+    def share_on_block(self, counts: LayerLoad, is_compact: Any = False) -> Counts | float:
+        """Of `work`. On a CPU, plain GAT is `kernels.cpu.block_gat`, which aggregates first where that is cheaper."""
         if self.kind != "gat" or self.edge_width or self.message_types or self.features:
             return 1.0
         sources, targets, edges = counts.sources, counts.targets, counts.edges + counts.targets
@@ -202,7 +203,8 @@ class Layer:
         aggregating = 3 * targets * inputs * outputs + edges * slots * (10 * inputs + 200)
         projecting = sources * (outputs * (3 * inputs + 250) + 100 * inputs) + 30 * edges * outputs
         may = (targets < sources) & (2 * edges * slots <= sources * max(inputs, outputs))
-        return np.where(may, np.minimum(aggregating / np.maximum(projecting, 1), 1), 1.0)
+        share = np.where(is_compact, 1.0, aggregating / np.maximum(projecting, 1))
+        return np.where(may, np.minimum(share, ONE_KERNEL_SHARE), 1.0)
 
     def work(self, projected: Any, share: Any = 1.0) -> Work:
         """`share` is the work of a product on its input rows, if they are compact, as a share of that on dense ones."""
@@ -238,6 +240,7 @@ class Workload:
     inputs: Inputs = setting(FEATURES_ALONE, doc="What the layers take beside node features.", added=True)
     pairs: PairWork | None = setting(None, doc="The rest of a step, where the examples are pairs.", added=True)
     compact: tuple[CompactRow | None, ...] = setting((), doc="For each node table; None if it is dense.", added=True)
+    on_blocks: bool = setting(False, doc="For the profile: whether to time it as sampled mode runs it.", added=True)
 
     @classmethod
     def of(cls, job: Job, features: int, outputs: int) -> Self:

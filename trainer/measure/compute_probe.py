@@ -22,16 +22,18 @@ from halograph.storage.model import Inputs
 from halograph.storage.settings.job import MODEL_TYPES, ModelSettings
 from halograph.storage.topology import Topology
 from halograph.trainer.cost.load import LayerLoad
-from halograph.trainer.cost.probes import SHAPES, timed_nodes
+from halograph.trainer.cost.probes import BLOCK_NARROWING, BLOCK_SHAPES, SHAPES, timed_nodes
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.device import CopyStream, now, plannable_memory, staging
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.model.encoders import PROJECTION, build_encoder
-from halograph.trainer.sampled.sampler import Sampler
+from halograph.trainer.sampled.sampler import Block, Sampler
 
 TIMED_EDGES = 8 << 20  # the most that an ordering is timed on
 RUN_NODES = 4096
 UPLOADED_BYTES = 32 << 20
+# Its layers are all calls and no work, as the trainer's own fixed costs are, whatever the job's model.
+PLAIN = Workload(ModelSettings(type="gcn", layers=2, hidden=16, dropout=0.0), 16, 16, "float32", "native")
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,12 @@ class Timer:
     workload: Workload
     device: torch.device
 
-    def step(self, offsets: NDArray[np.int64], sources: NDArray[np.int32], num_src: int) -> Callable[[], None]:
-        """One pass of all layers over these edges. With more sources than destinations, the model has one layer."""
+    def step(self, blocks: Sequence[Block]) -> Callable[[], None]:
+        """One pass of all layers, over a block each."""
         workload, settings = self.workload, self.workload.model
         dtype, inputs = getattr(torch, workload.precision), workload.inputs
-        of_edges = torch.randn(len(sources), inputs.edge_width, dtype=dtype) if inputs.edge_width else None
-        types = _random_types(inputs, num_src, len(sources)) if inputs.message_types else None
-        graph = _graph(offsets, sources, num_src, of_edges, types).to(self.device).with_backend(workload.backend)
+        made = {id(block): self._graph(block) for block in blocks}  # layers on one graph share its transpose
+        graphs, num_src = [made[id(block)] for block in blocks], len(blocks[0].nodes)
         exact_dtype = torch.promote_types(dtype, torch.float32)
         if settings.type not in MODEL_TYPES:
             around = {"dropout": settings.dropout, "projection": settings.projection, "head": settings.head}
@@ -61,25 +62,33 @@ class Timer:
         def forward_and_backward() -> None:
             x = features
             projection = [model.get_submodule(PROJECTION)] if settings.projection and not workload.is_typed else []
-            for layer in [*projection, *cast(nn.ModuleList, model.layers)]:
+            layers = [*projection, *cast(nn.ModuleList, model.layers)]
+            for layer, graph in zip(layers, graphs[: len(projection)] + graphs, strict=True):
                 x = dropout(x, graph.keys, settings.dropout, 0, backend=graph.backend)
                 with torch.autocast(self.device.type, dtype, enabled=dtype != exact_dtype):
                     x = layer(x) if layer in projection else layer(block_rows(x, graph), graph.with_stream(0))
                 x = x.to(dtype)
-            x.backward(torch.ones_like(x))
+            x.square().sum().backward()  # giving `backward` a gradient would import SymPy, which takes seconds
             model.zero_grad()
             features.grad = None
 
         return forward_and_backward
+
+    def _graph(self, block: Block) -> Graph:
+        inputs, edges, dtype = self.workload.inputs, len(block.sources), getattr(torch, self.workload.precision)
+        of_edges = torch.randn(edges, inputs.edge_width, dtype=dtype) if inputs.edge_width else None
+        types = _random_types(inputs, len(block.nodes), edges) if inputs.message_types else None
+        return _graph(block, of_edges, types).to(self.device).with_backend(self.workload.backend)
 
 
 def measure_worker(timer: Timer, transport: Transport, machines: Sequence[str]) -> dict[str, Any]:
     """This rank's speeds, and its memory if it has a GPU. `machines` names each rank's host. A collective."""
     device, workload = timer.device, timer.workload
     largest = timed_nodes(workload, is_gpu(device))
-    graphs = [_random_graph(int(largest * share), degree) for share, degree in SHAPES]
-    steps = [timer.step(graph.offsets, graph.sources, graph.num_nodes) for graph in graphs]
-    steps.append(_sampling_step(graphs[2]))
+    shapes, sampled = BLOCK_SHAPES if workload.on_blocks else SHAPES, largest // 2
+    trials = [random_blocks(workload, int(largest * share), degree) for share, degree in shapes]
+    steps = [timer.step(blocks) for blocks in trials]
+    steps += [_sampling_step(sampled), Timer(PLAIN, device).step(random_blocks(PLAIN, 64, 4))]
     for step in steps:
         step()  # builds the graph's transpose, and on a GPU compiles
 
@@ -88,7 +97,7 @@ def measure_worker(timer: Timer, transport: Transport, machines: Sequence[str]) 
     transport.barrier()
     for turn in range(max(turns) + 1):
         if turn == turns[transport.rank]:
-            seconds = _typical_seconds(steps, device, least=0.1)
+            seconds = _typical_seconds(steps, device, least=0.1 if max(turns) else 0.25)
         transport.barrier()
     # In training they run together, and share the machine's cores, caches and memory bus.
     crowding = _typical_seconds(steps[3:4], device, least=0.3)[0] / seconds[3] if max(turns) else 1.0
@@ -96,15 +105,17 @@ def measure_worker(timer: Timer, transport: Transport, machines: Sequence[str]) 
     mine = [machine == machines[transport.rank] for machine in machines]
     crowding = max(1.0, float(by_rank[mine].mean())) if sum(mine) > 1 else 1.0
 
-    sizes = [(*_work(workload, graph), len(workload.layers)) for graph in graphs]
+    is_fused = workload.backend == "native" and not is_gpu(device)
+    sizes = [(*_work(workload, blocks, is_fused), len(workload.layers)) for blocks in trials]
     costs = np.array(fit_costs(sizes, seconds[:4]))
     # A kind of work too slight to show in the timings is not free on a graph that has far more of it.
     dense, sparse, fixed = np.maximum(costs, 0.02 * (np.array(seconds[:4])[:, None] / sizes).min(axis=0)) * crowding
     speed = {
         "dense_speed": 1 / dense,
         "sparse_speed": 1 / sparse,
-        "sample_speed": graphs[2].num_nodes * 10 / seconds[4] / crowding,
+        "sample_speed": sampled * 10 / seconds[4] / crowding,
         "fixed_seconds": fixed,
+        "plain_seconds": seconds[5] / PLAIN.model.layers * crowding,
     }
     if not is_gpu(device):
         return {"speed": speed, "gpu_bytes": None}
@@ -126,7 +137,7 @@ def measure_orderings(timer: Timer, graph: Path, orders: dict[str, NDArray[np.in
         position_of = np.empty_like(order)
         position_of[order] = np.arange(len(order))
         block = replace(block, nodes=position_of[block.nodes]).with_sorted_sources()
-        step = Timer(one_layer, timer.device).step(block.offsets, block.sources, len(block.nodes))
+        step = Timer(one_layer, timer.device).step([block])
         step()
         [taken] = _typical_seconds([step], timer.device, least=0.3)
         seconds[method] = taken * (stored.num_edges + stored.num_nodes) / (len(block.sources) + block.num_dst)
@@ -143,15 +154,9 @@ def fit_costs(sizes: Sequence[Sequence[float]], seconds: Sequence[float]) -> lis
     return min((fit for fit in fits if (fit >= 0).all()), key=lambda fit: np.square(relative @ fit - 1).sum()).tolist()
 
 
-def _graph(
-    offsets: NDArray[np.int64],
-    sources: NDArray[np.int32],
-    num_src: int,
-    edge_features: torch.Tensor | None = None,
-    types: GraphTypes | None = None,
-) -> Graph:
-    whole = WholeGraph(torch.full((num_src,), 2.0, dtype=torch.float64))
-    csr = torch.from_numpy(offsets), torch.from_numpy(sources), num_src
+def _graph(block: Block, edge_features: torch.Tensor | None = None, types: GraphTypes | None = None) -> Graph:
+    whole = WholeGraph(torch.full((len(block.nodes),), 2.0, dtype=torch.float64))
+    csr = torch.from_numpy(block.offsets), torch.from_numpy(block.sources), len(block.nodes)
     return Graph.from_csr(*csr, whole=whole, edge_features=edge_features, types=types)
 
 
@@ -165,18 +170,26 @@ def _random_types(inputs: Inputs, nodes: int, edges: int) -> GraphTypes:
     return GraphTypes(torch.from_numpy(of_nodes), torch.from_numpy(of_edges))
 
 
-def _random_graph(nodes: int, degree: int) -> Topology:
-    sources = np.random.default_rng(0).integers(nodes, size=nodes * degree, dtype=np.int32)
-    return Topology(np.arange(nodes + 1) * degree, sources)
+def random_blocks(workload: Workload, nodes: int, degree: int) -> list[Block]:
+    """One for each layer, the first of which has so many sources."""
+    if not workload.on_blocks:
+        return [_random_block(nodes, nodes, degree)] * len(workload.layers)
+    sizes = [max(nodes // BLOCK_NARROWING**layer, 1) for layer in range(len(workload.layers) + 1)]
+    return [_random_block(sources, targets, degree) for sources, targets in itertools.pairwise(sizes)]
 
 
-def _sampling_step(graph: Topology) -> Callable[[], None]:
-    """Ten neighbours for each node, as far as a graph that a layer could go backwards through."""
-    sampler, targets = Sampler(graph, np.arange(graph.num_nodes)), np.arange(graph.num_nodes, dtype=np.int32)
+def _random_block(num_src: int, num_dst: int, degree: int) -> Block:
+    sources = np.random.default_rng(0).integers(num_src, size=num_dst * degree, dtype=np.int32)
+    return Block(np.arange(num_src, dtype=np.int32), np.arange(num_dst + 1) * degree, sources, None, None)
+
+
+def _sampling_step(nodes: int) -> Callable[[], None]:
+    """Ten neighbours for each node, as far as a graph that a layer could take."""
+    whole = _random_block(nodes, nodes, 96)
+    sampler = Sampler(Topology(whole.offsets, whole.sources), np.arange(nodes))
 
     def sample() -> None:
-        block = sampler.block(targets, 10)
-        _graph(block.offsets, block.sources, len(block.nodes))
+        _graph(sampler.block(whole.nodes, 10))
 
     return sample
 
@@ -192,13 +205,15 @@ def _uploading_step(device: torch.device) -> Callable[[], None]:
     return gather_and_upload
 
 
-def _work(workload: Workload, graph: Topology) -> tuple[float, float]:
+def _work(workload: Workload, blocks: Sequence[Block], is_fused: bool) -> tuple[float, float]:
     """Dense and sparse, of one step."""
-    nodes, edges = np.array([graph.num_nodes], np.float64), np.array([graph.num_edges], np.float64)
-    works = [layer.work(layer.projects_first(nodes, nodes, edges)) for layer in workload.layers]
-    dense = sum(nodes * (w.source + w.target) + edges * w.edge_dense for w in works)
-    dense += sum(x.runs(LayerLoad(nodes, nodes, edges)) * w.run for x, w in zip(workload.layers, works, strict=True))
-    return dense.item(), sum(edges * w.edge for w in works).item()  # type: ignore[union-attr]
+    total = np.zeros(2)
+    for layer, block in zip(workload.layers, blocks, strict=True):
+        sources, targets, edges = np.array([[len(block.nodes)], [block.num_dst], [len(block.sources)]], np.float64)
+        work, counts = layer.work(layer.projects_first(sources, targets, edges)), LayerLoad(sources, targets, edges)
+        dense = sources * work.source + targets * work.target + edges * work.edge_dense + layer.runs(counts) * work.run
+        total += np.concatenate([dense, edges * work.edge]) * (layer.share_on_block(counts) if is_fused else 1.0)
+    return float(total[0]), float(total[1])
 
 
 def _typical_seconds(steps: Sequence[Callable[[], None]], device: torch.device, least: float) -> list[float]:

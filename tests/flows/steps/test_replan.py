@@ -84,7 +84,8 @@ def overestimate_first_worker(workspace):
     manifest = read_sealed(path)
     slow = {"dense_speed": 1e7, "sparse_speed": 1e6, "sample_speed": 1e5}  # so that the measured links hardly count
     for worker, factor in zip(manifest["workers"], (6, 1), strict=True):
-        worker |= {name: factor * speed for name, speed in slow.items()} | {"fixed_seconds": 1e-4 / factor}
+        worker |= {name: factor * speed for name, speed in slow.items()}
+        worker |= dict.fromkeys(("fixed_seconds", "plain_seconds"), 1e-4 / factor)
     write_sealed(path, manifest | {"check_seconds": [[0, 1]] * 2})  # so that no quick check ends this profile
 
 

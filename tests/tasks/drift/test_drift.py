@@ -109,7 +109,9 @@ def test_a_large_graph_is_sampled_from_a_few_pieces_all_along_it(tmp_path, pool,
     monkeypatch.setattr(measure, "MOST_PIECES", 10)
     graph = Ingester(tmp_path)({"src": [0], "dst": [1]}, {"id": np.arange(4000), "x": np.arange(4000.0)})
     read, original = [], StoredGraph.read_features
-    monkeypatch.setattr(StoredGraph, "read_features", lambda self, at, rows: read.append(at) or original(self, at, rows))
+    monkeypatch.setattr(
+        StoredGraph, "read_features", lambda self, at, rows: read.append(at) or original(self, at, rows)
+    )
     found = measure.measure_features(graph, pool)["x"][""]
     assert (len(graph.feature_pieces), len(read), found.rows) == (40, 10, 500)
     assert np.median(found.quantiles) == pytest.approx(2000, abs=400)

@@ -23,6 +23,7 @@ from support.memory_graph import MemoryGraph, awkward_graphs, planted
 JOB = Job(name="job", data=DataSettings(edges=EdgeSettings(path="e")), model=ModelSettings(type="sage", layers=3))
 SAMPLED = replace(JOB, train=TrainSettings(mode="sampled", batch_size=128, fanouts=(5, 5, 5)))
 SLOW = {"dense": 0.5, "sparse": 0.05}  # so that a small graph is worth spreading
+NARROW = replace(JOB.model, hidden=16)  # or a slow worker would spend its time on the gradients' sum
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,8 @@ def sizes(placement, among=slice(None)):
 
 
 def test_faster_workers_get_more_and_no_plain_plan_is_better(plan):
-    placement = plan(declared({"fast": {"count": 2, "dense": 1.5, "sparse": 0.15}, "slow": {"count": 2, **SLOW}}))
+    cluster = declared({"fast": {"count": 2, "dense": 1.5, "sparse": 0.15}, "slow": {"count": 2, **SLOW}})
+    placement = plan(cluster, replace(JOB, model=NARROW))
     assert placement.ranks == (0, 1, 2, 3)
     np.testing.assert_allclose(sizes(placement), [0.375, 0.375, 0.125, 0.125], atol=0.04)
     rivals = {name: rival.epoch_seconds for name, rival in placement.forecast.rivals.items()}
@@ -104,7 +106,7 @@ def test_sampled_mode_shares_out_the_seeds(plan, graph):
     by_speed = plan(cluster, replace(SAMPLED, mapping=MappingSettings(strategy="proportional")))
     np.testing.assert_allclose(sizes(by_speed, graph.seeds), [0.75, 0.25], atol=0.03)
     # Fewer seeds share fewer neighbours, and some work is the same for any number, so the search gives less than that.
-    placement = plan(cluster, SAMPLED, keep_all=True)
+    placement = plan(cluster, replace(SAMPLED, model=NARROW), keep_all=True)
     assert 0 < sizes(placement, graph.seeds)[1] < 0.25
     assert min(placement.forecast.busy_seconds) > 0.9 * max(placement.forecast.busy_seconds)
     assert set(placement.forecast.routes.techniques()) <= {"grouped gradient sums"}

@@ -31,7 +31,7 @@ from halograph.trainer.cost.probes import for_timing_speeds
 from halograph.trainer.cost.workload import Workload
 from halograph.trainer.distributed.transport import Transport
 from halograph.trainer.events import Events
-from halograph.trainer.measure.compute_probe import Timer, measure_worker
+from halograph.trainer.measure.compute_probe import Timer, measure_worker, random_blocks
 from halograph.trainer.model.model import Model
 from halograph.trainer.objectives import objective_of
 from halograph.trainer.sampled.affinity import typed_affinity
@@ -77,7 +77,8 @@ def test_the_weights_are_counted_and_the_layers_can_be_timed(shops, timed, kind)
     assert timed_workload.layers == workload.layers
     wider = replace(workload, inputs=replace(workload.inputs, type_widths=(5000, 1, 1, 0, 4)))
     assert for_timing_speeds(wider, 1 << 30, on_gpu=False) == timed_workload
-    Timer(timed_workload, cpu).step(np.arange(21) * 3, np.arange(60, dtype=np.int32) % 20, 20)()
+    for timed_on in (timed_workload, replace(timed_workload, on_blocks=True)):
+        Timer(timed_on, cpu).step(random_blocks(timed_on, 20, 3))()
 
 
 def test_ten_million_narrow_rows_fit_beside_wide_ones(shops):
