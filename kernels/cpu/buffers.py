@@ -46,7 +46,7 @@ def _block(size: int) -> mmap.mmap:
     # Whole huge pages, and one more, never touched, for the result to start on a boundary.
     length = -(-size // HUGE_PAGE) * HUGE_PAGE + HUGE_PAGE
     for block in reversed(_spare.copy()):
-        if length <= len(block) <= 1.25 * length and _claim(block):  # mini-batches differ a little in size
+        if length <= len(block) <= 1.25 * length + HUGE_PAGE and _claim(block):  # mini-batches differ in size
             return block
     _release(length)
     block = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)

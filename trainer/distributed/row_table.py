@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halograph.trainer.device import staging, upload
+from halograph.trainer.device import gathered, staging, upload
 from halograph.trainer.distributed.part import Part
 from halograph.trainer.distributed.type_index import Ownership
 from halograph.trainer.features.formats import RowFormat
@@ -135,7 +135,7 @@ class RowTable:
             # Other rows first read row 0, which stays in the processor's cache: cheaper than a gather and a scatter.
             near = np.maximum(slots, 0)
             near[far] = 0
-            rows = self._on_device.index_select(0, part.tensor(near))
+            rows = gathered(self._on_device, part.tensor(near))
         else:
             rows = self._on_device.new_empty((len(slots), self.width))
         if len(far):

@@ -98,10 +98,15 @@ def sum_over_in_edges(topology: Topology, values: NDArray[np.float64]) -> NDArra
 
 
 def most_valuable(value: NDArray[np.floating], capacity: int) -> NDArray[np.int32]:
-    """Up to `capacity` rows of the highest value, ascending. A row worth nothing is never among them."""
-    candidates = np.flatnonzero(value > 0)
-    best = np.argsort(-value[candidates], kind="stable")[:capacity]
-    return np.sort(candidates[best]).astype(np.int32)
+    """Up to `capacity` rows of the highest value, ascending; in a tie, the first. None is worth nothing."""
+    candidates = np.flatnonzero(value > 0).astype(np.int32)
+    if not 0 < capacity < len(candidates):
+        return candidates[:capacity]
+    values = value[candidates]
+    least = np.partition(values, -capacity)[-capacity]
+    is_taken = values > least
+    is_taken[np.flatnonzero(values == least)[: capacity - np.count_nonzero(is_taken)]] = True
+    return candidates[is_taken]
 
 
 def _row_chunks(topology: Topology) -> Iterator[tuple[int, int]]:

@@ -86,6 +86,12 @@ def test_for_more_hops_it_ranks_nodes_as_their_frequencies_do():
     assert seen[most_valuable(predicted, 40)].sum() > 0.98 * seen[most_valuable(seen, 40)].sum()
 
 
+def test_among_rows_of_equal_value_the_first_are_taken():
+    value = np.random.default_rng(0).integers(4, size=50).astype(np.float32)
+    for size in range(np.count_nonzero(value)):
+        assert most_valuable(value, size).tolist() == sorted(np.argsort(-value, kind="stable")[:size])
+
+
 def test_the_most_valuable_rows_include_no_worthless_one():
     value = np.array([0, 0, 0.1, 0, 0.7, 0.3])
     assert [most_valuable(value, size).tolist() for size in (0, 2, 12)] == [[], [4, 5], [2, 4, 5]]

@@ -19,6 +19,7 @@ Ids = NDArray[np.int32]
 
 MOST_AHEAD = 31  # steps; a row's coming uses are the bits of a 32-bit word
 NEVER = 1e-12  # the chance that stands for "not in this job"
+TIE = 1e-15  # a few steps of rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,24 +50,24 @@ class Directory:
         """Tell of the next step that it does not know yet. Each step is announced before it is taken."""
         if self._announced - self._step > MOST_AHEAD:
             raise ValueError(f"the directory can look no more than {MOST_AHEAD} steps ahead")
-        self._uses[rows] |= np.uint32(1 << self._announced % 32)
+        self._uses[rows] = self._uses.take(rows) | np.uint32(1 << self._announced % 32)
         self._announced += 1
 
     def step(self, rows: Ids, rule: Rule, costs: NDArray[np.float64]) -> Change:
         """Take the next step, which needs these distinct remote rows. `costs` is that of a row from each owner."""
-        self._uses[rows] &= ~np.uint32(1 << self._step % 32)
+        self._uses[rows] = self._uses.take(rows) & ~np.uint32(1 << self._step % 32)
         self._step += 1
         if rule == "lru":
             self._last_use = np.zeros(len(self._value), np.int32) if self._last_use is None else self._last_use
             self._last_use[rows] = self._step
-        missed = np.flatnonzero(~self._held[rows])
+        missed = np.flatnonzero(~self._held.take(rows))
         if not len(missed) or not len(self.rows):
             return Change(missed, missed[:0], missed[:0])
 
         capacity, filled = len(self.rows), self.rows >= 0
-        scores = self._scores(np.concatenate([np.maximum(self.rows, 0), rows[missed]]), rule, costs)
+        scores = self._scores(np.concatenate([np.maximum(self.rows, 0), rows[missed]], dtype=np.intp), rule, costs)
         # In a tie the row that is there stays, which saves a copy.
-        scores[:capacity] = np.where(filled, np.nextafter(scores[:capacity], np.inf), -1)
+        scores[:capacity] = np.where(filled, scores[:capacity] * (1 + TIE) + TIE**2, -1)
         stays = np.zeros(len(scores), bool)
         stays[np.argpartition(scores, len(missed))[len(missed) :]] = True
         kept, free = np.flatnonzero(stays[capacity:]), np.flatnonzero(~stays[:capacity] | ~filled)
@@ -80,14 +81,14 @@ class Directory:
         self._held[self.rows[slots]] = True
         return Change(missed, kept, slots)
 
-    def _scores(self, rows: Ids, rule: Rule, costs: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _scores(self, rows: NDArray[np.intp], rule: Rule, costs: NDArray[np.float64]) -> NDArray[np.float64]:
         if rule == "lru":
             assert self._last_use is not None
             return self._last_use[rows].astype(np.float64)
         value = self._value[rows].astype(np.float64)
         if rule == "degree":
             return value
-        cost = costs[self._owner[rows]]
+        cost = costs.take(self._owner[rows])
         if rule == "affinity":
             return cost * value
         # A row earns its cost at its next use, and takes a slot until then. Beyond the known steps that is a guess.

@@ -47,6 +47,7 @@ class LinkWatch:
         self.costs = plan.row_seconds()
         self._plan, self._need, self._bounds, self._types = plan, need, bounds, types
         self._believed = self.costs
+        self._tended: NDArray[np.integer] | None = None  # the rows that `costs` lead to, once they have been needed
         self._recent = [deque([cost], RECENT_TRANSFERS) for cost in self.costs]
 
     def transferred(self, rows: Sequence[float], seconds: dict[int, float], steps_left: int) -> str | None:
@@ -66,22 +67,22 @@ class LinkWatch:
             widths = np.array([share.width for share in self._plan.types])
             costs *= (widths / widths.max())[self._types]
         value = self._need * costs
-        old, new = (
-            self._held(self._need * np.repeat(by_owner, np.diff(self._bounds)))
-            for by_owner in (self.costs, self._believed)
-        )
+        old = self._tended = self._held(self.costs) if self._tended is None else self._tended
+        new = self._held(self._believed)
         saving, before = value[new].sum() - value[old].sum(), value.sum() - value[old].sum()
         # Each newcomer has to be fetched once more before it saves anything.
-        refill = costs[np.setdiff1d(new, old, assume_unique=True)].sum()
+        refill = costs[new[~np.isin(new, old, kind="table")]].sum()
         worthwhile = saving > LEAST_SAVING * before and saving * steps_left > refill
-        self.costs = self._believed if worthwhile else self.costs
+        if worthwhile:
+            self.costs, self._tended = self._believed, new
         return (
             f"{'Re-divided' if worthwhile else 'Kept'} the cache after the cost of rows changed ({news}): "
             f"a new division saves {saving:.3g} s in each of {steps_left} steps, for a refill of {refill:.3g} s."
         )
 
-    def _held(self, value: NDArray[np.floating]) -> NDArray[np.integer]:
-        """The rows that the cache tends to, if they are worth so much. Each node type keeps its share of it."""
+    def _held(self, by_owner: NDArray[np.float64]) -> NDArray[np.integer]:
+        """The rows that the cache tends to under these costs. Each node type keeps its share of it."""
+        value = self._need * np.repeat(by_owner, np.diff(self._bounds))
         if self._types is None:
             return most_valuable(value, self._plan.rows)
         by_type = zip(self._plan.types, places_by_type(self._types, len(self._plan.types)), strict=True)
