@@ -24,6 +24,8 @@ WORKERS = 4
 class Session(Orders):
     def __init__(self, emulation: Emulation, cluster: Cluster, folder: Path, function: str, thread: Executor) -> None:
         self.emulation, self.members, self._cluster = emulation, cluster.members, cluster
+        for member in self.members:  # its imports, which in a run the earlier stages have made
+            cluster.call(member.address, processors)
         launcher = Launcher(cluster, cluster.workspace / "logs", 120, (str(Path(__file__).parents[2]),))
         group = thread.submit(launcher.run, "benchmark", CallFunction(function, {"orders": str(folder)}))
 
@@ -33,10 +35,10 @@ class Session(Orders):
 
         super().__init__(folder, WORKERS, check)
 
-    def speeds(self, workload: Workload) -> list[dict[str, Any]]:
+    def speeds(self, workload: Workload, on_blocks: bool = False) -> list[dict[str, Any]]:
         """Each worker's, timed as the profile stage would under the quotas that hold now."""
         labels = rivals_for_cores(self.members, [self._cluster.call(each.address, processors) for each in self.members])
-        timed = for_timing_speeds(workload, min(member.memory_bytes for member in self.members), on_gpu=False)
+        timed = for_timing_speeds(workload, min(member.memory_bytes for member in self.members), False, on_blocks)
         return self.order("speeds", workload=asdict(timed), labels=labels)
 
 

@@ -41,6 +41,7 @@ from benchmarks.sampled.cases import (
     Case,
     Variant,
 )
+from benchmarks.sampled.dense_graph import NAME as DENSE
 from benchmarks.sampled.dense_graph import dense_graph
 from benchmarks.sampled.peer import Peer
 from benchmarks.sampled.report import report
@@ -53,6 +54,7 @@ from halograph.tasks.profile import cluster_of, evened
 STUDIES = ("halograph", "distdgl", "contributions", "uniform", "latency", "slowdown", "approximate")
 SLOWED = {"two workers": (2, 3), "one worker": (3,)}  # those behind the link that slows down
 EPOCHS_BEFORE, EPOCHS_AFTER = 3, 5
+LEAST_SECONDS = 2.0  # of timed epochs, as predicted. DistDGL's fewest take longer than this on every graph
 
 
 class Benchmark:
@@ -91,7 +93,8 @@ class Benchmark:
 
         def profiled(shape: Shape) -> tuple[ClusterProfile, float]:
             links = self._once(f"links/{shape}", lambda: _timed(session, shape, lambda: session.order("network")))
-            speeds = self._once(f"speeds/{name}", lambda: _timed(session, shape, lambda: session.speeds(case.workload)))
+            measure = partial(session.speeds, case.workload, on_blocks=True)
+            speeds = self._once(f"speeds/{name}", lambda: _timed(session, shape, measure))
             measured = cluster_of(session.members, [{**speed, **links["found"][0]} for speed in speeds["found"]])
             return evened(measured, [None] * len(measured.workers)), links["seconds"] + speeds["seconds"]
 
@@ -104,7 +107,8 @@ class Benchmark:
             session.emulation.wire(shape)
             session.order("start", **order)
             with session.emulation.slowed(shape):
-                answers = session.order("epochs", number=case.warm_epochs + case.timed_epochs)
+                epochs = max(case.timed_epochs, round(LEAST_SECONDS / forecast.epoch_seconds))
+                answers = session.order("epochs", number=case.warm_epochs + epochs)
             session.order("finish")
             return _timing(answers, case) | planning | {"last": answers[0]["records"][-1]}
 
@@ -146,11 +150,11 @@ class Benchmark:
             self._once(f"time/halograph/{ALL}/{network}/{name}", partial(timed, NETWORKS[network], Variant()))
         for seed in case.seeds if "halograph" in studies else ():
             self._once(f"scores/exact/{seed}/{name}", partial(learned, APPROXIMATE["exact"], seed))
-        for left_out, variant in WITHOUT.items() if "contributions" in studies else ():
-            self._once(f"time/halograph/{left_out}/{SHAPED}/{name}", partial(timed, NETWORKS[SHAPED], variant))
         for label, variant in ON_UNIFORM.items() if "uniform" in studies else ():
             self._once(f"uniform/{label}/{name}", partial(timed, CLUSTERS["uniform"], variant))
         if model == "sage":
+            for left_out, variant in WITHOUT.items() if "contributions" in studies else ():
+                self._once(f"time/halograph/{left_out}/{SHAPED}/{name}", partial(timed, NETWORKS[SHAPED], variant))
             for label, variant in {ALL: Variant(), "pipelining": WITHOUT["pipelining"]}.items():
                 if "latency" in studies:
                     self._once(f"latency/{label}/{name}", partial(timed, DISTANT, variant))
@@ -225,7 +229,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--studies", nargs="*", choices=STUDIES, default=STUDIES, help="none prints the report only")
-    parser.add_argument("--slowdown-on", default="amazon-photo", help="the graph on which a link is slowed in mid-run")
+    parser.add_argument("--slowdown-on", default=DENSE, help="the graph on which a link is slowed in mid-run")
     parser.add_argument("--no-dense", action="store_true", help="leave out the generated graph with dense features")
     options = parse_options(parser, "build/benchmarks/sampled")
     options.graphs += [] if options.no_dense else [dense_graph(options.workspace / "graphs")]

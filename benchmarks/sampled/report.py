@@ -114,7 +114,11 @@ def _latency(results: Results) -> str:
 
 def _uniform(results: Results) -> str:
     rows = _two_ways(results, "uniform/equal/", "uniform/auto/")
-    return f"On the uniform cluster:\n\n{table(['graph', 'model', 'equal parts (s)', 'auto (s)', 'speed-up'], rows)}"
+    for row in rows:  # where the plans are the same, the speed-up shows the noise of the timing
+        equal, auto = (results[f"uniform/{plan}/{row[0]}/{row[1]}"] for plan in ("equal", "auto"))
+        row.append("the same" if auto["predicted"] == equal["predicted"] else ", ".join(auto["techniques"]) or "shares")
+    headings = ["graph", "model", "equal parts (s)", "auto (s)", "speed-up", "auto's plan"]
+    return f"On the uniform cluster:\n\n{table(headings, rows)}"
 
 
 def _predictions(results: Results) -> str:
