@@ -211,8 +211,9 @@ def _end_group(leader: subprocess.Popen[bytes]) -> None:
 
 
 def _limit(namespace: str, device: str, mbit: int | None) -> None:
+    # This empties the queue, in which a frame larger than the new burst would block all others for good.
+    _run(f"tc -n {namespace} qdisc replace dev {device} root noqueue")
     if mbit is None:
-        _run(f"tc -n {namespace} qdisc replace dev {device} root noqueue")
         return
     # The burst is a millisecond or two of traffic, and the queue is long enough to drop nothing.
     burst = max(20_000, mbit * 125)

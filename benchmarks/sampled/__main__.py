@@ -161,7 +161,8 @@ class Benchmark:
             if "slowdown" in studies and folder.name == self._options.slowdown_on:
                 for (behind, far), policy in product(SLOWED.items(), ("auto", "lookahead")):
                     self._once(f"slowdown/{behind}/{policy}", partial(slowed, policy, far))
-            for (label, variant), seed in product(APPROXIMATE.items(), range(3 if "approximate" in studies else 0)):
+            seeds = range(3 if "approximate" in studies and folder.name != DENSE else 0)
+            for (label, variant), seed in product(APPROXIMATE.items(), seeds):
                 self._once(f"scores/{label}/{seed}/{name}", partial(learned, variant, seed))
 
     def _theirs(self, folder: Path) -> None:

@@ -20,7 +20,7 @@ from halograph.trainer.cost.workload import PASS, Layer, Workload
 BYTE_WORK = 60  # operations that a byte takes from its sender and from its receiver, in copies and the network stack
 PARAMETER_WORK = 6 * PASS  # Adam, and flattening the gradient
 PACKING_WORK = 60  # for each byte of gradients between groups, to put it in its exact code or take it out
-GATHER_WORK = 11  # for each byte of a sampled step's features, which lie all over the memory
+GATHER_WORK = 13  # for each byte of a sampled step's features, which lie all over the memory
 # Fixed costs, as multiples of a plain layer's.
 HOP_LAYERS = 0.25
 SUM_LAYERS = 0.2
@@ -38,11 +38,10 @@ TYPICAL_RUNS = 2  # into a node, where they have not been counted
 PAIR_EDGES = 4  # to put an example in its batch, which every rank does for all
 HIDDEN_PAIR_EDGES = 12  # to find its edges in the graph
 REBUILT_EDGES = 1.5  # to build a layer's edge and its reverse again
-BLOCK_EDGES = 0.8  # to sample an edge and derive its matrices
+BLOCK_EDGES = 0.7  # to sample an edge and derive its matrices
 SOURCE_EDGES = 1.0  # to look up what a block knows of a source
 CACHED_EDGES = 1.0  # to decide on a remote row, and to find its slot
 OTHER_EDGES = 0.4  # to sample an edge of another rank's block, of which no graph is built
-HIDDEN_SHARE = 0.25  # of the waits in a sampled step, which the threads that work ahead fill
 # A mapped row that the system has dropped is read again with its page. The disk is not measured, so this is an SSD's.
 PAGE_BYTES, DISK_SPEED = 4096, 400e6
 
@@ -123,7 +122,7 @@ class CostModel:
         fetched = row_bytes + (self.fetching is self) * (step.bytes - row_bytes) * self._sums[reduction].wire_share
         wire = self.fetching.wire_seconds(fetched).max() if load.fetches else 0.0
         return Estimate(
-            float(max(step.seconds(), wire)) * load.steps,
+            float(max(step.clock.max(), wire)) * load.steps,
             step.busy * load.steps,
             memory,
             spilled * self._is_gpu,
@@ -231,10 +230,10 @@ class CostModel:
         is_above_shared = False
         for layer in load.layers:
             edges = BLOCK_EDGES * layer.edges + SOURCE_EDGES * layer.sources
-            step.work_ahead(edges / self.sampling + SAMPLE_LAYERS * self.plain)
+            step.compute(edges / self.sampling + SAMPLE_LAYERS * self.plain)
             if is_above_shared:  # an owner learns what is asked of it by sampling the others' blocks too
                 others = OTHER_EDGES * (layer.edges.sum() - layer.edges) / self.sampling
-                step.work_ahead(others + OTHER_BLOCK_LAYERS * (len(self.plain) - 1) * self.plain)
+                step.compute(others + OTHER_BLOCK_LAYERS * (len(self.plain) - 1) * self.plain)
             is_above_shared |= layer.shared is not None
         if not row_bytes.any():
             return
@@ -260,7 +259,7 @@ class CostModel:
             room = np.where(spills, np.inf, cache_capacity(np.inf, spare_bytes, 1))
             cached = np.minimum(load.types.cache_bytes, room)
             missed, missed_bytes = _missed_by_type(load.types, row_bytes, cached, byte_seconds)
-        step.work_ahead(CACHED_EDGES * fetches.rows.sum(axis=0) / self.sampling)
+        step.compute(CACHED_EDGES * fetches.rows.sum(axis=0) / self.sampling)
         steps = steps_delivered(load.fetched_bytes(row_bytes))
         for traffic in (8 * (1 - np.eye(len(missed))), 4 * missed.T, missed_bytes):  # counts, ids and rows
             step.in_background(traffic, steps)
@@ -315,16 +314,7 @@ class _Step:
         size = len(model.dense)
         self._model = model
         self.clock, self.busy, self.bytes = np.zeros(size), np.zeros(size), np.zeros((size, size))
-        self._ahead = np.zeros(size)  # the part of `busy` that is not on the clock
         self.wire_seconds = 0.0
-
-    def seconds(self) -> float:
-        waiting = self.clock.max() - (self.busy - self._ahead)
-        return float(self.clock.max() + np.maximum(self._ahead - HIDDEN_SHARE * waiting, 0).max())
-
-    def work_ahead(self, seconds: Counts) -> None:
-        """On another thread, for later steps."""
-        self._ahead, self.busy = self._ahead + seconds, self.busy + seconds
 
     def compute(self, seconds: Counts) -> None:
         self.clock, self.busy = self.clock + seconds, self.busy + seconds
@@ -334,7 +324,7 @@ class _Step:
         if traffic.any():
             model = self._model
             handling = (traffic.sum(axis=0) + traffic.sum(axis=1)) * BYTE_WORK / model.dense
-            self.work_ahead(handling + HOP_LAYERS * model.plain / steps)
+            self.compute(handling + HOP_LAYERS * model.plain / steps)
             self.bytes += traffic
             self.wire_seconds += float(model.fetching.wire_seconds(traffic).max())
 

@@ -106,7 +106,8 @@ def test_sampled_mode_shares_out_the_seeds(plan, graph):
     by_speed = plan(cluster, replace(SAMPLED, mapping=MappingSettings(strategy="proportional")))
     np.testing.assert_allclose(sizes(by_speed, graph.seeds), [0.75, 0.25], atol=0.03)
     # Fewer seeds share fewer neighbours, and some work is the same for any number, so the search gives less than that.
-    placement = plan(cluster, replace(SAMPLED, model=NARROW), keep_all=True)
+    few_neighbours = replace(SAMPLED.train, batch_size=450, fanouts=(1, 1, 1))  # or any seeds reach all the others
+    placement = plan(cluster, replace(SAMPLED, model=NARROW, train=few_neighbours), keep_all=True)
     assert 0 < sizes(placement, graph.seeds)[1] < 0.25
     assert min(placement.forecast.busy_seconds) > 0.9 * max(placement.forecast.busy_seconds)
     assert set(placement.forecast.routes.techniques()) <= {"grouped gradient sums"}
