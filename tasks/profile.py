@@ -185,8 +185,8 @@ def _assume_speeds(member: Member, store: StageStore) -> Stage:
     """A lone worker gets all nodes whatever its speed, so typical cores stand in for its own."""
     core = DeclaredProfile(workers={member.name: {}}).cluster().workers[0]
     threads = member.worker.threads
-    speeds = {"dense_speed": core.dense_speed * threads, "sparse_speed": core.sparse_speed * threads}
-    cluster = ClusterProfile((replace(core, **speeds, memory_bytes=member.memory_bytes),), ())
+    cores = replace(core, dense_speed=core.dense_speed * threads, sparse_speed=core.sparse_speed * threads)
+    cluster = ClusterProfile((replace(cores, memory_bytes=member.memory_bytes),), ())
     return store.build("profile", {"version": VERSION, "assumed": cluster}, lambda folder: asdict(cluster))
 
 

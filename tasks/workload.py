@@ -31,7 +31,8 @@ def workload_of(job: Job, card: ModelCard, graph: StoredGraph) -> Workload:
     encoder = replace(job, model=objective.encoder(job.model))
     workload = replace(Workload.of(encoder, card.transform.width, objective.embedding_width), inputs=card.inputs)
     if any(layouts := layouts_of(graph, card)):
-        workload = replace(workload, compact=tuple(layout and compact_row(layout, card) for layout in layouts))
+        rows = tuple(compact_row(layout, card) if layout else None for layout in layouts)
+        workload = replace(workload, compact=rows)
     if objective.unit == NODES:
         return workload
     training = max(int(objective.members(graph, TRAIN).sum()), 1)  # a graph that is only scored may have none

@@ -13,7 +13,8 @@ from typing import Any
 from halograph.tasks.cluster.collector import uncollected
 
 Message = MutableMapping[str, Any]
-Receive, Send = Callable[[], Awaitable[Message]], Callable[[Message], Awaitable[None]]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 PAUSE_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # before each further attempt

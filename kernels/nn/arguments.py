@@ -1,7 +1,7 @@
 """Turns the many forms of a layer's arguments into one, and refuses what is not supported."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -116,7 +116,7 @@ def _convert_untraced(edges: Edges, num_src: int, num_dst: int) -> Graph:
 
 def _node_features(name: str, x: Features) -> Tensor:
     if is_compact(x):
-        return x
+        return cast(Tensor, x)  # compact rows stand in for one
     if not isinstance(x, Tensor):
         raise TypeError("x must be a torch tensor, or a pair (x_src, x_dst) of them")
     if not adjacency.is_sparse(x):
@@ -139,7 +139,7 @@ def _first_rows(x: Tensor, rows: int) -> Tensor:
     if rows >= x.shape[-2]:
         return x
     if is_compact(x):
-        return x[:rows]
+        return cast(Tensor, x[:rows])
     if adjacency.is_sparse(x):
         return x.to_sparse_coo().index_select(0, torch.arange(rows, device=x.device))
     return x[..., :rows, :]

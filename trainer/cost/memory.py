@@ -267,7 +267,7 @@ def _elements(
     copied = layer.dropout or (counts.hops is not None and not spread)
     of_inputs = 1.0 if layer.features else _byte_share(workload, share)
     if layer.kind == "gcn" and layer.linear and counts.hops is None and not layer.first:
-        of_inputs = of_inputs * projected  # or else only their aggregate is kept
+        of_inputs = np.where(projected, of_inputs, 0.0)  # or else only their aggregate is kept
     kept = inputs * layer.inputs * copied * of_inputs + targets * layer.outputs * (1 + model.layer_norm)
     if layer.features:  # their copy after dropout or an exchange, and the projection's result
         kept = kept + inputs * (layer.features * copied * _byte_share(workload, share) + layer.inputs)

@@ -59,7 +59,7 @@ class Work:
     target: Any  # dense, for each output row
     edge: Any  # sparse, for each edge
     edge_dense: int = 0  # for each edge, where its features are projected
-    run: int = 0  # dense, for the edges of one message type into one output row
+    run: float = 0  # dense, for the edges of one message type into one output row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,9 +209,9 @@ class Layer:
     def work(self, projected: Any, share: Any = 1.0) -> Work:
         """`share` is the work of a product on its input rows, if they are compact, as a share of that on dense ones."""
         inputs, outputs, ways = self.inputs, self.outputs, 1 if self.first else 2
-        product, (on_source, on_target) = self.product_work, self.products
+        on_source, on_target = self.products
         of_inputs = 1.0 if self.features else share
-        product = product - (1 - of_inputs) * 2 * (2 * outputs + PASS) * inputs
+        product = self.product_work - (1 - of_inputs) * 2 * (2 * outputs + PASS) * inputs
         width = np.where(projected, outputs, inputs)
         sweeps = np.where(projected, 2, ways) * (2 if self.extreme else 1)
         if self.kind in ATTENTION_TYPES:
