@@ -68,7 +68,7 @@ class Timer:
                 with torch.autocast(self.device.type, dtype, enabled=dtype != exact_dtype):
                     x = layer(x) if layer in projection else layer(block_rows(x, graph), graph.with_stream(0))
                 x = x.to(dtype)
-            x.square().sum().backward()  # giving `backward` a gradient would import SymPy, which takes seconds
+            x.square().sum().backward()  # giving `backward` a gradient would import SymPy
             model.zero_grad()
             features.grad = None
 

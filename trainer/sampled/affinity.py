@@ -98,7 +98,7 @@ def sum_over_in_edges(topology: Topology, values: NDArray[np.float64]) -> NDArra
 
 
 def most_valuable(value: NDArray[np.floating], capacity: int) -> NDArray[np.int32]:
-    """Up to `capacity` rows of the highest value, ascending; in a tie, the first. None is worth nothing."""
+    """Up to `capacity` rows of the highest value, ascending; in a tie, the first. Never a worthless row."""
     candidates = np.flatnonzero(value > 0).astype(np.int32)
     if not 0 < capacity < len(candidates):
         return candidates[:capacity]
