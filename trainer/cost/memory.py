@@ -17,7 +17,7 @@ from halograph.trainer.cost.scoring import (
     pair_scoring_bytes,
     scoring_bytes,
 )
-from halograph.trainer.cost.workload import Layer, Workload, label_input_width
+from halograph.trainer.cost.workload import ONE_KERNEL_SHARE, Layer, Workload, label_input_width
 
 SPARE_FOR_CACHE = 0.5  # of the memory that the rest does not need; larger batches and the allocator take the remainder
 FETCH_DEPTH = 2  # steps that are fetched ahead; the second evens out steps of unequal size
@@ -238,7 +238,8 @@ def _one_kernel_elements(
     may = is_plain and not is_padded and workload.backend == "native" and workload.element_bytes >= 4
     scores = 2 * (counts.edges + targets) * 4 * -(-layer.heads // 4)
     runs = may & (targets + 10 < rows) & (1.25 * scores <= rows * outputs)
-    aggregates = (layer.share_on_block(counts) < 0.5) & (share == 1) & ((layer.inputs + 15) * outputs <= 1 << 16)
+    is_cheaper = layer.share_on_block(counts) < ONE_KERNEL_SHARE  # than projecting first
+    aggregates = is_cheaper & (share == 1) & ((layer.inputs + 15) * outputs <= 1 << 16)
     of_sources = np.where(aggregates, 0, rows * outputs)  # their projections, and later the gradients of those
     of_aggregates = aggregates * (rows + 4 * targets) * layer.inputs
     return runs, of_sources + scores, of_sources + of_aggregates + (targets + counts.outgoing) * outputs + scores
